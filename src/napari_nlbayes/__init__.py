@@ -1,0 +1,47 @@
+"""Bayesian restoration of microscopy images.
+
+The public names are imported on first use, so that napari can list the plugin without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.geometry import Geometry as Geometry
+    from napari_nlbayes.denoising.network import Architecture as Architecture
+    from napari_nlbayes.denoising.noise import NoiseModel as NoiseModel
+    from napari_nlbayes.denoising.noise_fit import estimate_noise as estimate_noise
+    from napari_nlbayes.denoising.pipeline import Denoised as Denoised
+    from napari_nlbayes.denoising.pipeline import denoise as denoise
+    from napari_nlbayes.denoising.prior import Prior as Prior
+    from napari_nlbayes.denoising.prior import load_prior as load_prior
+    from napari_nlbayes.denoising.training import train as train
+    from napari_nlbayes.io import read as read
+    from napari_nlbayes.stack import Stack as Stack
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "Architecture": "denoising.network",
+    "Denoised": "denoising.pipeline",
+    "Geometry": "denoising.geometry",
+    "NoiseModel": "denoising.noise",
+    "Prior": "denoising.prior",
+    "Stack": "stack",
+    "denoise": "denoising.pipeline",
+    "estimate_noise": "denoising.noise_fit",
+    "load_prior": "denoising.prior",
+    "read": "io",
+    "train": "denoising.training",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

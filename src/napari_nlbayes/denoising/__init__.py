@@ -1,0 +1,1 @@
+"""Patch-based Bayesian denoising with a prior learnt from noisy data."""

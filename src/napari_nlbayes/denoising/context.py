@@ -1,0 +1,69 @@
+"""Gathering each patch and its context, in plain torch.
+
+Every patch is centred and scaled by its ring, so a network sees the same numbers for the same
+structure at any brightness. Nothing in a `Context` depends on the patch's own pixels.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from napari_nlbayes.denoising.geometry import Geometry, Offsets, flatten
+from napari_nlbayes.denoising.noise import UnitNoise
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Each patch's own units, ``(normalised value − level) / scale``, and its noise model.
+
+    Every field is a column with one row a patch.
+    """
+
+    level: Tensor
+    scale: Tensor
+    slope: Tensor
+    dark: Tensor
+
+    def noise_variance(self, signal: Tensor) -> Tensor:
+        """Return the variance of the noise on a signal, both in the patch's own units."""
+        brightness = torch.addcmul(self.level, self.scale, signal).clamp(min=0)
+        return torch.addcmul(self.dark, self.slope, brightness) / self.scale**2
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a prior may know about each patch.
+
+    Attributes
+    ----------
+    ring
+        (patches, ring pixels).
+    neighbours
+        (patches, neighbours, patch pixels); zero where no neighbour was found.
+    """
+
+    ring: Tensor
+    neighbours: Tensor
+    frame: Frame
+
+
+def gather(
+    pixels: Tensor, centres: Tensor, steps: Tensor, noise: UnitNoise, geometry: Geometry
+) -> tuple[Tensor, Context]:
+    """Return the noisy patches at these flat centres, and their contexts."""
+
+    def around(positions: Tensor, offsets: Offsets) -> Tensor:
+        flat = torch.from_numpy(flatten(offsets, pixels.shape[1])).to(pixels.device)
+        return pixels.flatten()[positions[..., None] + flat]
+
+    ring = around(centres, geometry.ring_offsets())
+    spread, level = torch.var_mean(ring, dim=1, correction=0, keepdim=True)
+    scale = (spread + noise.slope * level.clamp(min=0) + noise.dark).sqrt()
+    frame = Frame(
+        level, scale, torch.full_like(level, noise.slope), torch.full_like(level, noise.dark)
+    )
+    neighbours = around(centres[:, None] + steps, geometry.patch_offsets())
+    neighbours = (neighbours - level[..., None]) / scale[..., None] * (steps != 0)[..., None]
+    noisy = (around(centres, geometry.patch_offsets()) - level) / scale
+    return noisy, Context((ring - level) / scale, neighbours, frame)

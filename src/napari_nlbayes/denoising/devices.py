@@ -1,0 +1,33 @@
+"""Choosing where torch computes."""
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device of this name: "auto" (CUDA if present), "cpu", "cuda[:N]" or "mps"."""
+    name = name.strip().lower()
+    available = ["cpu"]
+    if torch.cuda.is_available():
+        available += ["cuda", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        available.append("mps")
+    if name == "auto":
+        return torch.device("cuda" if "cuda" in available else "cpu")
+    if name not in available:
+        raise ValueError(
+            f"This computer has no device {name!r}; choose from auto, {', '.join(available)}."
+        )
+    return torch.device(name)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # MPS raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def takeover_note(device: torch.device, error: RuntimeError) -> str:
+    """Tell the user why the processor is doing a device's work."""
+    cause = "out of memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
+    return f"The {device.type} device failed ({cause}), so the CPU took over."

@@ -1,0 +1,108 @@
+"""The compact prior network: from a patch's context to a Gaussian over the clean patch."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from napari_nlbayes.denoising.context import Context
+from napari_nlbayes.denoising.geometry import Geometry
+
+_MOST_LAYERS = 16
+_WIDEST_LAYER = 2048
+# Outputs are a fraction of the ring's spread, so they take smaller steps than hidden units.
+_HEAD_SCALE = 0.2
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape of a prior network.
+
+    Attributes
+    ----------
+    kind
+        The network's family. Only "compact" is supported.
+    widths
+        The width of each hidden layer.
+    components
+        The number of Gaussians in the prior. Only 1 is supported.
+    """
+
+    kind: str = "compact"
+    widths: tuple[int, ...] = (192, 192, 192, 96)
+    components: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kind != "compact":
+            raise ValueError(f"This version has no network of the kind {self.kind!r}.")
+        if self.components != 1:
+            raise ValueError("This version supports priors of one component only.")
+        if not 1 <= len(self.widths) <= _MOST_LAYERS or not all(
+            isinstance(width, int) and 1 <= width <= _WIDEST_LAYER for width in self.widths
+        ):
+            raise ValueError(
+                f"A network has 1 to {_MOST_LAYERS} layers of width 1 to {_WIDEST_LAYER}."
+            )
+
+
+def feature_count(geometry: Geometry) -> int:
+    pooled = geometry.patch**2 if geometry.neighbours else 0
+    return len(geometry.ring_offsets()) + 2 + pooled
+
+
+def describe(context: Context) -> Tensor:
+    """Return the network's input, one row a patch, scaled to be of order one.
+
+    It holds the ring, its contrast against the noise, how few photons it has, and the mean of
+    the neighbours.
+    """
+    frame = context.frame
+    sd = (frame.slope * frame.level.clamp(min=0) + frame.dark).sqrt()
+    contrast = 2 * (frame.scale / sd).log() - 1
+    sparsity = 4 * frame.slope / (frame.slope + sd) - 1
+    pooled = [2 * context.neighbours.mean(dim=1)] if context.neighbours.shape[1] else []
+    return torch.cat([context.ring, contrast, sparsity, *pooled], dim=1)
+
+
+class CompactNetwork(nn.Module):
+    """A residual perceptron. Untrained, it expects a smooth patch at the level of the ring."""
+
+    def __init__(self, geometry: Geometry, architecture: Architecture, seed: int = 0) -> None:
+        super().__init__()
+        self._pixels = geometry.patch**2
+        generator = torch.Generator().manual_seed(seed)
+        widths = (feature_count(geometry), *architecture.widths)
+        self.weights = nn.ParameterList(
+            torch.randn(outputs, inputs, generator=generator) * 0.7 / inputs**0.5
+            for inputs, outputs in pairwise(widths)
+        )
+        self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
+        start = torch.cat([torch.zeros(self._pixels), _smooth_factor(geometry)])
+        self.head_weight = nn.Parameter(torch.zeros(len(start), widths[-1]))
+        self.head_bias = nn.Parameter(start / _HEAD_SCALE)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each patch's mean, and the lower triangle of its Cholesky factor row by row.
+
+        The factor's diagonal may have either sign: the covariance ``L Lᵀ`` is valid anyway.
+        """
+        hidden = features
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            update = nn.functional.linear(hidden, weight, bias).relu_()
+            hidden = hidden + update if layer and update.shape == hidden.shape else update
+        # Computed transposed, because the compiled solver wants the patch index innermost.
+        output = torch.addmm(
+            self.head_bias[:, None], self.head_weight, hidden.T, beta=_HEAD_SCALE, alpha=_HEAD_SCALE
+        )
+        mean, factor = output.split([self._pixels, len(output) - self._pixels])
+        return mean.T, factor.T
+
+
+def _smooth_factor(geometry: Geometry) -> Tensor:
+    offsets = torch.from_numpy(geometry.patch_offsets()).float()
+    distances = (offsets[:, None] - offsets).square().sum(2)
+    covariance = 0.1 * torch.exp(-distances / 8) + 0.003 * torch.eye(len(offsets))
+    rows, columns = torch.tril_indices(len(offsets), len(offsets))
+    factor: Tensor = torch.linalg.cholesky(covariance)[rows, columns]
+    return factor

@@ -1,0 +1,71 @@
+"""The Poisson-Gaussian noise model, and the noise-normalised units that it defines."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# A photon counter has no read noise, yet the likelihood needs some variance in the dark.
+_LEAST_DARK_VARIANCE = 0.02
+
+
+@dataclass(frozen=True)
+class UnitNoise:
+    """Noise in normalised units: the variance is ``slope * max(signal, 0) + dark``."""
+
+    slope: float
+    dark: float
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """A detector's noise, in the image's units.
+
+    The variance at a true intensity ``x`` is ``gain * max(x - offset, 0) + read_noise**2``.
+
+    Attributes
+    ----------
+    gain
+        Variance added by one unit of signal. For an ideal detector, grey levels a photon.
+    offset
+        The intensity with no light. A blind fit cannot tell it from a uniform background.
+    read_noise
+        The standard deviation at the offset.
+    clipped_low, clipped_high
+        The shares of pixels that a fit found piled up at the lowest and highest value.
+    """
+
+    gain: float
+    offset: float = 0.0
+    read_noise: float = 0.0
+    clipped_low: float = 0.0
+    clipped_high: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.gain, self.offset, self.read_noise))):
+            raise ValueError("The gain, offset and read noise must be finite numbers.")
+        if self.gain < 0 or self.read_noise < 0:
+            raise ValueError("The gain and the read noise cannot be negative.")
+        if self.unit == 0:
+            raise ValueError("The gain or the read noise must be above zero.")
+
+    def variance(self, intensity: ArrayLike) -> NDArray[np.float64]:
+        """Return the noise variance at each true intensity."""
+        signal = np.maximum(np.asarray(intensity, np.float64) - self.offset, 0)
+        return self.gain * signal + self.read_noise**2
+
+    @property
+    def unit(self) -> float:
+        """Grey levels in one normalised unit: a photon, or an SD if read noise dominates."""
+        return self.gain + self.read_noise
+
+    def normalised(self) -> UnitNoise:
+        """Return this model in the units of `normalise`."""
+        dark = max((self.read_noise / self.unit) ** 2, _LEAST_DARK_VARIANCE)
+        return UnitNoise(self.gain / self.unit, dark)
+
+    def normalise(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
+        """Return pixels in units that do not depend on bit depth, gain or offset."""
+        return ((pixels.astype(np.float64) - self.offset) / self.unit).astype(np.float32)

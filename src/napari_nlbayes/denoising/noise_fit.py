@@ -1,0 +1,194 @@
+"""Blind estimation of the noise model from the pixels alone.
+
+Optics pass little detail at the highest spatial frequencies, so the energy that small blocks
+hold there is noise. Blocks are binned by brightness and a line is fitted through the bins.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit, logit
+
+from napari_nlbayes.denoising.noise import NoiseModel
+from napari_nlbayes.stack import Stack
+
+_Floats = NDArray[np.float64]
+
+BLOCK = 8
+_MOST_BLOCKS = 40_000
+_BLOCKS_A_BIN = 48
+_MOST_BINS = 32
+_TOLERABLE_CLIPPING = 0.02
+# No detector follows the line better than this, however many blocks a bin holds.
+_MODEL_ERROR = 0.02
+
+# Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
+# up far less of a smooth edge, which matters in bright images.
+_BASIS = np.linalg.qr(np.vander(np.linspace(-1, 1, BLOCK), increasing=True)).Q
+_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
+# A band spans every frequency of one axis, so that slight correlation along it averages out.
+_NOISE_BANDS = np.stack([_VERTICAL >= 6, _HORIZONTAL >= 6])
+_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (_VERTICAL + _HORIZONTAL >= 3)
+# How much each pixel's variance adds to the energy of a band.
+_FOOTPRINTS = _BASIS**2 @ _NOISE_BANDS @ _BASIS.T**2 / _NOISE_BANDS[0].sum()
+
+
+class NoNoiseError(ValueError):
+    """The pixels hold no noise that can be measured."""
+
+
+@dataclass(frozen=True)
+class _Bins:
+    level: _Floats
+    variance: _Floats
+    relative_error: _Floats
+    clipped: _Floats
+
+
+def estimate_noise(plane: ArrayLike) -> NoiseModel:
+    """Fit Poisson-Gaussian noise to a 2-D image, with no calibration data.
+
+    The noise must be nearly independent from pixel to pixel, as in raw detector data.
+    Interpolation, deconvolution and lossy compression make the fit too low. The offset is the
+    darkest level in the image, and the read noise is all the noise at that level.
+
+    Raises
+    ------
+    ValueError
+        If the image is constant, or holds too few finite pixels.
+    """
+    return fit_noise([np.asarray(Stack.of(plane, "YX").data)])
+
+
+def fit_noise(planes: Sequence[NDArray[Any]]) -> NoiseModel:
+    """Fit one noise model to several planes from one detector."""
+    blocks = np.concatenate([_blocks(plane, _MOST_BLOCKS // len(planes)) for plane in planes])
+    blocks = blocks[np.isfinite(blocks).all(axis=(1, 2))]
+    if len(blocks) == 0:
+        raise NoNoiseError("There are too few finite pixels (not NaN) to measure the noise.")
+    lowest, highest = blocks.min(), blocks.max()
+    if lowest == highest:
+        raise NoNoiseError("The image is constant, so there is no noise to remove.")
+    is_low, is_high = _piled_up(blocks, lowest), _piled_up(-blocks, -highest)
+    # A range of 0 to 1 keeps the sums accurate whatever the units are.
+    span = highest - lowest
+    unsaturated = ~is_high.any(axis=(1, 2))
+    if unsaturated.mean() < 0.05:
+        unsaturated[:] = True
+    bins = _bin_by_brightness((blocks[unsaturated] - lowest) / span, is_low[unsaturated])
+    if not len(bins.level):
+        raise NoNoiseError("The image is made of constant areas, so there is no noise to remove.")
+    gain, offset, dark_variance = _fit_model(bins)
+    return NoiseModel(
+        gain=float(gain * span),
+        offset=float(offset * span + lowest),
+        read_noise=float(np.sqrt(dark_variance) * span),
+        clipped_low=float(is_low.mean()),
+        clipped_high=float(is_high.mean()),
+    )
+
+
+def _blocks(plane: NDArray[Any], most: int) -> _Floats:
+    if min(plane.shape) < BLOCK:
+        raise ValueError(
+            f"Planes of {plane.shape[0]}×{plane.shape[1]} pixels are too small to measure the "
+            f"noise, which takes {BLOCK}×{BLOCK}; check the axes, or enter the noise yourself."
+        )
+    stride = max(BLOCK // 2, int(np.ceil(np.sqrt(plane.size / most))))
+    windows = sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
+    return windows.astype(np.float64).reshape(-1, BLOCK, BLOCK)
+
+
+def _piled_up(blocks: _Floats, lowest: float) -> NDArray[np.bool_]:
+    """Mark the pixels at the lowest value, if they are too many to be the tail of the noise."""
+    is_lowest: NDArray[np.bool_] = blocks == lowest
+    next_lowest = blocks.min(where=~is_lowest, initial=np.inf)
+    # Blocks overlap, so one pixel is counted up to four times.
+    return is_lowest & (is_lowest.sum() > max((blocks == next_lowest).sum(), 16))
+
+
+def _bin_by_brightness(blocks: _Floats, is_clipped: NDArray[np.bool_]) -> _Bins:
+    # Constant blocks are padding or masks, and say nothing about the detector.
+    varies = np.ptp(blocks, axis=(1, 2)) > 0
+    blocks, clipped = blocks[varies], is_clipped[varies].mean(axis=(1, 2))
+    if not len(blocks):
+        return _Bins(*np.empty((4, 0)))
+    energy = (_BASIS.T @ blocks @ _BASIS) ** 2
+    band_energy = np.tensordot(energy, _NOISE_BANDS / _NOISE_BANDS[0].sum(), ((1, 2), (1, 2)))
+    band_level = np.tensordot(blocks, _FOOTPRINTS, ((1, 2), (1, 2)))
+    detail = energy[:, _DETAIL_BAND].mean(axis=1)
+
+    groups = _brightness_groups(blocks.mean(axis=(1, 2)))
+    smooth = [group[_smoothest(detail[group], band_energy[group].mean())] for group in groups]
+    count = np.array([len(group) for group in smooth])
+    variance = np.array([band_energy[group].mean(axis=0) for group in smooth])
+    # Correlation along the scan line hides noise from one band; the other sees all of it.
+    band = int(np.average(variance.argmax(axis=1), weights=count) > 0.5)
+    variance = np.maximum(variance[:, band], 1e-20)
+    # Where even the smoothest blocks are full of detail, some of it passes for noise.
+    leakage = 0.02 * np.array([detail[group].mean() for group in smooth]) / variance
+    return _Bins(
+        level=np.array([band_level[group, band].mean() for group in smooth]),
+        variance=variance,
+        relative_error=np.sqrt(0.4 / count + _MODEL_ERROR**2 + leakage**2),
+        clipped=np.array([clipped[group].mean() for group in groups]),
+    )
+
+
+def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
+    """Choose the blocks whose detail could be noise, or failing that the smoothest tenth."""
+    share = np.clip(np.mean(detail < 3 * noise_energy), 0.1, 0.9)
+    return _stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
+
+
+def _stable_order(values: _Floats) -> NDArray[np.intp]:
+    """Sort so that rounding, which depends on the image's units, does not break ties."""
+    return np.argsort(np.round(values / (values.max() or 1) * 999_983), kind="stable")
+
+
+def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
+    """Split blocks into bins, with small bins at both ends so that the rare levels count."""
+    count = min(len(level) // _BLOCKS_A_BIN, _MOST_BINS)
+    end = logit(min(max(_BLOCKS_A_BIN / 2 / len(level), 0.005), 0.5))
+    cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
+    return np.split(_stable_order(level), np.unique(cuts.astype(int)))
+
+
+def _fit_model(bins: _Bins) -> tuple[float, float, float]:
+    """Return the gain, the offset and the variance at the offset."""
+    everything = np.ones(len(bins.level), bool)
+    gain, intercept, _ = _fit_line(bins, everything)
+    unclipped = bins.clipped < _TOLERABLE_CLIPPING
+    if 3 <= unclipped.sum() < len(unclipped):
+        # A photon counter's zeros lie on the line and pin its dark end; clipped pixels bend it.
+        clean_gain, clean_intercept, error = _fit_line(bins, unclipped)
+        if abs(gain - clean_gain) > 2 * error:
+            gain, intercept = clean_gain, clean_intercept
+    if gain == 0:
+        return 0.0, bins.level[0], intercept
+    dark_variance = max(gain * bins.level[0] + intercept, bins.variance[0] / 2)
+    return gain, (dark_variance - intercept) / gain, dark_variance
+
+
+def _fit_line(bins: _Bins, chosen: NDArray[np.bool_]) -> tuple[float, float, float]:
+    """Fit a rising line robustly; return its slope, its intercept and the slope's error."""
+    level, variance = bins.level[chosen], bins.variance[chosen]
+    expected, trust = variance, np.ones(len(level))
+    for _ in range(10):
+        # The darkest bins have almost no variance, and must not outweigh all the others.
+        error = bins.relative_error[chosen] * (expected + 0.1 * np.median(variance))
+        weight = trust / error**2
+        mean_level = np.average(level, weights=weight)
+        mean_variance = np.average(variance, weights=weight)
+        leverage = max(np.sum(weight * (level - mean_level) ** 2), 1e-20)
+        slope = max(np.sum(weight * (level - mean_level) * (variance - mean_variance)), 0) / leverage
+        intercept = mean_variance - slope * mean_level
+        line = slope * level + intercept
+        expected = np.maximum(line, variance.min())
+        trust = 1 / (1 + ((variance - line) / (2.4 * error)) ** 2)
+    return slope, intercept, leverage**-0.5

@@ -1,0 +1,46 @@
+"""Long work as generators, so that every front end can show it and stop it."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one stage of a job has come. `fraction` is None when its length is unknown."""
+
+    stage: str
+    fraction: float | None = None
+
+
+# Closing a job stops its work.
+Job = Generator[Progress, None, T]
+
+
+def finish(job: Job[T], watch: Callable[[Progress], object] | None = None) -> T:
+    """Run a job to its end and return its result."""
+    with closing(job):
+        while True:
+            try:
+                progress = next(job)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            if watch:
+                watch(progress)
+
+
+def as_job(call: Callable[[], T], stage: str) -> Job[T]:
+    """Make a job of one blocking call. If the job is closed, the call ends unobserved."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(call)
+    pool.shutdown(wait=False)
+    while not wait([future], POLL_SECONDS).done:
+        yield Progress(stage)
+    return future.result()

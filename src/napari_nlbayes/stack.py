@@ -1,0 +1,164 @@
+"""Pixels together with the meaning of their axes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+AXES = {
+    "T": "time",
+    "Z": "depth",
+    "C": "channel",
+    "Y": "rows",
+    "X": "columns",
+    "S": "RGB samples",
+    "N": "unrelated images",
+}
+_REPEATABLE = "N"
+_ALPHA = 3
+
+PlaneIndex = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """An image of any dimensionality.
+
+    Attributes
+    ----------
+    data
+        A NumPy array, or a lazy array with ``shape``, ``dtype`` and indexing.
+    axes
+        One letter of `AXES` for each dimension. Only ``N`` may be repeated.
+    pixel_size
+        In µm, by axis letter, for the axes whose size is known.
+    channel_names
+        One for each channel, or none.
+    name
+        What to call the image in messages and provenance.
+    """
+
+    data: Any
+    axes: str
+    pixel_size: Mapping[str, float] = field(default_factory=dict)
+    channel_names: tuple[str, ...] = ()
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        _check_pixels(self.data)
+        check_axes(self.axes, self.shape)
+
+    @classmethod
+    def of(cls, image: Any, axes: str | None = None) -> "Stack":
+        """Wrap an array, or relabel a stack. Axes may be left out for a 2-D array."""
+        axes = axes.strip().upper() if axes else None
+        if isinstance(image, Stack):
+            return image._relabelled(axes) if axes else image
+        if not isinstance(getattr(image, "dtype", None), np.dtype):
+            image = np.asarray(image)
+        if axes is None and len(image.shape) > 2:
+            raise ValueError(
+                f"An array of shape {tuple(image.shape)} needs its axes named, "
+                f"such as axes={guess_axes(image.shape)!r}."
+            )
+        return cls(image, axes or "YX")
+
+    def _relabelled(self, axes: str) -> "Stack":
+        renamed = dict(zip(self.axes, axes, strict=False))
+        sizes = {renamed.get(axis): size for axis, size in self.pixel_size.items()}
+        return replace(
+            self,
+            axes=axes,
+            pixel_size={axis: sizes[axis] for axis in "ZYX" if axis in sizes},
+            channel_names=self.channel_names if renamed.get("C") == "C" else (),
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.data.shape)
+
+    @property
+    def plane_shape(self) -> tuple[int, int]:
+        """The plane's two sizes, in the order in which the array holds them."""
+        first, second = (n for n, axis in zip(self.shape, self.axes, strict=True) if axis in "YX")
+        return first, second
+
+    def channels(self) -> list[list[PlaneIndex]]:
+        """Group the planes that one detector setting made: those differing only in T and Z.
+
+        Alpha planes belong to no channel.
+        """
+        groups: dict[tuple[int | slice, ...], list[PlaneIndex]] = {}
+        for index in self.planes():
+            if not self.is_alpha(index):
+                key = tuple(i for i, axis in zip(index, self.axes, strict=True) if axis in "NCS")
+                groups.setdefault(key, []).append(index)
+        return list(groups.values())
+
+    def planes(self) -> Iterator[PlaneIndex]:
+        """Yield the index of every plane."""
+        counts = [1 if axis in "YX" else n for n, axis in zip(self.shape, self.axes, strict=True)]
+        for position in np.ndindex(*counts):
+            yield tuple(
+                slice(None) if axis in "YX" else i
+                for i, axis in zip(position, self.axes, strict=True)
+            )
+
+    def is_alpha(self, index: PlaneIndex) -> bool:
+        return "S" in self.axes and index[self.axes.index("S")] == _ALPHA
+
+    def read_plane(self, index: PlaneIndex) -> NDArray[Any]:
+        """Load one plane. Masked pixels become NaN."""
+        plane = self.data[index]
+        if np.ma.is_masked(plane):
+            plane = plane.astype(np.float64).filled(np.nan)
+        return np.asarray(plane)
+
+
+def guess_axes(shape: tuple[int, ...], *, rgb: bool = False) -> str:
+    """Guess the axes of an unlabelled array from its shape.
+
+    An axis of up to four entries is taken for channels. That is the safe mistake: planes
+    taken for channels only get a noise fit each, whereas channels taken for planes share one.
+    """
+    if rgb:
+        return guess_axes(shape[:-1]) + "S"
+    if len(shape) > 2 and shape[-1] <= 4 < min(shape[-3:-1]):
+        return guess_axes(shape[:-1]).replace("C", "N") + "C"
+    letters = ""
+    for size in reversed(shape[:-2]):
+        choices = "CN" if 1 < size <= 4 else "ZTN"
+        letters = next(a for a in choices if a not in letters or a in _REPEATABLE) + letters
+    return letters + "YX"
+
+
+def check_axes(axes: str, shape: tuple[int, ...]) -> None:
+    """Raise a `ValueError` that says why the letters cannot name the axes of this shape."""
+    if unknown := [letter for letter in axes if letter not in AXES]:
+        known = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
+        raise ValueError(f"{unknown[0]!r} is not an axis; use {known}.")
+    if len(axes) != len(shape):
+        raise ValueError(
+            f"The axes {axes!r} name {len(axes)} dimensions, but the image of shape {shape} "
+            f"has {len(shape)}."
+        )
+    if repeated := [a for a in axes if axes.count(a) > 1 and a not in _REPEATABLE]:
+        raise ValueError(f"The axes {axes!r} name {repeated[0]} more than once.")
+    if "Y" not in axes or "X" not in axes:
+        raise ValueError(f"The axes {axes!r} must include Y and X, the two axes of a plane.")
+    if "S" in axes and shape[axes.index("S")] not in (3, 4):
+        raise ValueError(
+            f"The S axis holds RGB or RGBA samples, so it cannot have {shape[axes.index('S')]} "
+            "entries; use C for channels."
+        )
+
+
+def _check_pixels(data: Any) -> None:
+    if len(data.shape) < 2:
+        raise ValueError(f"An image needs at least two dimensions, not shape {tuple(data.shape)}.")
+    if 0 in data.shape:
+        raise ValueError(f"The image is empty: its shape is {tuple(data.shape)}.")
+    if data.dtype.kind not in "uif":
+        raise ValueError(f"Pixels must be integers or real numbers, not {data.dtype}.")
