@@ -47,7 +47,7 @@ def detect(
 
 def _texture(shape: tuple[int, ...], width: float, rng: np.random.Generator) -> _Floats:
     field: _Floats = gaussian_filter(rng.normal(size=shape), (width / Z_STEP, width, width))
-    return field / field.std()
+    return field / float(field.std())
 
 
 def _cells(shape: tuple[int, ...], rng: np.random.Generator) -> _Floats:

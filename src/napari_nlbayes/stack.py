@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 AXES = {
-    "T": "time",
-    "Z": "depth",
-    "C": "channel",
+    "T": "time points",
+    "Z": "slices",
+    "C": "channels",
     "Y": "rows",
     "X": "columns",
     "S": "RGB samples",
     "N": "unrelated images",
 }
+AXES_HELP = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
 _REPEATABLE = "N"
 _ALPHA = 3
 
@@ -38,6 +39,8 @@ class Stack:
         One for each channel, or none.
     name
         What to call the image in messages and provenance.
+    frame_interval
+        Seconds between time points, if known.
     """
 
     data: Any
@@ -45,6 +48,7 @@ class Stack:
     pixel_size: Mapping[str, float] = field(default_factory=dict)
     channel_names: tuple[str, ...] = ()
     name: str = ""
+    frame_interval: float | None = None
 
     def __post_init__(self) -> None:
         _check_pixels(self.data)
@@ -137,8 +141,7 @@ def guess_axes(shape: tuple[int, ...], *, rgb: bool = False) -> str:
 def check_axes(axes: str, shape: tuple[int, ...]) -> None:
     """Raise a `ValueError` that says why the letters cannot name the axes of this shape."""
     if unknown := [letter for letter in axes if letter not in AXES]:
-        known = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
-        raise ValueError(f"{unknown[0]!r} is not an axis; use {known}.")
+        raise ValueError(f"{unknown[0]!r} is not an axis; use {AXES_HELP}.")
     if len(axes) != len(shape):
         raise ValueError(
             f"The axes {axes!r} name {len(axes)} dimensions, but the image of shape {shape} "

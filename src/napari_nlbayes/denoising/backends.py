@@ -68,7 +68,7 @@ class CompiledBackend:
         geometry = self.prior.geometry
         gatherer, centres = Gatherer(window.pixels, geometry), window.centres()
         steps = compiled_matching.find_neighbours(window, geometry)
-        noise = np.tile(np.float32([window.noise.slope, window.noise.dark]), (len(centres), 1))
+        noise = window.noise.repeated(len(centres))
         upright = np.zeros(len(centres), np.int64)
         sums = np.zeros((1 + uncertainty, *window.pixels.shape), np.float32)
         for start in range(0, len(centres), _PATCHES_AT_ONCE):

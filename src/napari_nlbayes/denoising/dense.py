@@ -56,7 +56,9 @@ class PlaneDenoiser:
         prior, device, side = self.backend.prior, self.backend.device, self.backend.tile_side // 2
         if is_out_of_memory(error) and side >= _SMALLEST_DEVICE_TILE:
             self.backend = TorchBackend(prior, device, side)
-            self.notes = [f"The {device.type} device ran out of memory, so smaller tiles were used."]
+            self.notes = [
+                f"The {device.type} device ran out of memory, so smaller tiles were used."
+            ]
         else:
             self.backend = CompiledBackend(prior)
             self.notes = [takeover_note(device, error)]

@@ -95,7 +95,7 @@ class CompactNetwork(nn.Module):
         output = torch.addmm(
             self.head_bias[:, None], self.head_weight, hidden.T, beta=_HEAD_SCALE, alpha=_HEAD_SCALE
         )
-        mean, factor = output.split([self._pixels, len(output) - self._pixels])
+        mean, factor = torch.split(output, [self._pixels, len(output) - self._pixels])
         return mean.T, factor.T
 
 

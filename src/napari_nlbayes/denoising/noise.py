@@ -18,6 +18,10 @@ class UnitNoise:
     slope: float
     dark: float
 
+    def repeated(self, count: int) -> NDArray[np.float32]:
+        """Return the slope and the dark variance as a row for each of `count` patches."""
+        return np.full((count, 2), (self.slope, self.dark), np.float32)
+
 
 @dataclass(frozen=True)
 class NoiseModel:

@@ -6,7 +6,6 @@ hold there is noise. Blocks are binned by brightness and a line is fitted throug
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, logit
 
 from napari_nlbayes.denoising.noise import NoiseModel
+from napari_nlbayes.denoising.noise_curve import BLOCK, MOST_CLIPPING, Bins, fit_curve
 from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
 
-BLOCK = 8
 _MOST_BLOCKS = 40_000
 _BLOCKS_A_BIN = 48
 _MOST_BINS = 32
-_TOLERABLE_CLIPPING = 0.02
 # No detector follows the line better than this, however many blocks a bin holds.
 _MODEL_ERROR = 0.02
 
@@ -40,14 +38,6 @@ _FOOTPRINTS = _BASIS**2 @ _NOISE_BANDS @ _BASIS.T**2 / _NOISE_BANDS[0].sum()
 
 class NoNoiseError(ValueError):
     """The pixels hold no noise that can be measured."""
-
-
-@dataclass(frozen=True)
-class _Bins:
-    level: _Floats
-    variance: _Floats
-    relative_error: _Floats
-    clipped: _Floats
 
 
 def estimate_noise(plane: ArrayLike) -> NoiseModel:
@@ -77,13 +67,15 @@ def fit_noise(planes: Sequence[NDArray[Any]]) -> NoiseModel:
     is_low, is_high = _piled_up(blocks, lowest), _piled_up(-blocks, -highest)
     # A range of 0 to 1 keeps the sums accurate whatever the units are.
     span = highest - lowest
-    unsaturated = ~is_high.any(axis=(1, 2))
-    if unsaturated.mean() < 0.05:
-        unsaturated[:] = True
-    bins = _bin_by_brightness((blocks[unsaturated] - lowest) / span, is_low[unsaturated])
-    if not len(bins.level):
+    low_share, high_share = is_low.mean(axis=(1, 2)), is_high.mean(axis=(1, 2))
+    # Constant blocks are padding or masks, and say nothing about the detector.
+    usable = (np.ptp(blocks, axis=(1, 2)) > 0) & (high_share <= MOST_CLIPPING)
+    if not usable.any():
         raise NoNoiseError("The image is made of constant areas, so there is no noise to remove.")
-    gain, offset, dark_variance = _fit_model(bins)
+    bins = _bin_by_brightness(
+        (blocks[usable] - lowest) / span, low_share[usable], high_share[usable]
+    )
+    gain, offset, dark_variance = fit_curve(bins)
     return NoiseModel(
         gain=float(gain * span),
         offset=float(offset * span + lowest),
@@ -109,15 +101,10 @@ def _piled_up(blocks: _Floats, lowest: float) -> NDArray[np.bool_]:
     is_lowest: NDArray[np.bool_] = blocks == lowest
     next_lowest = blocks.min(where=~is_lowest, initial=np.inf)
     # Blocks overlap, so one pixel is counted up to four times.
-    return is_lowest & (is_lowest.sum() > max((blocks == next_lowest).sum(), 16))
+    return is_lowest & bool(is_lowest.sum() > max((blocks == next_lowest).sum(), 16))
 
 
-def _bin_by_brightness(blocks: _Floats, is_clipped: NDArray[np.bool_]) -> _Bins:
-    # Constant blocks are padding or masks, and say nothing about the detector.
-    varies = np.ptp(blocks, axis=(1, 2)) > 0
-    blocks, clipped = blocks[varies], is_clipped[varies].mean(axis=(1, 2))
-    if not len(blocks):
-        return _Bins(*np.empty((4, 0)))
+def _bin_by_brightness(blocks: _Floats, low_share: _Floats, high_share: _Floats) -> Bins:
     energy = (_BASIS.T @ blocks @ _BASIS) ** 2
     band_energy = np.tensordot(energy, _NOISE_BANDS / _NOISE_BANDS[0].sum(), ((1, 2), (1, 2)))
     band_level = np.tensordot(blocks, _FOOTPRINTS, ((1, 2), (1, 2)))
@@ -132,11 +119,13 @@ def _bin_by_brightness(blocks: _Floats, is_clipped: NDArray[np.bool_]) -> _Bins:
     variance = np.maximum(variance[:, band], 1e-20)
     # Where even the smoothest blocks are full of detail, some of it passes for noise.
     leakage = 0.02 * np.array([detail[group].mean() for group in smooth]) / variance
-    return _Bins(
+    return Bins(
+        count=count,
         level=np.array([band_level[group, band].mean() for group in smooth]),
         variance=variance,
         relative_error=np.sqrt(0.4 / count + _MODEL_ERROR**2 + leakage**2),
-        clipped=np.array([clipped[group].mean() for group in groups]),
+        clipped_low=np.array([low_share[group].mean() for group in smooth]),
+        clipped_high=np.array([high_share[group].mean() for group in smooth]),
     )
 
 
@@ -157,38 +146,3 @@ def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
     end = logit(min(max(_BLOCKS_A_BIN / 2 / len(level), 0.005), 0.5))
     cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
     return np.split(_stable_order(level), np.unique(cuts.astype(int)))
-
-
-def _fit_model(bins: _Bins) -> tuple[float, float, float]:
-    """Return the gain, the offset and the variance at the offset."""
-    everything = np.ones(len(bins.level), bool)
-    gain, intercept, _ = _fit_line(bins, everything)
-    unclipped = bins.clipped < _TOLERABLE_CLIPPING
-    if 3 <= unclipped.sum() < len(unclipped):
-        # A photon counter's zeros lie on the line and pin its dark end; clipped pixels bend it.
-        clean_gain, clean_intercept, error = _fit_line(bins, unclipped)
-        if abs(gain - clean_gain) > 2 * error:
-            gain, intercept = clean_gain, clean_intercept
-    if gain == 0:
-        return 0.0, bins.level[0], intercept
-    dark_variance = max(gain * bins.level[0] + intercept, bins.variance[0] / 2)
-    return gain, (dark_variance - intercept) / gain, dark_variance
-
-
-def _fit_line(bins: _Bins, chosen: NDArray[np.bool_]) -> tuple[float, float, float]:
-    """Fit a rising line robustly; return its slope, its intercept and the slope's error."""
-    level, variance = bins.level[chosen], bins.variance[chosen]
-    expected, trust = variance, np.ones(len(level))
-    for _ in range(10):
-        # The darkest bins have almost no variance, and must not outweigh all the others.
-        error = bins.relative_error[chosen] * (expected + 0.1 * np.median(variance))
-        weight = trust / error**2
-        mean_level = np.average(level, weights=weight)
-        mean_variance = np.average(variance, weights=weight)
-        leverage = max(np.sum(weight * (level - mean_level) ** 2), 1e-20)
-        slope = max(np.sum(weight * (level - mean_level) * (variance - mean_variance)), 0) / leverage
-        intercept = mean_variance - slope * mean_level
-        line = slope * level + intercept
-        expected = np.maximum(line, variance.min())
-        trust = 1 / (1 + ((variance - line) / (2.4 * error)) ** 2)
-    return slope, intercept, leverage**-0.5

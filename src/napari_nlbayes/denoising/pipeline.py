@@ -37,6 +37,10 @@ class DenoiseSettings:
     seed: int = 0
     training_steps: int | None = None
 
+    def training(self) -> TrainingSettings:
+        """Return the settings for a prior that is trained on the spot."""
+        return TrainingSettings(self.training_steps, self.seed, self.device, self.noise)
+
 
 @dataclass(frozen=True, eq=False)
 class Denoised:
@@ -125,10 +129,7 @@ def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) ->
     models = yield from _channel_models(stack, settings.noise)
     notes = _noise_notes(models)
     if prior is None:
-        training = TrainingSettings(
-            settings.training_steps, settings.seed, settings.device, settings.noise
-        )
-        prior = yield from train_job([stack], training)
+        prior = yield from train_job([stack], settings.training())
         notes += prior.provenance["notes"]
 
     planes = [(i, m) for group, m in zip(stack.channels(), models, strict=True) for i in group]
@@ -147,7 +148,7 @@ def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) ->
             image[index] -= means[0]
             if std is not None:
                 std[index] = np.where(plane.finite, np.sqrt(means[1].clip(0)) * model.unit, np.nan)
-            missing += plane.finite.size - np.count_nonzero(plane.finite)
+            missing += plane.finite.size - int(plane.finite.sum())
     if missing:
         notes.append(f"NaN or infinite pixels were left as they are: {missing} in all.")
     notes += denoiser.notes

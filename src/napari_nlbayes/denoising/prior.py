@@ -101,7 +101,9 @@ def load_prior(path: str | os.PathLike[str]) -> Prior:
 def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
     version = metadata.get("format_version", "")
     if metadata.get("format") != FORMAT or not version.isdecimal():
-        raise ValueError(f"{path.name} holds another program's weights, not a napari-nlbayes prior.")
+        raise ValueError(
+            f"{path.name} holds another program's weights, not a napari-nlbayes prior."
+        )
     if int(version) > FORMAT_VERSION:
         raise ValueError(
             f"{path.name} has the newer prior format {version}; update napari-nlbayes to use it."

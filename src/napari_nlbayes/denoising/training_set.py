@@ -45,8 +45,8 @@ class TrainingSet:
                 (
                     (top + rows) * width + columns,
                     own_steps + step_rows * np.int32(width - own_width),
-                    np.tile(np.float32([window.noise.slope, window.noise.dark]), (len(rows), 1)),
-                    *_weights(window, geometry, held_share, number),
+                    window.noise.repeated(len(rows)),
+                    *_split(draw_weights(window, geometry), geometry.patch, held_share, number),
                 )
             )
             top += len(window.pixels)
@@ -123,7 +123,9 @@ def _sample_stack(
     channels = stack.channels()
     wanted = math.ceil(_MOST_PIXELS / math.prod(stack.plane_shape))
     planes = min(max(wanted, _FEWEST_PLANES), _MOST_WINDOWS)
-    chosen = evenly_spaced(list(zip(channels, known_models(noise, len(channels)), strict=True)), planes)
+    chosen = evenly_spaced(
+        list(zip(channels, known_models(noise, len(channels)), strict=True)), planes
+    )
     windows: list[Window] = []
     for channel, known in chosen:
         try:
@@ -155,10 +157,8 @@ def usable_centres(window: Window, geometry: Geometry) -> NDArray[np.bool_]:
     return window.crop(minimum_filter(window.measured, 2 * clearance + 1))
 
 
-def _weights(
-    window: Window, geometry: Geometry, held_share: float, number: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return each patch's chance of being drawn for learning, and for validation.
+def draw_weights(window: Window, geometry: Geometry) -> NDArray[np.float64]:
+    """Return each patch's relative chance of being drawn.
 
     Bright areas hold most of the error, so they are drawn in proportion to their noise SD.
     The ring gives the brightness: the patch's own pixels would bias the draw towards its noise.
@@ -167,17 +167,22 @@ def _weights(
     pixels = window.pixels.astype(np.float64)
     ring = uniform_filter(pixels, outer) * outer**2 - uniform_filter(pixels, inner) * inner**2
     level = window.crop(ring).clip(0) / (outer**2 - inner**2)
-    weight = np.sqrt(window.noise.slope * level + window.noise.dark)
-    weight *= usable_centres(window, geometry)
+    sd: NDArray[np.float64] = np.sqrt(window.noise.slope * level + window.noise.dark)
+    return sd * usable_centres(window, geometry)
 
-    # The held-out block keeps clear of the tile's edge, where the next tile's patches overlap.
-    held = np.zeros(window.tile_shape, bool)
+
+def _split(
+    weights: NDArray[np.float64], patch: int, held_share: float, number: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Hold out one block of a tile; return the weights for learning and for validation."""
     spans = []
-    for size, place in zip(held.shape, (number * 0.618 + 0.5, number * 0.414 + 0.5), strict=True):
+    for size, stride in zip(weights.shape, (0.618, 0.414), strict=True):
         side = math.ceil(size * held_share**0.5)
-        room = max(size - side - 2 * (geometry.patch - 1), 0)
-        start = (size - side - room) // 2 + round(place % 1 * room)
+        # The block keeps clear of the tile's edge, where the next tile's patches overlap.
+        room = max(size - side - 2 * (patch - 1), 0)
+        start = (size - side - room) // 2 + round((0.5 + number * stride) % 1 * room)
         spans.append(slice(start, start + side))
+    held = np.zeros(weights.shape, bool)
     held[tuple(spans)] = True
-    overlapping = maximum_filter(held, 2 * geometry.patch - 1)
-    return (weight * ~overlapping).ravel(), (weight * held).ravel()
+    overlapping = maximum_filter(held, 2 * patch - 1)
+    return (weights * ~overlapping).ravel(), (weights * held).ravel()

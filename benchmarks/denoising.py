@@ -1,0 +1,92 @@
+"""Quality, speed and memory with default settings on the CPU, against bm3d in the same run.
+
+Usage: NLBAYES_DATA=folder python benchmarks/denoising.py
+"""
+
+import resource
+import sys
+import time
+
+import numpy as np
+import torch
+from fmd import SETS, load_field
+from peers import anscombe_bm3d
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
+def large_plane():
+    """Run first, so that the process's peak memory is this job's."""
+    photons = simulate.confocal_specimen((512, 512))
+    rows = [
+        np.hstack([simulate.detect(photons, gain=8, offset=100, seed=8 * i + j) for j in range(8)])
+        for i in range(8)
+    ]
+    large = np.vstack(rows).astype(np.uint16)
+    small = large[:512, :512]
+    prior = nlb.train(small, steps=50, device="cpu")
+
+    def seconds(plane):
+        return timed(nlb.denoise, plane, prior=prior, device="cpu")[1]
+
+    seconds(small)
+    before = [seconds(small) for _ in range(5)]
+    large_seconds = seconds(large)
+    small_seconds = np.median(before + [seconds(small) for _ in range(5)])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    print(
+        f"4096×4096: {large_seconds:.1f} s, {large_seconds / 64 / small_seconds:.2f}× the time a "
+        f"pixel of 512×512; peak memory {peak / 1e9:.2f} GB"
+    )
+
+
+def measure_field(name):
+    """Return one record for each frame. The truth is used for scoring alone."""
+    field = load_field(f"Confocal_{name}")
+    prior, training = timed(nlb.train, field.frames, "NYX", device="cpu")
+    records = []
+    for frame in field.frames:
+        result, seconds = timed(nlb.denoise, frame, prior=prior, device="cpu")
+        peer, peer_seconds = timed(anscombe_bm3d, frame)
+        records.append(
+            {
+                "raw": field.score(frame),
+                "bm3d": field.score(peer),
+                "nlbayes": field.score(result.image),
+                "seconds": seconds,
+                "bm3d seconds": peer_seconds,
+                "training": training,
+                "mean shift": abs(result.image.mean(dtype=np.float64) / frame.mean() - 1),
+            }
+        )
+    return records
+
+
+def main():
+    load_field("Confocal_MICE")
+    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
+    large_plane()
+    print("\n| PSNR, dB (SSIM) | raw | bm3d | nlbayes |\n|---|---|---|---|")
+    records = []
+    for name, fields in SETS.items():
+        own = [record for field in fields for record in measure_field(field)]
+        scores = [np.mean([r[key] for r in own], axis=0) for key in ("raw", "bm3d", "nlbayes")]
+        cells = " | ".join(f"{psnr:.2f} ({ssim:.4f})" for psnr, ssim in scores)
+        print(f"| {name} | {cells} |", flush=True)
+        records += own
+    ours, peer = (np.median([r[key] for r in records]) for key in ("seconds", "bm3d seconds"))
+    training = max(record["training"] for record in records)
+    print(f"\nMedian frame: {ours:.2f} s against bm3d's {peer:.2f} s, {peer / ours:.1f}× faster")
+    print(f"Longest training: {training:.0f} s, or bm3d's time for {training / peer:.1f} frames")
+    print(f"Largest shift of a frame's mean: {max(r['mean shift'] for r in records):.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""What the dock widgets share: a form above a job panel, and jobs that end with their inputs."""
+
+from typing import Any
+
+from napari.components import ViewerModel
+from napari.layers import Image
+from qtpy.QtCore import QEvent
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_nlbayes.plugin.job_panel import JobPanel
+
+
+class JobWidget(QWidget):
+    """A dock widget that runs jobs on image layers."""
+
+    def __init__(self, viewer: ViewerModel) -> None:
+        super().__init__()
+        self.viewer = viewer
+        self.panel = JobPanel()
+        self.column = QVBoxLayout(self)
+        self._inputs: list[Image] = []
+        viewer.layers.events.inserted.connect(self._on_layers_changed)
+        viewer.layers.events.removed.connect(self._on_layer_removed)
+        viewer.layers.events.renamed.connect(self._on_layers_changed)
+
+    def refresh_layers(self) -> None:
+        """Bring the widget's list of layers up to date."""
+        raise NotImplementedError
+
+    def event(self, event: QEvent | None) -> bool:
+        # Closing a dock takes the widget out of it. Hiding would also mean a change of tab.
+        if event and event.type() == QEvent.Type.ParentChange and self.parent() is None:
+            self.panel.cancel()
+        return super().event(event)
+
+    def _on_layers_changed(self, event: Any) -> None:
+        self.refresh_layers()
+
+    def _on_layer_removed(self, event: Any) -> None:
+        if event.value in self._inputs:
+            self.panel.cancel(f"Cancelled, because the layer {event.value.name} was deleted.")
+            self._inputs = []
+        self.refresh_layers()

@@ -1,0 +1,131 @@
+"""The Train prior widget."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from magicgui.types import FileDialogMode
+from magicgui.widgets import Container, FileEdit, LineEdit, PushButton, RadioButtons, Select
+from napari.components import ViewerModel
+from napari.layers import Image
+from qtpy.QtWidgets import QHBoxLayout
+
+from napari_nlbayes.plugin import jobs
+from napari_nlbayes.plugin.job_widget import JobWidget
+from napari_nlbayes.plugin.layers import guess_layer_axes, image_layers, stack_of
+from napari_nlbayes.plugin.loss_plot import LossPlot
+from napari_nlbayes.plugin.options import Options
+from napari_nlbayes.plugin.priors import SHELF, ask_and_save
+from napari_nlbayes.progress import Job
+from napari_nlbayes.stack import AXES_HELP
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.prior import Prior
+
+LAYERS, FOLDER = "Layers", "A folder"
+
+
+class TrainWidget(JobWidget):
+    """Pick noisy layers or a folder; get a prior."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        super().__init__(napari_viewer)
+        self.source = RadioButtons([LAYERS, FOLDER], "horizontal", label="Train on")
+        self.source.value = LAYERS
+        self.layers = Select(
+            label="Images",
+            choices=self._layer_choices,
+            tooltip="Raw, noisy images. Hold Ctrl or Shift to pick several.",
+        )
+        self.layers.max_height = 80
+        self.folder = FileEdit(
+            label="Folder",
+            mode=FileDialogMode.EXISTING_DIRECTORY,
+            tooltip="Its TIFF and PNG files are used.",
+        )
+        self.axes = LineEdit(
+            label="Axes", tooltip=f"Leave empty to guess them for each image. {AXES_HELP}."
+        )
+        self.axes.native.setPlaceholderText("Automatic")
+        self.options = Options()
+        self.run_button = PushButton(text="Train")
+        self.stop_button = PushButton(text="Stop and keep", tooltip="Keep the best prior so far.")
+        self.save_button = PushButton(text="Save prior…")
+        self.plot = LossPlot()
+        self._form = Container(widgets=[self.source, self.layers, self.folder, self.axes])
+        self._form.margins = (0, 0, 0, 0)
+        buttons = QHBoxLayout()
+        for button in (self.run_button, self.stop_button, self.save_button):
+            buttons.addWidget(button.native)
+        self.column.addWidget(self._form.native)
+        self.column.addWidget(self.options)
+        self.column.addLayout(buttons)
+        self.column.addWidget(self.panel)
+        self.column.addWidget(self.plot)
+
+        self.prior: Prior | None = None
+        self._best_so_far: Prior | None = None
+        self.source.changed.connect(self._update)
+        self.run_button.changed.connect(self._run)
+        self.stop_button.changed.connect(self._stop_and_keep)
+        self.save_button.changed.connect(self._save)
+        self.panel.busy_changed.connect(self._update)
+        self.panel.progressed.connect(self._on_progress)
+        self.panel.succeeded.connect(self._keep)
+        self.refresh_layers()
+        self._update()
+
+    def refresh_layers(self) -> None:
+        picked = self.layers.value
+        self.layers.reset_choices()
+        available = list(self.layers.choices)
+        selected = [layer for layer in available if layer in self.viewer.layers.selection]
+        kept = [layer for layer in picked if layer in available]
+        self.layers.value = kept or selected or available[:1]
+
+    def _layer_choices(self, _: Any) -> list[tuple[str, Image]]:
+        return [(layer.name, layer) for layer in image_layers(self.viewer)]
+
+    def _update(self) -> None:
+        idle = not self.panel.is_busy
+        self.layers.visible = self.source.value == LAYERS
+        self.folder.visible = self.source.value == FOLDER
+        self._form.enabled = self.run_button.enabled = idle
+        self.options.setEnabled(idle)
+        self.stop_button.enabled = not idle and self._best_so_far is not None
+        self.save_button.enabled = idle and self.prior is not None
+        self.plot.setVisible(bool(self.plot.points))
+
+    def _run(self) -> None:
+        self.panel.start(self._make_job)
+
+    def _make_job(self) -> "Job[Prior]":
+        axes, chosen = self.axes.value.strip() or None, self.options.chosen()
+        self._inputs = self.layers.value if self.source.value == LAYERS else []
+        stacks = [stack_of(layer, axes or guess_layer_axes(layer)) for layer in self._inputs]
+        folder = self.folder.line_edit.value.strip() if self.source.value == FOLDER else ""
+        if not stacks and not folder:
+            raise ValueError("Pick at least one image layer, or a folder, to train on.")
+        self._best_so_far = None
+        self.plot.restart()
+        return jobs.train(stacks or Path(folder).expanduser(), axes, chosen)
+
+    def _on_progress(self, progress: Any) -> None:
+        if best := getattr(progress, "best", None):
+            self._best_so_far = best
+            self.plot.add(progress.step, progress.loss, progress.validation_loss)
+            self._update()
+
+    def _stop_and_keep(self) -> None:
+        if (best := self._best_so_far) is not None:
+            self.panel.cancel()
+            self._keep(best)
+
+    def _keep(self, prior: "Prior") -> None:
+        self.prior, self._best_so_far = prior, None
+        ready = f"{SHELF.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
+        self.panel.say("\n".join([ready, *prior.provenance["notes"]]))
+        self._update()
+
+    def _save(self) -> None:
+        if self.prior and (message := ask_and_save(self, self.prior)):
+            self.panel.say(message)
