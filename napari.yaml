@@ -15,8 +15,10 @@ contributions:
   widgets:
     - command: napari-nlbayes.denoise
       display_name: Denoise
+      tabify: true
     - command: napari-nlbayes.train
       display_name: Train prior
+      tabify: true
   sample_data:
     - command: napari-nlbayes.confocal_sample
       key: confocal

@@ -1,8 +1,6 @@
 """Denoising every patch of a window: on the tuned CPU path, or in plain torch on any device."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor, wait
-from threading import Barrier, Lock
 from typing import Protocol
 
 import numpy as np
@@ -15,11 +13,11 @@ from napari_nlbayes.denoising.compiled import posterior as compiled_posterior
 from napari_nlbayes.denoising.compiled.context import Gatherer
 from napari_nlbayes.denoising.network import describe
 from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.threads import core_count
 from napari_nlbayes.denoising.window import Window
 
 # Small enough for the activations to stay in the processor's cache.
 _PATCHES_AT_ONCE = 1024
-_THREAD_SETUP = Lock()
 
 
 class Backend(Protocol):
@@ -29,9 +27,6 @@ class Backend(Protocol):
     device: torch.device
     tile_side: int
     workers: int
-
-    def pool(self) -> ThreadPoolExecutor:
-        """Return the threads on which to call `sum_patches`."""
 
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
         """Sum the removed noise, and if asked the posterior variance, over the patches.
@@ -47,21 +42,7 @@ class CompiledBackend:
     def __init__(self, prior: Prior, tile_side: int = compiled_matching.WIDEST_TILE) -> None:
         self.prior, self.device = prior, torch.device("cpu")
         self.tile_side = min(tile_side, compiled_matching.WIDEST_TILE)
-        self.workers = torch.get_num_threads()
-
-    def pool(self) -> ThreadPoolExecutor:
-        pool, started = ThreadPoolExecutor(self.workers), Barrier(self.workers)
-
-        def use_one_core() -> None:
-            # A thread reads torch's global count at its first use, and keeps its own after that.
-            torch.get_num_threads()
-            torch.set_num_threads(1)
-            started.wait()
-
-        with _THREAD_SETUP:
-            wait([pool.submit(use_one_core) for _ in range(self.workers)])
-            torch.set_num_threads(self.workers)
-        return pool
+        self.workers = core_count()
 
     @torch.inference_mode()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
@@ -94,9 +75,6 @@ class TorchBackend:
     def __init__(self, prior: Prior, device: torch.device, tile_side: int = 272) -> None:
         self.prior, self.device, self.tile_side = prior, device, tile_side
         self._network = copy.deepcopy(prior.network)
-
-    def pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.workers)
 
     @torch.no_grad()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:

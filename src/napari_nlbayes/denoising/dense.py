@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.denoising.backends import Backend, CompiledBackend, TorchBackend
 from napari_nlbayes.denoising.devices import CPU, is_out_of_memory, takeover_note
 from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.threads import single_core_pool
 from napari_nlbayes.denoising.window import NoisyPlane, Tile
 from napari_nlbayes.progress import POLL_SECONDS
 
@@ -29,7 +30,7 @@ class PlaneDenoiser:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.notes: list[str] = []
-        self._pool: ThreadPoolExecutor = backend.pool()
+        self._pool = single_core_pool(backend.workers)
 
     @classmethod
     def on(cls, device: torch.device, prior: Prior) -> "PlaneDenoiser":
@@ -63,7 +64,7 @@ class PlaneDenoiser:
             self.backend = CompiledBackend(prior)
             self.notes = [takeover_note(device, error)]
         self.close()
-        self._pool = self.backend.pool()
+        self._pool = single_core_pool(self.backend.workers)
 
     def _average(self, plane: NoisyPlane, uncertainty: bool) -> Generator[float, None, _Floats]:
         backend, geometry = self.backend, self.backend.prior.geometry

@@ -5,51 +5,47 @@ bfloat16, which most laptop processors only emulate, slowly.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _MATRIX_RATE = 0.01
 _VECTOR_RATE = 0.003
 _WEIGHT_DECAY = 0.1
 _MOMENTUM = 0.95
-_WARM_UP = 0.03
-_DECAY = 0.8
+_SQUARE_MOMENTUM = 0.99
+# As shares of all the steps.
+_WARM_UP, _DECAY, _AVERAGING = 0.03, 0.8, 0.02
 
 
 class Optimiser:
-    """Updates a network over a known number of steps, with a rate that ends at zero."""
+    """Updates one parameter over a known number of steps, with a rate that ends at zero.
 
-    def __init__(self, network: nn.Module, steps: int) -> None:
-        self._steps, self._taken = steps, 0
-        self._matrices = [p for p in network.parameters() if p.ndim == 2]
-        self._momenta = [torch.zeros_like(matrix) for matrix in self._matrices]
-        self._vectors = [p for p in network.parameters() if p.ndim != 2]
-        self._moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in self._vectors]
+    It also keeps the recent mean of the parameter in `average`, which makes any step a good
+    one to stop at.
+    """
+
+    def __init__(self, parameter: Tensor, average: Tensor, steps: int) -> None:
+        self._parameter, self._average, self._steps = parameter, average, steps
+        self._momentum, self._square = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        self._taken = 0
 
     @torch.no_grad()
-    def step(self) -> None:
-        """Apply the gradients and clear them."""
+    def step(self, gradients: tuple[Tensor, ...]) -> None:
+        """Take one step along the mean of these gradients."""
         self._taken += 1
-        done = self._taken / self._steps
+        done, parameter = self._taken / self._steps, self._parameter
         pace = min(done / _WARM_UP, 1, (1 - done + 1 / self._steps) / _DECAY)
-        for matrix, momentum in zip(self._matrices, self._momenta, strict=True):
-            gradient = _take_gradient(matrix)
-            momentum.lerp_(gradient, 1 - _MOMENTUM)
-            direction = _orthogonalise(gradient.lerp_(momentum, _MOMENTUM))
-            tallness = max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-            matrix.mul_(1 - pace * _MATRIX_RATE * _WEIGHT_DECAY)
-            matrix.add_(direction, alpha=-pace * _MATRIX_RATE * tallness)
-        for vector, (mean, square) in zip(self._vectors, self._moments, strict=True):
-            gradient = _take_gradient(vector)
-            mean.lerp_(gradient, 1 - _MOMENTUM)
-            square.lerp_(gradient**2, 0.01)
-            spread = (square / (1 - 0.99**self._taken)).sqrt() + 1e-8
-            vector.addcdiv_(mean, spread, value=-pace * _VECTOR_RATE)
-
-
-def _take_gradient(parameter: Tensor) -> Tensor:
-    gradient, parameter.grad = parameter.grad, None
-    assert gradient is not None
-    return gradient
+        gradient = sum(gradients[1:], gradients[0]) / len(gradients)
+        self._momentum.lerp_(gradient, 1 - _MOMENTUM)
+        if parameter.ndim == 2:
+            direction = _orthogonalise(gradient.lerp_(self._momentum, _MOMENTUM))
+            tallness = max(1, parameter.shape[0] / parameter.shape[1]) ** 0.5
+            parameter.mul_(1 - pace * _MATRIX_RATE * _WEIGHT_DECAY)
+            parameter.add_(direction, alpha=-pace * _MATRIX_RATE * tallness)
+        else:
+            self._square.lerp_(gradient**2, 1 - _SQUARE_MOMENTUM)
+            spread = (self._square / (1 - _SQUARE_MOMENTUM**self._taken)).sqrt() + 1e-8
+            parameter.addcdiv_(self._momentum, spread, value=-pace * _VECTOR_RATE)
+        self._average.lerp_(parameter, 1 / max(min(self._taken, _AVERAGING * self._steps), 1))
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -15,21 +16,17 @@ from napari_nlbayes import __version__
 from napari_nlbayes.denoising.channels import KnownNoise
 from napari_nlbayes.denoising.devices import CPU, choose_device, takeover_note
 from napari_nlbayes.denoising.geometry import Geometry
-from napari_nlbayes.denoising.loss import mean_loss
+from napari_nlbayes.denoising.learner import BATCH, Learner
 from napari_nlbayes.denoising.network import Architecture, CompactNetwork
-from napari_nlbayes.denoising.optimiser import Optimiser
 from napari_nlbayes.denoising.prior import Prior
 from napari_nlbayes.denoising.training_set import TrainingSet, sample_patches
 from napari_nlbayes.progress import Job, Progress, as_job, finish
 from napari_nlbayes.stack import Stack
 
-_BATCH = 1024
 _FEWEST_STEPS, _MOST_STEPS = 150, 3000
 # Beyond this many visits to each patch, the network starts to learn the noise by heart.
 _EPOCHS = 6
 _VALIDATIONS = 30
-# The share of the steps over which the weights are averaged, so that any stop is a good one.
-_AVERAGING = 0.02
 
 
 @dataclass(frozen=True)
@@ -148,47 +145,41 @@ def _optimise(
     device: torch.device,
     provenance: dict[str, Any],
 ) -> Job[Prior]:
-    steps = settings.steps or min(max(_EPOCHS * patches.size // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
-    rng = np.random.default_rng([settings.seed, 1])
-    network = CompactNetwork(settings.geometry, settings.architecture, settings.seed).to(device)
-    average = copy.deepcopy(network).requires_grad_(False)
-    optimiser = Optimiser(network, steps)
-    # The first calls compile their kernels, which must not hold up a cancel.
-    held_out = yield from as_job(lambda: patches.draw_validation(rng), "Preparing")
-    yield from as_job(lambda: mean_loss(average, held_out), "Preparing")
+    steps = settings.steps or min(max(_EPOCHS * patches.size // BATCH, _FEWEST_STEPS), _MOST_STEPS)
 
-    best, least, losses = None, math.inf, []
-    for step in range(1, steps + 1):
-        with torch.enable_grad():
-            loss = mean_loss(network, patches.draw(_BATCH, rng))
-            loss.backward()  # type: ignore[no-untyped-call]
-        losses.append(loss.item())
-        if not math.isfinite(losses[-1]):
-            raise ValueError("Training diverged; check the images for extreme pixel values.")
-        optimiser.step()
-        for mean, weight in zip(average.parameters(), network.parameters(), strict=True):
-            mean.lerp_(weight.detach(), 1 / max(min(step, _AVERAGING * steps), 1))
-        if step % math.ceil(steps / _VALIDATIONS) and step < steps:
-            yield Progress("Training", step / steps)
-            continue
-        validation_loss = mean_loss(average, held_out).item()
-        if best is None or validation_loss < least:
-            least = validation_loss
-            outcome = {"planned_steps": steps, "step": step, "validation_loss": least}
-            best = Prior(
-                copy.deepcopy(average).cpu(),
-                settings.geometry,
-                settings.architecture,
-                {**provenance, **outcome, "device": device.type},
-            )
-        yield Checkpoint(
-            "Training",
-            step / steps,
-            step=step,
-            loss=float(np.mean(losses)),
-            validation_loss=validation_loss,
-            best=best,
+    def make_learner() -> Learner:
+        network = CompactNetwork(settings.geometry, settings.architecture, settings.seed)
+        return Learner(
+            network.to(device), patches, steps, np.random.default_rng([settings.seed, 1])
         )
-        losses.clear()
+
+    # The first calls compile their kernels, which must not hold up a cancel.
+    with closing((yield from as_job(make_learner, "Preparing"))) as learner:
+        yield from as_job(learner.validation_loss, "Preparing")
+        best, least, losses = None, math.inf, []
+        for step in range(1, steps + 1):
+            losses.append(learner.step())
+            if step % math.ceil(steps / _VALIDATIONS) and step < steps:
+                yield Progress("Training", step / steps)
+                continue
+            validation_loss = learner.validation_loss()
+            if best is None or validation_loss < least:
+                least = validation_loss
+                outcome = {"planned_steps": steps, "step": step, "validation_loss": least}
+                best = Prior(
+                    copy.deepcopy(learner.average).cpu(),
+                    settings.geometry,
+                    settings.architecture,
+                    {**provenance, **outcome, "device": device.type},
+                )
+            yield Checkpoint(
+                "Training",
+                step / steps,
+                step=step,
+                loss=float(np.mean(losses)),
+                validation_loss=validation_loss,
+                best=best,
+            )
+            losses.clear()
     assert best is not None
     return best

@@ -22,7 +22,6 @@ _MOST_PIXELS = 2**21
 _MOST_WINDOWS = 1024
 _FEWEST_PLANES = 32
 _FEWEST_PATCHES = 200
-_VALIDATION_PATCHES = 8192
 
 
 class TrainingSet:
@@ -66,9 +65,9 @@ class TrainingSet:
         """Return patches to learn from, flipped and rotated at random."""
         return self._draw(self._learn, count, rng)
 
-    def draw_validation(self, rng: np.random.Generator) -> Patches:
+    def draw_validation(self, count: int, rng: np.random.Generator) -> Patches:
         """Return patches that share no pixel with any from `draw`."""
-        return self._draw(self._validate, min(_VALIDATION_PATCHES, self.size), rng)
+        return self._draw(self._validate, count, rng)
 
     def _draw(
         self, cumulative: NDArray[np.float64], count: int, rng: np.random.Generator

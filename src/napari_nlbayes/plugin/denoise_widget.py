@@ -1,7 +1,7 @@
 """The Denoise widget."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, PushButton
 from napari.components import ViewerModel
@@ -11,7 +11,7 @@ from qtpy.QtWidgets import QComboBox
 from napari_nlbayes.plugin import jobs
 from napari_nlbayes.plugin.job_panel import plain_label
 from napari_nlbayes.plugin.job_widget import JobWidget
-from napari_nlbayes.plugin.layers import add_result, guess_layer_axes, image_layers, stack_of
+from napari_nlbayes.plugin.layers import add_result, guess_layer_axes, stack_of
 from napari_nlbayes.plugin.options import Options
 from napari_nlbayes.plugin.priors import FILE_FILTER, SHELF, ask_and_save
 from napari_nlbayes.progress import Job, Progress
@@ -30,7 +30,7 @@ class DenoiseWidget(JobWidget):
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
-        self.layer = ComboBox(label="Image", choices=self._layer_choices)
+        self.layer = ComboBox(label="Image", choices=self.layer_choices)
         self.axes = LineEdit(label="Axes", tooltip=f"One letter for each dimension: {AXES_HELP}.")
         self.summary = plain_label()
         self.prior = ComboBox(
@@ -75,9 +75,6 @@ class DenoiseWidget(JobWidget):
     def refresh_layers(self) -> None:
         self.layer.reset_choices()
         self._update()
-
-    def _layer_choices(self, _: Any) -> list[tuple[str, Image]]:
-        return [(layer.name, layer) for layer in image_layers(self.viewer)]
 
     def _select_prior(self, name: str) -> None:
         self.prior.reset_choices()
@@ -131,8 +128,8 @@ class DenoiseWidget(JobWidget):
         lines = [f"Added {layer.name}."]
         if len(result.noise) == 1 and (noise := result.noise[0]):
             lines.append(
-                f"Gain {noise.gain:.3g}, offset {noise.offset:.4g}, "
-                f"read noise {noise.read_noise:.3g}."
+                f"Noise: gain {noise.gain:.3g}, and SD {noise.read_noise:.3g} "
+                f"at the dark level of {noise.offset:.4g}."
             )
         self.panel.say("\n".join([*lines, *result.notes]))
 

@@ -5,23 +5,36 @@ from typing import Any
 from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QEvent
-from qtpy.QtWidgets import QVBoxLayout, QWidget
+from qtpy.QtWidgets import QScrollArea, QVBoxLayout, QWidget
 
 from napari_nlbayes.plugin.job_panel import JobPanel
+from napari_nlbayes.plugin.layers import noisy_layers
+
+_WIDTH = 320
 
 
-class JobWidget(QWidget):
-    """A dock widget that runs jobs on image layers."""
+class JobWidget(QScrollArea):
+    """A dock widget that runs jobs on image layers. It scrolls, to fit a small screen."""
 
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
         self.viewer = viewer
         self.panel = JobPanel()
-        self.column = QVBoxLayout(self)
+        self.column = QVBoxLayout()
+        content = QWidget()
+        stretched = QVBoxLayout(content)
+        stretched.addLayout(self.column)
+        stretched.addStretch()
+        self.setWidget(content)
+        self.setWidgetResizable(True)
+        self.setMinimumWidth(_WIDTH)
         self._inputs: list[Image] = []
         viewer.layers.events.inserted.connect(self._on_layers_changed)
         viewer.layers.events.removed.connect(self._on_layer_removed)
         viewer.layers.events.renamed.connect(self._on_layers_changed)
+
+    def layer_choices(self, _: Any) -> list[tuple[str, Image]]:
+        return [(layer.name, layer) for layer in noisy_layers(self.viewer)]
 
     def refresh_layers(self) -> None:
         """Bring the widget's list of layers up to date."""

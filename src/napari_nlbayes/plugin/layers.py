@@ -18,8 +18,10 @@ _INHERITED = (
 )  # fmt: skip
 
 
-def image_layers(viewer: ViewerModel) -> list[Image]:
-    return [layer for layer in viewer.layers if isinstance(layer, Image)]
+def noisy_layers(viewer: ViewerModel) -> list[Image]:
+    """List the image layers, except our results, whose noise is gone."""
+    images = (layer for layer in viewer.layers if isinstance(layer, Image))
+    return [layer for layer in images if METADATA_KEY not in layer.metadata]
 
 
 def full_resolution(layer: Image) -> Any:

@@ -9,6 +9,7 @@ _LEARNING, _VALIDATION, _AXES = "#3a9ad9", "#e8833a", "#8c939e"
 class LossPlot(pyqtgraph.PlotWidget):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(background=None, enableMenu=False)
+        self.setStyleSheet("background: transparent")
         self.setFixedHeight(170)
         self.setMouseEnabled(False, False)
         self.hideButtons()

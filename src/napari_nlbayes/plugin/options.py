@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from magicgui.widgets import CheckBox, ComboBox, Container, FloatSpinBox, SpinBox, Widget
-from superqt import QCollapsible
+from qtpy.QtWidgets import QCheckBox, QVBoxLayout, QWidget
 
 from napari_nlbayes.denoising.noise import NoiseModel
 
@@ -19,9 +19,10 @@ class Chosen:
     device: str
 
 
-class Options(QCollapsible):
+class Options(QWidget):
     def __init__(self) -> None:
-        super().__init__("Advanced")
+        super().__init__()
+        self.toggle = QCheckBox("Show advanced options")
         self.known_noise = CheckBox(
             text="Enter the detector's noise",
             tooltip="Otherwise it is measured from each channel. What you enter serves them all.",
@@ -33,12 +34,15 @@ class Options(QCollapsible):
         )
         self.steps = SpinBox(
             label="Training steps",
+            min=0,
             max=1_000_000,
             step=100,
             tooltip="Automatic takes as many as the amount of data supports.",
         )
         self.steps.native.setSpecialValueText("Automatic")
-        self.seed = SpinBox(label="Seed", max=999_999, tooltip="The same seed repeats a training.")
+        self.seed = SpinBox(
+            label="Seed", min=0, max=999_999, tooltip="The same seed repeats a training."
+        )
         gpu = ("Apple GPU", "mps") if sys.platform == "darwin" else ("NVIDIA GPU", "cuda")
         self.device = ComboBox(
             label="Compute on",
@@ -48,8 +52,13 @@ class Options(QCollapsible):
         detector = [self.gain, self.offset, self.read_noise]
         self._form = Container[Widget](widgets=[*detector, self.steps, self.seed, self.device])
         self._form.margins = (0, 0, 0, 0)
-        self.addWidget(self.known_noise.native)
-        self.addWidget(self._form.native)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.toggle)
+        for part in (self.known_noise.native, self._form.native):
+            layout.addWidget(part)
+            part.hide()
+            self.toggle.toggled.connect(part.setVisible)
         for field in detector:
             field.enabled = False
             self.known_noise.native.toggled.connect(field.native.setEnabled)

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from magicgui.types import FileDialogMode
 from magicgui.widgets import Container, FileEdit, LineEdit, PushButton, RadioButtons, Select
 from napari.components import ViewerModel
-from napari.layers import Image
 from qtpy.QtWidgets import QHBoxLayout
 
 from napari_nlbayes.plugin import jobs
 from napari_nlbayes.plugin.job_widget import JobWidget
-from napari_nlbayes.plugin.layers import guess_layer_axes, image_layers, stack_of
+from napari_nlbayes.plugin.layers import guess_layer_axes, stack_of
 from napari_nlbayes.plugin.loss_plot import LossPlot
 from napari_nlbayes.plugin.options import Options
 from napari_nlbayes.plugin.priors import SHELF, ask_and_save
@@ -33,7 +32,7 @@ class TrainWidget(JobWidget):
         self.source.value = LAYERS
         self.layers = Select(
             label="Images",
-            choices=self._layer_choices,
+            choices=self.layer_choices,
             tooltip="Raw, noisy images. Hold Ctrl or Shift to pick several.",
         )
         self.layers.max_height = 80
@@ -81,9 +80,6 @@ class TrainWidget(JobWidget):
         selected = [layer for layer in available if layer in self.viewer.layers.selection]
         kept = [layer for layer in picked if layer in available]
         self.layers.value = kept or selected or available[:1]
-
-    def _layer_choices(self, _: Any) -> list[tuple[str, Image]]:
-        return [(layer.name, layer) for layer in image_layers(self.viewer)]
 
     def _update(self) -> None:
         idle = not self.panel.is_busy
