@@ -1,4 +1,4 @@
-"""Where the result should not be trusted: small spots, error bars and correlated noise.
+"""The method's weak points: error bars, small spots, non-local patches and correlated noise.
 
 Usage: NLBAYES_DATA=folder python benchmarks/limits.py
 """
@@ -38,6 +38,12 @@ def main():
     for name, prior in (("cells with vesicles", result.prior), ("nuclei", without_spots)):
         kept = ", ".join(f"{spot_flux(prior, sds):.0%} at {sds} SDs" for sds in (2, 4, 8, 16))
         print(f"Spot flux kept by a prior trained on {name}: {kept}")
+
+    field = load_field("TwoPhoton_BPAE_G", "train")
+    for neighbours in (0, 8):
+        prior = nlb.train(field.frames, "NYX", geometry=nlb.Geometry(neighbours=neighbours))
+        scores = [field.score(nlb.denoise(frame, prior=prior).image)[0] for frame in field.frames]
+        print(f"Two-photon field with {neighbours} neighbours: {np.mean(scores):.2f} dB")
 
     frame = widefield.frames[0]
     before, after = (widefield.score(image)[0] for image in (frame, nlb.denoise(frame).image))

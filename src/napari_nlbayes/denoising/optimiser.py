@@ -9,7 +9,7 @@ from torch import Tensor
 
 _MATRIX_RATE = 0.01
 _VECTOR_RATE = 0.003
-_WEIGHT_DECAY = 0.1
+_WEIGHT_DECAY = 0.02
 _MOMENTUM = 0.95
 _SQUARE_MOMENTUM = 0.99
 # As shares of all the steps.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from psygnal import Signal
+from qtpy.QtCore import QObject, Signal
 from qtpy.QtWidgets import QFileDialog, QWidget
 
 from napari_nlbayes.errors import explain
@@ -15,12 +15,14 @@ _SUFFIX = "safetensors"
 FILE_FILTER = f"Priors (*.{_SUFFIX});;All files (*)"
 
 
-class Shelf:
+class Shelf(QObject):
     """Trained priors by name. They outlast the dock that made them."""
 
+    # Qt's own signal, because it forgets a widget once that has been deleted.
     added = Signal(str)
 
     def __init__(self) -> None:
+        super().__init__()
         self.priors: dict[str, Prior] = {}
 
     def add(self, prior: "Prior") -> str:

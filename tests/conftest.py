@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from phantoms import phantom
+
+import napari_nlbayes as nlb
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def prior():
+    """A briefly trained prior. No test denoises the images that it was trained on."""
+    images = [phantom((256, 256), peak, seed=100 + peak)[1] for peak in (8, 40, 300)]
+    return nlb.train(images, steps=500, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def prior_file(prior, tmp_path_factory):
+    path = tmp_path_factory.mktemp("prior") / "cells.safetensors"
+    prior.save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("NLBAYES_DATA")
+    if not folder:
+        pytest.skip("NLBAYES_DATA does not point to the real microscopy data")
+    return Path(folder)

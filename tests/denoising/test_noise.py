@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from phantoms import phantom
+from scipy.ndimage import convolve1d
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+
+
+@pytest.mark.parametrize("peak", [5, 40, 1000, 10_000])
+@pytest.mark.parametrize(("gain", "read_noise"), [(1, 0), (4, 2), (20, 30)])
+def test_the_fitted_variance_follows_the_truth(peak, gain, read_noise):
+    truth, noisy = phantom((384, 384), peak, gain=gain, read_noise=read_noise)
+    levels = np.quantile(truth, [0.25, 0.5, 0.95])
+    expected = gain * (levels - 100) + read_noise**2
+    np.testing.assert_allclose(nlb.estimate_noise(noisy).variance(levels), expected, rtol=0.12)
+
+
+def test_a_dark_background_reveals_the_offset_and_the_read_noise():
+    photons = simulate.confocal_specimen((384, 384), peak_photons=200)
+    photons[:, :128] = 0
+    noise = nlb.estimate_noise(simulate.detect(photons, gain=4, offset=100, read_noise=3))
+    assert noise.gain == pytest.approx(4, rel=0.05)
+    assert noise.offset == pytest.approx(100, abs=1)
+    assert noise.read_noise == pytest.approx(3, rel=0.15)
+
+
+def test_gaussian_noise_has_no_gain():
+    truth, _ = phantom((256, 256))
+    noise = nlb.estimate_noise(truth + np.random.default_rng(0).normal(0, 10, truth.shape))
+    np.testing.assert_allclose(noise.variance([truth.min(), 200]), 100, rtol=0.08)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("read_noise", [2, 20, 80])
+def test_clipping_is_reported_and_does_not_harm_the_gain(read_noise, seed):
+    _, noisy = phantom((256, 256), 400, gain=20, read_noise=read_noise, seed=seed)
+    low, high = np.quantile(noisy, [0.1, 0.95])
+    stretch = 4095 / (high - low)
+    noise = nlb.estimate_noise(np.clip((noisy - low) * stretch, 0, 4095).round().astype(np.uint16))
+    assert noise.gain == pytest.approx(20 * stretch, rel=0.1)
+    assert noise.clipped_low == pytest.approx(0.10, abs=0.015)
+    assert noise.clipped_high == pytest.approx(0.05, abs=0.01)
+
+
+def test_padding_and_hot_pixels_do_not_harm_the_fit():
+    truth, noisy = phantom((256, 256))
+    noisy[np.random.default_rng(0).random(noisy.shape) < 0.001] = 4000
+    level = np.quantile(truth, [0.25, 0.9])
+    fitted = nlb.estimate_noise(np.pad(noisy, (37, 90))).variance(level)
+    np.testing.assert_allclose(fitted, 4 * (level - 100) + 4, rtol=0.15)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_slight_correlation_along_the_scan_does_not_hide_noise(axis):
+    white = np.random.default_rng(0).normal(0, 5, (256, 256))
+    noisy = convolve1d(white, [1, 0.15], axis=axis)
+    assert nlb.estimate_noise(noisy).variance(0) == pytest.approx(noisy.var(), rel=0.04)
+
+
+def test_the_fit_agrees_with_a_real_field_s_measured_noise(real_data):
+    raw, truth = (
+        nlb.read(real_data / "fmd/train" / kind / "Confocal_other_1.png")[0].data.astype(float)
+        for kind in ("raw", "gt")
+    )
+    noise = nlb.estimate_noise(raw)
+    for low, high in ((5, 10), (10, 30), (30, 100)):
+        band = (truth >= low) & (truth < high)
+        measured = np.mean((raw - truth)[band] ** 2)
+        assert noise.variance(truth[band]).mean() == pytest.approx(measured, rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("plane", "cause"),
+    [
+        (np.zeros((64, 64)), "constant"),
+        (np.full((64, 64), np.nan), "NaN"),
+        (np.arange(400).reshape(4, 100), "too small"),
+    ],
+)
+def test_a_plane_that_cannot_be_fitted_is_refused(plane, cause):
+    with pytest.raises(ValueError, match=cause):
+        nlb.estimate_noise(plane)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [((0, 0, 0), "above zero"), ((-1, 0, 1), "negative"), ((np.nan,), "finite")],
+)
+def test_an_impossible_detector_is_refused(values, cause):
+    with pytest.raises(ValueError, match=cause):
+        nlb.NoiseModel(*values)

@@ -1,0 +1,60 @@
+"""Both implementations against dense textbook formulas in double precision."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import multivariate_normal
+
+from napari_nlbayes.denoising import posterior as plain
+from napari_nlbayes.denoising.compiled import posterior as compiled
+
+# Not a multiple of the compiled path's lanes.
+PATCHES = 70
+
+
+@pytest.fixture(params=[1, 9, 25])
+def problem(request):
+    pixels, rng = request.param, np.random.default_rng(0)
+    noisy, mean = rng.normal(size=(2, PATCHES, pixels))
+    factor = rng.normal(0, 0.4, (PATCHES, pixels * (pixels + 1) // 2))
+    noise = rng.uniform(0.2, 2, (PATCHES, pixels))
+    return [torch.tensor(array, dtype=torch.float32) for array in (noisy, mean, factor, noise)]
+
+
+def textbook(noisy, mean, factor, noise):
+    y, m, entries, variances = (tensor.double().numpy() for tensor in (noisy, mean, factor, noise))
+    lower = np.zeros((len(y), len(y)))
+    lower[np.tril_indices(len(y))] = entries
+    prior = lower @ lower.T + plain.JITTER * np.eye(len(y))
+    marginal = prior + np.diag(variances)
+    estimate = m + prior @ np.linalg.inv(marginal) @ (y - m)
+    covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(1 / variances))
+    loss = -multivariate_normal(m, marginal).logpdf(y) - len(y) / 2 * np.log(2 * np.pi)
+    return estimate, np.diag(covariance), loss
+
+
+def columns(noisy, mean, factor, noise):
+    return [compiled.by_column(tensor) for tensor in (noisy - mean, factor, noise)]
+
+
+def test_the_posterior_and_the_loss(problem):
+    estimate, variance, loss = map(np.array, zip(*map(textbook, *problem), strict=True))
+    answers = [
+        (*plain.posterior(*problem), plain.negative_log_likelihood(*problem)),
+        (
+            *(array.T for array in compiled.posterior(*columns(*problem), True)),
+            compiled.loss_and_gradient(*columns(*problem))[0],
+        ),
+    ]
+    for removed, own_variance, own_loss in answers:
+        np.testing.assert_allclose(problem[0].numpy() - np.asarray(removed), estimate, atol=1e-4)
+        np.testing.assert_allclose(own_variance, variance, atol=1e-4)
+        np.testing.assert_allclose(own_loss, loss, atol=1e-3)
+
+
+def test_the_compiled_gradient_equals_autograd_s(problem):
+    _, by_residual, by_factor = compiled.loss_and_gradient(*columns(*problem))
+    noisy, mean, factor, noise = (tensor.double().requires_grad_() for tensor in problem)
+    plain.negative_log_likelihood(noisy, mean, factor, noise).sum().backward()
+    np.testing.assert_allclose(by_residual.T, noisy.grad, atol=1e-4)
+    np.testing.assert_allclose(by_factor.T, factor.grad, atol=1e-4)

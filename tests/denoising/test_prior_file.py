@@ -1,0 +1,104 @@
+import copy
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from phantoms import phantom
+
+import napari_nlbayes as nlb
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_a_saved_prior_gives_the_same_result(prior, tmp_path):
+    path = tmp_path / "größe µ.safetensors"
+    prior.save(str(path))
+    loaded, (_, noisy) = nlb.load_prior(path), phantom((48, 48))
+    assert loaded.summary() == prior.summary()
+    np.testing.assert_array_equal(
+        nlb.denoise(noisy, prior=path).image, nlb.denoise(noisy, prior=prior).image
+    )
+
+
+def test_a_file_of_format_1_still_means_the_same():
+    """Never regenerate these fixtures: they stand for the files that users have."""
+    prior = nlb.load_prior(FIXTURES / "prior_format_1.safetensors")
+    expected = safetensors.numpy.load_file(FIXTURES / "prior_format_1_expected.safetensors")
+    with torch.no_grad():
+        mean, factor = prior.network(torch.tensor(expected["features"]))
+    np.testing.assert_allclose(mean, expected["mean"], atol=1e-5)
+    np.testing.assert_allclose(factor, expected["factor"], atol=1e-5)
+    restored = nlb.denoise(expected["noisy"], prior=prior, noise=nlb.NoiseModel(4, 100, 2)).image
+    np.testing.assert_allclose(restored, expected["restored"], atol=0.01)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 200, -1000])
+def test_a_truncated_file(prior_file, tmp_path, kept):
+    (tmp_path / "cut").write_bytes(prior_file.read_bytes()[:kept])
+    with pytest.raises(ValueError, match="cut is cut short"):
+        nlb.load_prior(tmp_path / "cut")
+
+
+def test_a_file_with_altered_weights(prior_file, tmp_path):
+    (tmp_path / "rotten").write_bytes(prior_file.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="weights have changed"):
+        nlb.load_prior(tmp_path / "rotten")
+
+
+def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "executed"),)
+
+    torch.save({"model": MakesAFolder()}, tmp_path / "pickle.pt")
+    with pytest.raises(ValueError, match="not a prior"):
+        nlb.load_prior(tmp_path / "pickle.pt")
+    assert not (tmp_path / "executed").exists()
+    safetensors.torch.save_file({"weight": torch.ones(3)}, tmp_path / "other.safetensors")
+    with pytest.raises(ValueError, match="another program's weights"):
+        nlb.load_prior(tmp_path / "other.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"format_version": "2"}, "newer prior format 2; update"),
+        ({"geometry": json.dumps({"adjacent_planes": 1})}, "adjacent planes"),
+        ({"geometry": json.dumps({"search_radius": 10**9})}, "search_radius"),
+        ({"geometry": json.dumps({"patch": 3})}, "settings do not fit"),
+        ({"architecture": json.dumps({"widths": [8], "components": 2})}, "one component"),
+        ({"architecture": json.dumps({"widths": [10**9]})}, "layers of width"),
+        ({"provenance": "3"}, "damaged"),
+    ],
+)
+def test_settings_that_this_version_cannot_honour(prior_file, tmp_path, changes, cause):
+    with safetensors.safe_open(prior_file, "pt") as file:
+        metadata = {**file.metadata(), **changes}
+    safetensors.torch.save_file(safetensors.torch.load_file(prior_file), tmp_path / "p", metadata)
+    with pytest.raises(ValueError, match=cause):
+        nlb.load_prior(tmp_path / "p")
+
+
+def test_a_diverged_prior_is_never_saved(prior, tmp_path):
+    network = copy.deepcopy(prior.network)
+    network.head_bias[0] = torch.nan
+    with pytest.raises(ValueError, match="diverged"):
+        replace(prior, network=network).save(tmp_path / "p")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_write_leaves_the_old_file(prior, tmp_path, monkeypatch):
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "p").write_text("old")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        prior.save(tmp_path / "p")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

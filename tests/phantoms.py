@@ -1,0 +1,21 @@
+"""Known truth for the tests."""
+
+import numpy as np
+
+from napari_nlbayes import simulate
+
+
+def phantom(shape, peak=40, *, gain=4, offset=100, read_noise=2, seed=0):
+    """Return a specimen and one noisy exposure of it, both in grey levels."""
+    photons = simulate.confocal_specimen(shape[-2:], peak_photons=peak, seed=seed) + 0.2
+    photons = np.broadcast_to(photons, shape)
+    noisy = simulate.detect(photons, gain=gain, offset=offset, read_noise=read_noise, seed=seed)
+    return gain * photons + offset, noisy
+
+
+def rmse(image, truth):
+    return np.sqrt(np.mean((np.asarray(image, np.float64) - truth) ** 2))
+
+
+def decibels_gained(restored, noisy, truth):
+    return 20 * np.log10(rmse(noisy, truth) / rmse(restored, truth))

@@ -1,0 +1,54 @@
+import os
+import sys
+
+import napari
+import pytest
+from qtpy.QtCore import Qt, QThreadPool
+
+from napari_nlbayes.plugin.priors import SHELF
+
+
+@pytest.fixture(scope="session")
+def qapp_args():
+    """Runs before Qt starts, which would abort the process without a display."""
+    has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if (sys.platform == "linux" and not has_display) or (
+        os.environ.get("QT_QPA_PLATFORM") == "offscreen"
+    ):
+        stop = pytest.fail if os.environ.get("NLBAYES_REQUIRE_VIEWER") else pytest.skip
+        stop("a real viewer needs a display; run under xvfb-run")
+    return ["napari"]
+
+
+@pytest.fixture
+def viewer(qapp, qtbot):
+    SHELF.priors.clear()
+    viewer = napari.Viewer()
+    yield viewer
+    viewer.close()
+    qtbot.waitUntil(lambda: not QThreadPool.globalInstance().activeThreadCount(), timeout=30_000)
+
+
+@pytest.fixture
+def dock(viewer):
+    """Open a widget as napari's Plugins menu does."""
+    return lambda name: viewer.window.add_plugin_dock_widget("napari-nlbayes", name)[1]
+
+
+@pytest.fixture
+def click(qtbot):
+    return lambda button: qtbot.mouseClick(
+        getattr(button, "native", button), Qt.MouseButton.LeftButton
+    )
+
+
+@pytest.fixture
+def run(qtbot, click):
+    """Press a widget's main button, wait for the job, and return what the widget says."""
+
+    def press_and_wait(widget):
+        click(widget.run_button)
+        qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+        return widget.panel.message.text()
+
+    return press_and_wait

@@ -1,0 +1,150 @@
+"""Both widgets, opened through the manifest in a real viewer."""
+
+import numpy as np
+import pytest
+import tifffile
+from phantoms import decibels_gained, phantom
+from qtpy.QtWidgets import QFileDialog
+
+import napari_nlbayes as nlb
+from napari_nlbayes.denoising.backends import CompiledBackend
+from napari_nlbayes.plugin.demo import start_demo
+from napari_nlbayes.plugin.denoise_widget import FROM_FILE
+from napari_nlbayes.plugin.train_widget import FOLDER
+
+
+@pytest.fixture
+def denoise(dock, prior_file):
+    widget = dock("Denoise")
+    widget.prior.value, widget.prior_file.value = FROM_FILE, prior_file
+    return widget
+
+
+def test_train_save_and_denoise(viewer, dock, run, click, tmp_path, monkeypatch):
+    truth, noisy = phantom((6, 96, 96))
+    viewer.add_image(noisy, name="<b>cells</b>")
+    denoise, train = dock("Denoise"), dock("Train prior")
+    train.options.steps.value = 120
+    assert "ready in Denoise" in run(train)
+    _, losses = train.plot.validation.getData()
+    assert train.plot.isVisible()
+    assert losses[-1] < losses[0]
+
+    monkeypatch.setattr(QFileDialog, "exec", lambda dialog: True)
+    monkeypatch.setattr(QFileDialog, "selectedFiles", lambda dialog: [str(tmp_path / "p")])
+    click(train.save_button)
+    assert (denoise.prior.value, denoise.axes.value) == ("Prior 1: <b>cells</b>", "ZYX")
+    assert run(denoise).startswith("Added <b>cells</b> denoised.")
+    result = viewer.layers[-1]
+    assert decibels_gained(result.data, noisy, truth) > 7
+    record = result.metadata["nlbayes"]
+    assert record["prior"]["checksum"] == nlb.load_prior(tmp_path / "p").checksum
+    assert record["noise"][0]["gain"] == pytest.approx(4, rel=0.1)
+
+
+def test_the_demo_restores_the_sample(viewer, qtbot):
+    widget = start_demo(viewer)
+    qtbot.waitUntil(lambda: "left" in widget.panel.message.text(), timeout=120_000)
+    qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+    raw, restored = (layer.data.astype(float) for layer in viewer.layers)
+    assert np.diff(restored).std() < 0.5 * np.diff(raw).std()
+    assert restored.mean() == pytest.approx(raw.mean(), rel=0.005)
+    assert widget.save_button.visible
+
+
+def test_the_result_overlays_its_input(viewer, denoise, run):
+    source = viewer.add_image(
+        phantom((5, 48, 48))[1],
+        scale=(0.5, 0.1, 0.1),
+        translate=(1, 2, 3),
+        rotate=30,
+        shear=(0, 0, 0.1),
+        affine=np.diag([1, 2, 3, 1]),
+        units="µm",
+        colormap="green",
+        axis_labels=("time", "y", "x"),
+    )
+    assert denoise.axes.value == "TYX"
+    run(denoise)
+    _, result = viewer.layers
+    np.testing.assert_allclose(result.data_to_world((2, 7, 9)), source.data_to_world((2, 7, 9)))
+    np.testing.assert_array_equal(result.scale, source.scale)
+    for name in ("units", "axis_labels", "contrast_limits"):
+        assert getattr(result, name) == getattr(source, name)
+    assert result.colormap.name == "green"
+
+
+def test_multiscale_layers_are_denoised_at_full_resolution(viewer, denoise, run):
+    _, noisy = phantom((64, 64))
+    viewer.add_image([noisy, noisy[::2, ::2]], multiscale=True)
+    run(denoise)
+    assert [layer.data.shape for layer in viewer.layers] == [(64, 64)] * 2
+
+
+@pytest.mark.parametrize("samples", [3, 4])
+def test_a_colour_result_looks_like_its_input(viewer, denoise, run, samples):
+    colour = np.random.default_rng(0).poisson([30, 90, 150, 999][:samples], (64, 64, samples))
+    viewer.add_image(colour.clip(0, 255).astype(np.uint8), rgb=True)
+
+    def shown():
+        picture = viewer.screenshot(flash=False)
+        return np.mean(picture, axis=(0, 1))
+
+    before = shown()
+    run(denoise)
+    viewer.layers[0].visible = False
+    assert viewer.layers[1].rgb
+    np.testing.assert_allclose(shown(), before, atol=1.5)
+
+
+def test_corrected_axes_and_known_noise_are_used(viewer, denoise, run):
+    viewer.add_image(phantom((3, 48, 48))[1])
+    assert denoise.summary.text() == "3 channels × 48 rows × 48 columns"
+    denoise.axes.value = "tyx"
+    viewer.layers[0].name = "renamed"
+    assert denoise.layer.current_choice == "renamed"
+    denoise.options.known_noise.value, denoise.options.gain.value = True, 4
+    run(denoise)
+    record = viewer.layers[1].metadata["nlbayes"]
+    assert (record["axes"], [noise["gain"] for noise in record["noise"]]) == ("TYX", [4])
+
+
+def test_errors_are_one_sentence_and_the_widget_recovers(
+    viewer, denoise, run, prior_file, monkeypatch
+):
+    assert not denoise.run_button.enabled
+    layer = viewer.add_image(np.zeros((48, 48)))
+    assert run(denoise) == "The image is constant, so there is no noise to remove."
+    layer.data = phantom((48, 48))[1]
+    denoise.axes.value = "ZYX"
+    assert "name 3 dimensions" in run(denoise)
+    denoise.axes.value, denoise.prior_file.value = "YX", __file__
+    assert "not a prior file" in run(denoise)
+    denoise.prior_file.value = prior_file
+
+    def fail(*_):
+        raise RuntimeError("no luck\nand a second line")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CompiledBackend, "sum_patches", fail)
+        denoise.options.device.value = "cpu"
+        assert run(denoise) == "Something unexpected went wrong (RuntimeError: no luck)."
+    assert len(viewer.layers) == 1
+    assert run(denoise).startswith("Added")
+
+
+def test_train_on_a_folder_then_stop_and_keep(dock, run, click, qtbot, tmp_path):
+    train = dock("Train prior")
+    assert "Pick at least one" in run(train)
+    train.source.value, train.folder.value = FOLDER, tmp_path
+    assert "holds no TIFF or PNG" in run(train)
+    for seed in range(2):
+        tifffile.imwrite(tmp_path / f"{seed}.tif", phantom((64, 64), seed=seed)[1])
+    train.options.steps.value = 1500
+    click(train.run_button)
+    qtbot.waitUntil(lambda: train.stop_button.enabled, timeout=120_000)
+    click(train.stop_button)
+    qtbot.waitUntil(lambda: not train.panel.is_busy, timeout=30_000)
+    assert train.prior.provenance["step"] < 1500
+    assert train.save_button.enabled
+    assert dock("Denoise").prior.value == "Prior 1: 0.tif +1"
