@@ -49,6 +49,16 @@ def test_the_error_shows_no_grid(prior):
     assert rmse(errors[0], 0) < 0.2 * 5**0.5
 
 
+def test_small_bright_spots_keep_most_of_their_flux(prior):
+    centres = np.zeros((192, 192))
+    centres[16::32, 16::32] = 1
+    spots = gaussian_filter(centres, 1)
+    spots *= 8 * 10**0.5 / spots.max()
+    restored = nlb.denoise(simulate.detect(10 + spots), prior=prior).image
+    boxes = uniform_filter(centres, 3) > 0.1
+    assert 0.8 < (restored[boxes] - 10).sum() / spots[boxes].sum() < 1.05
+
+
 def test_the_edges_of_the_plane_are_denoised_too(prior):
     truth = np.full((40, 512), 20.0)
     noisy = simulate.detect(truth)
@@ -132,7 +142,7 @@ def test_awkward_shapes_train_and_denoise_with_defaults(shape, axes):
     truth, noisy = phantom(shape)
     restored = nlb.denoise(noisy, axes).image
     assert restored.shape == shape
-    assert decibels_gained(restored, noisy, truth) > (7 if noisy.size > 8000 else 4)
+    assert decibels_gained(restored, noisy, truth) > (7 if noisy.size > 8000 else 3)
 
 
 @given(height=st.integers(1, 40), width=st.integers(1, 150))

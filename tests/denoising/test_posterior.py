@@ -5,8 +5,11 @@ import pytest
 import torch
 from scipy.stats import multivariate_normal
 
+from napari_nlbayes import Geometry
 from napari_nlbayes.denoising import posterior as plain
 from napari_nlbayes.denoising.compiled import posterior as compiled
+from napari_nlbayes.denoising.context import Frame
+from napari_nlbayes.denoising.surprise import Solution, Surprise
 
 # Not a multiple of the compiled path's lanes.
 PATCHES = 70
@@ -30,7 +33,7 @@ def textbook(noisy, mean, factor, noise):
     estimate = m + prior @ np.linalg.inv(marginal) @ (y - m)
     covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(1 / variances))
     loss = -multivariate_normal(m, marginal).logpdf(y) - len(y) / 2 * np.log(2 * np.pi)
-    return estimate, np.diag(covariance), loss
+    return estimate, np.diag(covariance), np.linalg.slogdet(marginal)[1] / 2, loss
 
 
 def columns(noisy, mean, factor, noise):
@@ -38,7 +41,9 @@ def columns(noisy, mean, factor, noise):
 
 
 def test_the_posterior_and_the_loss(problem):
-    estimate, variance, loss = map(np.array, zip(*map(textbook, *problem), strict=True))
+    estimate, variance, determinant, loss = map(
+        np.array, zip(*map(textbook, *problem), strict=True)
+    )
     answers = [
         (*plain.posterior(*problem), plain.negative_log_likelihood(*problem)),
         (
@@ -46,7 +51,8 @@ def test_the_posterior_and_the_loss(problem):
             compiled.loss_and_gradient(*columns(*problem))[0],
         ),
     ]
-    for removed, own_variance, own_loss in answers:
+    for removed, own_variance, own_determinant, own_loss in answers:
+        np.testing.assert_allclose(own_determinant, determinant, atol=1e-3)
         np.testing.assert_allclose(problem[0].numpy() - np.asarray(removed), estimate, atol=1e-4)
         np.testing.assert_allclose(own_variance, variance, atol=1e-4)
         np.testing.assert_allclose(own_loss, loss, atol=1e-3)
@@ -58,3 +64,29 @@ def test_the_compiled_gradient_equals_autograd_s(problem):
     plain.negative_log_likelihood(noisy, mean, factor, noise).sum().backward()
     np.testing.assert_allclose(by_residual.T, noisy.grad, atol=1e-4)
     np.testing.assert_allclose(by_factor.T, factor.grad, atol=1e-4)
+
+
+def test_the_mixture_with_the_broad_components():
+    rng, offsets = np.random.default_rng(0), Geometry().patch_offsets()
+    smooth = np.exp(-np.square(offsets[:, None] - offsets).sum(2) / 5)
+    heights = np.linspace(0, 12, PATCHES)[:, None]
+    noisy = rng.normal(size=(PATCHES, 25)) + heights * smooth[12]
+    covariances = [0.04 * np.eye(25), 4 * smooth, 40 * smooth]
+    odds = np.array([1, 0.02, 0.02])
+    weights = odds[:, None] * [
+        multivariate_normal(cov=c + np.eye(25)).pdf(noisy) for c in covariances
+    ]
+    weights = (weights / weights.sum(0))[..., None]
+    gains = [c @ np.linalg.inv(c + np.eye(25)) for c in covariances]
+    estimates = np.array([noisy @ gain for gain in gains])
+    estimate = (weights * estimates).sum(0)
+    variances = np.array([np.diag(gain) for gain in gains])[:, None]
+    variance = (weights * (variances + (estimates - estimate) ** 2)).sum(0)
+
+    y, ones = torch.tensor(noisy).float(), torch.ones(PATCHES, 25)
+    factor = 0.2 * torch.eye(25)[*torch.tril_indices(25, 25)].expand(PATCHES, -1)
+    solution = Solution(y, 0 * y, ones, *plain.posterior(y, 0 * y, factor, ones))
+    zero, one = torch.zeros(PATCHES, 1), torch.ones(PATCHES, 1)
+    removed, own_variance = Surprise(Geometry()).mix(solution, Frame(zero, one, zero, one))
+    np.testing.assert_allclose(y - removed.T, estimate, atol=5e-3)
+    np.testing.assert_allclose(own_variance.T, variance, atol=5e-3)

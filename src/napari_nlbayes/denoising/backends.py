@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.denoising import context, matching, posterior
 from napari_nlbayes.denoising.compiled import matching as compiled_matching
-from napari_nlbayes.denoising.compiled import posterior as compiled_posterior
 from napari_nlbayes.denoising.compiled.context import Gatherer
+from napari_nlbayes.denoising.compiled.posterior import by_column
+from napari_nlbayes.denoising.compiled.posterior import posterior as compiled_posterior
 from napari_nlbayes.denoising.network import describe
 from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.surprise import Solution, Surprise
 from napari_nlbayes.denoising.threads import core_count
 from napari_nlbayes.denoising.window import Window
 
@@ -43,26 +45,34 @@ class CompiledBackend:
         self.prior, self.device = prior, torch.device("cpu")
         self.tile_side = min(tile_side, compiled_matching.WIDEST_TILE)
         self.workers = core_count()
+        self._surprise = Surprise(prior.geometry)
 
     @torch.inference_mode()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
         geometry = self.prior.geometry
         gatherer, centres = Gatherer(window.pixels, geometry), window.centres()
         steps = compiled_matching.find_neighbours(window, geometry)
-        noise = window.noise.repeated(len(centres))
+        models = window.noise.repeated(len(centres))
         upright = np.zeros(len(centres), np.int64)
         sums = np.zeros((1 + uncertainty, *window.pixels.shape), np.float32)
         for start in range(0, len(centres), _PATCHES_AT_ONCE):
             part = slice(start, start + _PATCHES_AT_ONCE)
-            patches = gatherer.gather(centres[part], steps[part], noise[part], upright[part])
+            patches = gatherer.gather(centres[part], steps[part], models[part], upright[part])
             mean, factor = self.prior.network(patches.features)
-            terms = patches.noisy - mean, factor, patches.frame.noise_variance(mean)
-            residual, lower, variance = map(compiled_posterior.by_column, terms)
-            removed, variance = compiled_posterior.posterior(residual, lower, variance, uncertainty)
-            scale = patches.frame.scale.numpy().T
-            gatherer.scatter(removed * scale, centres[part], sums[0])
-            if uncertainty:
-                gatherer.scatter(variance * scale**2, centres[part], sums[1])
+            noise = patches.frame.noise_variance(mean)
+            residual, lower, diagonal = map(by_column, (patches.noisy - mean, factor, noise))
+            solved = compiled_posterior(residual, lower, diagonal, uncertainty)
+            removed, variance, determinant = map(torch.from_numpy, solved)
+            solution = Solution(
+                patches.noisy,
+                mean,
+                noise,
+                removed.T,
+                variance.T if uncertainty else None,
+                determinant,
+            )
+            for term, total in zip(self._surprise.mix(solution, patches.frame), sums, strict=True):
+                gatherer.scatter(term.contiguous().numpy(), centres[part], total)
         edge = window.margin - geometry.half
         return sums[:, edge:-edge, edge:-edge]
 
@@ -75,6 +85,7 @@ class TorchBackend:
     def __init__(self, prior: Prior, device: torch.device, tile_side: int = 272) -> None:
         self.prior, self.device, self.tile_side = prior, device, tile_side
         self._network = copy.deepcopy(prior.network)
+        self._surprise = Surprise(prior.geometry)
 
     @torch.no_grad()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
@@ -84,9 +95,12 @@ class TorchBackend:
         steps = matching.find_neighbours(window, geometry, self.device)
         noisy, around = context.gather(pixels, centres, steps, window.noise, geometry)
         mean, factor = network(describe(around))
-        noise, scale = around.frame.noise_variance(mean), around.frame.scale
-        removed, variance = posterior.posterior(noisy, mean, factor, noise)
-        terms = torch.stack([removed * scale, variance * scale**2][: 1 + uncertainty])
+        noise = around.frame.noise_variance(mean)
+        removed, variance, determinant = posterior.posterior(noisy, mean, factor, noise)
+        solution = Solution(
+            noisy, mean, noise, removed, variance if uncertainty else None, determinant
+        )
+        terms = torch.stack(self._surprise.mix(solution, around.frame))
         height, width = (size + geometry.patch - 1 for size in window.tile_shape)
-        sums = torch.nn.functional.fold(terms.mT, (height, width), geometry.patch)
+        sums = torch.nn.functional.fold(terms, (height, width), geometry.patch)
         return sums[:, 0].cpu().numpy()

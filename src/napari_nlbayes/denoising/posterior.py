@@ -19,21 +19,27 @@ def negative_log_likelihood(noisy: Tensor, mean: Tensor, factor: Tensor, noise: 
     """
     root = _marginal_root(factor, noise)
     whitened = torch.linalg.solve_triangular(root, (noisy - mean)[..., None], upper=False)
-    loss: Tensor = whitened.square().sum((1, 2)) / 2 + root.diagonal(dim1=1, dim2=2).log().sum(1)
+    loss: Tensor = whitened.square().sum((1, 2)) / 2 + _half_log_determinant(root)
     return loss
 
 
-def posterior(noisy: Tensor, mean: Tensor, factor: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the noise that the MAP estimate removes, and each pixel's posterior variance.
+def posterior(
+    noisy: Tensor, mean: Tensor, factor: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the noise that the MAP estimate removes, the posterior variances and ``½ log |Cy|``.
 
-    They are ``Σ Cy⁻¹ (y − m)`` and the diagonal of ``Σ − Σ Cy⁻¹ Σ``.
+    The first two are ``Σ Cy⁻¹ (y − m)`` and the diagonal of ``Σ − Σ Cy⁻¹ Σ``.
     """
     root = _marginal_root(factor, noise)
     identity = torch.eye(root.shape[1], dtype=root.dtype, device=root.device).expand_as(root)
     inverse = torch.linalg.solve_triangular(root, identity, upper=False)
     whitened = (inverse * (noisy - mean)[:, None, :]).sum(2)
     removed = noise * (inverse * whitened[:, :, None]).sum(1)
-    return removed, noise - noise**2 * inverse.square().sum(1)
+    return removed, noise - noise**2 * inverse.square().sum(1), _half_log_determinant(root)
+
+
+def _half_log_determinant(root: Tensor) -> Tensor:
+    return root.diagonal(dim1=1, dim2=2).log().sum(1)
 
 
 def _marginal_root(factor: Tensor, noise: Tensor) -> Tensor:

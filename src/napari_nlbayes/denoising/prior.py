@@ -114,7 +114,7 @@ def _assemble(metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Pri
     geometry = Geometry(**json.loads(metadata["geometry"]))
     shape = json.loads(metadata["architecture"])
     architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
-    network = CompactNetwork(geometry, architecture)
+    network = CompactNetwork(geometry, architecture).requires_grad_(False)
     network.load_state_dict(weights)
     return Prior(network, geometry, architecture, dict(json.loads(metadata["provenance"])))
 

@@ -23,7 +23,7 @@ from napari_nlbayes.denoising.training_set import TrainingSet, sample_patches
 from napari_nlbayes.progress import Job, Progress, as_job, finish
 from napari_nlbayes.stack import Stack
 
-_FEWEST_STEPS, _MOST_STEPS = 150, 3000
+_FEWEST_STEPS, _MOST_STEPS = 300, 3000
 # Beyond this many visits to each patch, the network starts to learn the noise by heart.
 _EPOCHS = 6
 _VALIDATIONS = 30

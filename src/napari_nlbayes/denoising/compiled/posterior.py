@@ -25,10 +25,11 @@ def by_column(tensor: Tensor) -> _Floats:
 @kernel
 def posterior(
     residual: _Floats, factor: _Floats, noise: _Floats, with_variance: bool
-) -> tuple[_Floats, _Floats]:
-    """Return the removed noise and the posterior variances (zero unless asked for)."""
+) -> tuple[_Floats, _Floats, _Floats]:
+    """Return the removed noise, the posterior variances (zero unless asked) and ``½ log |Cy|``."""
     pixels, patches = residual.shape
     removed, variance = np.empty_like(residual), np.zeros_like(residual)
+    half_log_determinant = np.empty((1, patches), np.float32)
     lower, root = _lanes(len(factor)), _lanes(len(factor))
     solved, diagonal, column = _lanes(pixels), _lanes(pixels), _lanes(pixels)
     for start in range(0, patches, LANES):
@@ -42,10 +43,11 @@ def posterior(
             for lane in range(LANES):
                 solved[i, lane] *= diagonal[i, lane]
         _store(solved, start, removed)
+        _store(_half_log_determinant(root, pixels), start, half_log_determinant)
         if with_variance:
             _shrink_to_posterior(root, diagonal, column)
             _store(diagonal, start, variance)
-    return removed, variance
+    return removed, variance, half_log_determinant[0]
 
 
 @kernel
@@ -58,19 +60,16 @@ def loss_and_gradient(
     by_residual, by_factor = np.empty_like(residual), np.empty_like(factor)
     lower, root = _lanes(len(factor)), _lanes(len(factor))
     solved, diagonal, column = _lanes(pixels), _lanes(pixels), _lanes(pixels)
-    loss = _lanes(1)
     for start in range(0, patches, LANES):
         _load(factor, start, lower)
         _load(noise, start, diagonal)
         _load(residual, start, solved)
         _factorise(lower, diagonal, root)
         _solve_lower(root, solved, 0)
-        for lane in range(LANES):
-            squares, inverse_determinant = 0.0, 1.0
-            for i in range(pixels):
-                squares += solved[i, lane] ** 2
-                inverse_determinant *= root[_packed(i, i), lane]
-            loss[0, lane] = squares / 2 - np.log(inverse_determinant)
+        loss = _half_log_determinant(root, pixels)
+        for i in range(pixels):
+            for lane in range(LANES):
+                loss[0, lane] += solved[i, lane] * solved[i, lane] / np.float32(2)
         _solve_upper(root, solved, 0)
         _replace_by_gradient(lower, root, solved, column)
         _store(loss, start, losses)
@@ -104,6 +103,16 @@ def _factorise(lower: _Floats, noise: _Floats, root: _Floats) -> None:
                     total[lane] *= root[jj, lane]
                 for lane in range(LANES):
                     root[ij, lane] = total[lane]
+
+
+@kernel
+def _half_log_determinant(root: _Floats, pixels: int) -> _Floats:
+    # One logarithm a patch: the product fits a float64.
+    product = np.ones((1, LANES))
+    for i in range(pixels):
+        for lane in range(LANES):
+            product[0, lane] *= root[_packed(i, i), lane]
+    return -np.log(product).astype(np.float32)
 
 
 @kernel
