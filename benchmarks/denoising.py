@@ -5,20 +5,15 @@ Usage: NLBAYES_DATA=folder python benchmarks/denoising.py
 
 import resource
 import sys
-import time
 
 import numpy as np
 import torch
+from common import timed
 from fmd import SETS, load_field
 from peers import anscombe_bm3d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-
-
-def timed(function, *args, **kwargs):
-    start = time.perf_counter()
-    return function(*args, **kwargs), time.perf_counter() - start
 
 
 def large_plane():

@@ -1,10 +1,9 @@
 """The FMD confocal test set and its scoring protocol."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from common import data_folder
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import napari_nlbayes as nlb
@@ -29,9 +28,7 @@ class Field:
 
 
 def load_field(name, part="test"):
-    if "NLBAYES_DATA" not in os.environ:
-        raise SystemExit("Set NLBAYES_DATA to the folder that holds fmd/; see docs/benchmarks.md.")
-    folder = Path(os.environ["NLBAYES_DATA"], "fmd", part)
+    folder = data_folder("fmd", part)
     frames = [nlb.read(folder / "raw" / f"{name}_{number}.png")[0].data for number in range(1, 5)]
     truth = nlb.read(folder / "gt" / f"{name}_1.png")[0].data
     return Field(np.stack(frames), truth.astype(np.float64))

@@ -6,6 +6,7 @@ from hypothesis import settings
 from phantoms import phantom
 
 import napari_nlbayes as nlb
+from napari_nlbayes import simulate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -23,6 +24,16 @@ def prior_file(prior, tmp_path_factory):
     path = tmp_path_factory.mktemp("prior") / "cells.safetensors"
     prior.save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def video():
+    return simulate.bundle_video(256, 5)
+
+
+@pytest.fixture(scope="session")
+def bundle(video):
+    return nlb.calibrate_bundle(video.flat)
 
 
 @pytest.fixture(scope="session")

@@ -19,3 +19,7 @@ def rmse(image, truth):
 
 def decibels_gained(restored, noisy, truth):
     return 20 * np.log10(rmse(noisy, truth) / rmse(restored, truth))
+
+
+def f1(flagged, real):
+    return 2 * np.sum(flagged & real) / (flagged.sum() + real.sum())

@@ -1,3 +1,4 @@
+import cv2
 import imagecodecs
 import numpy as np
 import pytest
@@ -79,7 +80,9 @@ def test_a_truncated_tiff_is_refused(tmp_path, share, flavour, compression):
         nlb.read(path)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("a.png", "cannot be read"), ("a.jpg", "not a TIFF")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a.png", "cannot be read"), ("a.mp4", "no video"), ("a.jpg", "not a TIFF")]
+)
 def test_other_files_are_refused(tmp_path, name, cause):
     (tmp_path / name).write_text("not a picture")
     with pytest.raises(ValueError, match=cause):
@@ -99,6 +102,31 @@ def test_other_files_are_refused(tmp_path, name, cause):
 )
 def test_guessed_axes(shape, axes):
     assert guess_axes(shape) == axes
+
+
+@pytest.mark.parametrize(("name", "codec"), [("vidéo.AVI", "MJPG"), ("a.mp4", "mp4v")])
+@pytest.mark.parametrize("tint", [(1, 1, 1), (1, 0.5, 0.25)])
+def test_a_video_keeps_its_frames_and_colours(tmp_path, name, codec, tint):
+    path = tmp_path / f"written{name[-4:].lower()}"
+    rgb = (np.linspace(40, 220, 12)[:, None, None, None] * np.ones((32, 48, 3)) * tint).astype("u1")
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*codec), 20, (48, 32))
+    for frame in rgb:
+        writer.write(frame[..., ::-1].copy())
+    writer.release()
+    path = path.rename(tmp_path / name)
+    (video,) = nlb.read(path)
+    assert video.frame_interval == pytest.approx(0.05)
+    assert video.axes.startswith("TYX")
+    assert np.abs(video.data.reshape(12, 32, 48, -1) - rgb.astype(int)).max() < 8
+    path.write_bytes(path.read_bytes()[: -path.stat().st_size // 4])
+    with pytest.raises(ValueError, match="cannot be read"):
+        nlb.read(path)
+
+
+def test_numbered_files_are_listed_in_order(tmp_path):
+    for name in ("10.tif", "9.tif", "notes.txt"):
+        (tmp_path / name).touch()
+    assert [path.name for path in io.images_in(tmp_path)] == ["9.tif", "10.tif"]
 
 
 def test_real_stacks_open_calibrated(real_data):

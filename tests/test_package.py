@@ -16,7 +16,11 @@ def test_the_installed_manifest_is_the_top_level_one():
     installed = files("napari_nlbayes") / "napari.yaml"
     assert installed.read_bytes() == (ROOT / "napari.yaml").read_bytes()
     widgets = PluginManifest.from_distribution("napari-nlbayes").contributions.widgets
-    assert [widget.display_name for widget in widgets] == ["Denoise", "Train prior"]
+    assert [widget.display_name for widget in widgets] == [
+        "Denoise",
+        "Train prior",
+        "Fibre outliers",
+    ]
 
 
 @pytest.mark.parametrize("name", nlb.__all__)
@@ -28,7 +32,8 @@ def test_each_public_name_is_documented(name):
 def test_the_widgets_load_without_torch():
     code = (
         "import sys, napari_nlbayes.plugin.denoise_widget, napari_nlbayes.plugin.train_widget\n"
-        "print('torch' in sys.modules)"
+        "import napari_nlbayes.plugin.fibre_widget\n"
+        "print('torch' in sys.modules or 'napari_nlbayes.jit' in sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stdout == "False\n", run.stderr

@@ -16,22 +16,40 @@ if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior as Prior
     from napari_nlbayes.denoising.prior import load_prior as load_prior
     from napari_nlbayes.denoising.training import train as train
+    from napari_nlbayes.fibres.bundle import Bundle as Bundle
+    from napari_nlbayes.fibres.bundle import calibrate_bundle as calibrate_bundle
+    from napari_nlbayes.fibres.bundle import load_bundle as load_bundle
+    from napari_nlbayes.fibres.finding import find_cores as find_cores
+    from napari_nlbayes.fibres.frames import Restored as Restored
+    from napari_nlbayes.fibres.frames import restore_frames as restore_frames
+    from napari_nlbayes.fibres.sampling import Cores as Cores
+    from napari_nlbayes.fibres.sampling import restore_cores as restore_cores
     from napari_nlbayes.io import read as read
+    from napari_nlbayes.io.centres_csv import read_centres as read_centres
     from napari_nlbayes.stack import Stack as Stack
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "Architecture": "denoising.network",
+    "Bundle": "fibres.bundle",
+    "Cores": "fibres.sampling",
     "Denoised": "denoising.pipeline",
     "Geometry": "denoising.geometry",
     "NoiseModel": "denoising.noise",
     "Prior": "denoising.prior",
+    "Restored": "fibres.frames",
     "Stack": "stack",
+    "calibrate_bundle": "fibres.bundle",
     "denoise": "denoising.pipeline",
     "estimate_noise": "denoising.noise_fit",
+    "find_cores": "fibres.finding",
+    "load_bundle": "fibres.bundle",
     "load_prior": "denoising.prior",
     "read": "io",
+    "read_centres": "io.centres_csv",
+    "restore_cores": "fibres.sampling",
+    "restore_frames": "fibres.frames",
     "train": "denoising.training",
 }
 __all__ = list(_MODULES)

@@ -1,8 +1,11 @@
 """Seeded specimens with a known truth, for samples, tests and benchmarks."""
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.spatial import KDTree
 
 _Floats = NDArray[np.float64]
@@ -81,3 +84,79 @@ def _vesicles(shape: tuple[int, ...], rng: np.random.Generator) -> _Floats:
     points = (rng.random(shape) < 4e-4) * rng.uniform(4, 12, shape)
     dye: _Floats = gaussian_filter(points, (0, 1, 1))
     return dye
+
+
+@dataclass(frozen=True, eq=False)
+class BundleVideo:
+    """Raw frames and a flat field of a fibre bundle, with the truth behind them.
+
+    Attributes
+    ----------
+    scene, has_bacterium
+        (frames, cores): the light entering each core without the bacteria, and where they are.
+    """
+
+    frames: NDArray[np.uint16]
+    flat: NDArray[np.uint16]
+    centres: _Floats
+    is_dead: NDArray[np.bool_]
+    scene: _Floats
+    has_bacterium: NDArray[np.bool_]
+
+
+def bundle_video(
+    size: int = 384, frames: int = 8, *, spacing: float = 5.5, seed: int = 0
+) -> BundleVideo:
+    """Film drifting lung tissue and bright bacteria through a bundle with 1% of dead cores."""
+    rng = np.random.default_rng(seed)
+    centres = _packed_cores(size, spacing, rng)
+    is_dead = rng.random(len(centres)) < 0.01
+    transmission = rng.lognormal(0, 0.14, len(centres)) * ~is_dead
+    transmission *= 1 - 0.3 * np.sum((centres / size * 2 - 1) ** 2, axis=1)
+
+    drift = 1.5 * spacing
+    extent = size + round(drift * frames)
+    walls = np.exp(-((_texture((1, extent, extent), 4 * spacing, rng)[0] / 0.45) ** 2))
+    places = centres + drift * np.arange(frames)[:, None, None] * (0.6, 0.8)
+    scene = 150 + 600 * map_coordinates(walls, np.moveaxis(places, -1, 0), order=1)
+    tree, has_bacterium = KDTree(centres), np.zeros(scene.shape, bool)
+    for present in has_bacterium:
+        spots = rng.choice(centres, 1 + len(centres) // 250) + rng.normal(0, spacing, 2)
+        present[np.concatenate(tree.query_ball_point(spots, 0.65 * spacing)).astype(int)] = True
+    has_bacterium &= ~is_dead
+    light = scene + has_bacterium * rng.uniform(600, 1200, scene.shape)
+
+    def expose(per_core: _Floats) -> NDArray[np.uint16]:
+        photons = _spots(centres, per_core * transmission, size, 0.22 * spacing)
+        return (
+            detect(photons, offset=10, read_noise=2, seed=int(rng.integers(2**32)))
+            .clip(0)
+            .astype("u2")
+        )
+
+    flat = expose(np.full(len(centres), 2000.0))
+    return BundleVideo(
+        np.stack(list(map(expose, light))), flat, centres, is_dead, scene, has_bacterium
+    )
+
+
+def _packed_cores(size: int, spacing: float, rng: np.random.Generator) -> _Floats:
+    """Return a warped, jittered hexagonal lattice inside a circle."""
+    steps = np.indices((2 * round(size / spacing),) * 2).reshape(2, -1).T - size / spacing
+    angles = rng.uniform(0, np.pi) + np.array([0, np.pi / 3])
+    points = spacing * steps @ np.column_stack([np.sin(angles), np.cos(angles)])
+    points += 0.5 * spacing * np.sin(points[:, ::-1] / (9 * spacing) + rng.uniform(0, 6, 2))
+    points += rng.normal(0, 0.04 * spacing, points.shape)
+    centres: _Floats = points[np.hypot(*points.T) < 0.47 * size - spacing] + size / 2
+    return centres
+
+
+def _spots(centres: _Floats, heights: _Floats, size: int, sd: float) -> _Floats:
+    radius = math.ceil(3.5 * sd)
+    around = np.indices((2 * radius + 1,) * 2).reshape(2, -1).T - radius
+    pixels = np.rint(centres).astype(int)[:, None] + around
+    light = heights[:, None] * np.exp(
+        -np.sum((pixels - centres[:, None]) ** 2, axis=2) / (2 * sd**2)
+    )
+    flat = np.ravel_multi_index(tuple(pixels.reshape(-1, 2).T), (size, size), mode="clip")
+    return np.bincount(flat, light.ravel(), size * size).reshape(size, size).astype(np.float64)

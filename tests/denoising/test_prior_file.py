@@ -72,7 +72,7 @@ def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
         nlb.load_prior(tmp_path / "pickle.pt")
     assert not (tmp_path / "executed").exists()
     safetensors.torch.save_file({"weight": torch.ones(3)}, tmp_path / "other.safetensors")
-    with pytest.raises(ValueError, match="another program's weights"):
+    with pytest.raises(ValueError, match="something other than a napari-nlbayes prior"):
         nlb.load_prior(tmp_path / "other.safetensors")
 
 

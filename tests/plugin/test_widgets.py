@@ -42,11 +42,14 @@ def test_train_save_and_denoise(viewer, dock, run, click, tmp_path, monkeypatch)
     assert record["noise"][0]["gain"] == pytest.approx(4, rel=0.1)
 
 
-def test_the_demo_restores_the_sample(viewer, qtbot):
-    widget = start_demo(viewer)
+def test_the_demo_restores_both_samples(viewer, qtbot):
+    widget, fibres = start_demo(viewer)
     qtbot.waitUntil(lambda: "left" in widget.panel.message.text(), timeout=120_000)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
-    raw, restored = (layer.data.astype(float) for layer in viewer.layers)
+    qtbot.waitUntil(lambda: not fibres.panel.is_busy, timeout=120_000)
+    assert len(viewer.layers["Simulated fibre video outliers"].data) > 100
+    name = "Simulated confocal stack"
+    raw, restored = (viewer.layers[n].data.astype(float) for n in (name, f"{name} denoised"))
     assert np.diff(restored).std() < 0.5 * np.diff(raw).std()
     assert restored.mean() == pytest.approx(raw.mean(), rel=0.005)
     assert widget.save_button.visible
@@ -99,7 +102,7 @@ def test_a_colour_result_looks_like_its_input(viewer, denoise, run, samples):
 
 def test_corrected_axes_and_known_noise_are_used(viewer, denoise, run):
     viewer.add_image(phantom((3, 48, 48))[1])
-    assert denoise.summary.text() == "3 channels × 48 rows × 48 columns"
+    assert denoise.axes.summary.text() == "3 channels × 48 rows × 48 columns"
     denoise.axes.value = "tyx"
     viewer.layers[0].name = "renamed"
     assert denoise.layer.current_choice == "renamed"

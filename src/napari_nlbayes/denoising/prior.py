@@ -8,16 +8,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
+import torch
 from torch import Tensor
 
-from napari_nlbayes.atomic import atomic_file
+from napari_nlbayes.array_file import ArrayFormat
 from napari_nlbayes.denoising.geometry import Geometry
 from napari_nlbayes.denoising.network import Architecture, CompactNetwork
 
-FORMAT = "napari-nlbayes prior"
-FORMAT_VERSION = 1
+_FORMAT = ArrayFormat("prior", 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +56,12 @@ class Prior:
         if not _all_finite(weights):
             raise ValueError("This prior's training diverged, so it was not saved.")
         metadata = {
-            "format": FORMAT,
-            "format_version": str(FORMAT_VERSION),
             "geometry": json.dumps(asdict(self.geometry)),
             "architecture": json.dumps(asdict(self.architecture)),
             "provenance": json.dumps(dict(self.provenance)),
             "checksum": self.checksum,
         }
-        with atomic_file(Path(path).expanduser()) as file:
-            file.write(safetensors.torch.save(weights, metadata))
+        _FORMAT.write(path, {name: weight.numpy() for name, weight in weights.items()}, metadata)
 
 
 def load_prior(path: str | os.PathLike[str]) -> Prior:
@@ -77,16 +72,9 @@ def load_prior(path: str | os.PathLike[str]) -> Prior:
     ValueError
         If the file is missing, damaged, not a prior, or from a newer version.
     """
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise ValueError(f"There is no prior file at {path}.")
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path.name} is cut short, damaged or not a prior file.") from error
+    path = Path(path)
+    arrays, metadata = _FORMAT.read(path)
+    weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
     try:
         prior = _assemble(metadata, weights)
     except ValueError as error:
@@ -96,18 +84,6 @@ def load_prior(path: str | os.PathLike[str]) -> Prior:
     if prior.checksum != metadata.get("checksum") or not _all_finite(weights):
         raise ValueError(f"{path.name} is damaged: its weights have changed since it was saved.")
     return prior
-
-
-def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
-    version = metadata.get("format_version", "")
-    if metadata.get("format") != FORMAT or not version.isdecimal():
-        raise ValueError(
-            f"{path.name} holds another program's weights, not a napari-nlbayes prior."
-        )
-    if int(version) > FORMAT_VERSION:
-        raise ValueError(
-            f"{path.name} has the newer prior format {version}; update napari-nlbayes to use it."
-        )
 
 
 def _assemble(metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Prior:

@@ -1,21 +1,28 @@
 """Image files, one module a format."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from napari_nlbayes.atomic import atomic_file
-from napari_nlbayes.io import png, tiff
+from napari_nlbayes.io import png, tiff, video
 from napari_nlbayes.stack import Stack
 
-_READERS = {".tif": tiff.read, ".tiff": tiff.read, ".png": png.read}
+_READERS = {
+    ".tif": tiff.read,
+    ".tiff": tiff.read,
+    ".png": png.read,
+    ".avi": video.read,
+    ".mp4": video.read,
+}
 _WRITERS = {".tif": tiff.write, ".tiff": tiff.write, ".png": png.write}
-SUFFIXES = tuple(_READERS)
+SUFFIXES = tuple(_WRITERS)
 
 
 def read(path: str | os.PathLike[str]) -> list[Stack]:
-    """Read a TIFF or PNG file into one `Stack` for each scene.
+    """Read a TIFF, PNG, AVI or MP4 file into one `Stack` for each scene.
 
     Raises
     ------
@@ -27,7 +34,7 @@ def read(path: str | os.PathLike[str]) -> list[Stack]:
         raise ValueError(f"There is no file at {path}.")
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
-        raise ValueError(f"{path.name} is not a TIFF or PNG file.")
+        raise ValueError(f"{path.name} is not a TIFF, PNG, AVI or MP4 file.")
     try:
         return reader(path)
     except (MemoryError, PermissionError):
@@ -43,14 +50,14 @@ def write(path: Path, stack: Stack, record: Mapping[str, Any]) -> None:
 
 
 def images_in(folder: Path) -> list[Path]:
-    """List the readable files directly inside a folder, leaving out hidden ones."""
+    """List a folder's TIFF and PNG files, 2 before 10, leaving out hidden ones."""
     if not folder.is_dir():
         raise ValueError(f"There is no folder at {folder}.")
-    paths = sorted(
+    paths = [
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in _READERS and path.is_file() and not path.name.startswith(".")
-    )
+        if path.suffix.lower() in SUFFIXES and path.is_file() and not path.name.startswith(".")
+    ]
     if not paths:
         raise ValueError(f"The folder {folder} holds no TIFF or PNG files.")
-    return paths
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))

@@ -1,8 +1,9 @@
-"""`nlbayes demo`: a viewer in which the sample is being restored."""
+"""`nlbayes demo`: a viewer in which both samples are restored, side by side."""
 
 import napari
 
 from napari_nlbayes.plugin.denoise_widget import DenoiseWidget
+from napari_nlbayes.plugin.fibre_widget import FibreWidget
 
 _PLUGIN = "napari-nlbayes"
 # A short training, so that the first picture comes soon.
@@ -14,10 +15,20 @@ def run_demo() -> None:
     napari.run()
 
 
-def start_demo(viewer: napari.Viewer) -> DenoiseWidget:
+def start_demo(viewer: napari.Viewer) -> tuple[DenoiseWidget, FibreWidget]:
+    for layer in viewer.open_sample(_PLUGIN, "fibres"):
+        # The samples share the canvas, so they share its units and its slider.
+        layer.units = ("µm",) * layer.ndim
+        layer.scale = (0.3, 0.07, 0.07)[-layer.ndim :]
+        layer.translate = (0, -0.6, 27)[-layer.ndim :]
+    fibres: FibreWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Fibre outliers")[1]
+    fibres.run_button.native.click()
+
     viewer.open_sample(_PLUGIN, "confocal")
-    widget: DenoiseWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Denoise")[1]
-    widget.options.steps.value = _TRAINING_STEPS
-    widget.run_button.native.click()
-    widget.options.steps.value = 0
-    return widget
+    denoise: DenoiseWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Denoise")[1]
+    denoise.options.steps.value = _TRAINING_STEPS
+    denoise.run_button.native.click()
+    denoise.options.steps.value = 0
+    # Once the docks have taken their share of the window.
+    fibres.panel.succeeded.connect(lambda _: viewer.reset_view())
+    return denoise, fibres

@@ -3,19 +3,16 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, PushButton
+from magicgui.widgets import ComboBox, Container, FileEdit, PushButton
 from napari.components import ViewerModel
-from napari.layers import Image
-from qtpy.QtWidgets import QComboBox
 
 from napari_nlbayes.plugin import jobs
-from napari_nlbayes.plugin.job_panel import plain_label
+from napari_nlbayes.plugin.controls import SAFETENSORS, AxesField, ask_and_save, keep_narrow
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import add_result, guess_layer_axes, stack_of
 from napari_nlbayes.plugin.options import Options
-from napari_nlbayes.plugin.priors import FILE_FILTER, SHELF, ask_and_save
+from napari_nlbayes.plugin.priors import FILE_NAME, SHELF
 from napari_nlbayes.progress import Job, Progress
-from napari_nlbayes.stack import AXES, AXES_HELP
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.pipeline import Denoised
@@ -31,38 +28,31 @@ class DenoiseWidget(JobWidget):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
         self.layer = ComboBox(label="Image", choices=self.layer_choices)
-        self.axes = LineEdit(label="Axes", tooltip=f"One letter for each dimension: {AXES_HELP}.")
-        self.summary = plain_label()
+        self.axes = AxesField(guess_layer_axes)
         self.prior = ComboBox(
             label="Prior",
             choices=lambda _: [TRAIN_NOW, FROM_FILE, *SHELF.priors],
             tooltip="What clean images look like, learnt from noisy ones. Training takes up to a "
             "minute or so; the prior then serves other images of similar specimens.",
         )
-        self.prior_file = FileEdit(label="File", filter=FILE_FILTER)
+        self.prior_file = FileEdit(label="File", filter=SAFETENSORS)
         self.options = Options()
         self.run_button = PushButton(text="Denoise")
         self.save_button = PushButton(text="Save prior…")
         self._form = Container(widgets=[self.layer, self.axes, self.prior, self.prior_file])
         self._form.margins = (0, 0, 0, 0)
-        self._form.native.layout().insertWidget(2, self.summary)
-        for box in (self.layer, self.prior):
-            # A long name must not widen the dock.
-            box.native.setSizeAdjustPolicy(
-                QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-            )
-            box.native.setMinimumContentsLength(18)
+        self._form.native.layout().insertWidget(2, self.axes.summary)
+        keep_narrow(self.layer, self.prior)
         for part in (self._form.native, self.save_button.native, self.options):
             self.column.addWidget(part)
         self.column.addWidget(self.run_button.native)
         self.column.addWidget(self.panel)
 
-        self._guessed_for: tuple[Image, tuple[int, ...]] | None = None
         if (active := napari_viewer.layers.selection.active) in self.layer.choices:
             self.layer.value = active
         if SHELF.priors:
             self.prior.value = list(SHELF.priors)[-1]
-        for field in (self.layer, self.axes, self.prior):
+        for field in (self.layer, self.prior):
             field.changed.connect(self._update)
         SHELF.added.connect(self._select_prior)
         self.run_button.changed.connect(self._run)
@@ -82,26 +72,12 @@ class DenoiseWidget(JobWidget):
 
     def _update(self) -> None:
         layer, idle = self.layer.value, not self.panel.is_busy
-        subject = None if layer is None else (layer, tuple(layer.data.shape))
-        if subject != self._guessed_for:
-            self._guessed_for = subject
-            self.axes.value = "" if layer is None else guess_layer_axes(layer)
-        self.summary.setText(self._describe_axes())
+        self.axes.follow(layer)
         self.prior_file.visible = self.prior.value == FROM_FILE
         self.save_button.visible = self.prior.value in SHELF.priors
         self._form.enabled = idle
         self.options.setEnabled(idle)
         self.run_button.enabled = idle and layer is not None
-
-    def _describe_axes(self) -> str:
-        if self.layer.value is None:
-            return "Open an image, or try File > Open Sample > NL-Bayes."
-        try:
-            stack = stack_of(self.layer.value, self.axes.value)
-        except ValueError as error:
-            return str(error)
-        sizes = zip(stack.shape, stack.axes, strict=True)
-        return " × ".join(f"{size} {AXES[axis]}" for size, axis in sizes)
 
     def _run(self) -> None:
         self.panel.start(self._make_job)
@@ -124,7 +100,7 @@ class DenoiseWidget(JobWidget):
             SHELF.add(best)
 
     def _show_result(self, result: "Denoised") -> None:
-        layer = add_result(self.viewer, self._inputs[0], result.image, result.record)
+        layer = add_result(self.viewer, self._inputs[0], result.image, result.record, "denoised")
         lines = [f"Added {layer.name}."]
         if len(result.noise) == 1 and (noise := result.noise[0]):
             lines.append(
@@ -134,5 +110,5 @@ class DenoiseWidget(JobWidget):
         self.panel.say("\n".join([*lines, *result.notes]))
 
     def _save_prior(self) -> None:
-        if message := ask_and_save(self, SHELF.priors[self.prior.value]):
+        if message := ask_and_save(self, FILE_NAME, SHELF.priors[self.prior.value].save):
             self.panel.say(message)

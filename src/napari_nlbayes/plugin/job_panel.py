@@ -8,21 +8,14 @@ from typing import Any
 
 from napari.qt.threading import create_worker
 from qtpy.QtCore import Qt, Signal
-from qtpy.QtWidgets import QHBoxLayout, QLabel, QProgressBar, QPushButton, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QHBoxLayout, QProgressBar, QPushButton, QVBoxLayout, QWidget
 
 from napari_nlbayes.errors import explain
+from napari_nlbayes.plugin.controls import plain_label
 from napari_nlbayes.progress import Job, Progress
 
 _BAR_STEPS = 1000
 _SECONDS_BEFORE_ESTIMATE = 1.0
-
-
-def plain_label() -> QLabel:
-    """Return a wrapping label that never takes a layer's or file's name for markup."""
-    label = QLabel()
-    label.setTextFormat(Qt.TextFormat.PlainText)
-    label.setWordWrap(True)
-    return label
 
 
 @dataclass

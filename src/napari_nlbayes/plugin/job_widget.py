@@ -8,7 +8,7 @@ from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QScrollArea, QVBoxLayout, QWidget
 
 from napari_nlbayes.plugin.job_panel import JobPanel
-from napari_nlbayes.plugin.layers import noisy_layers
+from napari_nlbayes.plugin.layers import raw_layers
 
 _WIDTH = 320
 
@@ -34,7 +34,7 @@ class JobWidget(QScrollArea):
         viewer.layers.events.renamed.connect(self._on_layers_changed)
 
     def layer_choices(self, _: Any) -> list[tuple[str, Image]]:
-        return [(layer.name, layer) for layer in noisy_layers(self.viewer)]
+        return [(layer.name, layer) for layer in raw_layers(self.viewer)]
 
     def refresh_layers(self) -> None:
         """Bring the widget's list of layers up to date."""

@@ -1,5 +1,6 @@
 """Between napari's layers and stacks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,12 @@ from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
 METADATA_KEY = "nlbayes"
 
 _AXIS_NAMES = {"time": "T", "frame": "T", "depth": "Z", "slice": "Z", "channel": "C", "ch": "C"}
-_INHERITED = (
-    "scale", "translate", "rotate", "shear", "affine", "units", "axis_labels",
-    "contrast_limits", "gamma", "blending", "opacity", "interpolation2d", "rgb",
-)  # fmt: skip
+_PLACEMENT = ("scale", "translate", "rotate", "shear", "units", "axis_labels")
+_DISPLAY = ("contrast_limits", "gamma", "blending", "opacity", "interpolation2d", "rgb")
 
 
-def noisy_layers(viewer: ViewerModel) -> list[Image]:
-    """List the image layers, except our results, whose noise is gone."""
+def raw_layers(viewer: ViewerModel) -> list[Image]:
+    """List the image layers, except our own results."""
     images = (layer for layer in viewer.layers if isinstance(layer, Image))
     return [layer for layer in images if METADATA_KEY not in layer.metadata]
 
@@ -28,7 +27,7 @@ def full_resolution(layer: Image) -> Any:
     return layer.data[0] if layer.multiscale else layer.data
 
 
-def guess_layer_axes(layer: Image) -> str:
+def guess_layer_axes(layer: Image, by_shape: Callable[..., str] = guess_axes) -> str:
     """Trust the layer's axis labels if they all make sense, and else go by its shape."""
     shape = tuple(full_resolution(layer).shape)
     labels = [_AXIS_NAMES.get(label.lower(), label.upper()) for label in layer.axis_labels]
@@ -36,7 +35,7 @@ def guess_layer_axes(layer: Image) -> str:
     try:
         check_axes(axes, shape)
     except ValueError:
-        return guess_axes(shape, rgb=layer.rgb)
+        return by_shape(shape, rgb=layer.rgb)
     return axes
 
 
@@ -44,15 +43,24 @@ def stack_of(layer: Image, axes: str) -> Stack:
     return Stack(full_resolution(layer), axes.strip().upper(), name=layer.name)
 
 
+def placement(layer: Image) -> dict[str, Any]:
+    """Return the settings that put another layer exactly over this one."""
+    settings = {name: getattr(layer, name) for name in _PLACEMENT}
+    return settings | {"affine": layer.affine.affine_matrix}
+
+
 def add_result(
-    viewer: ViewerModel, source: Image, pixels: NDArray[np.float32], record: dict[str, Any]
+    viewer: ViewerModel,
+    source: Image,
+    pixels: NDArray[np.float32],
+    record: dict[str, Any],
+    suffix: str,
 ) -> Image:
     """Add a layer that overlays its source and is displayed in the same way."""
-    inherited = {name: getattr(source, name) for name in _INHERITED}
-    inherited["affine"] = source.affine.affine_matrix
+    inherited = {name: getattr(source, name) for name in _DISPLAY} | placement(source)
     layer = Image(
         pixels,
-        name=f"{source.name} denoised",
+        name=f"{source.name} {suffix}",
         colormap=source.colormap,
         metadata={METADATA_KEY: {**record, "source": source.name}},
         multiscale=False,

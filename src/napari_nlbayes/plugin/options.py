@@ -1,12 +1,12 @@
-"""The Advanced section that both widgets share."""
+"""The Advanced section of the Denoise and Train prior widgets."""
 
 import sys
 from dataclasses import dataclass
 
 from magicgui.widgets import CheckBox, ComboBox, Container, FloatSpinBox, SpinBox, Widget
-from qtpy.QtWidgets import QCheckBox, QVBoxLayout, QWidget
 
 from napari_nlbayes.denoising.noise import NoiseModel
+from napari_nlbayes.plugin.controls import Advanced
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,8 @@ class Chosen:
     device: str
 
 
-class Options(QWidget):
+class Options(Advanced):
     def __init__(self) -> None:
-        super().__init__()
-        self.toggle = QCheckBox("Show advanced options")
         self.known_noise = CheckBox(
             text="Enter the detector's noise",
             tooltip="Otherwise it is measured from each channel. What you enter serves them all.",
@@ -52,13 +50,7 @@ class Options(QWidget):
         detector = [self.gain, self.offset, self.read_noise]
         self._form = Container[Widget](widgets=[*detector, self.steps, self.seed, self.device])
         self._form.margins = (0, 0, 0, 0)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(self.toggle)
-        for part in (self.known_noise.native, self._form.native):
-            layout.addWidget(part)
-            part.hide()
-            self.toggle.toggled.connect(part.setVisible)
+        super().__init__(self.known_noise.native, self._form.native)
         for field in detector:
             field.enabled = False
             self.known_noise.native.toggled.connect(field.native.setEnabled)

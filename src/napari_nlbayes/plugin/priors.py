@@ -1,18 +1,13 @@
-"""The priors trained since napari started, shared by the widgets, and saving them."""
+"""The priors trained since napari started, shared by the widgets."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qtpy.QtCore import QObject, Signal
-from qtpy.QtWidgets import QFileDialog, QWidget
-
-from napari_nlbayes.errors import explain
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior
 
-_SUFFIX = "safetensors"
-FILE_FILTER = f"Priors (*.{_SUFFIX});;All files (*)"
+FILE_NAME = "prior.safetensors"
 
 
 class Shelf(QObject):
@@ -34,20 +29,3 @@ class Shelf(QObject):
 
 
 SHELF = Shelf()
-
-
-def ask_and_save(parent: QWidget, prior: "Prior") -> str | None:
-    """Ask where to save a prior. Return what to tell the user, unless they backed out."""
-    dialog = QFileDialog(parent, "Save prior", filter=FILE_FILTER)
-    dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
-    # With a default suffix, the dialog asks about replacing the file that is really written.
-    dialog.setDefaultSuffix(_SUFFIX)
-    dialog.selectFile(f"prior.{_SUFFIX}")
-    if not dialog.exec():
-        return None
-    path = Path(dialog.selectedFiles()[0])
-    try:
-        prior.save(path)
-    except (ValueError, OSError) as error:
-        return explain(error)
-    return f"Saved {path.name}."

@@ -9,6 +9,17 @@ from napari_nlbayes import simulate
 _PIXEL_MICROMETRES = 0.1
 
 
+def fibre_video() -> list[tuple[Any, dict[str, Any], str]]:
+    video = simulate.bundle_video()
+    flat = {"name": "Simulated flat field", "visible": False}
+    frames = {
+        "name": "Simulated fibre video",
+        "axis_labels": ("T", "Y", "X"),
+        "contrast_limits": (0, 1200),
+    }
+    return [(video.flat, flat, "image"), (video.frames, frames, "image")]
+
+
 def confocal_stack() -> list[tuple[Any, dict[str, Any], str]]:
     photons = simulate.confocal_specimen((8, 256, 256), peak_photons=25) + 0.2
     counts = simulate.detect(photons, gain=40, offset=100, read_noise=6)

@@ -9,11 +9,12 @@ from napari.components import ViewerModel
 from qtpy.QtWidgets import QHBoxLayout
 
 from napari_nlbayes.plugin import jobs
+from napari_nlbayes.plugin.controls import ask_and_save
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import guess_layer_axes, stack_of
-from napari_nlbayes.plugin.loss_plot import LossPlot
 from napari_nlbayes.plugin.options import Options
-from napari_nlbayes.plugin.priors import SHELF, ask_and_save
+from napari_nlbayes.plugin.plots import LossPlot
+from napari_nlbayes.plugin.priors import FILE_NAME, SHELF
 from napari_nlbayes.progress import Job
 from napari_nlbayes.stack import AXES_HELP
 
@@ -123,5 +124,5 @@ class TrainWidget(JobWidget):
         self._update()
 
     def _save(self) -> None:
-        if self.prior and (message := ask_and_save(self, self.prior)):
+        if self.prior and (message := ask_and_save(self, FILE_NAME, self.prior.save)):
             self.panel.say(message)

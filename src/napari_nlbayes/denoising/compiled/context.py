@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_nlbayes.denoising.compiled.jit import kernel
 from napari_nlbayes.denoising.context import Frame
 from napari_nlbayes.denoising.geometry import Geometry, Offsets, flatten, flips_and_rotations
 from napari_nlbayes.denoising.network import feature_count
+from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float32]
 _Steps = NDArray[np.int32]

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.compiled.jit import kernel
 from napari_nlbayes.denoising.geometry import Geometry, Offsets
 from napari_nlbayes.denoising.matching import (
     LARGEST_DIFFERENCE,
@@ -16,6 +15,7 @@ from napari_nlbayes.denoising.matching import (
     steps_by_number,
 )
 from napari_nlbayes.denoising.window import Window
+from napari_nlbayes.jit import kernel
 
 _Ints = NDArray[np.int32]
 

@@ -1,0 +1,88 @@
+"""The speed of the fibre job, warm, against NumPy and PyFibreBundle in the same run.
+
+Usage: NLBAYES_DATA=folder python benchmarks/fibre_speed.py
+"""
+
+import numpy as np
+from common import data_folder, timed
+from pybundle import calib_tri_interp, recon_tri_interp
+from scattered import make_problem
+from skimage import data
+
+import napari_nlbayes as nlb
+from napari_nlbayes.fibres.graph import CoreGraph
+from napari_nlbayes.fibres.models import adaptive_problem, published_problem
+from napari_nlbayes.fibres.readout import read_cores
+from napari_nlbayes.fibres.reconstruction import Interpolator
+from napari_nlbayes.fibres.sampling import random_stream
+from napari_nlbayes.fibres.settings import SamplerSettings
+from napari_nlbayes.fibres.units import Units
+
+
+def medians(repeats, *calls):
+    """Time the calls in turn, after one round to warm up."""
+    return np.median([[timed(call)[1] for call in calls] for _ in range(repeats + 1)][1:], axis=0)
+
+
+def sweeps(tiles):
+    """Time one sweep with its hyperparameters, on this many copies of the test problem."""
+    parts = [make_problem(data.camera(), 0.05, 255, seed) for seed in range(tiles)]
+    graph = CoreGraph.of(
+        np.vstack([p.centres + np.multiply(divmod(n, 5), 512) for n, p in enumerate(parts)])
+    )
+    values = np.concatenate([part.values for part in parts])[graph.order, None]
+    graph, rng = graph.in_order(), np.random.default_rng(0)
+    stream = random_stream(0)
+    values = Units.of(graph, values).to_sampler(values)
+    for pose in (adaptive_problem, published_problem):
+        problem = pose(graph, values, SamplerSettings())
+        state = problem.start(stream)
+        own, draws = medians(
+            100,
+            lambda problem=problem, state=state: problem.sweep(state, stream),
+            lambda: (rng.standard_normal(len(graph)), rng.random(len(graph))),
+        )
+        print(
+            f"{pose.__name__}, {len(graph):,} cores: {own / len(graph) * 1e9:.0f} ns a core, "
+            f"{own / draws:.2f}× NumPy's draws"
+        )
+
+
+def against_pybundle():
+    flat = nlb.read(data_folder("fibre", "usaf", "flat.tif"))[0].data
+    paths = sorted(data_folder("fibre", "usaf_shift12").glob("*.tif"))
+    video = np.stack([nlb.read(path)[0].data for path in paths])
+    bundle, problem = nlb.calibrate_bundle(flat), make_problem(data.camera(), 0.05, 255, 0)
+    peer, run, calibration, first, whole = medians(
+        5,
+        lambda: calib_tri_interp(flat, 3, 512, normalise=flat),
+        problem.restore,
+        lambda: nlb.calibrate_bundle(flat).interpolator,
+        lambda: nlb.restore_frames(video[0], bundle),
+        lambda: nlb.restore_frames(video, bundle, "TYX"),
+    )
+    later = (whole - first) / (len(video) - 1)
+    print(f"calibration: {calibration:.2f} s against PyFibreBundle's {peer:.2f} s")
+    print(f"default run on 30,000 cores: {run:.2f} s, {run / peer:.2f}× that")
+    print(f"video: first frame {first:.2f} s, later {later:.2f} s, {first / later:.1f}× faster")
+
+    # Both go from the raw frame, through the flat field, to 512×512 pixels over the bundle.
+    theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
+    corner = bundle.centres.min(axis=0)
+    scaled = (bundle.centres - corner) * 511 / np.ptp(bundle.centres, axis=0).max()
+    interpolator, picture = Interpolator(CoreGraph.of(scaled), (512, 512)), video[0][..., None]
+    for readout in ("pixel", "spot"):
+        gains = bundle.gains(readout)
+
+        def reconstruct(readout=readout, gains=gains):
+            light = read_cores(picture, bundle.centres, bundle.graph.spacing, readout)
+            return interpolator.linear(light / gains)
+
+        own, peer = medians(200, reconstruct, lambda: recon_tri_interp(video[0], theirs))
+        print(f"reconstruction, {readout} readout: {own * 1e3:.2f} ms against {peer * 1e3:.2f} ms")
+
+
+if __name__ == "__main__":
+    against_pybundle()
+    sweeps(1)
+    sweeps(10)

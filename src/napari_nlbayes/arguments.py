@@ -1,0 +1,80 @@
+"""The options of the `nlbayes` command."""
+
+import argparse
+from pathlib import Path
+
+from napari_nlbayes import __version__
+from napari_nlbayes.fibres.settings import INTERPOLATIONS, MODELS, OUTLIERS, READOUTS
+from napari_nlbayes.io.centres_csv import ORDERS
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nlbayes", description="Restore microscopy images.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("demo", help="open napari and restore the samples")
+
+    denoise = commands.add_parser("denoise", help="denoise TIFF and PNG files")
+    _add_denoising_options(denoise, "a .tif or .png file, or a folder")
+    denoise.add_argument("--prior", type=Path, metavar="FILE", help="default: train one on INPUT")
+
+    train = commands.add_parser("train", help="train a prior on noisy images")
+    _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
+
+    _add_fibre_options(commands.add_parser("fibres", help="find outliers in fibre-bundle frames"))
+    return parser
+
+
+def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, type=Path, help=output_help)
+    add("--axes", help="one letter a dimension from TZCYXSN, such as ZYX; default: from the file")
+    add("--overwrite", action="store_true", help="replace an existing output")
+    add("--seed", type=int, default=0, help="default: 0")
+
+
+def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="FRAMES",
+        help="a TIFF, PNG, AVI or MP4 file, or a folder of frames",
+    )
+    _add_file_options(parser, "a folder")
+    add("--threshold", type=float, default=0.5, help="the least probability listed; default: 0.5")
+
+    add = parser.add_argument_group("calibration", "default: cores found in FRAMES").add_argument
+    add("--flat", type=Path, metavar="FILE", help="an evenly lit field")
+    add("--dark", type=Path, metavar="FILE", help="a frame with no light")
+    add("--centres", type=Path, metavar="FILE", help="a CSV file of core centres")
+    add("--order", choices=ORDERS, help="of the CSV's coordinates; default: from its header")
+    add("--origin", type=float, help="the CSV's first pixel: 0, 0.5 for ImageJ or 1 for MATLAB")
+    add("--bundle", type=Path, metavar="FILE", help="a saved calibration, in place of the above")
+
+    add = parser.add_argument_group("method", "the first choice is the default").add_argument
+    for name, choices in (
+        ("--model", MODELS),
+        ("--outliers", OUTLIERS),
+        ("--readout", READOUTS),
+        ("--interpolation", INTERPOLATIONS),
+    ):
+        add(name, choices=choices, default=choices[0])
+    add("--clustered", action="store_true", help="expect outliers that cover several cores")
+    add("--sweeps", type=int, help="of each chain")
+    add("--no-align", dest="align", action="store_false", help="do not follow a shifted bundle")
+
+
+def _add_denoising_options(parser: argparse.ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="TIFF or PNG files, or folders")
+    _add_file_options(parser, output_help)
+    add("--steps", type=int, help="training steps; default: as many as the data supports")
+    add("--device", default="auto", help="auto, cpu, cuda or mps; default: auto")
+    add = parser.add_argument_group(
+        "known detector", "default: fitted to each channel"
+    ).add_argument
+    add("--gain", type=float, help="grey levels a photon")
+    add("--offset", type=float, help="the grey level with no light")
+    add("--read-noise", type=float, help="the standard deviation with no light, in grey levels")

@@ -1,0 +1,82 @@
+"""Finding the outliers in fibre-bundle files."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes import io
+from napari_nlbayes.batch.files import Files, Written, list_images, read_stacks
+from napari_nlbayes.fibres.bundle import Bundle, calibrate_bundle, load_bundle
+from napari_nlbayes.fibres.frames import restore_job
+from napari_nlbayes.fibres.outliers import check_threshold
+from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.io.table import write_table
+from napari_nlbayes.progress import Job, as_job
+from napari_nlbayes.stack import Stack
+
+
+@dataclass(frozen=True)
+class ProbeFiles:
+    """What calibrates the bundle: any of the first three, or else a saved calibration."""
+
+    flat: Path | None
+    dark: Path | None
+    centres: NDArray[np.float64] | None
+    bundle: Path | None
+
+    def calibrate(self, frames: Stack) -> Bundle:
+        if self.bundle:
+            if self.flat or self.dark or self.centres is not None:
+                raise ValueError("A saved bundle holds its own flat field, dark frame and centres.")
+            return load_bundle(self.bundle)
+        flat, dark = (_video(list_images([p])) if p else None for p in (self.flat, self.dark))
+        return calibrate_bundle(flat or frames, dark, self.centres, is_flat=flat is not None)
+
+
+def restore_files(
+    files: Files, probe: ProbeFiles, settings: FrameSettings, threshold: float
+) -> Job[str]:
+    """Write the results for one video into a folder, and return a summary."""
+    check_threshold(threshold)
+    names = ["restored.tif", "probability.tif", "outliers.csv", "counts.csv"]
+    targets = [files.output / name for name in names + ["bundle.safetensors"] * (not probe.bundle)]
+    if files.output.is_dir():
+        corrections = [path for path in (probe.flat, probe.dark) if path]
+        for target in targets:
+            replace(files, inputs=[*files.inputs, *corrections]).check_free(target)
+    elif files.output.exists():
+        raise ValueError(f"The output {files.output} must be a folder.")
+    frames = yield from as_job(lambda: _video(list(files.inputs), files.axes), "Reading")
+    bundle = yield from as_job(lambda: probe.calibrate(frames), "Calibrating the bundle")
+    restored = yield from restore_job(frames, bundle, settings)
+
+    table = restored.findings.table(threshold)
+    counts = restored.findings.counts(table)
+    maps = np.stack([restored.probability_map(frame) for frame in range(len(counts))])
+    probability = Stack(maps, "TYX", frames.pixel_size, frame_interval=frames.frame_interval)
+    record = {**restored.record, "threshold": threshold}
+    files.output.mkdir(parents=True, exist_ok=True)
+    io.write(targets[0], replace(frames, data=restored.image), record)
+    io.write(targets[1], probability, record)
+    write_table(targets[2], table)
+    write_table(targets[3], counts)
+    if not probe.bundle:
+        bundle.save(targets[4])
+    yield Written("Saving", path=files.output, notes=restored.notes)
+    return f"{restored.findings.summary(table)} {restored.verdict}"
+
+
+def _video(paths: list[Path], axes: str | None = None) -> Stack:
+    """Read one file, or join files of one frame each."""
+    first, *others = stacks = list(read_stacks(paths, axes))
+    if not others:
+        return first
+    for stack in stacks:
+        if stack.shape != first.shape or set(stack.axes) - set("YXCS"):
+            raise ValueError(
+                f"{stack.name} is not a single frame of {first.name}'s size; "
+                "give one video at a time."
+            )
+    return replace(first, data=np.stack([stack.data for stack in stacks]), axes="T" + first.axes)

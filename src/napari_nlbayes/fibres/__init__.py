@@ -1,0 +1,1 @@
+"""Fibre-bundle endomicroscopy: from raw frames to restored cores and their outliers."""

@@ -1,0 +1,62 @@
+"""Whether the chains agree: split R-hat and effective sample size, as a plain verdict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float64]
+
+_LARGEST_R_HAT = 1.1
+# The Monte Carlo error is then a fifth of the posterior's own spread.
+_FEWEST_DRAWS = 25
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """Diagnostics of the outlier count, and of the worst twentieth of a sample of intensities."""
+
+    count_r_hat: float
+    count_ess: float
+    intensity_r_hat: float
+    intensity_ess: float
+
+    @classmethod
+    def of(cls, counts: _Floats, intensities: _Floats) -> "Convergence":
+        """`counts` is (chains, draws), and `intensities` (chains, draws, cores)."""
+        r_hat, ess = diagnose(np.concatenate([counts[..., None], intensities], axis=2))
+        worst = np.quantile(r_hat[1:], 0.95), np.quantile(ess[1:], 0.05)
+        return cls(float(r_hat[0]), float(ess[0]), *map(float, worst))
+
+    @property
+    def converged(self) -> bool:
+        agree = max(self.count_r_hat, self.intensity_r_hat) <= _LARGEST_R_HAT
+        return agree and min(self.count_ess, self.intensity_ess) >= _FEWEST_DRAWS
+
+    @property
+    def verdict(self) -> str:
+        figures = (
+            f"R-hat {max(self.count_r_hat, self.intensity_r_hat):.2f}, "
+            f"{min(self.count_ess, self.intensity_ess):.0f} effective draws"
+        )
+        if self.converged:
+            return f"The chains agree ({figures})."
+        return f"The chains have not settled ({figures}); run more sweeps before trusting them."
+
+
+def diagnose(draws: _Floats) -> tuple[_Floats, _Floats]:
+    """Return split R-hat and the effective sample size of (chains, draws, quantities)."""
+    length = draws.shape[1] // 2
+    halves = np.concatenate([draws[:, :length], draws[:, -length:]])
+    means = halves.mean(axis=1)
+    power = np.abs(np.fft.rfft(halves - means[:, None], 2 * length, axis=1)) ** 2
+    covariance = np.fft.irfft(power.mean(axis=0), axis=0)[:length] / length
+    # The small term makes a quantity that never varies count as settled.
+    within = covariance[0] * length / (length - 1) + 1e-12
+    total = covariance[0] + means.var(axis=0, ddof=1) + 1e-12
+    correlation = 1 - (within - covariance) / total
+    correlation[0] = 1
+    # Sum pairs of lags for as long as they stay positive; beyond that they are noise.
+    pairs = correlation[: length // 2 * 2].reshape(length // 2, 2, -1).sum(axis=1)
+    time = 2 * np.minimum.accumulate(pairs).clip(0).sum(axis=0) - 1
+    return np.sqrt(total / within), len(halves) * length / np.maximum(time, 1)

@@ -1,0 +1,176 @@
+"""Which cores are neighbours."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import startinpy
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from napari_nlbayes.jit import kernel
+
+FEWEST_CORES = 4
+MOST_CORES = 2_000_000
+# About two rings of a hexagonal lattice.
+_NEAREST = 18
+_BLOCK = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class CoreGraph:
+    """The Delaunay triangulation of the cores, and each core's nearest others.
+
+    Attributes
+    ----------
+    starts, neighbours, lengths
+        Core ``i`` has edges to ``neighbours[starts[i]:starts[i + 1]]``, of these lengths.
+    is_sliver
+        Marks the long edges that only close the convex hull or span a hole.
+    nearest
+        (cores, up to 18), nearest first.
+    order
+        The cores in the order in which they are quickest to sample.
+    """
+
+    centres: NDArray[np.float64]
+    triangles: NDArray[np.int32]
+    starts: NDArray[np.uint32]
+    neighbours: NDArray[np.uint32]
+    lengths: NDArray[np.float64]
+    is_sliver: NDArray[np.bool_]
+    nearest: NDArray[np.uint32]
+    order: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, centres: ArrayLike) -> "CoreGraph":
+        points = checked_centres(centres)
+        tree = KDTree(points)
+        distances, nearest = tree.query(points, min(_NEAREST + 1, len(points)), workers=-1)
+        spacing = np.median(distances[:, -1])
+        if (coincident := np.flatnonzero(distances[:, 1] <= 1e-6 * spacing)).size:
+            first, second = sorted(nearest[coincident[0], :2])
+            raise ValueError(f"Centres {first} and {second} are at the same place; delete one.")
+        triangles = _triangulate(points, tree.indices)
+        sides = triangles.ravel(), np.roll(triangles, 1, axis=1).ravel()
+        links = coo_array((np.ones(triangles.size, bool), sides), (len(points),) * 2)
+        links = (links + links.T).tocsr()
+        starts, neighbours = links.indptr, links.indices
+        owners = np.repeat(np.arange(len(points)), np.diff(starts))
+        lengths = np.hypot(*(points[owners] - points[neighbours]).T)
+        reach = distances[:, min(4, distances.shape[1] - 1)]
+        return cls(
+            points,
+            triangles,
+            starts.astype(np.uint32),
+            neighbours.astype(np.uint32),
+            lengths,
+            lengths > 2 * np.maximum(reach[owners], reach[neighbours]),
+            nearest[:, 1:].astype(np.uint32),
+            _sweep_order(tree.indices, starts, neighbours),
+        )
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    @cached_property
+    def owners(self) -> NDArray[np.intp]:
+        """The core at which each edge starts."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    @cached_property
+    def spacing(self) -> float:
+        """The typical distance between neighbours."""
+        return float(np.median(self.lengths))
+
+    @cached_property
+    def independent_runs(self) -> NDArray[np.uint32]:
+        """The bounds of the runs of consecutive cores in which no two are neighbours."""
+        return np.array(_independent_runs(self.starts, self.neighbours), np.uint32)
+
+    def in_order(self) -> "CoreGraph":
+        """Renumber the cores by `order`."""
+        number = np.argsort(self.order).astype(np.uint32)
+        edges = np.argsort(number[self.owners], kind="stable")
+        return CoreGraph(
+            self.centres[self.order],
+            number[self.triangles].astype(np.int32),
+            np.append(0, np.cumsum(np.diff(self.starts)[self.order])).astype(np.uint32),
+            number[self.neighbours[edges]],
+            self.lengths[edges],
+            self.is_sliver[edges],
+            number[self.nearest[self.order]],
+            np.arange(len(self)),
+        )
+
+
+def _triangulate(points: NDArray[np.float64], order: NDArray[np.intp]) -> NDArray[np.int32]:
+    """Insert the points in an order that keeps each one near the last, which is far quicker."""
+    centred = points - points.mean(axis=0)
+    length, breadth = np.linalg.svd(centred, compute_uv=False)
+    if breadth < 1e-6 * length:
+        raise ValueError("The centres lie on one line, so they cover no area.")
+    mesh = startinpy.DT()
+    mesh.snap_tolerance = 1e-30
+    mesh.insert(np.column_stack([centred[order], np.zeros(len(points))]))
+    # Its vertex 0 is the point at infinity.
+    triangles: NDArray[np.int32] = order[mesh.triangles.astype(np.intp) - 1].astype(np.int32)
+    return triangles
+
+
+def _sweep_order(
+    spatial: NDArray[np.intp], starts: NDArray[np.int32], neighbours: NDArray[np.int32]
+) -> NDArray[np.intp]:
+    """Order the cores in blocks that fit the cache, and then by colour.
+
+    Within a colour they go by their number of edges, which makes loops predictable.
+    """
+    keys = np.diff(starts)[spatial], _colour(spatial, starts, neighbours)[spatial]
+    return spatial[np.lexsort((*keys, np.arange(len(spatial)) // _BLOCK))]
+
+
+@kernel
+def _colour(
+    order: NDArray[np.intp], starts: NDArray[np.int32], neighbours: NDArray[np.int32]
+) -> NDArray[np.int64]:
+    """Give each core the lowest colour that no neighbour has yet."""
+    colours = np.full(len(order), -1)
+    for core in order:
+        around, colour = colours[neighbours[starts[core] : starts[core + 1]]], 0
+        while colour in around:
+            colour += 1
+        colours[core] = colour
+    return colours
+
+
+@kernel
+def _independent_runs(starts: NDArray[np.uint32], neighbours: NDArray[np.uint32]) -> list[int]:
+    bounds = [0]
+    for core in range(len(starts) - 1):
+        for other in neighbours[starts[core] : starts[core + 1]]:
+            if bounds[-1] <= other < core:
+                bounds.append(core)
+    bounds.append(len(starts) - 1)
+    return bounds
+
+
+def checked_centres(centres: ArrayLike) -> NDArray[np.float64]:
+    points = np.array(centres, np.float64)
+    if points.ndim != 2 or points.shape[1] != 2:
+        raise ValueError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
+    if len(points) < FEWEST_CORES:
+        raise ValueError(f"{len(points)} centres are too few; it takes at least {FEWEST_CORES}.")
+    if len(points) > MOST_CORES:
+        raise ValueError(f"{len(points):,} centres are past the limit of {MOST_CORES:,}.")
+    if (bad := np.flatnonzero(~np.isfinite(points).all(axis=1))).size:
+        raise ValueError(f"Centre {bad[0]} has a coordinate that is NaN or infinite.")
+    return points
+
+
+def components(pairs: NDArray[np.intp], count: int) -> NDArray[np.int32]:
+    """Number the groups that these pairs of `count` items link."""
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+    labels: NDArray[np.int32] = connected_components(links, directed=False)[1]
+    return labels

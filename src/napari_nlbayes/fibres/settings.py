@@ -1,0 +1,62 @@
+"""The choices that a user makes about a fibre run."""
+
+from dataclasses import dataclass, field
+
+MODELS = ("adaptive", "published", "median")
+OUTLIERS = ("both", "bright", "dark", "none")
+READOUTS = ("spot", "pixel")
+INTERPOLATIONS = ("linear", "natural")
+
+_SWEEPS = {"adaptive": 175, "published": 1500}
+_MOST_SWEEPS = 100_000
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """How to sample. `restore_cores` describes the fields."""
+
+    model: str = "adaptive"
+    outliers: str = "both"
+    clustered: bool = False
+    seed: int = 0
+    chains: int = 4
+    sweeps: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("model", self.model, MODELS)
+        _check_choice("outliers", self.outliers, OUTLIERS)
+        if self.seed < 0:
+            raise ValueError("The seed cannot be negative.")
+        if not 1 <= self.chains <= 64:
+            raise ValueError("The number of chains must be from 1 to 64.")
+        if not 20 <= self.length <= _MOST_SWEEPS:
+            raise ValueError(f"The number of sweeps must be from 20 to {_MOST_SWEEPS:,}.")
+
+    @property
+    def length(self) -> int:
+        """The sweeps of each chain."""
+        return _SWEEPS.get(self.model, _MOST_SWEEPS) if self.sweeps is None else self.sweeps
+
+    @property
+    def burn_in(self) -> int:
+        """How many of the sweeps are discarded."""
+        return self.length // 5
+
+
+@dataclass(frozen=True)
+class FrameSettings:
+    """How to get from frames to cores and back. `restore_frames` describes the fields."""
+
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+    readout: str = "spot"
+    interpolation: str = "linear"
+    align: bool = True
+
+    def __post_init__(self) -> None:
+        _check_choice("readout", self.readout, READOUTS)
+        _check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,95 @@
+"""Small controls that several widgets use."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from magicgui.widgets import ComboBox, LineEdit
+from napari.layers import Image
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QCheckBox, QComboBox, QFileDialog, QLabel, QVBoxLayout, QWidget
+
+from napari_nlbayes.errors import explain
+from napari_nlbayes.plugin.layers import stack_of
+from napari_nlbayes.stack import AXES, AXES_HELP
+
+SAFETENSORS = "*.safetensors;;All files (*)"
+
+
+def plain_label() -> QLabel:
+    """Return a wrapping label that never takes a layer's or file's name for markup."""
+    label = QLabel()
+    label.setTextFormat(Qt.TextFormat.PlainText)
+    label.setWordWrap(True)
+    return label
+
+
+def keep_narrow(*boxes: ComboBox) -> None:
+    """Stop a long name from widening the dock."""
+    for box in boxes:
+        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        box.native.setSizeAdjustPolicy(policy)
+        box.native.setMinimumContentsLength(14)
+
+
+def ask_and_save(parent: QWidget, name: str, save: Callable[[Path], None]) -> str | None:
+    """Ask where to save a file. Return what to tell the user, unless they backed out."""
+    suffix = Path(name).suffix
+    dialog = QFileDialog(parent, f"Save {Path(name).stem}", filter=f"*{suffix}")
+    dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
+    # With a default suffix, the dialog asks about replacing the file that is really written.
+    dialog.setDefaultSuffix(suffix)
+    dialog.selectFile(name)
+    if not dialog.exec():
+        return None
+    path = Path(dialog.selectedFiles()[0])
+    try:
+        save(path)
+    except (ValueError, OSError) as error:
+        return explain(error)
+    return f"Saved {path.name}."
+
+
+class Advanced(QWidget):
+    """Controls that stay hidden until the user asks for them."""
+
+    def __init__(self, *parts: QWidget) -> None:
+        super().__init__()
+        self.toggle = QCheckBox("Show advanced options")
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.toggle)
+        for part in parts:
+            layout.addWidget(part)
+            part.hide()
+            self.toggle.toggled.connect(part.setVisible)
+
+
+class AxesField(LineEdit):
+    """A layer's guessed axes, for the user to correct. `summary` spells them out."""
+
+    def __init__(self, guess: Callable[[Image], str]) -> None:
+        super().__init__(label="Axes", tooltip=f"One letter for each dimension: {AXES_HELP}.")
+        self.summary = plain_label()
+        self._guess = guess
+        self._subject: tuple[Image, tuple[int, ...]] | None = None
+        self.changed.connect(self._describe)
+
+    def follow(self, layer: Image | None) -> None:
+        """Guess afresh if the layer or its shape has changed."""
+        subject = None if layer is None else (layer, tuple(layer.data.shape))
+        if subject != self._subject:
+            self._subject = subject
+            self.value = "" if layer is None else self._guess(layer)
+        self._describe()
+
+    def _describe(self) -> None:
+        if self._subject is None:
+            self.summary.setText("Open an image, or try File > Open Sample > NL-Bayes.")
+            return
+        try:
+            stack = stack_of(self._subject[0], self.value)
+        except ValueError as error:
+            self.summary.setText(str(error))
+            return
+        sizes = zip(stack.shape, stack.axes, strict=True)
+        self.summary.setText(" × ".join(f"{size} {AXES[axis]}" for size, axis in sizes))

@@ -1,0 +1,198 @@
+"""The Fibre outliers widget."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from magicgui.widgets import ComboBox, Container, FileEdit, PushButton, Widget
+from napari.components import ViewerModel
+from napari.layers import Image, Points
+from qtpy.QtWidgets import QFileDialog, QHBoxLayout
+
+from napari_nlbayes.errors import explain
+from napari_nlbayes.fibres.images import Frames, camera_axes
+from napari_nlbayes.io.centres_csv import read_centres
+from napari_nlbayes.plugin import jobs
+from napari_nlbayes.plugin.controls import SAFETENSORS, AxesField, ask_and_save, keep_narrow
+from napari_nlbayes.plugin.coordinates import centres_on
+from napari_nlbayes.plugin.fibre_layers import OutlierLayers, add_centres
+from napari_nlbayes.plugin.fibre_options import FibreOptions
+from napari_nlbayes.plugin.fibre_review import Review
+from napari_nlbayes.plugin.job_widget import JobWidget
+from napari_nlbayes.plugin.layers import METADATA_KEY, guess_layer_axes, raw_layers, stack_of
+from napari_nlbayes.progress import Job
+from napari_nlbayes.stack import Stack
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.bundle import Bundle
+    from napari_nlbayes.fibres.frames import Restored
+
+SAVED = "From a saved calibration"
+
+_guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
+
+
+class FibreWidget(JobWidget):
+    """Pick frames and core centres; get the outliers as points over a restored image."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        super().__init__(napari_viewer)
+        self.frames = ComboBox(label="Frames", choices=self.layer_choices)
+        self.axes = AxesField(_guess_axes)
+        self.flat = ComboBox(
+            label="Flat field",
+            choices=self._optional_layer_choices,
+            tooltip="An evenly lit field. It evens out the cores and reveals the dead ones.",
+        )
+        self.dark = ComboBox(
+            label="Dark frame", choices=self._optional_layer_choices, tooltip="With no light."
+        )
+        self.centres = ComboBox(label="Centres", choices=self._centre_choices)
+        self.bundle_file = FileEdit(label="File", filter=SAFETENSORS)
+        self.find_button = PushButton(text="Find cores", tooltip="Add them as a layer to edit.")
+        self.import_button = PushButton(text="Import…", tooltip="Read centres from a CSV file.")
+        self.save_button = PushButton(text="Save…", tooltip="Save the calibration for later.")
+        self.options = FibreOptions()
+        self.run_button = PushButton(text="Run")
+        self.review: Review | None = None
+        fields: list[Widget] = [self.frames, self.axes, self.flat, self.dark, self.centres]
+        self._form = Container(widgets=[*fields, self.bundle_file])
+        self._form.margins = (0, 0, 0, 0)
+        self._form.native.layout().insertWidget(2, self.axes.summary)
+        keep_narrow(self.frames, self.flat, self.dark, self.centres)
+        buttons = QHBoxLayout()
+        for button in (self.find_button, self.import_button, self.save_button):
+            buttons.addWidget(button.native)
+        self.column.addWidget(self._form.native)
+        self.column.addLayout(buttons)
+        for part in (self.options, self.run_button.native, self.panel):
+            self.column.addWidget(part)
+
+        self._on_success: Callable[[Any], None] = self._show_outliers
+        self._known_layers: set[Any] = set()
+        self.frames.changed.connect(self._update)
+        self.centres.changed.connect(self._update)
+        self.find_button.changed.connect(self._find_cores)
+        self.import_button.changed.connect(self._import_centres)
+        self.save_button.changed.connect(self._save_calibration)
+        self.run_button.changed.connect(self._run)
+        self.panel.busy_changed.connect(self._update)
+        self.panel.succeeded.connect(self._deliver)
+        self.refresh_layers()
+
+    def refresh_layers(self) -> None:
+        self._form.reset_choices()
+        # A new layer that is named as a correction is taken for one, where the user can see it.
+        for field, word in ((self.flat, "flat"), (self.dark, "dark")):
+            for layer in (new for new in raw_layers(self.viewer) if new not in self._known_layers):
+                if field.value is None and word in re.findall("[a-z]+", layer.name.lower()):
+                    field.value = layer
+        corrections = (self.flat.value, self.dark.value)
+        scenes = [layer for layer in self.frames.choices if layer not in corrections]
+        if scenes and self.frames.value in corrections and set(scenes) - self._known_layers:
+            self.frames.value = scenes[0]
+        self._known_layers = set(self.frames.choices)
+        if self.review and self.review.layers.points not in self.viewer.layers:
+            self._retire_review()
+        self._update()
+
+    def _optional_layer_choices(self, field: Any) -> list[tuple[str, Image | None]]:
+        return [("None", None), *self.layer_choices(field)]
+
+    def _centre_choices(self, _: Any) -> list[tuple[str, Any]]:
+        layers = (layer for layer in self.viewer.layers if isinstance(layer, Points))
+        own = [(layer.name, layer) for layer in layers if METADATA_KEY not in layer.metadata]
+        return [("Find automatically", None), *own, (SAVED, SAVED)]
+
+    def _update(self) -> None:
+        idle, is_saved = not self.panel.is_busy, self.centres.value == SAVED
+        self.axes.follow(self.frames.value)
+        self._form.enabled = idle
+        self.options.setEnabled(idle)
+        self.bundle_file.visible = is_saved
+        self.flat.visible = self.dark.visible = not is_saved
+        for button in (self.find_button, self.import_button, self.save_button, self.run_button):
+            button.enabled = idle and self.frames.value is not None
+
+    def _frames(self) -> Stack:
+        return stack_of(self.frames.value, self.axes.value)
+
+    def _probe(self, *, find_afresh: bool = False) -> jobs.Probe | Path:
+        frames, points = self._frames(), self.centres.value
+        self._inputs = [self.frames.value]
+        if points == SAVED:
+            if not (name := self.bundle_file.line_edit.value.strip()):
+                raise ValueError("Choose a calibration file first.")
+            return Path(name)
+        flat, dark = (
+            None if layer is None else stack_of(layer, _guess_axes(layer))
+            for layer in (self.flat.value, self.dark.value)
+        )
+        given = points is not None and not find_afresh
+        centres = centres_on(self.frames.value, frames.axes, points) if given else None
+        return jobs.Probe(flat or frames, flat is not None, dark, centres)
+
+    def _start(self, make_job: Callable[[], Job[Any]], on_success: Callable[[Any], None]) -> None:
+        self._on_success = on_success
+        self.panel.start(make_job)
+
+    def _deliver(self, result: Any) -> None:
+        self._on_success(result)
+
+    def _find_cores(self) -> None:
+        self._start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
+
+    def _save_calibration(self) -> None:
+        self._start(lambda: jobs.calibrate(self._probe()), self._save)
+
+    def _run(self) -> None:
+        self._start(
+            lambda: jobs.find_outliers(self._frames(), self._probe(), self.options.chosen()),
+            self._show_outliers,
+        )
+
+    def _import_centres(self) -> None:
+        name, _ = QFileDialog.getOpenFileName(self, "Import centres", filter="*.csv *.txt *.tsv")
+        if not name:
+            return
+        try:
+            centres = read_centres(
+                name, self.options.csv_order.value, self.options.csv_origin.value
+            )
+            axes = self._frames().axes
+        except (ValueError, OSError) as error:
+            self.options.toggle.setChecked(True)
+            self.panel.say(explain(error))
+            return
+        self.centres.value = add_centres(self.viewer, self.frames.value, axes, centres)
+        self.panel.say(f"Imported {len(centres):,} centres.")
+
+    def _show_centres(self, bundle: "Bundle") -> None:
+        layer = add_centres(
+            self.viewer, self.frames.value, self._frames().axes, bundle.centres, bundle.is_dead
+        )
+        if self.centres.value != SAVED:
+            self.centres.value = layer
+        self.panel.say(
+            f"Found {len(bundle.centres):,} cores, {bundle.graph.spacing:.1f} pixels apart; "
+            f"{bundle.is_dead.sum():,} are dead in the flat field."
+        )
+
+    def _save(self, bundle: "Bundle") -> None:
+        self.panel.say(ask_and_save(self, "bundle.safetensors", bundle.save) or "")
+
+    def _show_outliers(self, run: "Restored") -> None:
+        self._retire_review()
+        if isinstance(self.centres.value, Points):
+            self.centres.value.visible = False
+        layers = OutlierLayers(self.viewer, self.frames.value, Frames(self._frames()), run)
+        self.review = Review(self.viewer, run, layers)
+        self.column.addWidget(self.review)
+        self.panel.say("\n".join([run.verdict, *run.notes]))
+
+    def _retire_review(self) -> None:
+        if self.review:
+            self.review.retire()
+        self.review = None

@@ -1,0 +1,83 @@
+"""A sortable view of a pandas table."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt
+from qtpy.QtWidgets import QAbstractItemView, QTableView
+
+_ROOT = QModelIndex()
+
+
+class _Model(QAbstractTableModel):
+    """Sorts in pandas, as Qt's own sorting would call into Python for every comparison."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = pd.DataFrame()
+        self._sorting = (-1, Qt.SortOrder.AscendingOrder)
+
+    def replace(self, table: pd.DataFrame) -> None:
+        column, order = self._sorting
+        self.beginResetModel()
+        if 0 <= column < table.shape[1]:
+            ascending = order == Qt.SortOrder.AscendingOrder
+            table = table.sort_values(table.columns[column], ascending=ascending, kind="stable")
+        self.table = table
+        self.endResetModel()
+
+    def sort(self, column: int, order: Qt.SortOrder = Qt.SortOrder.AscendingOrder) -> None:
+        self._sorting = (column, order)
+        self.replace(self.table)
+
+    def rowCount(self, parent: QModelIndex = _ROOT) -> int:
+        return len(self.table)
+
+    def columnCount(self, parent: QModelIndex = _ROOT) -> int:
+        return len(self.table.columns)
+
+    def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        if role != Qt.ItemDataRole.DisplayRole:
+            return None
+        value = self.table.iat[index.row(), index.column()]
+        if isinstance(value, np.floating):
+            return "" if np.isnan(value) else f"{value:.4g}"
+        return ("yes" if value else "") if isinstance(value, np.bool_) else str(value)
+
+    def headerData(
+        self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole
+    ) -> Any:
+        if role == Qt.ItemDataRole.DisplayRole and orientation == Qt.Orientation.Horizontal:
+            return self.table.columns[section].replace("_", " ")
+        return None
+
+
+class TableView(QTableView):
+    """Rows keep their pandas index however they are sorted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._model = _Model()
+        self.setModel(self._model)
+        self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
+        self.sortByColumn(-1, Qt.SortOrder.AscendingOrder)
+        self.setSortingEnabled(True)
+        columns, rows = self.horizontalHeader(), self.verticalHeader()
+        assert columns is not None
+        assert rows is not None
+        columns.setResizeContentsPrecision(10)
+        rows.hide()
+        rows.setDefaultSectionSize(20)
+
+    def show_table(self, table: pd.DataFrame) -> None:
+        is_first = self._model.table.empty
+        self._model.replace(table)
+        if is_first:
+            self.resizeColumnsToContents()
+
+    def label(self, row: int) -> int:
+        return int(self._model.table.index[row])
+
+    def selected_labels(self) -> set[int]:
+        return {self.label(row) for row in {index.row() for index in self.selectedIndexes()}}
