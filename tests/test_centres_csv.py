@@ -39,6 +39,9 @@ def test_the_same_centres_however_they_were_saved(tmp_path, text, options):
         (b"x;y\n1.024;2\n3,5;4\n", "thousands separators"),
         (b"x (um),y (um)\n1,2\n", "in um, and must be in pixels"),
         (b"x,y\n", "no rows"),
+        (b"n,x,y\n1,2,3\nTotal,2,3\n", "line 3 is a summary"),
+        (b"x,y\n#DIV/0!,2\n3,4\n", "line 2 has '#DIV/0!'"),
+        (b"x;y\n1.004,5;2\n3;4\n", "remove the thousands"),
         ("x,y\n1,2\n".encode("utf-16"), "not UTF-8"),
     ],
 )

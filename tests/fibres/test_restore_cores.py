@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+import skimage.data
 from phantoms import f1, rmse
 from scipy.spatial import Delaunay, KDTree
 
@@ -33,6 +34,11 @@ def test_edges_are_not_outliers():
     cores = nlb.restore_cores(CENTRES, NOISY)
     assert cores.is_outlier.mean() < 0.002
     assert rmse(cores.intensity, SCENE) < 3
+
+
+def test_texture_all_over_is_not_outliers():
+    gravel = skimage.data.gravel()[tuple(CENTRES.astype(int).T)]
+    assert nlb.restore_cores(CENTRES, gravel).is_outlier.mean() < 0.003
 
 
 def test_the_published_model_and_its_baseline():

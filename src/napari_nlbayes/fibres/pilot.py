@@ -19,6 +19,8 @@ _Nearest = NDArray[np.uint32]
 # More rounds let outliers regain trust, by widening the spread around them.
 _ROUNDS = 3
 _FIRST_RING = 8
+# The floors that are compared, and what each is raised to.
+_FITTED_FLOORS, _RAISED_FLOORS = np.array([0.001, 0.02, 0.05]), (0.004, 0.05, 0.1)
 # In units in which the scene spans 255. It keeps noiseless data from dividing by zero.
 _LEAST_VARIANCE = 0.01
 # The prior probability of detail in the roughest areas, and the part of it in heavy tails.
@@ -80,7 +82,6 @@ def run_pilot(graph: CoreGraph, values: _Floats, clustered: bool) -> Pilot:
         noise = _noise_variance(spread[observed])
         spread = np.maximum(spread, noise)
         roughness = 1 - np.minimum(2 * noise / spread, 1).min(axis=1)
-        share = _MOST_DETAIL * (0.01 + roughness)
         residual = values - prediction
         detail = (1 - _TAIL_SHARE) * _likeness(
             values, 2 * noise + _BANDWIDTH * spread, trust, graph.nearest
@@ -96,9 +97,31 @@ def run_pilot(graph: CoreGraph, values: _Floats, clustered: bool) -> Pilot:
         ) + spread
         outlier = rate * _gaussian(residual**2, wide)
         stray = _STRAY_SHARE * _student(residual**2, scale + spread, degrees=1)
-        inlier = (1 - rate) * ((1 - share) * smooth + share * detail)
-        trust = observed * inlier / (inlier + outlier + rate * stray + 1e-300)
+        outlier = (outlier + rate * stray) / (1 - rate) + 1e-300
+        share = _detail_share(roughness, smooth, detail, outlier, observed)
+        inlier = (1 - share) * smooth + share * detail
+        trust = observed * inlier / (inlier + outlier)
     return Pilot(prediction, spread, noise, share, detail, stray, trust, scale)
+
+
+def _detail_share(
+    roughness: _Floats,
+    smooth: _Floats,
+    detail: _Floats,
+    outlier: _Floats,
+    observed: NDArray[np.bool_],
+) -> _Floats:
+    """Return each core's prior probability of detail, which grows with the roughness around it.
+
+    In a scene that is textured all over, what passes for noise has heavy tails, which must not
+    count as outliers. So the floor is fitted. The outliers would claim part of those tails,
+    which is why they count half in the fit and the floor is then raised.
+    """
+    some = np.flatnonzero(observed)[:: 1 + observed.sum() // 8000]
+    shares = _FITTED_FLOORS[:, None] * (1 - roughness[some]) + _MOST_DETAIL * roughness[some]
+    densities = smooth[some] + shares * (detail - smooth)[some] + outlier[some] / 2
+    floor = _RAISED_FLOORS[int(np.log(densities).sum(axis=1).argmax())]
+    return floor * (1 - roughness) + _MOST_DETAIL * roughness
 
 
 def _noise_variance(spread: _Floats) -> _Floats:

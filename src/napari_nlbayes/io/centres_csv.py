@@ -24,6 +24,10 @@ _NAMES = (
     ("centery", "centerx"),
 )
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# Neither a spreadsheet's error value nor NumPy's "# x y" header is a comment.
+_COMMENT = re.compile(r"#(?!\s*[xy]\W+[xy]\s*$)(\s|#|$)", re.IGNORECASE)
+_SUMMARIES = {"total", "sum", "mean", "average", "sd", "min", "max"}
+_GROUPED = re.compile(r"\d{1,3}[.,\s']\d{3}[.,]\d+")
 _PIXELS = ("", "px", "pix", "pixel", "pixels")
 
 _Row = tuple[int, list[str]]
@@ -41,7 +45,7 @@ def read_centres(
         it overrides a header that does.
     origin
         The coordinate of the first pixel's centre: 0, or 1 for MATLAB. By default it is 0, or
-        0.5 in a table with ImageJ's unnamed first column and capital X and Y.
+        0.5 in a table with ImageJ's unnamed column of row numbers.
     """
     path = Path(path).expanduser()
     if order not in (None, *ORDERS):
@@ -57,7 +61,9 @@ def read_centres(
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path.name} cannot be read as centres: {error}.") from error
     if origin is None:
-        is_imagej = bool(header) and not header[0] and header[columns[0]] in ("Y", "YM")
+        # ImageJ numbers its rows from 1, in a column with no name.
+        numbering = (cells[header.index("")] for _, cells in rows[:1] if "" in header[: len(cells)])
+        is_imagej = bool(re.fullmatch(r"1([.,]0*)?", next(numbering, "")))
         origin = ORIGINS["ImageJ"] if is_imagej else 0.0
     return centres - origin
 
@@ -80,7 +86,7 @@ def _header_and_rows(lines: list[str]) -> tuple[list[str], list[_Row]]:
 def _split(lines: list[str], separator: str) -> list[_Row]:
     rows = []
     for number, line in enumerate(lines, 1):
-        if not line.lstrip().startswith("#") or re.fullmatch(r"#\s*[xy]\W+[xy]\s*", line, re.I):
+        if not _COMMENT.match(line):
             line = line.strip("# ") if separator == " " else line.removeprefix("#")
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if any(cells := [cell.strip() for cell in cells]):
@@ -130,8 +136,12 @@ def _numbers(rows: list[_Row], columns: tuple[int, int]) -> NDArray[np.float64]:
     values: list[float] = []
     first_lines: dict[str, int] = {}
     for line, cells in rows:
+        if label := _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in cells):
+            raise ValueError(f"line {line} is a summary ({label.pop()}), not a core; delete it")
         for column in columns:
             cell = cells[column] if column < len(cells) else ""
+            if _GROUPED.fullmatch(cell):
+                raise ValueError(f"line {line} has {cell!r}; remove the thousands separators")
             if not _NUMBER.fullmatch(cell):
                 raise ValueError(f"line {line} has {cell[:30]!r} where a coordinate should be")
             for mark in set(cell) & set(".,"):

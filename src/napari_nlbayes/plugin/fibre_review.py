@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SHOWN_FIRST = ["frame", "core", "kind", "probability", "review"]
 _SCREEN_SIZE_OF_A_POINT = 20
-_SCREEN_AREA_A_LABEL = 15_000
+_SCREEN_AREA_A_LABEL = 6_000
 
 
 class Review(QWidget):
