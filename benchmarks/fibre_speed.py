@@ -33,9 +33,8 @@ def sweeps(tiles):
     values = np.concatenate([part.values for part in parts])[graph.order, None]
     graph, rng = graph.in_order(), np.random.default_rng(0)
     stream = random_stream(0)
-    values = Units.of(graph, values).to_sampler(values)
     for pose in (adaptive_problem, published_problem):
-        problem = pose(graph, values, SamplerSettings())
+        problem = pose(graph, values, Units.of(graph, values), SamplerSettings())
         state = problem.start(stream)
         own, draws = medians(
             100,

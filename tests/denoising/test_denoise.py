@@ -25,6 +25,12 @@ def test_it_beats_the_best_gaussian_blur(prior):
     assert record["prior"]["checksum"] == prior.checksum
 
 
+def test_a_prior_from_other_data_keeps_each_plane_s_light(prior):
+    specks = np.random.default_rng(0).exponential(1, (2, 96, 96)) ** 4 // 3
+    restored = nlb.denoise(specks, "ZYX", prior).image
+    np.testing.assert_allclose(restored.mean(axis=(1, 2)), specks.mean(axis=(1, 2)), rtol=1e-4)
+
+
 def test_a_real_frame_trained_on_the_spot(real_data):
     raw, truth = (
         nlb.read(real_data / "fmd/train" / kind / "Confocal_other_1.png")[0].data

@@ -71,6 +71,26 @@ def test_colour_frames_with_a_grey_flat(video, bundle, axes, order):
     assert f1(flagged(restored, video), video.has_bacterium[:2]) > 0.75
 
 
+def test_one_dye_on_a_colour_camera(video):
+    def in_green(image):
+        stray = np.random.default_rng(0).poisson(0.1, (2, *image.shape))
+        return np.stack([stray[0], image, stray[1]], axis=-1)
+
+    bundle = nlb.calibrate_bundle(in_green(video.flat))
+    restored = nlb.restore_frames(in_green(video.frames), bundle, "TYXS")
+    assert f1(flagged(restored, video), video.has_bacterium) > 0.75
+
+
+def test_the_flat_field_itself_has_no_outliers(video, bundle):
+    assert not nlb.restore_frames(video.flat, bundle).findings.probability.any()
+
+
+def test_a_shift_too_large_to_follow_is_reported(video, bundle):
+    with pytest.warns(UserWarning, match="less even|No core pattern"):
+        restored = nlb.restore_frames(np.roll(video.frames[0], 12, axis=1), bundle)
+    assert len(restored.notes) == 1
+
+
 def test_odd_frames_get_a_result_and_a_note(video, bundle):
     holed = video.frames[0].astype(float)
     holed[100:104, 100:104] = np.nan

@@ -37,8 +37,8 @@ def test_edges_are_not_outliers():
 
 
 def test_texture_all_over_is_not_outliers():
-    gravel = skimage.data.gravel()[tuple(CENTRES.astype(int).T)]
-    assert nlb.restore_cores(CENTRES, gravel).is_outlier.mean() < 0.003
+    tissue = skimage.data.immunohistochemistry().mean(axis=2)[tuple(CENTRES.astype(int).T)]
+    assert nlb.restore_cores(CENTRES, tissue).is_outlier.mean() < 0.003
 
 
 def test_the_published_model_and_its_baseline():
@@ -153,6 +153,12 @@ def test_a_few_dark_cores_are_found_among_many_bright_ones():
     values = VALUES.copy()
     values[dark] = 0
     assert nlb.restore_cores(CENTRES, values).is_outlier[dark].all()
+
+
+def test_single_counts_in_the_dark_are_not_outliers():
+    rng = np.random.default_rng(0)
+    for values in (rng.poisson(0.3, 6000), rng.normal(10, 0.3, 6000).round() / 255):
+        assert nlb.restore_cores(CENTRES, values).is_outlier.mean() < 0.003
 
 
 def test_the_fewest_cores():

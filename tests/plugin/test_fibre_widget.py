@@ -74,6 +74,26 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     assert len(review.traces.listDataItems()) >= 2
 
 
+def test_decisions_follow_the_table_s_selection_and_outlive_a_rerun(widget, run, click, qtbot):
+    run(widget)
+    view = widget.review.outliers
+    view.selectRow(0)
+    qtbot.keyClick(view, Qt.Key.Key_Down)
+    click(widget.review.reject_button)
+    core = widget.review.table["core"][1]
+    run(widget)
+    table = widget.review.table
+    assert table[table["review"] == "rejected"]["core"].tolist() == [core]
+
+
+def test_the_frames_are_never_their_own_correction(viewer, dock, run, video):
+    widget = dock("Fibre outliers")
+    layer = viewer.add_image(video.frames, name="lung dark field")
+    assert widget.dark.value is None
+    widget.flat.value = layer
+    assert "cannot be their own" in run(widget)
+
+
 def test_editing_the_outlier_points_counts_as_a_decision(widget, run, qtbot, bundle):
     run(widget)
     review = widget.review

@@ -144,6 +144,7 @@ def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) ->
             plane = NoisyPlane(pixels, model)
             work = denoiser.average(plane, settings.uncertainty)
             means = yield from _as_part(work, done, len(planes))
+            _conserve_light(means[0], plane)
             means[0] *= model.unit
             image[index] -= means[0]
             if std is not None:
@@ -162,6 +163,18 @@ def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) ->
         "notes": notes,
     }
     return Denoised(image, std, tuple(models), prior, tuple(notes), record)
+
+
+def _conserve_light(removed: NDArray[np.float32], plane: NoisyPlane) -> None:
+    """Make the removed noise sum to zero, as a prior from other data may be biased.
+
+    Each pixel gives back in proportion to its variance, so dark areas stay as they are.
+    """
+    noise = plane.noise.normalised()
+    restored = plane.noise.normalise(plane.pixels) - removed
+    variance = (noise.slope * restored.clip(0) + noise.dark) * plane.finite
+    if total := float(variance.sum(dtype=np.float64)):
+        removed -= variance * (float(removed.sum(where=plane.finite, dtype=np.float64)) / total)
 
 
 def _channel_models(stack: Stack, noise: KnownNoise) -> Job[list[NoiseModel | None]]:

@@ -57,34 +57,34 @@ class Window:
 
 
 class NoisyPlane:
-    """One plane with its noise model, from which windows are cut."""
+    """One plane with its noise model, from which windows are cut. Its gaps are filled in."""
 
     def __init__(self, pixels: NDArray[Any], noise: NoiseModel) -> None:
         self.noise = noise
         self.finite: NDArray[np.bool_] = np.isfinite(pixels)
-        self._pixels = pixels
+        self.pixels = pixels
         if not self.finite.any():
-            self._pixels = np.full(pixels.shape, noise.offset)
+            self.pixels = np.full(pixels.shape, noise.offset)
         elif not self.finite.all():
             nearest = distance_transform_edt(
                 ~self.finite, return_distances=False, return_indices=True
             )
-            self._pixels = pixels[tuple(nearest)]
+            self.pixels = pixels[tuple(nearest)]
 
     def tiles(self, side: int, overhang: int = 0) -> list[Tile]:
         """Split the plane, grown by `overhang`, into even tiles of at most this side."""
-        rows, columns = (_split(-overhang, size + overhang, side) for size in self._pixels.shape)
+        rows, columns = (_split(-overhang, size + overhang, side) for size in self.pixels.shape)
         return [Tile(*spans) for spans in product(rows, columns)]
 
     def window(self, tile: Tile, geometry: Geometry) -> Window:
         margin = geometry.reach
-        height, width = self._pixels.shape
+        height, width = self.pixels.shape
         rows = np.arange(tile.rows.start - margin, tile.rows.stop + margin)
         columns = np.arange(tile.columns.start - margin, tile.columns.stop + margin)
         source_rows, source_columns = _mirror(rows, height), _mirror(columns, width)
         source = np.ix_(source_rows, source_columns)
         measured = np.outer(rows == source_rows, columns == source_columns) & self.finite[source]
-        pixels = self._pixels[source]
+        pixels = self.pixels[source]
         if np.abs(pixels.astype(np.float64) - self.noise.offset).max() > (
             _LARGEST_VALUE * self.noise.unit
         ):

@@ -26,6 +26,7 @@ _FORMAT = ArrayFormat("bundle", 1)
 _DEAD, _DEAD_WITHOUT_PEAK = 0.35, 0.7
 # Dividing by less would only amplify noise.
 _LEAST_GAIN = 0.03
+_LEAST_CHANNEL = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,11 @@ class Bundle:
             return np.ones((len(self.graph), 1))
         light = read_cores(self.flat, self.centres + np.asarray(shift), self.graph.spacing, readout)
         typical = np.nanmedian(light[~self.is_dead], axis=0)
-        gains = np.divide(light, typical, out=np.ones_like(light), where=typical > 0)
+        # A nearly empty channel holds only noise, so it takes the brightest one's gains.
+        source = np.where(
+            typical > _LEAST_CHANNEL * typical.max(), range(len(typical)), typical.argmax()
+        )
+        gains: _Floats = light[:, source] / typical[source]
         return np.maximum(gains, _LEAST_GAIN)
 
     def save(self, path: str | os.PathLike[str]) -> None:

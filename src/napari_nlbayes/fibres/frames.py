@@ -20,6 +20,7 @@ from napari_nlbayes.fibres.outliers import Findings
 from napari_nlbayes.fibres.readout import find_shift, read_cores
 from napari_nlbayes.fibres.sampling import Cores, Sampler
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
+from napari_nlbayes.fibres.units import count_step
 from napari_nlbayes.progress import POLL_SECONDS, Job, Progress, as_job, finish
 from napari_nlbayes.stack import Stack
 
@@ -157,13 +158,15 @@ class _Run:
         )
         self._gains = replace(bundle, flat=flat).gains(settings.readout, _notable(shift))
         self._sampler, self._interpolator = Sampler(bundle.graph), bundle.interpolator
+        # A spot's mean is finer than its pixels.
+        self._step = count_step(first[::5, ::5]) / (3 if settings.readout == "spot" else 1)
         self._image = frames.blank()
         blank = np.empty((4, len(frames), len(bundle.graph)), np.float32)
         shifts = np.zeros((len(frames), 2))
         self._findings = Findings(bundle, blank[0], blank[1], blank[2], blank[3], shifts)
         self._convergence: list[Convergence | None] = [None] * len(frames)
         self._traces: list[dict[str, _Floats]] = [{}] * len(frames)
-        self._patternless, self._with_gaps = np.zeros((2, len(frames)), bool)
+        self._patternless, self._with_gaps, self._mismatched = np.zeros((3, len(frames)), bool)
 
     def restore(self, frame: int) -> Job[None]:
         findings = self._findings
@@ -189,10 +192,10 @@ class _Run:
         # The published model is defined by its number of sweeps; this one has only to mix.
         if frame and full.model == "adaptive":
             short = replace(full, chains=-(-full.chains // 2), sweeps=max(full.length // 3, 20))
-            cores = yield from self._sampler.job(values, short, frame, threads=1)
+            cores = yield from self._sampler.job(values, short, frame, 1, self._step)
             if cores.convergence is None or cores.convergence.converged:
                 return cores
-        return (yield from self._sampler.job(values, full, frame, threads=1 if frame else 0))
+        return (yield from self._sampler.job(values, full, frame, 1 if frame else 0, self._step))
 
     def _read(self, frame: int) -> _Floats:
         bundle, picture = self._bundle, self.frames.read(frame)
@@ -205,7 +208,15 @@ class _Run:
         centres = bundle.centres + self._findings.shifts[frame]
         light = read_cores(picture, centres, bundle.graph.spacing, self._settings.readout)
         self._with_gaps[frame] = not np.isfinite(light).all()
-        return np.where(bundle.is_dead[:, None], light, light / self._gains)
+        corrected = np.where(bundle.is_dead[:, None], light, light / self._gains)
+        self._mismatched[frame] = self._unevenness(corrected) > 1.1 * self._unevenness(light)
+        return corrected
+
+    def _unevenness(self, values: _Floats) -> float:
+        """Return the typical relative difference between neighbouring cores."""
+        own, other = values.sum(axis=1), values.sum(axis=1)[self._bundle.graph.nearest[:, 0]]
+        relative = np.abs(own - other) / (np.abs(own) + np.abs(other) + 1e-30)
+        return float(np.median(np.nan_to_num(relative)))
 
     def result(self) -> Restored:
         notes, count = [], len(self.frames)
@@ -218,9 +229,15 @@ class _Run:
                 f"No core pattern shows at these centres in {frames(self._patternless)}; check "
                 "that the frames are raw and that the centres belong to them."
             )
+        elif self._mismatched.any():
+            notes.append(
+                f"The flat field made the cores less even in {frames(self._mismatched)}; it may "
+                "be noisy or of another probe, or the bundle moved by more than one core."
+            )
         if self._with_gaps.any():
             notes.append(f"Cores on NaN pixels were filled in, in {frames(self._with_gaps)}.")
-        if (largest := np.hypot(*self._findings.shifts.T).max()) > 0.5:
+        largest = np.hypot(*self._findings.shifts[~self._mismatched].T).max(initial=0)
+        if largest > 0.5:
             notes.append(
                 f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
             )

@@ -15,6 +15,7 @@ from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.pilot import local_median, run_pilot
 from napari_nlbayes.fibres.settings import SamplerSettings
 from napari_nlbayes.fibres.state import AMPLITUDE_MEAN, ENERGY, RATE, ROUGHNESS, Model, State
+from napari_nlbayes.fibres.units import Units
 
 _Floats = NDArray[np.float64]
 
@@ -41,7 +42,10 @@ class Problem:
         moves.hyper_move(self.model, state, rng)
 
 
-def published_problem(graph: CoreGraph, values: _Floats, settings: SamplerSettings) -> Problem:
+def published_problem(
+    graph: CoreGraph, values: _Floats, units: Units, settings: SamplerSettings
+) -> Problem:
+    values = units.to_sampler(values)
     channels = values.shape[1]
     # Jeffreys' prior for the noise, and the paper's vague ones for the rest.
     priors = np.array([(0, 0), (1e-3, 1e-3), (1e-3, 1e-3), (200, 10_000), (0.1, 1)])
@@ -62,9 +66,12 @@ def published_problem(graph: CoreGraph, values: _Floats, settings: SamplerSettin
     return Problem(model, moves.published_move, start)
 
 
-def adaptive_problem(graph: CoreGraph, values: _Floats, settings: SamplerSettings) -> Problem:
+def adaptive_problem(
+    graph: CoreGraph, values: _Floats, units: Units, settings: SamplerSettings
+) -> Problem:
+    values = units.to_sampler(values)
     cores, channels = values.shape
-    pilot = run_pilot(graph, values, settings.clustered)
+    pilot = run_pilot(graph, values, units.least_noise, settings.clustered)
     owners, neighbours = graph.owners, graph.neighbours
     closeness = np.where(graph.is_sliver, _SLIVER_WEIGHT, 1) / graph.lengths
     total = np.bincount(owners, closeness)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
 from napari_nlbayes.fibres.bundle import Bundle
 from napari_nlbayes.fibres.graph import components
@@ -74,6 +75,14 @@ class Findings:
                 "review": review,
             }
         )
+
+    def inherit_decisions(self, earlier: "Findings") -> None:
+        """Take over the decisions on an earlier run of the same frames, matching cores by place."""
+        tree = KDTree(self.bundle.centres)
+        for (frame, core), decision in earlier.decisions.items():
+            distance, own = tree.query(earlier.bundle.centres[core])
+            if frame < len(self.probability) and distance < self.bundle.graph.spacing / 2:
+                self.decisions[frame, int(own)] = decision
 
     def counts(self, table: pd.DataFrame) -> pd.DataFrame:
         """Count a table's objects, persistent cores and dead cores for each frame."""

@@ -21,8 +21,6 @@ _ROUNDS = 3
 _FIRST_RING = 8
 # The floors that are compared, and what each is raised to.
 _FITTED_FLOORS, _RAISED_FLOORS = np.array([0.001, 0.02, 0.05]), (0.004, 0.05, 0.1)
-# In units in which the scene spans 255. It keeps noiseless data from dividing by zero.
-_LEAST_VARIANCE = 0.01
 # The prior probability of detail in the roughest areas, and the part of it in heavy tails.
 _MOST_DETAIL = 0.2
 _TAIL_SHARE = 0.3
@@ -67,19 +65,19 @@ class Pilot:
     amplitude_variance: _Floats
 
 
-def run_pilot(graph: CoreGraph, values: _Floats, clustered: bool) -> Pilot:
+def run_pilot(graph: CoreGraph, values: _Floats, least_noise: _Floats, clustered: bool) -> Pilot:
     """`values` is (cores, channels), with NaN rows for missing cores."""
     observed = np.isfinite(values[:, 0])
     # A cluster would outvote one ring.
     median = local_median(values, graph.nearest[:, : None if clustered else _FIRST_RING])
     deviation = np.abs(values - median)
     typical = local_median(deviation, graph.nearest)
-    typical = np.maximum(typical, np.median(typical, axis=0) / 2) + _LEAST_VARIANCE
+    typical = np.maximum(typical, np.maximum(np.median(typical, axis=0) / 2, least_noise**0.5))
     trust = np.where((deviation < _TRUSTED_SDS * 1.48 * typical).all(axis=1), 1.0, 0.0)
     values = np.where(observed[:, None], values, median)
     for _ in range(_ROUNDS):
         prediction, spread = _predict(values, median, trust, graph.centres, graph.nearest)
-        noise = _noise_variance(spread[observed])
+        noise = np.maximum(_noise_variance(spread[observed]), least_noise)
         spread = np.maximum(spread, noise)
         roughness = 1 - np.minimum(2 * noise / spread, 1).min(axis=1)
         residual = values - prediction
@@ -131,7 +129,7 @@ def _noise_variance(spread: _Floats) -> _Floats:
         for channel in spread.T
     ]
     # For pure noise, that quantile of the spread is about 0.7 of the variance.
-    return (np.array(quiet, np.float64) / 0.7).clip(_LEAST_VARIANCE)
+    return np.array(quiet, np.float64) / 0.7
 
 
 def local_median(values: _Floats, nearest: _Nearest) -> _Floats:
@@ -222,4 +220,5 @@ def _student(squares: _Floats, variance: _Floats, degrees: int) -> _Floats:
     power = (degrees + squares.shape[1]) / 2
     volume = np.sqrt((degrees * np.pi * variance).prod(axis=1)) * math.gamma(degrees / 2)
     density: _Floats = (1 + (squares / variance).sum(axis=1) / degrees) ** -power
-    return density * math.gamma(power) / volume
+    density *= math.gamma(power) / volume
+    return density

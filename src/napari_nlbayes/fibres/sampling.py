@@ -108,19 +108,30 @@ class Sampler:
         self._position = np.argsort(graph.order)
 
     def job(
-        self, values: ArrayLike, settings: SamplerSettings, frame: int = 0, threads: int = 0
+        self,
+        values: ArrayLike,
+        settings: SamplerSettings,
+        frame: int = 0,
+        threads: int = 0,
+        step: float = 0,
     ) -> Job[Cores]:
-        """Sample one frame, by default on every core. Each `frame` has its own random stream."""
+        """Sample one frame, by default on every core. Each `frame` has its own random stream.
+
+        `step` is as in `Units.of`.
+        """
         given = np.asarray(values, np.float64)
         columns = _checked(given, len(self._graph))[self._order]
 
         def as_given(array: _Floats) -> _Floats:
             return array[self._position].reshape(given.shape)
 
-        if settings.model == "median" or not np.nanstd(columns, axis=0).any():
+        is_constant = np.nanstd(columns, axis=0).max() <= 1e-9 * np.nanmax(np.abs(columns))
+        if settings.model == "median" or is_constant:
             median = as_given(_delaunay_median(self._graph, columns))
             return Cores(median, np.zeros(len(given)), np.zeros_like(median))
-        units, problem = yield from as_job(partial(self._pose, columns, settings), "Preparing")
+        units, problem = yield from as_job(
+            partial(self._pose, columns, settings, step), "Preparing"
+        )
         streams = random_stream(settings.seed, frame).spawn(settings.chains)
         chains = [_Chain(problem, settings, rng) for rng in streams]
         yield from _run(chains, settings.length, threads or os.cpu_count() or 1)
@@ -144,10 +155,12 @@ class Sampler:
             },
         )
 
-    def _pose(self, values: _Floats, settings: SamplerSettings) -> tuple[Units, Problem]:
-        units = Units.of(self._graph, values)
+    def _pose(
+        self, values: _Floats, settings: SamplerSettings, step: float
+    ) -> tuple[Units, Problem]:
+        units = Units.of(self._graph, values, step)
         pose = adaptive_problem if settings.model == "adaptive" else published_problem
-        return units, pose(self._graph, units.to_sampler(values), settings)
+        return units, pose(self._graph, values, units, settings)
 
 
 def random_stream(*seeds: int) -> np.random.Generator:

@@ -87,7 +87,7 @@ def _split(lines: list[str], separator: str) -> list[_Row]:
     rows = []
     for number, line in enumerate(lines, 1):
         if not _COMMENT.match(line):
-            line = line.strip("# ") if separator == " " else line.removeprefix("#")
+            line = line.strip("# ") if separator == " " else re.sub(r"^#(?=\s*[xXyY])", "", line)
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if any(cells := [cell.strip() for cell in cells]):
                 rows.append((number, cells))

@@ -52,7 +52,7 @@ class OutlierLayers:
     """The restored image, the probability map and the points of one run."""
 
     def __init__(self, viewer: ViewerModel, source: Image, frames: Frames, run: "Restored") -> None:
-        self._source, self._axes, self._time_axis = source, frames.stack.axes, frames.time_axis
+        self.source, self._axes, self._time_axis = source, frames.stack.axes, frames.time_axis
         self.image = add_result(viewer, source, run.image, run.record, "restored")
         self.probability = Image(
             self._probability_maps(run, frames),
@@ -85,7 +85,7 @@ class OutlierLayers:
         points = self.points
         points.selected_data = set()
         points.data = data_coordinates(
-            self._source, self._axes, self._time_axis, table["frame"], table[["y", "x"]]
+            self.source, self._axes, self._time_axis, table["frame"], table[["y", "x"]]
         )
         points.features = table.drop(columns=["y", "x"])
         if len(table):
@@ -102,7 +102,7 @@ class OutlierLayers:
 
     def _probability_maps(self, run: "Restored", frames: Frames) -> Any:
         """Return a lazy array of the source's shape, as whole maps would double the memory."""
-        shape = frames.stack.shape[: self._source.ndim]
+        shape = frames.stack.shape[: self.source.ndim]
         block = tuple(n if axis in "YX" else 1 for n, axis in zip(shape, self._axes, strict=False))
 
         def one_map(block_id: tuple[int, ...]) -> NDArray[np.float32]:

@@ -29,7 +29,7 @@ class Review(QWidget):
 
     def __init__(self, viewer: ViewerModel, run: "Restored", layers: OutlierLayers) -> None:
         super().__init__()
-        self._viewer, self._run, self.layers = viewer, run, layers
+        self._viewer, self.run, self.layers = viewer, run, layers
         self.threshold = FloatSlider(
             label="Threshold",
             value=0.5,
@@ -63,6 +63,7 @@ class Review(QWidget):
         self._is_refreshing = False
         self.threshold.changed.connect(self.refresh)
         self.outliers.clicked.connect(self._centre_on)
+        self.outliers.selection_changed.connect(self._select_points)
         self.accept_button.clicked.connect(lambda: self._decide_selected(ACCEPTED))
         self.reject_button.clicked.connect(lambda: self._decide_selected(REJECTED))
         self.export_button.clicked.connect(lambda: self._export("outliers.csv", self.table))
@@ -84,7 +85,7 @@ class Review(QWidget):
         self.deleteLater()
 
     def refresh(self) -> None:
-        findings = self._run.findings
+        findings = self.run.findings
         self.table = findings.table(self.threshold.value)
         self._counts = findings.counts(self.table)
         others = [name for name in self.table if name not in _SHOWN_FIRST]
@@ -98,7 +99,7 @@ class Review(QWidget):
 
     def _declutter(self, _: Any = None) -> None:
         """Hide the labels while they would cover the picture; zooming in brings them back."""
-        frame_area = np.prod(self._run.findings.bundle.shape) * self._on_screen(1) ** 2
+        frame_area = np.prod(self.run.findings.bundle.shape) * self._on_screen(1) ** 2
         room = frame_area * len(self._counts) / max(len(self.table), 1)
         self.layers.points.text.visible = bool(room > _SCREEN_AREA_A_LABEL)
 
@@ -115,10 +116,12 @@ class Review(QWidget):
         dims.set_point(dims.not_displayed, position[list(dims.not_displayed)].tolist())
         camera.center = position[list(dims.displayed)]
         camera.zoom *= max(_SCREEN_SIZE_OF_A_POINT / self._on_screen(points.size[row]), 1)
-        points.selected_data = self.outliers.selected_labels() | {row}
+
+    def _select_points(self) -> None:
+        self.layers.points.selected_data = self.outliers.selected_labels()
 
     def _decide_selected(self, decision: str) -> None:
-        rows = set(self.layers.points.selected_data) or self.outliers.selected_labels()
+        rows = set(self.layers.points.selected_data)
         if not rows:
             self.summary.setText("First select rows of the table, or points in the viewer.")
             return
@@ -129,13 +132,13 @@ class Review(QWidget):
 
     def _decide(self, rows: Any, decision: str) -> None:
         for frame, core in self.table.loc[list(rows), ["frame", "core"]].to_numpy().tolist():
-            self._run.findings.decisions[frame, core] = decision
+            self.run.findings.decisions[frame, core] = decision
 
     def _on_points_edited(self, event: Any) -> None:
         """Take a deleted point for a rejection, and an added one for its nearest core."""
         if self._is_refreshing or event.action not in ("added", "removed", "changed"):
             return
-        findings = self._run.findings
+        findings = self.run.findings
         if event.action == "removed":
             self._decide(event.data_indices, REJECTED)
         elif event.action == "added":
@@ -151,7 +154,7 @@ class Review(QWidget):
         if self.tabs.currentWidget() is self.traces.parent():
             position = self.layers.points.world_to_data(self._viewer.dims.point)
             frame, _ = self.layers.place_of(np.asarray(position))
-            traces = self._run.traces[np.clip(frame, 0, len(self._run.traces) - 1)]
+            traces = self.run.traces[np.clip(frame, 0, len(self.run.traces) - 1)]
             self.traces.show_chains(traces.get(self._quantity.currentText(), np.empty((0, 0))))
 
     def _export(self, name: str, table: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from magicgui.widgets import ComboBox, Container, FileEdit, PushButton, Widget
 from napari.components import ViewerModel
@@ -71,7 +72,7 @@ class FibreWidget(JobWidget):
             self.column.addWidget(part)
 
         self._on_success: Callable[[Any], None] = self._show_outliers
-        self._known_layers: set[Any] = set()
+        self._suggested: WeakSet[Image] = WeakSet()
         self.frames.changed.connect(self._update)
         self.centres.changed.connect(self._update)
         self.find_button.changed.connect(self._find_cores)
@@ -84,19 +85,24 @@ class FibreWidget(JobWidget):
 
     def refresh_layers(self) -> None:
         self._form.reset_choices()
-        # A new layer that is named as a correction is taken for one, where the user can see it.
-        for field, word in ((self.flat, "flat"), (self.dark, "dark")):
-            for layer in (new for new in raw_layers(self.viewer) if new not in self._known_layers):
-                if field.value is None and word in re.findall("[a-z]+", layer.name.lower()):
-                    field.value = layer
-        corrections = (self.flat.value, self.dark.value)
-        scenes = [layer for layer in self.frames.choices if layer not in corrections]
-        if scenes and self.frames.value in corrections and set(scenes) - self._known_layers:
-            self.frames.value = scenes[0]
-        self._known_layers = set(self.frames.choices)
+        self._suggest_corrections()
         if self.review and self.review.layers.points not in self.viewer.layers:
             self._retire_review()
         self._update()
+
+    def _suggest_corrections(self) -> None:
+        """Pick a layer that is named as a correction, once, if that leaves one for the frames."""
+        for field, word in ((self.flat, "flat"), (self.dark, "dark")):
+            free = [
+                x for x in raw_layers(self.viewer) if x not in (self.flat.value, self.dark.value)
+            ]
+            named = [x for x in free if word in re.findall("[a-z]+", x.name.lower())]
+            fresh = [layer for layer in named if layer not in self._suggested]
+            if field.value is None and fresh and len(named) < len(free):
+                self._suggested.add(fresh[0])
+                field.value = fresh[0]
+                if self.frames.value is fresh[0]:
+                    self.frames.value = next(layer for layer in free if layer not in named)
 
     def _optional_layer_choices(self, field: Any) -> list[tuple[str, Image | None]]:
         return [("None", None), *self.layer_choices(field)]
@@ -148,10 +154,12 @@ class FibreWidget(JobWidget):
         self._start(lambda: jobs.calibrate(self._probe()), self._save)
 
     def _run(self) -> None:
-        self._start(
-            lambda: jobs.find_outliers(self._frames(), self._probe(), self.options.chosen()),
-            self._show_outliers,
-        )
+        self._start(self._make_run, self._show_outliers)
+
+    def _make_run(self) -> "Job[Restored]":
+        if self.centres.value != SAVED and self.frames.value in (self.flat.value, self.dark.value):
+            raise ValueError("The frames cannot be their own flat field or dark frame.")
+        return jobs.find_outliers(self._frames(), self._probe(), self.options.chosen())
 
     def _import_centres(self) -> None:
         name, _ = QFileDialog.getOpenFileName(self, "Import centres", filter="*.csv *.txt *.tsv")
@@ -184,6 +192,8 @@ class FibreWidget(JobWidget):
         self.panel.say(ask_and_save(self, "bundle.safetensors", bundle.save) or "")
 
     def _show_outliers(self, run: "Restored") -> None:
+        if self.review and self.review.layers.source is self.frames.value:
+            run.findings.inherit_decisions(self.review.run.findings)
         self._retire_review()
         if isinstance(self.centres.value, Points):
             self.centres.value.visible = False

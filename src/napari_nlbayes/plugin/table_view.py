@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt
+from qtpy.QtCore import QAbstractTableModel, QItemSelection, QModelIndex, Qt, Signal
 from qtpy.QtWidgets import QAbstractItemView, QTableView
 
 _ROOT = QModelIndex()
@@ -56,6 +56,8 @@ class _Model(QAbstractTableModel):
 class TableView(QTableView):
     """Rows keep their pandas index however they are sorted."""
 
+    selection_changed = Signal()
+
     def __init__(self) -> None:
         super().__init__()
         self._model = _Model()
@@ -75,6 +77,10 @@ class TableView(QTableView):
         self._model.replace(table)
         if is_first:
             self.resizeColumnsToContents()
+
+    def selectionChanged(self, selected: QItemSelection, deselected: QItemSelection) -> None:
+        super().selectionChanged(selected, deselected)
+        self.selection_changed.emit()
 
     def label(self, row: int) -> int:
         return int(self._model.table.index[row])
