@@ -39,7 +39,7 @@ Move = Callable[[Model, State, Generator], None]
 # Under Jeffreys' prior the noise variance drifts towards zero, where the moves would divide.
 _LEAST_VARIANCE = 1e-12
 # The rows of `_conditionals`. The last two are pairs: without the core's own value, and with it.
-_INVERSE_DEGREE, _PRECISION, _PULL, _SD = 0, 1, 2, 4
+_PRECISION, _PULL, _SD = 0, 1, 3
 _ONE_IF = np.array([0.0, 1.0])
 # Over-relaxation, for a core whose label stays: it lands on the far side of its mean.
 _REFLECTION = np.array([0.0, -0.6])
@@ -147,7 +147,7 @@ def blocked_move(channels: int, coupled: bool) -> Move:
                         pull = 0.0
                         for edge in range(starts[j], starts[j + 1]):
                             pull += weights[edge, c] * field[neighbours[edge], c]
-                        expected[j, c] = pull * terms[_INVERSE_DEGREE, c, j]
+                        expected[j, c] = pull / degree[j, c]
                         misfit[j] += (values[j, c] - expected[j, c]) ** 2 * terms[_PRECISION, c, j]
                 for j in range(groups[group - 1], groups[group]):
                     density[j] *= normaliser * math.exp(-misfit[j] / 2)
@@ -208,24 +208,24 @@ def blocked_move(channels: int, coupled: bool) -> Move:
 @kernel
 def _conditionals(
     degree: _Floats, noise: _Floats, roughness: _Floats, smooth_share: _Floats
-) -> tuple[_Floats, _Floats]:
+) -> tuple[NDArray[np.float32], _Floats]:
     """Return the terms of each core's conditionals, and the peak of its smooth density."""
     cores, channels = degree.shape
-    terms, height = np.empty((6, channels, cores)), smooth_share.copy()
+    terms, height = np.empty((5, channels, cores), np.float32), smooth_share.copy()
     for c in range(channels):
-        inverse, precision = terms[_INVERSE_DEGREE, c], terms[_PRECISION, c]
-        pull, free_sd, sd = terms[_PULL + 1, c], terms[_SD, c], terms[_SD + 1, c]
-        inverse[:], terms[_PULL, c] = degree[:, c], 0
-        own_noise, own_roughness, noise_sd = noise[c], roughness[c], math.sqrt(noise[c])
+        precision, pull = terms[_PRECISION, c], terms[_PULL + 1, c]
+        free_sd, sd = terms[_SD, c], terms[_SD + 1, c]
+        terms[_PULL, c] = 0
+        own_noise, own_roughness = np.float32(noise[c]), np.float32(roughness[c])
         for i in range(cores):
-            inverse[i] = 1 / inverse[i]
-            doubt = own_roughness * inverse[i]
-            precision[i] = 1 / (doubt + own_noise)
-            pull[i], free_sd[i] = doubt * precision[i], math.sqrt(doubt)
+            free_sd[i] = degree[i, c]
         for i in range(cores):
-            root = math.sqrt(precision[i])
-            sd[i] = free_sd[i] * noise_sd * root
-            height[i] *= root
+            doubt = own_roughness / free_sd[i]
+            precision[i] = np.float32(1) / (doubt + own_noise)
+            pull[i], free_sd[i] = doubt * precision[i], np.sqrt(doubt)
+        for i in range(cores):
+            sd[i] = np.sqrt(pull[i] * own_noise)
+            height[i] *= np.sqrt(precision[i])
     return terms, height
 
 
@@ -256,7 +256,9 @@ def hyper_move(model: Model, state: State, rng: Generator) -> None:
             hyper[AMPLITUDE_MEAN, c] = mean + math.sqrt(variance) * rng.standard_normal()
     if priors[RATE, 0, 0] and not model.coupling:
         hits = rng.standard_gamma(priors[RATE, 0, 0] + sums[OUTLIERS, 0])
-        misses = rng.standard_gamma(priors[RATE, 1, 0] + model.observed.sum() - sums[OUTLIERS, 0])
+        misses = rng.standard_gamma(
+            priors[RATE, 1, 0] + np.count_nonzero(model.observed) - sums[OUTLIERS, 0]
+        )
         hyper[RATE] = min(hits / (hits + misses), 1 - 1e-12)
 
 
