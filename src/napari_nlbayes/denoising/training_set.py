@@ -150,7 +150,7 @@ def usable_centres(window: Window, geometry: Geometry) -> NDArray[np.bool_]:
 
     A ring that overhangs the plane by more than half its width mirrors the patch. Missing
     pixels are filled from the nearest measured one, which that same clearance keeps out of
-    the patch, to within a tie.
+    the patch.
     """
     clearance = geometry.hole + math.ceil(geometry.ring / 2)
     return window.crop(minimum_filter(window.measured, 2 * clearance + 1))

@@ -113,21 +113,15 @@ def blocked_move(channels: int, coupled: bool) -> Move:
 
     @short_loop_kernel
     def move(model: Model, state: State, rng: Generator) -> None:
-        values, observed, degree, weights = (
-            model.values,
-            model.observed,
-            model.degree,
-            model.weights,
-        )
+        values, observed = model.values, model.observed
+        degree, weights = model.degree, model.weights
         starts, neighbours, adjacent = model.starts, model.neighbours, model.adjacent
         smooth_share, detail_mass = model.smooth_share, model.detail_mass
         field, labels, amplitudes, hyper, kept_sums = state
         noise, roughness = hyper[NOISE].copy(), hyper[ROUGHNESS].copy()
         mean, spread = hyper[AMPLITUDE_MEAN].copy(), hyper[AMPLITUDE_VARIANCE].copy()
-        prior_odds, normaliser = (
-            hyper[RATE, 0] / (1 - hyper[RATE, 0]),
-            (2 * np.pi) ** (-channels / 2),
-        )
+        prior_odds = hyper[RATE, 0] / (1 - hyper[RATE, 0])
+        normaliser = (2 * np.pi) ** (-channels / 2)
         # No value is likelier than this as an outlier; a sign at most doubles the density.
         ceiling = (1 + abs(model.sign)) * normaliser / math.sqrt(spread.prod())
         expected, misfit = np.empty_like(values), np.empty(len(values))

@@ -81,21 +81,22 @@ def run_pilot(graph: CoreGraph, values: _Floats, least_noise: _Floats, clustered
         spread = np.maximum(spread, noise)
         roughness = 1 - np.minimum(2 * noise / spread, 1).min(axis=1)
         residual = values - prediction
-        detail = (1 - _TAIL_SHARE) * _likeness(
-            values, 2 * noise + _BANDWIDTH * spread, trust, graph.nearest
-        )
+
+        alike = _likeness(values, 2 * noise + _BANDWIDTH * spread, trust, graph.nearest)
         within_scene = np.exp(-((residual[:, 0] / _LARGEST_DETAIL) ** 2))
-        detail += _TAIL_SHARE * _student(residual**2, spread, degrees=3) * within_scene
+        tail = _student(residual**2, spread, degrees=3) * within_scene
+        detail = (1 - _TAIL_SHARE) * alike + _TAIL_SHARE * tail
         smooth = _gaussian(residual**2, spread)
+
         scale = np.maximum(median.var(axis=0), 50 * np.median(spread, axis=0))
         rate = np.clip(1 - trust[observed].mean(), 0.002, 0.3)
         doubt = (1 - trust) * observed
-        wide = (doubt @ np.minimum(residual**2, 25 * scale) + 20 * scale) / (
-            doubt.sum() + 20
-        ) + spread
+        squares = doubt @ np.minimum(residual**2, 25 * scale)
+        wide = spread + (squares + 20 * scale) / (doubt.sum() + 20)
         outlier = rate * _gaussian(residual**2, wide)
         stray = _STRAY_SHARE * _student(residual**2, scale + spread, degrees=1)
         outlier = (outlier + rate * stray) / (1 - rate) + 1e-300
+
         share = _detail_share(roughness, smooth, detail, outlier, observed)
         inlier = (1 - share) * smooth + share * detail
         trust = observed * inlier / (inlier + outlier)
