@@ -1,14 +1,14 @@
 """Long work as generators, so that every front end can show it and stop it."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ def as_job(call: Callable[[], T], stage: str) -> Job[T]:
     pool = ThreadPoolExecutor(1)
     future = pool.submit(call)
     pool.shutdown(wait=False)
-    while not wait([future], POLL_SECONDS).done:
-        yield Progress(stage)
+    return (yield from result_of(future, Progress(stage)))
+
+
+def result_of(future: Future[T], meanwhile: Progress) -> Job[T]:
+    """Wait for a future, yielding often enough for a cancel to be prompt."""
+    while not wait([future], _POLL_SECONDS).done:
+        yield meanwhile
     return future.result()

@@ -1,8 +1,7 @@
 """Averaging every overlapping patch of a plane, tile by tile."""
 
 from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from napari_nlbayes.denoising.devices import CPU, is_out_of_memory, takeover_not
 from napari_nlbayes.denoising.prior import Prior
 from napari_nlbayes.denoising.threads import single_core_pool
 from napari_nlbayes.denoising.window import NoisyPlane, Tile
-from napari_nlbayes.progress import POLL_SECONDS
+from napari_nlbayes.progress import Job, Progress, result_of
 
 _Floats = NDArray[np.float32]
 
@@ -40,14 +39,16 @@ class PlaneDenoiser:
         """Drop the tiles that are waiting. Those under way end within a moment."""
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def average(self, plane: NoisyPlane, uncertainty: bool) -> Generator[float, None, _Floats]:
+    def average(
+        self, plane: NoisyPlane, uncertainty: bool, number: int = 0, planes: int = 1
+    ) -> Job[_Floats]:
         """Return the patches' mean removed noise and, if asked, mean posterior variance.
 
-        Yields the fraction done. The result is in normalised units.
+        The result is in normalised units. Progress counts this as plane `number` of `planes`.
         """
         while True:
             try:
-                return (yield from self._average(plane, uncertainty))
+                return (yield from self._average(plane, uncertainty, number, planes))
             except RuntimeError as error:
                 if self.backend.device == CPU:
                     raise
@@ -66,7 +67,9 @@ class PlaneDenoiser:
         self.close()
         self._pool = single_core_pool(self.backend.workers)
 
-    def _average(self, plane: NoisyPlane, uncertainty: bool) -> Generator[float, None, _Floats]:
+    def _average(
+        self, plane: NoisyPlane, uncertainty: bool, number: int, planes: int
+    ) -> Job[_Floats]:
         backend, geometry = self.backend, self.backend.prior.geometry
         half, overlap = geometry.half, geometry.patch - 1
         height, width = plane.finite.shape
@@ -82,10 +85,9 @@ class PlaneDenoiser:
         for done, tile in enumerate(tiles):
             while waiting and len(running) < 2 * backend.workers:
                 running.append(self._pool.submit(solve, waiting.popleft()))
-            yield done / len(tiles)
-            while not wait([running[0]], POLL_SECONDS).done:
-                yield done / len(tiles)
-            sums = running.popleft().result()
+            progress = Progress("Denoising", (number + done / len(tiles)) / planes)
+            yield progress
+            sums = yield from result_of(running.popleft(), progress)
             top, left = tile.rows.start + half, tile.columns.start + half
             total[:, top : top + sums.shape[1], left : left + sums.shape[2]] += sums
         total /= geometry.patch**2

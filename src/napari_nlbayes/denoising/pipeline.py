@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +20,6 @@ from napari_nlbayes.denoising.training import TrainingSettings, train_job
 from napari_nlbayes.denoising.window import NoisyPlane
 from napari_nlbayes.progress import Job, Progress, finish
 from napari_nlbayes.stack import Stack
-
-T = TypeVar("T")
 
 _NOTABLE_SATURATION = 0.01
 
@@ -142,8 +139,7 @@ def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) ->
             if model is None:
                 continue
             plane = NoisyPlane(pixels, model)
-            work = denoiser.average(plane, settings.uncertainty)
-            means = yield from _as_part(work, done, len(planes))
+            means = yield from denoiser.average(plane, settings.uncertainty, done, len(planes))
             _conserve_light(means[0], plane)
             means[0] *= model.unit
             image[index] -= means[0]
@@ -200,13 +196,3 @@ def _noise_notes(models: list[NoiseModel | None]) -> list[str]:
             "their true brightness cannot be recovered."
         )
     return notes
-
-
-def _as_part(work: Generator[float, None, T], done: int, total: int) -> Job[T]:
-    while True:
-        try:
-            fraction = next(work)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        yield Progress("Denoising", (done + fraction) / total)

@@ -112,13 +112,12 @@ def calibrate_bundle(
         False if `flat` is only a frame of the scene. It then gives the centres alone: the
         transmissions are not corrected, and no core is taken for dead.
     """
-    picture = as_picture(flat, "flat field" if is_flat else "frame")
+    role = "flat field" if is_flat else "frame"
+    picture = as_picture(flat, role)
     shape = picture.shape[0], picture.shape[1]
     offset = None if dark is None else as_picture(dark, "dark frame")
     if offset is not None:
-        picture = picture - matched(
-            offset, picture, "dark frame", "flat field" if is_flat else "frame"
-        )
+        picture = picture - matched(offset, picture, "dark frame", role)
     graph = _graph_inside(find_cores(Stack(picture, "YXC")) if centres is None else centres, shape)
     if not is_flat:
         return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset)

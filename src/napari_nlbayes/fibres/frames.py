@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from threading import Event
@@ -21,7 +21,7 @@ from napari_nlbayes.fibres.readout import find_shift, read_cores
 from napari_nlbayes.fibres.sampling import Cores, Sampler
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.fibres.units import count_step
-from napari_nlbayes.progress import POLL_SECONDS, Job, Progress, as_job, finish
+from napari_nlbayes.progress import Job, Progress, as_job, finish, result_of
 from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
@@ -129,10 +129,9 @@ def restore_job(stack: Stack, bundle: Bundle, settings: FrameSettings) -> Job[Re
     try:
         futures = [pool.submit(restore_unless_stopped, frame) for frame in range(1, count)]
         for done, future in enumerate(futures, 1):
-            yield Progress("Restoring frames", done / count)
-            while not wait([future], POLL_SECONDS).done:
-                yield Progress("Restoring frames", done / count)
-            future.result()
+            progress = Progress("Restoring frames", done / count)
+            yield progress
+            yield from result_of(future, progress)
     finally:
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
@@ -214,7 +213,8 @@ class _Run:
 
     def _unevenness(self, values: _Floats) -> float:
         """Return the typical relative difference between neighbouring cores."""
-        own, other = values.sum(axis=1), values.sum(axis=1)[self._bundle.graph.nearest[:, 0]]
+        own = values.sum(axis=1)
+        other = own[self._bundle.graph.nearest[:, 0]]
         relative = np.abs(own - other) / (np.abs(own) + np.abs(other) + 1e-30)
         return float(np.median(np.nan_to_num(relative)))
 

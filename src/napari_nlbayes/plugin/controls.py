@@ -3,10 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from magicgui.widgets import ComboBox, LineEdit
+from magicgui.widgets import ComboBox, Container, LineEdit, PushButton, SpinBox, Widget
 from napari.layers import Image
 from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QCheckBox, QComboBox, QFileDialog, QLabel, QVBoxLayout, QWidget
+from qtpy.QtWidgets import (
+    QCheckBox,
+    QComboBox,
+    QFileDialog,
+    QHBoxLayout,
+    QLabel,
+    QVBoxLayout,
+    QWidget,
+)
 
 from napari_nlbayes.errors import explain
 from napari_nlbayes.plugin.layers import stack_of
@@ -21,6 +29,27 @@ def plain_label() -> QLabel:
     label.setTextFormat(Qt.TextFormat.PlainText)
     label.setWordWrap(True)
     return label
+
+
+def form(*fields: Widget) -> Container[Widget]:
+    """Stack labelled fields with no margin, so that they line up with the rest of the dock."""
+    container = Container[Widget](widgets=fields)
+    container.margins = (0, 0, 0, 0)
+    return container
+
+
+def button_row(*buttons: PushButton) -> QHBoxLayout:
+    row = QHBoxLayout()
+    for button in buttons:
+        row.addWidget(button.native)
+    return row
+
+
+def automatic_count(label: str, most: int, tooltip: str) -> SpinBox:
+    """Return a field for a length of run, whose zero reads "Automatic"."""
+    field = SpinBox(label=label, min=0, max=most, step=100, tooltip=tooltip)
+    field.native.setSpecialValueText("Automatic")
+    return field
 
 
 def keep_narrow(*boxes: ComboBox) -> None:

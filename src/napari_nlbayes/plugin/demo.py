@@ -30,5 +30,5 @@ def start_demo(viewer: napari.Viewer) -> tuple[DenoiseWidget, FibreWidget]:
     denoise.run_button.native.click()
     denoise.options.steps.value = 0
     # Once the docks have taken their share of the window.
-    fibres.panel.succeeded.connect(lambda _: viewer.reset_view())
+    fibres.panel.busy_changed.connect(lambda _: viewer.reset_view())
     return denoise, fibres

@@ -3,11 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from magicgui.widgets import ComboBox, Container, FileEdit, PushButton
+from magicgui.widgets import ComboBox, FileEdit, PushButton
 from napari.components import ViewerModel
 
 from napari_nlbayes.plugin import jobs
-from napari_nlbayes.plugin.controls import SAFETENSORS, AxesField, ask_and_save, keep_narrow
+from napari_nlbayes.plugin.controls import (
+    SAFETENSORS,
+    AxesField,
+    ask_and_save,
+    form,
+    keep_narrow,
+)
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import add_result, guess_layer_axes, stack_of
 from napari_nlbayes.plugin.options import Options
@@ -39,8 +45,7 @@ class DenoiseWidget(JobWidget):
         self.options = Options()
         self.run_button = PushButton(text="Denoise")
         self.save_button = PushButton(text="Save prior…")
-        self._form = Container(widgets=[self.layer, self.axes, self.prior, self.prior_file])
-        self._form.margins = (0, 0, 0, 0)
+        self._form = form(self.layer, self.axes, self.prior, self.prior_file)
         self._form.native.layout().insertWidget(2, self.axes.summary)
         keep_narrow(self.layer, self.prior)
         for part in (self._form.native, self.save_button.native, self.options):
@@ -59,7 +64,6 @@ class DenoiseWidget(JobWidget):
         self.save_button.changed.connect(self._save_prior)
         self.panel.busy_changed.connect(self._update)
         self.panel.progressed.connect(self._keep_trained_prior)
-        self.panel.succeeded.connect(self._show_result)
         self._update()
 
     def refresh_layers(self) -> None:
@@ -80,7 +84,7 @@ class DenoiseWidget(JobWidget):
         self.run_button.enabled = idle and layer is not None
 
     def _run(self) -> None:
-        self.panel.start(self._make_job)
+        self.panel.start(self._make_job, self._show_result)
 
     def _make_job(self) -> "Job[Denoised]":
         self._inputs = [self.layer.value]

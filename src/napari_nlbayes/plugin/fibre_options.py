@@ -1,10 +1,10 @@
 """The Advanced section of the Fibre outliers widget."""
 
-from magicgui.widgets import CheckBox, ComboBox, Container, SpinBox, Widget
+from magicgui.widgets import CheckBox, ComboBox, SpinBox
 
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.io.centres_csv import ORIGINS
-from napari_nlbayes.plugin.controls import Advanced, keep_narrow
+from napari_nlbayes.plugin.controls import Advanced, automatic_count, form, keep_narrow
 
 
 class FibreOptions(Advanced):
@@ -33,14 +33,7 @@ class FibreOptions(Advanced):
             choices=[("Linearly", "linear"), ("By natural neighbours", "natural")],
             tooltip="Natural neighbours are smoother, and take seconds for each frame.",
         )
-        self.sweeps = SpinBox(
-            label="Sweeps",
-            min=0,
-            max=100_000,
-            step=100,
-            tooltip="Raise it if chains do not settle.",
-        )
-        self.sweeps.native.setSpecialValueText("Automatic")
+        self.sweeps = automatic_count("Sweeps", 100_000, "Raise it if chains do not settle.")
         self.seed = SpinBox(label="Seed", min=0, max=999_999)
         self.csv_order = ComboBox(
             label="CSV order",
@@ -53,8 +46,7 @@ class FibreOptions(Advanced):
         )
         fields = list(vars(self).values())
         keep_narrow(*(field for field in fields if isinstance(field, ComboBox)))
-        self._form = Container[Widget](widgets=fields)
-        self._form.margins = (0, 0, 0, 0)
+        self._form = form(*fields)
         super().__init__(self._form.native)
 
     def chosen(self) -> FrameSettings:

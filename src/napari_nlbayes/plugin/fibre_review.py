@@ -4,14 +4,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from magicgui.widgets import Container, FloatSlider
+from magicgui.widgets import FloatSlider
 from napari.components import ViewerModel
 from qtpy.QtCore import QModelIndex, QTimer
 from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QTabWidget, QVBoxLayout, QWidget
 
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.table import write_table
-from napari_nlbayes.plugin.controls import ask_and_save, plain_label
+from napari_nlbayes.plugin.controls import (
+    ask_and_save,
+    form,
+    plain_label,
+)
 from napari_nlbayes.plugin.fibre_layers import OutlierLayers
 from napari_nlbayes.plugin.plots import TracePlot
 from napari_nlbayes.plugin.table_view import TableView
@@ -38,8 +42,7 @@ class Review(QWidget):
             step=0.01,
             tooltip="Show the cores whose probability of being an outlier is above this.",
         )
-        self._form = Container(widgets=[self.threshold])
-        self._form.margins = (0, 0, 0, 0)
+        self._form = form(self.threshold)
         self.summary = plain_label()
         self.outliers, self.counts, self.traces = TableView(), TableView(), TracePlot()
         self.accept_button, self.reject_button = QPushButton("Accept"), QPushButton("Reject")

@@ -1,22 +1,28 @@
 """The Fibre outliers widget."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from magicgui.widgets import ComboBox, Container, FileEdit, PushButton, Widget
+from magicgui.widgets import ComboBox, FileEdit, PushButton
 from napari.components import ViewerModel
 from napari.layers import Image, Points
-from qtpy.QtWidgets import QFileDialog, QHBoxLayout
+from qtpy.QtWidgets import QFileDialog
 
 from napari_nlbayes.errors import explain
 from napari_nlbayes.fibres.images import Frames, camera_axes
 from napari_nlbayes.io.centres_csv import read_centres
 from napari_nlbayes.plugin import jobs
-from napari_nlbayes.plugin.controls import SAFETENSORS, AxesField, ask_and_save, keep_narrow
+from napari_nlbayes.plugin.controls import (
+    SAFETENSORS,
+    AxesField,
+    ask_and_save,
+    button_row,
+    form,
+    keep_narrow,
+)
 from napari_nlbayes.plugin.coordinates import centres_on
 from napari_nlbayes.plugin.fibre_layers import OutlierLayers, add_centres
 from napari_nlbayes.plugin.fibre_options import FibreOptions
@@ -58,20 +64,16 @@ class FibreWidget(JobWidget):
         self.options = FibreOptions()
         self.run_button = PushButton(text="Run")
         self.review: Review | None = None
-        fields: list[Widget] = [self.frames, self.axes, self.flat, self.dark, self.centres]
-        self._form = Container(widgets=[*fields, self.bundle_file])
-        self._form.margins = (0, 0, 0, 0)
+        self._form = form(
+            self.frames, self.axes, self.flat, self.dark, self.centres, self.bundle_file
+        )
         self._form.native.layout().insertWidget(2, self.axes.summary)
         keep_narrow(self.frames, self.flat, self.dark, self.centres)
-        buttons = QHBoxLayout()
-        for button in (self.find_button, self.import_button, self.save_button):
-            buttons.addWidget(button.native)
         self.column.addWidget(self._form.native)
-        self.column.addLayout(buttons)
+        self.column.addLayout(button_row(self.find_button, self.import_button, self.save_button))
         for part in (self.options, self.run_button.native, self.panel):
             self.column.addWidget(part)
 
-        self._on_success: Callable[[Any], None] = self._show_outliers
         self._suggested: WeakSet[Image] = WeakSet()
         self.frames.changed.connect(self._update)
         self.centres.changed.connect(self._update)
@@ -80,7 +82,6 @@ class FibreWidget(JobWidget):
         self.save_button.changed.connect(self._save_calibration)
         self.run_button.changed.connect(self._run)
         self.panel.busy_changed.connect(self._update)
-        self.panel.succeeded.connect(self._deliver)
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
@@ -140,21 +141,14 @@ class FibreWidget(JobWidget):
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
         return jobs.Probe(flat or frames, flat is not None, dark, centres)
 
-    def _start(self, make_job: Callable[[], Job[Any]], on_success: Callable[[Any], None]) -> None:
-        self._on_success = on_success
-        self.panel.start(make_job)
-
-    def _deliver(self, result: Any) -> None:
-        self._on_success(result)
-
     def _find_cores(self) -> None:
-        self._start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
+        self.panel.start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
 
     def _save_calibration(self) -> None:
-        self._start(lambda: jobs.calibrate(self._probe()), self._save)
+        self.panel.start(lambda: jobs.calibrate(self._probe()), self._save)
 
     def _run(self) -> None:
-        self._start(self._make_run, self._show_outliers)
+        self.panel.start(self._make_run, self._show_outliers)
 
     def _make_run(self) -> "Job[Restored]":
         if self.centres.value != SAVED and self.frames.value in (self.flat.value, self.dark.value):

@@ -23,6 +23,7 @@ class _Run:
     """What the worker shares with the panel. It outlives the panel if the dock is closed."""
 
     job: Job[Any]
+    on_success: Callable[[Any], None]
     cancelled: bool = False
     failure: str | None = None
     results: tuple[Any, ...] = ()
@@ -46,10 +47,9 @@ class _Run:
 
 
 class JobPanel(QWidget):
-    """Runs one job at a time. All its signals arrive on the main thread."""
+    """Runs one job at a time. Its signals and results arrive on the main thread."""
 
     progressed = Signal(object)
-    succeeded = Signal(object)
     busy_changed = Signal(bool)
 
     def __init__(self) -> None:
@@ -74,12 +74,12 @@ class JobPanel(QWidget):
     def is_busy(self) -> bool:
         return self._run is not None
 
-    def start(self, make_job: Callable[[], Job[Any]]) -> None:
+    def start(self, make_job: Callable[[], Job[Any]], on_success: Callable[[Any], None]) -> None:
         """Start a job. If `make_job` refuses its input, show why instead."""
         if self.is_busy:
             return
         try:
-            self._run = run = _Run(make_job())
+            self._run = run = _Run(make_job(), on_success)
         except ValueError as error:
             self.say(explain(error))
             return
@@ -116,7 +116,7 @@ class JobPanel(QWidget):
         if run.cancelled:
             return
         if run.results:
-            self.succeeded.emit(*run.results)
+            run.on_success(*run.results)
         else:
             self.say(run.failure or "Cancelled.")
 

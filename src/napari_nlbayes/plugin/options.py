@@ -3,10 +3,10 @@
 import sys
 from dataclasses import dataclass
 
-from magicgui.widgets import CheckBox, ComboBox, Container, FloatSpinBox, SpinBox, Widget
+from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, SpinBox
 
 from napari_nlbayes.denoising.noise import NoiseModel
-from napari_nlbayes.plugin.controls import Advanced
+from napari_nlbayes.plugin.controls import Advanced, automatic_count, form
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,9 @@ class Options(Advanced):
         self.read_noise = _grey_levels(
             "Read noise", 0, 0, "The standard deviation with no light, in grey levels."
         )
-        self.steps = SpinBox(
-            label="Training steps",
-            min=0,
-            max=1_000_000,
-            step=100,
-            tooltip="Automatic takes as many as the amount of data supports.",
+        self.steps = automatic_count(
+            "Training steps", 1_000_000, "Automatic takes as many as the amount of data supports."
         )
-        self.steps.native.setSpecialValueText("Automatic")
         self.seed = SpinBox(
             label="Seed", min=0, max=999_999, tooltip="The same seed repeats a training."
         )
@@ -48,8 +43,7 @@ class Options(Advanced):
             tooltip="Automatic uses an NVIDIA graphics card if there is one.",
         )
         detector = [self.gain, self.offset, self.read_noise]
-        self._form = Container[Widget](widgets=[*detector, self.steps, self.seed, self.device])
-        self._form.margins = (0, 0, 0, 0)
+        self._form = form(*detector, self.steps, self.seed, self.device)
         super().__init__(self.known_noise.native, self._form.native)
         for field in detector:
             field.enabled = False

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import Container, FileEdit, LineEdit, PushButton, RadioButtons, Select
+from magicgui.widgets import FileEdit, LineEdit, PushButton, RadioButtons, Select
 from napari.components import ViewerModel
-from qtpy.QtWidgets import QHBoxLayout
 
 from napari_nlbayes.plugin import jobs
-from napari_nlbayes.plugin.controls import ask_and_save
+from napari_nlbayes.plugin.controls import ask_and_save, button_row, form
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import guess_layer_axes, stack_of
 from napari_nlbayes.plugin.options import Options
@@ -51,14 +50,10 @@ class TrainWidget(JobWidget):
         self.stop_button = PushButton(text="Stop and keep", tooltip="Keep the best prior so far.")
         self.save_button = PushButton(text="Save prior…")
         self.plot = LossPlot()
-        self._form = Container(widgets=[self.source, self.layers, self.folder, self.axes])
-        self._form.margins = (0, 0, 0, 0)
-        buttons = QHBoxLayout()
-        for button in (self.run_button, self.stop_button, self.save_button):
-            buttons.addWidget(button.native)
+        self._form = form(self.source, self.layers, self.folder, self.axes)
         self.column.addWidget(self._form.native)
         self.column.addWidget(self.options)
-        self.column.addLayout(buttons)
+        self.column.addLayout(button_row(self.run_button, self.stop_button, self.save_button))
         self.column.addWidget(self.panel)
         self.column.addWidget(self.plot)
 
@@ -70,7 +65,6 @@ class TrainWidget(JobWidget):
         self.save_button.changed.connect(self._save)
         self.panel.busy_changed.connect(self._update)
         self.panel.progressed.connect(self._on_progress)
-        self.panel.succeeded.connect(self._keep)
         self.refresh_layers()
         self._update()
 
@@ -93,7 +87,7 @@ class TrainWidget(JobWidget):
         self.plot.setVisible(bool(self.plot.points))
 
     def _run(self) -> None:
-        self.panel.start(self._make_job)
+        self.panel.start(self._make_job, self._keep)
 
     def _make_job(self) -> "Job[Prior]":
         axes, chosen = self.axes.value.strip() or None, self.options.chosen()
