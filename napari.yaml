@@ -18,12 +18,45 @@ contributions:
     - id: napari-nlbayes.fibre_sample
       title: Simulate a fibre-bundle video
       python_name: napari_nlbayes.plugin.samples:fibre_video
-    - id: napari-nlbayes.read_video
-      title: Open an AVI or MP4 video
+    - id: napari-nlbayes.batch
+      title: Denoise a folder of images
+      python_name: napari_nlbayes.plugin.batch_widget:BatchWidget
+    - id: napari-nlbayes.read_images
+      title: Open a microscope's file, a video or a numbered series
       python_name: napari_nlbayes.plugin.reader:get_reader
+    - id: napari-nlbayes.read_prior
+      title: Select a saved prior
+      python_name: napari_nlbayes.plugin.reader:get_prior_reader
+    - id: napari-nlbayes.write_ome_tiff
+      title: Save as OME-TIFF
+      python_name: napari_nlbayes.plugin.writer:write_ome_tiff
+    - id: napari-nlbayes.write_imagej_tiff
+      title: Save as ImageJ TIFF
+      python_name: napari_nlbayes.plugin.writer:write_imagej_tiff
+    - id: napari-nlbayes.write_ome_zarr
+      title: Save as OME-Zarr
+      python_name: napari_nlbayes.plugin.writer:write_ome_zarr
   readers:
-    - command: napari-nlbayes.read_video
-      filename_patterns: ["*.avi", "*.mp4"]
+    - command: napari-nlbayes.read_images
+      accepts_directories: true
+      filename_patterns:
+        ["*.tif", "*.tiff", "*.btf", "*.tf8", "*.lsm", "*.czi", "*.lif", "*.nd2", "*.oib", "*.oif",
+         "*.zarr", "*.avi", "*.mp4"]
+    - command: napari-nlbayes.read_prior
+      filename_patterns: ["*.safetensors"]
+  writers:
+    - command: napari-nlbayes.write_ome_tiff
+      display_name: OME-TIFF
+      layer_types: ["image+"]
+      filename_extensions: [".ome.tif", ".ome.tiff"]
+    - command: napari-nlbayes.write_imagej_tiff
+      display_name: ImageJ TIFF
+      layer_types: ["image+"]
+      filename_extensions: [".tif", ".tiff"]
+    - command: napari-nlbayes.write_ome_zarr
+      display_name: OME-Zarr
+      layer_types: ["image+"]
+      filename_extensions: [".ome.zarr", ".zarr"]
   widgets:
     - command: napari-nlbayes.denoise
       display_name: Denoise
@@ -33,6 +66,9 @@ contributions:
       tabify: true
     - command: napari-nlbayes.find_outliers
       display_name: Fibre outliers
+      tabify: true
+    - command: napari-nlbayes.batch
+      display_name: Batch
       tabify: true
   sample_data:
     - command: napari-nlbayes.confocal_sample

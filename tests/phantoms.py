@@ -13,6 +13,23 @@ def phantom(shape, peak=40, *, gain=4, offset=100, read_noise=2, seed=0):
     return gain * photons + offset, noisy
 
 
+def pixels(*shape, dtype=np.uint16, seed=0):
+    return np.random.default_rng(seed).integers(0, 120, shape).astype(dtype)
+
+
+class CountingStack:
+    """A long lazy series of one specimen, which notes every plane that is read."""
+
+    def __init__(self, length, side):
+        self.shape, self.dtype, self.ndim = (length, side, side), np.dtype(np.float64), 3
+        self.size, self.reads = length * side * side, []
+        self._photons = simulate.confocal_specimen((side, side)) + 0.2
+
+    def __getitem__(self, index):
+        self.reads.append(index[0])
+        return simulate.detect(self._photons, gain=4, offset=100, seed=index[0])[index[1:]]
+
+
 def rmse(image, truth):
     return np.sqrt(np.mean((np.asarray(image, np.float64) - truth) ** 2))
 

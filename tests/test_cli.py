@@ -66,10 +66,12 @@ def test_png_output_is_rounded_and_says_so(prior_file, capsys):
         ("denoise raw -o out.tif", "need a folder"),
         ("denoise raw/plane.png -o out.jpg", "must be a TIFF"),
         ("denoise raw/plane.png raw/plane.png -o out", "both be saved"),
-        ("denoise raw -o out --axes ZYX", "plane.png: The axes"),
+        ("denoise raw/plane.png -o out --axes ZYX", "plane.png: The axes"),
         ("denoise raw -o out --prior raw/stack.tif", "not a prior"),
+        ("denoise raw/stack.tif -o a.tif --format ome-zarr", "does not fit"),
+        ("denoise raw/stack.tif -o nowhere/a.tif", "does not exist"),
         ("denoise raw -o out --gain 2", "together"),
-        ("denoise . -o out", "holds no TIFF or PNG"),
+        ("denoise . -o out", "holds no TIFF"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(command, cause, capsys):

@@ -20,6 +20,7 @@ def test_the_installed_manifest_is_the_top_level_one():
         "Denoise",
         "Train prior",
         "Fibre outliers",
+        "Batch",
     ]
 
 
@@ -32,7 +33,7 @@ def test_each_public_name_is_documented(name):
 def test_the_widgets_load_without_torch():
     code = (
         "import sys, napari_nlbayes.plugin.denoise_widget, napari_nlbayes.plugin.train_widget\n"
-        "import napari_nlbayes.plugin.fibre_widget\n"
+        "import napari_nlbayes.plugin.fibre_widget, napari_nlbayes.plugin.batch_widget\n"
         "print('torch' in sys.modules or 'napari_nlbayes.jit' in sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

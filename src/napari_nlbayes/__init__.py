@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from napari_nlbayes.fibres.frames import restore_frames as restore_frames
     from napari_nlbayes.fibres.sampling import Cores as Cores
     from napari_nlbayes.fibres.sampling import restore_cores as restore_cores
-    from napari_nlbayes.io import read as read
     from napari_nlbayes.io.centres_csv import read_centres as read_centres
+    from napari_nlbayes.io.reading import read as read
+    from napari_nlbayes.io.writing import write as write
     from napari_nlbayes.stack import Stack as Stack
 
 __version__ = "0.1.0"
@@ -46,11 +47,12 @@ _MODULES = {
     "find_cores": "fibres.finding",
     "load_bundle": "fibres.bundle",
     "load_prior": "denoising.prior",
-    "read": "io",
+    "read": "io.reading",
     "read_centres": "io.centres_csv",
     "restore_cores": "fibres.sampling",
     "restore_frames": "fibres.frames",
     "train": "denoising.training",
+    "write": "io.writing",
 }
 __all__ = list(_MODULES)
 

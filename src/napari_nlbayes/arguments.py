@@ -14,9 +14,9 @@ def parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("demo", help="open napari and restore the samples")
 
-    denoise = commands.add_parser("denoise", help="denoise TIFF and PNG files")
-    _add_denoising_options(denoise, "a .tif or .png file, or a folder")
-    denoise.add_argument("--prior", type=Path, metavar="FILE", help="default: train one on INPUT")
+    denoise = commands.add_parser("denoise", help="denoise image files of any size")
+    _add_denoising_options(denoise, "a folder, or a .tif, .ome.tif, .ome.zarr or .png name")
+    _add_batch_options(denoise)
 
     train = commands.add_parser("train", help="train a prior on noisy images")
     _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
@@ -33,6 +33,19 @@ def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None
     add("--seed", type=int, default=0, help="default: 0")
 
 
+def _add_batch_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prior", type=Path, metavar="FILE", help="default: train one on INPUT")
+    add(
+        "--format",
+        choices=("tiff", "ome-tiff", "ome-zarr"),
+        help="of the results in a folder; default: tiff (ImageJ's), or ome-zarr on a cluster",
+    )
+    add("--keep-type", action="store_true", help="save in the input's number type, not float32")
+    add("--summary", type=Path, metavar="FILE", help="also save the summary table as CSV")
+    add("--scheduler", metavar="ADDRESS", help="denoise on this dask.distributed cluster")
+
+
 def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -40,7 +53,7 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FRAMES",
-        help="a TIFF, PNG, AVI or MP4 file, or a folder of frames",
+        help="an image or video file, or a folder of frames",
     )
     _add_file_options(parser, "a folder")
     add("--threshold", type=float, default=0.5, help="the least probability listed; default: 0.5")
@@ -68,7 +81,8 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_denoising_options(parser: argparse.ArgumentParser, output_help: str) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="TIFF or PNG files, or folders")
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="image files, or folders of them")
+    add("--series", action="store_true", help="read each folder's numbered images as one stack")
     _add_file_options(parser, output_help)
     add("--steps", type=int, help="training steps; default: as many as the data supports")
     add("--device", default="auto", help="auto, cpu, cuda or mps; default: auto")

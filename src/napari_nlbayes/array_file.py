@@ -59,3 +59,7 @@ class ArrayFormat:
                 f"{path.name} has the newer {self.kind} format {version}; "
                 "update napari-nlbayes to use it."
             )
+
+
+# Here, so that a dropped prior can be checked without importing torch.
+PRIOR_FORMAT = ArrayFormat("prior", 1)

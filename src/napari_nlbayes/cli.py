@@ -16,7 +16,7 @@ from napari_nlbayes.progress import Job, Progress, finish
 
 if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
-    from napari_nlbayes.denoising.pipeline import DenoiseSettings
+    from napari_nlbayes.denoising.plan import DenoiseSettings
 
 T = TypeVar("T")
 
@@ -47,11 +47,24 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _denoise(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.denoise import denoise_files
+    from napari_nlbayes.batch.denoise import Batch, denoise_files
+    from napari_nlbayes.batch.outcomes import FAILED, as_table, totals
     from napari_nlbayes.denoising.prior import load_prior
+    from napari_nlbayes.io.table import write_table
 
-    prior = load_prior(options.prior) if options.prior else None
-    _watch(denoise_files(_files(options), prior, _settings(options)))
+    files, prior = _files(options), load_prior(options.prior) if options.prior else None
+    if options.summary:
+        files.check_free(options.summary)
+    batch = Batch(
+        files, prior, _settings(options), options.format, options.keep_type, options.scheduler
+    )
+    outcomes = _watch(denoise_files(batch))
+    table = as_table(outcomes)
+    print(f"\n{table.drop(columns='details').to_string(index=False)}\n{totals(outcomes)}")
+    if options.summary:
+        write_table(options.summary, table)
+    if failures := [outcome.image for outcome in outcomes if outcome.status == FAILED]:
+        raise ValueError(f"{len(failures)} of {len(outcomes)} images failed.")
 
 
 def _fibres(options: argparse.Namespace) -> None:
@@ -82,12 +95,13 @@ def _train(options: argparse.Namespace) -> None:
 def _files(options: argparse.Namespace) -> "Files":
     from napari_nlbayes.batch.files import Files, list_images
 
-    return Files(list_images(options.inputs), options.output, options.axes, options.overwrite)
+    inputs = options.inputs if getattr(options, "series", False) else list_images(options.inputs)
+    return Files(inputs, options.output, options.axes, options.overwrite)
 
 
 def _settings(options: argparse.Namespace) -> "DenoiseSettings":
     from napari_nlbayes.denoising.noise import NoiseModel
-    from napari_nlbayes.denoising.pipeline import DenoiseSettings
+    from napari_nlbayes.denoising.plan import DenoiseSettings
 
     detector = (options.gain, options.offset, options.read_noise)
     if 0 < detector.count(None) < len(detector):
@@ -102,6 +116,7 @@ def _settings(options: argparse.Namespace) -> "DenoiseSettings":
 
 def _watch(job: Job[T]) -> T:
     from napari_nlbayes.batch.files import Written
+    from napari_nlbayes.batch.outcomes import DENOISED, Outcome
 
     with closing(_Bars()) as bars:
 
@@ -109,6 +124,12 @@ def _watch(job: Job[T]) -> T:
             if isinstance(progress, Written):
                 bars.close()
                 _report(progress.path, progress.notes)
+            elif isinstance(progress, Outcome):
+                bars.close()
+                if progress.status == DENOISED and progress.result:
+                    _report(progress.result, progress.details)
+                elif progress.details:
+                    print(f"nlbayes: {progress.explanation}", file=sys.stderr)
             else:
                 bars.show(progress)
 

@@ -36,12 +36,25 @@ def finish(job: Job[T], watch: Callable[[Progress], object] | None = None) -> T:
                 watch(progress)
 
 
-def as_job(call: Callable[[], T], stage: str) -> Job[T]:
+def part_of(job: Job[T], stage: str, start: float, end: float) -> Job[T]:
+    """Report a job's progress through `stage` as the part of a longer job from start to end."""
+    with closing(job):
+        while True:
+            try:
+                progress = next(job)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            done = (progress.fraction or 0) if progress.stage == stage else 0
+            yield Progress(stage, start + done * (end - start))
+
+
+def as_job(call: Callable[[], T], stage: str | Progress) -> Job[T]:
     """Make a job of one blocking call. If the job is closed, the call ends unobserved."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(call)
     pool.shutdown(wait=False)
-    return (yield from result_of(future, Progress(stage)))
+    return (yield from result_of(future, Progress(stage) if isinstance(stage, str) else stage))
 
 
 def result_of(future: Future[T], meanwhile: Progress) -> Job[T]:

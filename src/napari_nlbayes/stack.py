@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +43,12 @@ class Stack:
         What to call the image in messages and provenance.
     frame_interval
         Seconds between time points, if known.
+    channel_colours
+        As "#rrggbb", one for each channel, or none.
+    record
+        How a result was made, as plain JSON types; empty for raw data.
+    files
+        The files that it was read from, which saving never replaces.
     """
 
     data: Any
@@ -49,6 +57,9 @@ class Stack:
     channel_names: tuple[str, ...] = ()
     name: str = ""
     frame_interval: float | None = None
+    channel_colours: tuple[str, ...] = ()
+    record: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    files: tuple[Path, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         _check_pixels(self.data)
@@ -72,14 +83,17 @@ class Stack:
     def _relabelled(self, axes: str) -> "Stack":
         renamed = dict(zip(self.axes, axes, strict=False))
         sizes = {renamed.get(axis): size for axis, size in self.pixel_size.items()}
+        keeps_channels = renamed.get("C") == "C" or "C" not in self.axes + axes
         return replace(
             self,
             axes=axes,
             pixel_size={axis: sizes[axis] for axis in "ZYX" if axis in sizes},
-            channel_names=self.channel_names if renamed.get("C") == "C" else (),
+            channel_names=self.channel_names if keeps_channels else (),
+            channel_colours=self.channel_colours if keeps_channels else (),
+            frame_interval=self.frame_interval if renamed.get("T") == "T" else None,
         )
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(int(size) for size in self.data.shape)
 
@@ -89,16 +103,19 @@ class Stack:
         first, second = (n for n, axis in zip(self.shape, self.axes, strict=True) if axis in "YX")
         return first, second
 
+    def length(self, axis: str) -> int:
+        """Return the number of entries along an axis; 1 if there is no such axis."""
+        return self.shape[self.axes.index(axis)] if axis in self.axes else 1
+
     def channels(self) -> list[list[PlaneIndex]]:
         """Group the planes that one detector setting made: those differing only in T and Z.
 
         Alpha planes belong to no channel.
         """
-        groups: dict[tuple[int | slice, ...], list[PlaneIndex]] = {}
+        groups: dict[int, list[PlaneIndex]] = {}
         for index in self.planes():
             if not self.is_alpha(index):
-                key = tuple(i for i, axis in zip(index, self.axes, strict=True) if axis in "NCS")
-                groups.setdefault(key, []).append(index)
+                groups.setdefault(self.channel_of(index), []).append(index)
         return list(groups.values())
 
     def planes(self) -> Iterator[PlaneIndex]:
@@ -110,12 +127,27 @@ class Stack:
                 for i, axis in zip(position, self.axes, strict=True)
             )
 
+    def position(self, index: PlaneIndex, axis: str) -> int:
+        """Return a plane's place along an axis; 0 if there is no such axis."""
+        return cast(int, index[self.axes.index(axis)]) if axis in self.axes else 0
+
+    def channel_of(self, index: PlaneIndex) -> int:
+        """Return the number of a plane's group in `channels`."""
+        number = 0
+        for place, size, axis in zip(index, self.shape, self.axes, strict=True):
+            if axis in "NCS":
+                number = number * (_ALPHA if axis == "S" else size) + cast(int, place)
+        return number
+
     def is_alpha(self, index: PlaneIndex) -> bool:
-        return "S" in self.axes and index[self.axes.index("S")] == _ALPHA
+        return self.position(index, "S") == _ALPHA
 
     def read_plane(self, index: PlaneIndex) -> NDArray[Any]:
         """Load one plane. Masked pixels become NaN."""
         plane = self.data[index]
+        if self.files and hasattr(plane, "compute"):
+            # A file is read here, whichever dask cluster the program has made its default.
+            plane = plane.compute(scheduler="synchronous")
         if np.ma.is_masked(plane):
             plane = plane.astype(np.float64).filled(np.nan)
         return np.asarray(plane)

@@ -23,6 +23,7 @@ def qapp_args():
 @pytest.fixture
 def viewer(qapp, qtbot):
     SHELF.priors.clear()
+    SHELF.latest = None
     viewer = napari.Viewer()
     yield viewer
     viewer.close()

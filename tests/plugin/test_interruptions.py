@@ -10,7 +10,7 @@ from phantoms import phantom
 from qtpy.QtCore import QThreadPool
 
 from napari_nlbayes.denoising.backends import CompiledBackend
-from napari_nlbayes.plugin.denoise_widget import FROM_FILE
+from napari_nlbayes.plugin.priors import FROM_FILE
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def running(viewer, dock, click, qtbot, prior_file, tile_threads):
     """The Denoise widget, a few tiles into a stack of 8000."""
     viewer.add_image(np.broadcast_to(phantom((128, 128))[1], (2000, 128, 128)), name="long")
     widget = dock("Denoise")
-    widget.prior.value, widget.prior_file.value = FROM_FILE, prior_file
+    widget.prior.value, widget.prior.file.value = FROM_FILE, prior_file
     widget.options.device.value = "cpu"
     click(widget.run_button)
     qtbot.waitUntil(lambda: len(tile_threads) > 3, timeout=120_000)

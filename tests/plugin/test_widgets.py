@@ -9,14 +9,14 @@ from qtpy.QtWidgets import QFileDialog
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.backends import CompiledBackend
 from napari_nlbayes.plugin.demo import start_demo
-from napari_nlbayes.plugin.denoise_widget import FROM_FILE
+from napari_nlbayes.plugin.priors import FROM_FILE
 from napari_nlbayes.plugin.train_widget import FOLDER
 
 
 @pytest.fixture
 def denoise(dock, prior_file):
     widget = dock("Denoise")
-    widget.prior.value, widget.prior_file.value = FROM_FILE, prior_file
+    widget.prior.value, widget.prior.file.value = FROM_FILE, prior_file
     return widget
 
 
@@ -121,9 +121,9 @@ def test_errors_are_one_sentence_and_the_widget_recovers(
     layer.data = phantom((48, 48))[1]
     denoise.axes.value = "ZYX"
     assert "name 3 dimensions" in run(denoise)
-    denoise.axes.value, denoise.prior_file.value = "YX", __file__
+    denoise.axes.value, denoise.prior.file.value = "YX", __file__
     assert "not a prior file" in run(denoise)
-    denoise.prior_file.value = prior_file
+    denoise.prior.file.value = prior_file
 
     def fail(*_):
         raise RuntimeError("no luck\nand a second line")
@@ -140,7 +140,7 @@ def test_train_on_a_folder_then_stop_and_keep(dock, run, click, qtbot, tmp_path)
     train = dock("Train prior")
     assert "Pick at least one" in run(train)
     train.source.value, train.folder.value = FOLDER, tmp_path
-    assert "holds no TIFF or PNG" in run(train)
+    assert "holds no TIFF" in run(train)
     for seed in range(2):
         tifffile.imwrite(tmp_path / f"{seed}.tif", phantom((64, 64), seed=seed)[1])
     train.options.steps.value = 1500

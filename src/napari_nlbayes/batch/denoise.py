@@ -1,69 +1,171 @@
-"""Denoising files."""
+"""Denoising many files, carrying on past a bad one and skipping those that are done."""
 
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
-from napari_nlbayes import io
-from napari_nlbayes.batch.files import Files, Written, read_stacks
-from napari_nlbayes.denoising.pipeline import DenoiseSettings, denoise_job
+from napari_nlbayes.batch.files import Files, read_stacks
+from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
+from napari_nlbayes.batch.streaming import denoise_to_file, job_id
+from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
+from napari_nlbayes.denoising.plan import DenoiseSettings, on_this_computer, plan_job
 from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.runners import Runner, cluster_runner, run_here
 from napari_nlbayes.denoising.training import train_job
+from napari_nlbayes.errors import explain
 from napari_nlbayes.io import png
-from napari_nlbayes.progress import Job, Progress
+from napari_nlbayes.io.reading import read
+from napari_nlbayes.io.writing import check_free
+from napari_nlbayes.progress import Job, Progress, as_job, part_of
+from napari_nlbayes.stack import Stack
 
 
-def denoise_files(files: Files, prior: Prior | None, settings: DenoiseSettings) -> Job[None]:
-    """Denoise every scene of every file. With no prior, one is first trained on them all."""
-    targets = yield from _plan(files)
-    if prior is None:
-        prior = yield from train_job(read_stacks(files.inputs, files.axes), settings.training())
-    for stack, target in zip(read_stacks(files.inputs, files.axes), targets, strict=True):
+@dataclass(frozen=True)
+class Batch:
+    """A request to denoise files.
+
+    Attributes
+    ----------
+    prior
+        With none, one is first trained on all the inputs.
+    kind
+        The format of the results in a folder: "tiff", "ome-tiff" or "ome-zarr".
+    scheduler
+        The address of a dask cluster that does the denoising.
+    """
+
+    files: Files
+    prior: Prior | None
+    settings: DenoiseSettings
+    kind: str | None = None
+    keep_type: bool = False
+    scheduler: str | None = None
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One scene that has yet to be denoised."""
+
+    source: Path
+    scene: int
+    name: str
+    target: Path
+    job: str
+    pixels: int
+
+
+def denoise_files(batch: Batch) -> Job[list[Outcome]]:
+    """Yield each image's `Outcome` as it is known, and return them all in the inputs' order."""
+    targets = name_targets(batch.files, batch.kind, "ome-zarr" if batch.scheduler else "tiff")
+    if not batch.scheduler:
+        batch = replace(batch, settings=on_this_computer(batch.settings))
+    entries = yield from _survey(batch, targets)
+    items = [entry for entry in entries if isinstance(entry, _Item)]
+    outcomes: list[Outcome] = []
+    if items:
+        with cluster_runner(batch.scheduler) if batch.scheduler else nullcontext(run_here) as run:
+            prior = batch.prior or (yield from _train(batch, list(targets)))
+            outcomes = yield from _denoise_all(batch, items, prior, run)
+    return [outcomes.pop(0) if isinstance(entry, _Item) else entry for entry in entries]
+
+
+def _survey(batch: Batch, targets: dict[Path, Path]) -> Job[list[_Item | Outcome]]:
+    """Sort out what is done and what is unreadable, before any long work."""
+    entries: list[_Item | Outcome] = []
+    covered: set[Path] = set()
+    for done, (source, target) in enumerate(targets.items()):
+        progress = Progress("Checking the files", done / len(targets))
+        yield progress
+        # Any file of an OME or Micro-Manager set opens the whole set.
+        if source.resolve() in covered:
+            continue
         try:
-            result = yield from denoise_job(stack, prior, settings)
-        except ValueError as error:
-            raise ValueError(f"{stack.name}: {error}") from error
-        pixels, notes = result.image, result.notes
-        if _is_png(target):
-            pixels = pixels.round().clip(0, np.iinfo(stack.data.dtype).max).astype(stack.data.dtype)
-            notes += ("PNG rounds to whole grey levels; use TIFF for measurements.",)
-        io.write(target, replace(stack, data=pixels), result.record)
-        yield Written("Saving", path=target, notes=notes)
+            stacks = yield from as_job(partial(_open, batch, source), progress)
+            found = [
+                _entry(batch, source, number, stack, for_scene(target, number, len(stacks)))
+                for number, stack in enumerate(stacks)
+            ]
+            covered.update(file for stack in stacks for file in stack.files)
+        except (ValueError, OSError) as error:
+            found = [_failure(source.name, error)]
+        yield from (entry for entry in found if isinstance(entry, Outcome))
+        entries += found
+    return entries
 
 
-def _plan(files: Files) -> Job[list[Path]]:
-    """Name every output, and refuse a bad input or a taken name before any long work."""
-    output = files.output
-    one_file = output.suffix.lower() in io.SUFFIXES and not output.is_dir()
-    if not one_file and not output.is_dir() and (output.exists() or output.suffix[1:].isalpha()):
-        raise ValueError(f"The output {output.name} must be a TIFF file, a PNG file or a folder.")
-    if one_file and output.stem.lower().endswith(".ome"):
-        raise ValueError("OME-TIFF cannot be written; leave .ome out of the output's name.")
-    if one_file and len(files.inputs) > 1:
-        raise ValueError(f"{len(files.inputs)} images need a folder as output, not {output.name}.")
+def _entry(batch: Batch, source: Path, scene: int, stack: Stack, target: Path) -> _Item | Outcome:
+    job = job_id(stack, batch.prior, batch.settings, batch.keep_type)
+    try:
+        if is_png(target) and not png.can_hold(stack):
+            raise ValueError(f"A PNG holds one plane of 8 or 16 bits; save {source.name} as TIFF.")
+        if target.exists() and not batch.files.overwrite and _job_of(target) == job:
+            return Outcome(
+                "Checking the files", image=stack.name, status=DONE_BEFORE, result=target
+            )
+        if target.parent.exists() or target.parent != batch.files.output:
+            inputs = [*batch.files.inputs, *stack.files] if target.exists() else stack.files
+            check_free(target, inputs, batch.files.overwrite)
+    except ValueError as error:
+        return _failure(stack.name, error)
+    return _Item(source, scene, stack.name, target, job, stack.data.size)
 
-    targets: dict[str, Path] = {}
-    for done, source in enumerate(files.inputs):
-        yield Progress("Checking the files", done / len(files.inputs))
-        stacks = list(read_stacks([source], files.axes))
-        base = output if one_file else output / f"{source.stem.removesuffix('.ome')}_denoised.tif"
-        for scene, stack in enumerate(stacks, 1):
-            target = base.with_stem(f"{base.stem}_scene{scene}") if len(stacks) > 1 else base
-            if _is_png(target) and not png.can_hold(stack):
-                raise ValueError(
-                    f"A PNG holds one plane of 8 or 16 bits; save {source.name} as TIFF."
+
+def _job_of(result: Path) -> str | None:
+    with suppress(ValueError):
+        return read(result, lazy=True)[0].record.get("job")
+    return None
+
+
+def _train(batch: Batch, sources: Sequence[Path]) -> Job[Prior]:
+    def readable() -> Iterator[Stack]:
+        for source in sources:
+            with suppress(ValueError, OSError):
+                yield from _open(batch, source)
+
+    # On a cluster, the device that was asked for is the workers'.
+    settings = replace(batch.settings, device="auto") if batch.scheduler else batch.settings
+    return train_job(readable(), settings.training(), skip_bad=True)
+
+
+def _denoise_all(batch: Batch, items: list[_Item], prior: Prior, run: Runner) -> Job[list[Outcome]]:
+    outcomes: list[Outcome] = []
+    done, total = 0, sum(item.pixels for item in items)
+    for source, own_items in groupby(items, lambda item: item.source):
+        stacks: list[Stack] = []
+        for item in own_items:
+            start, span = time.monotonic(), (done / total, (done + item.pixels) / total)
+            try:
+                stacks = stacks or _open(batch, source)
+                job = _denoise_one(batch, item, stacks[item.scene], prior, run)
+                notes = yield from part_of(job, "Denoising", *span)
+                outcome = Outcome(
+                    "Denoising", image=item.name, status=DENOISED, result=item.target, details=notes
                 )
-            # Many file systems ignore letter case.
-            if target.name.casefold() in targets:
-                raise ValueError(f"Two inputs would both be saved as {target.name}; rename one.")
-            targets[target.name.casefold()] = target
-    if not one_file:
-        output.mkdir(parents=True, exist_ok=True)
-    for target in targets.values():
-        files.check_free(target)
-    return list(targets.values())
+            except ConnectionError:
+                raise
+            except Exception as error:  # Whatever one file does, the rest are still wanted.
+                outcome = _failure(item.name, error)
+            done += item.pixels
+            outcomes.append(replace(outcome, fraction=span[1], seconds=time.monotonic() - start))
+            yield outcomes[-1]
+    return outcomes
 
 
-def _is_png(path: Path) -> bool:
-    return path.suffix.lower() == ".png"
+def _denoise_one(
+    batch: Batch, item: _Item, stack: Stack, prior: Prior, run: Runner
+) -> Job[tuple[str, ...]]:
+    plan = yield from plan_job(stack, prior, batch.settings)
+    item.target.parent.mkdir(parents=True, exist_ok=True)
+    return tuple((yield from denoise_to_file(plan, item.target, batch.keep_type, item.job, run)))
+
+
+def _open(batch: Batch, source: Path) -> list[Stack]:
+    return list(read_stacks([source], batch.files.axes, lazy=True))
+
+
+def _failure(name: str, error: Exception) -> Outcome:
+    return Outcome("Denoising", image=name, status=FAILED, details=(explain(error),))

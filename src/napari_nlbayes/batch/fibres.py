@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes import io
 from napari_nlbayes.batch.files import Files, Written, list_images, read_stacks
 from napari_nlbayes.fibres.bundle import Bundle, calibrate_bundle, load_bundle
 from napari_nlbayes.fibres.frames import restore_job
 from napari_nlbayes.fibres.outliers import check_threshold
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.io.table import write_table
+from napari_nlbayes.io.writing import write
 from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
@@ -58,8 +58,8 @@ def restore_files(
     probability = Stack(maps, "TYX", frames.pixel_size, frame_interval=frames.frame_interval)
     record = {**restored.record, "threshold": threshold}
     files.output.mkdir(parents=True, exist_ok=True)
-    io.write(targets[0], replace(frames, data=restored.image), record)
-    io.write(targets[1], probability, record)
+    write(targets[0], replace(frames, data=restored.image, record=record), overwrite=True)
+    write(targets[1], replace(probability, record=record), overwrite=True)
     write_table(targets[2], table)
     write_table(targets[3], counts)
     if not probe.bundle:
@@ -70,7 +70,7 @@ def restore_files(
 
 def _video(paths: list[Path], axes: str | None = None) -> Stack:
     """Read one file, or join files of one frame each."""
-    first, *others = stacks = list(read_stacks(paths, axes))
+    first, *others = stacks = list(read_stacks(paths, axes, lazy=False))
     if not others:
         return first
     for stack in stacks:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from napari_nlbayes import io
-from napari_nlbayes.atomic import check_writable
+from napari_nlbayes.io.formats import images_in, is_plain_folder
+from napari_nlbayes.io.reading import read
+from napari_nlbayes.io.writing import check_free
 from napari_nlbayes.progress import Progress
 from napari_nlbayes.stack import Stack
 
@@ -28,24 +29,20 @@ class Files:
     overwrite: bool = False
 
     def check_free(self, target: Path) -> None:
-        check_writable(target)
-        if not target.exists():
-            return
-        if any(target.samefile(source) for source in self.inputs):
-            raise ValueError(f"{target} is one of the inputs; choose another output.")
-        if not self.overwrite:
-            raise ValueError(f"{target} already exists; choose another name or use --overwrite.")
+        check_free(target, self.inputs, self.overwrite)
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:
     """Replace each folder by the images inside it."""
-    return [file for path in paths for file in (io.images_in(path) if path.is_dir() else [path])]
+    return [file for p in paths for file in (images_in(p) if is_plain_folder(p) else [p])]
 
 
-def read_stacks(paths: Iterable[Path], axes: str | None = None) -> Iterator[Stack]:
+def read_stacks(
+    paths: Iterable[Path], axes: str | None = None, *, lazy: bool | None = None
+) -> Iterator[Stack]:
     """Read one file at a time. `axes` replaces what the files state."""
     for path in paths:
-        for stack in io.read(path):
+        for stack in read(path, lazy=lazy):
             try:
                 yield Stack.of(stack, axes)
             except ValueError as error:

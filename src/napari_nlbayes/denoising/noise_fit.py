@@ -55,9 +55,9 @@ def estimate_noise(plane: ArrayLike) -> NoiseModel:
     return fit_noise([np.asarray(Stack.of(plane, "YX").data)])
 
 
-def fit_noise(planes: Sequence[NDArray[Any]]) -> NoiseModel:
+def fit_noise(planes: Sequence[NDArray[Any]], most_blocks: int = _MOST_BLOCKS) -> NoiseModel:
     """Fit one noise model to several planes from one detector."""
-    blocks = np.concatenate([_blocks(plane, _MOST_BLOCKS // len(planes)) for plane in planes])
+    blocks = np.concatenate([_blocks(plane, most_blocks // len(planes)) for plane in planes])
     blocks = blocks[np.isfinite(blocks).all(axis=(1, 2))]
     if len(blocks) == 0:
         raise NoNoiseError("There are too few finite pixels (not NaN) to measure the noise.")

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from napari_nlbayes.array_file import ArrayFormat
+from napari_nlbayes.array_file import PRIOR_FORMAT
 from napari_nlbayes.denoising.geometry import Geometry
 from napari_nlbayes.denoising.network import Architecture, CompactNetwork
-
-_FORMAT = ArrayFormat("prior", 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +59,9 @@ class Prior:
             "provenance": json.dumps(dict(self.provenance)),
             "checksum": self.checksum,
         }
-        _FORMAT.write(path, {name: weight.numpy() for name, weight in weights.items()}, metadata)
+        PRIOR_FORMAT.write(
+            path, {name: weight.numpy() for name, weight in weights.items()}, metadata
+        )
 
 
 def load_prior(path: str | os.PathLike[str]) -> Prior:
@@ -73,7 +73,7 @@ def load_prior(path: str | os.PathLike[str]) -> Prior:
         If the file is missing, damaged, not a prior, or from a newer version.
     """
     path = Path(path)
-    arrays, metadata = _FORMAT.read(path)
+    arrays, metadata = PRIOR_FORMAT.read(path)
     weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
     try:
         prior = _assemble(metadata, weights)

@@ -117,11 +117,15 @@ def _as_stacks(images: Any, axes: str | None) -> list[Stack]:
     return [Stack.of(image, axes) for image in images]
 
 
-def train_job(stacks: Iterable[Stack], settings: TrainingSettings) -> Job[Prior]:
+def train_job(
+    stacks: Iterable[Stack], settings: TrainingSettings, skip_bad: bool = False
+) -> Job[Prior]:
     """Train step by step, yielding a `Checkpoint` after each validation."""
     device = choose_device(settings.device)
     rng = np.random.default_rng(settings.seed)
-    patches, sources = yield from sample_patches(stacks, settings.noise, settings.geometry, rng)
+    patches, sources = yield from sample_patches(
+        stacks, settings.noise, settings.geometry, rng, skip_bad
+    )
     provenance = {
         "version": __version__,
         "trained": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -89,15 +89,24 @@ class Source:
 
 
 def sample_patches(
-    stacks: Iterable[Stack], noise: KnownNoise, geometry: Geometry, rng: np.random.Generator
+    stacks: Iterable[Stack],
+    noise: KnownNoise,
+    geometry: Geometry,
+    rng: np.random.Generator,
+    skip_bad: bool = False,
 ) -> Job[tuple[TrainingSet, list[Source]]]:
-    """Sample the stacks one at a time, so that only one need be in memory."""
+    """Sample the stacks one at a time, so that only one need be in memory.
+
+    Those with no noise are left out, and with `skip_bad` those with any other fault too.
+    """
     kept: list[tuple[float, Window]] = []
     sources, refusal = [], ValueError("There are no images to train on.")
     for stack in stacks:
         try:
             windows = yield from _sample_stack(stack, noise, geometry, rng)
-        except NoNoiseError as error:
+        except ValueError as error:
+            if not (skip_bad or isinstance(error, NoNoiseError)):
+                raise
             refusal = error
             continue
         sources.append(Source(stack.name, stack.shape, stack.axes))
@@ -136,7 +145,7 @@ def _sample_stack(
         most_tiles = math.ceil(2 * _MOST_PIXELS / WIDEST_TILE**2 / (len(indices) * len(chosen)))
         for index in indices:
             yield Progress("Reading the images")
-            plane = NoisyPlane(stack.read_plane(index), model)
+            plane = NoisyPlane(stack.read_plane(index), model.at(stack, index))
             tiles = plane.tiles(WIDEST_TILE)
             picks = rng.permutation(len(tiles))[:most_tiles]
             windows += [plane.window(tiles[pick], geometry) for pick in picks]

@@ -1,6 +1,6 @@
 """Small controls that several widgets use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from magicgui.widgets import ComboBox, Container, LineEdit, PushButton, SpinBox, Widget
@@ -60,17 +60,29 @@ def keep_narrow(*boxes: ComboBox) -> None:
         box.native.setMinimumContentsLength(14)
 
 
-def ask_and_save(parent: QWidget, name: str, save: Callable[[Path], None]) -> str | None:
-    """Ask where to save a file. Return what to tell the user, unless they backed out."""
-    suffix = Path(name).suffix
-    dialog = QFileDialog(parent, f"Save {Path(name).stem}", filter=f"*{suffix}")
+def optional_axes() -> LineEdit:
+    field = LineEdit(label="Axes", tooltip=f"Leave empty to use each image's own. {AXES_HELP}.")
+    field.native.setPlaceholderText("Automatic")
+    return field
+
+
+def ask_where(parent: QWidget, stem: str, formats: Mapping[str, str]) -> Path | None:
+    """Ask for a file to write, in one of the formats: their names with their suffixes."""
+    suffixes = {f"{name} (*{suffix})": suffix for name, suffix in formats.items()}
+    dialog = QFileDialog(parent, f"Save {stem}", filter=";;".join(suffixes))
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
     # With a default suffix, the dialog asks about replacing the file that is really written.
-    dialog.setDefaultSuffix(suffix)
-    dialog.selectFile(name)
-    if not dialog.exec():
+    dialog.setDefaultSuffix(next(iter(formats.values())))
+    dialog.filterSelected.connect(lambda chosen: dialog.setDefaultSuffix(suffixes[chosen]))
+    dialog.selectFile(stem)
+    return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
+
+
+def ask_and_save(parent: QWidget, name: str, save: Callable[[Path], None]) -> str | None:
+    """Ask where to save a file. Return what to tell the user, unless they backed out."""
+    stem, suffix = Path(name).stem, Path(name).suffix
+    if (path := ask_where(parent, stem, {stem.capitalize(): suffix})) is None:
         return None
-    path = Path(dialog.selectedFiles()[0])
     try:
         save(path)
     except (ValueError, OSError) as error:

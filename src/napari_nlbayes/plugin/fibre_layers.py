@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
 from napari_nlbayes.plugin.coordinates import data_coordinates, plane_axes
-from napari_nlbayes.plugin.layers import METADATA_KEY, add_result, placement
+from napari_nlbayes.plugin.layers import METADATA_KEY, add_result, placement, show_result
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.frames import Restored
@@ -54,6 +54,7 @@ class OutlierLayers:
     def __init__(self, viewer: ViewerModel, source: Image, frames: Frames, run: "Restored") -> None:
         self.source, self._axes, self._time_axis = source, frames.stack.axes, frames.time_axis
         self.image = add_result(viewer, source, run.image, run.record, "restored")
+        show_result(self.image, source, True)
         self.probability = Image(
             self._probability_maps(run, frames),
             name=f"{source.name} outlier probability",

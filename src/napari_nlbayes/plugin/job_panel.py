@@ -19,8 +19,8 @@ _SECONDS_BEFORE_ESTIMATE = 1.0
 
 
 @dataclass
-class _Run:
-    """What the worker shares with the panel. It outlives the panel if the dock is closed."""
+class Run:
+    """What a worker shares with its owner, which it outlives if the dock is closed."""
 
     job: Job[Any]
     on_success: Callable[[Any], None]
@@ -66,7 +66,7 @@ class JobPanel(QWidget):
         layout.setContentsMargins(0, 0, 0, 0)
         layout.addLayout(row)
         layout.addWidget(self.message)
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._stage: tuple[str, float, float] | None = None
         self._show_controls(False)
 
@@ -79,7 +79,7 @@ class JobPanel(QWidget):
         if self.is_busy:
             return
         try:
-            self._run = run = _Run(make_job(), on_success)
+            self._run = run = Run(make_job(), on_success)
         except ValueError as error:
             self.say(explain(error))
             return

@@ -37,8 +37,7 @@ class JobWidget(QScrollArea):
         return [(layer.name, layer) for layer in raw_layers(self.viewer)]
 
     def refresh_layers(self) -> None:
-        """Bring the widget's list of layers up to date."""
-        raise NotImplementedError
+        """Bring the widget's list of layers, if it has one, up to date."""
 
     def event(self, event: QEvent | None) -> bool:
         # Closing a dock takes the widget out of it. Hiding would also mean a change of tab.

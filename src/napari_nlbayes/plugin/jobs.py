@@ -8,40 +8,93 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.batch.files import Files, list_images, read_stacks
+from napari_nlbayes.batch.outcomes import Outcome
 from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.io.formats import images_in
+from napari_nlbayes.io.reading import read
+from napari_nlbayes.io.writing import check_free
+from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.options import Chosen
 from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.pipeline import Denoised
+    from napari_nlbayes.denoising.plan import DenoiseSettings
     from napari_nlbayes.denoising.prior import Prior
     from napari_nlbayes.fibres.bundle import Bundle
     from napari_nlbayes.fibres.frames import Restored
 
 
 def denoise(stack: Stack, prior: "Prior | Path | None", chosen: Chosen) -> "Job[Denoised]":
+    """Denoise into memory, or on demand if the stack is lazy and has several planes."""
+    loaded, settings = yield from _load(prior, chosen)
+    from napari_nlbayes.denoising.pipeline import denoise_job, lazy_job
+
+    on_demand = is_lazy(stack.data) and len(stack.axes.replace("S", "")) > 2
+    return (yield from (lazy_job if on_demand else denoise_job)(stack, loaded, settings))
+
+
+def denoise_to(
+    target: Path, keep_type: bool, stack: Stack, prior: "Prior | Path | None", chosen: Chosen
+) -> "Job[Denoised]":
+    """Denoise into a file that the user has agreed to replace, and open it."""
+    check_free(target, stack.files, overwrite=True)
+    loaded, settings = yield from _load(prior, chosen)
+    from napari_nlbayes.batch.streaming import denoise_to_file
+    from napari_nlbayes.denoising.pipeline import Denoised
+    from napari_nlbayes.denoising.plan import on_this_computer, plan_job
+
+    plan = yield from plan_job(stack, loaded, on_this_computer(settings))
+    notes = yield from denoise_to_file(plan, target, keep_type)
+    return Denoised(plan.result(read(target)[0].data, notes=notes), None, plan.models, plan.prior)
+
+
+@dataclass(frozen=True)
+class FolderRequest:
+    images: Path
+    results: Path
+    axes: str | None
+    kind: str
+    is_series: bool
+    keep_type: bool
+    overwrite: bool
+
+
+def denoise_folder(
+    request: FolderRequest, prior: "Prior | Path | None", chosen: Chosen
+) -> Job[list[Outcome]]:
+    inputs = [request.images] if request.is_series else list_images([request.images])
+    files = Files(inputs, request.results, request.axes, request.overwrite)
+    loaded, settings = yield from _load(prior, chosen)
+    from napari_nlbayes.batch.denoise import Batch, denoise_files
+
+    return (
+        yield from denoise_files(Batch(files, loaded, settings, request.kind, request.keep_type))
+    )
+
+
+def train(images: list[Stack] | Path, axes: str | None, chosen: Chosen) -> "Job[Prior]":
+    """Train on stacks, or on the files in a folder."""
+    _, settings = yield from _load(None, chosen)
+    from napari_nlbayes.denoising.training import train_job
+
+    stacks = read_stacks(images_in(images), axes) if isinstance(images, Path) else images
+    return (yield from train_job(stacks, settings.training()))
+
+
+def _load(
+    prior: "Prior | Path | None", chosen: Chosen
+) -> "Job[tuple[Prior | None, DenoiseSettings]]":
     yield from _import("denoising.pipeline")
-    from napari_nlbayes.denoising.pipeline import DenoiseSettings, denoise_job
+    from napari_nlbayes.denoising.plan import DenoiseSettings
     from napari_nlbayes.denoising.prior import load_prior
 
     settings = DenoiseSettings(
         noise=chosen.noise, device=chosen.device, seed=chosen.seed, training_steps=chosen.steps
     )
-    loaded = load_prior(prior) if isinstance(prior, Path) else prior
-    return (yield from denoise_job(stack, loaded, settings))
-
-
-def train(images: list[Stack] | Path, axes: str | None, chosen: Chosen) -> "Job[Prior]":
-    """Train on stacks, or on the files in a folder."""
-    yield from _import("denoising.pipeline")
-    from napari_nlbayes.batch.files import read_stacks
-    from napari_nlbayes.denoising.training import TrainingSettings, train_job
-    from napari_nlbayes.io import images_in
-
-    stacks = read_stacks(images_in(images), axes) if isinstance(images, Path) else images
-    settings = TrainingSettings(chosen.steps, chosen.seed, chosen.device, chosen.noise)
-    return (yield from train_job(stacks, settings))
+    return load_prior(prior) if isinstance(prior, Path) else prior, settings
 
 
 @dataclass(frozen=True)

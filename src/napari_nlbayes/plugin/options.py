@@ -1,9 +1,9 @@
-"""The Advanced section of the Denoise and Train prior widgets."""
+"""The Advanced section of the denoising widgets."""
 
 import sys
 from dataclasses import dataclass
 
-from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, SpinBox
+from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, SpinBox, Widget
 
 from napari_nlbayes.denoising.noise import NoiseModel
 from napari_nlbayes.plugin.controls import Advanced, automatic_count, form
@@ -20,7 +20,8 @@ class Chosen:
 
 
 class Options(Advanced):
-    def __init__(self) -> None:
+    def __init__(self, *own: Widget) -> None:
+        """Put a widget's own options above the shared ones."""
         self.known_noise = CheckBox(
             text="Enter the detector's noise",
             tooltip="Otherwise it is measured from each channel. What you enter serves them all.",
@@ -44,7 +45,9 @@ class Options(Advanced):
         )
         detector = [self.gain, self.offset, self.read_noise]
         self._form = form(*detector, self.steps, self.seed, self.device)
-        super().__init__(self.known_noise.native, self._form.native)
+        self._own = [field if isinstance(field, CheckBox) else form(field) for field in own]
+        parts = (*self._own, self.known_noise, self._form)
+        super().__init__(*(part.native for part in parts))
         for field in detector:
             field.enabled = False
             self.known_noise.native.toggled.connect(field.native.setEnabled)
@@ -53,6 +56,13 @@ class Options(Advanced):
         detector = (self.gain.value, self.offset.value, self.read_noise.value)
         noise = NoiseModel(*detector) if self.known_noise.value else None
         return Chosen(noise, self.steps.value or None, self.seed.value, self.device.value)
+
+
+def keep_type_box() -> CheckBox:
+    return CheckBox(
+        text="Save in the input's number type",
+        tooltip="Files are smaller, but values are rounded and clipped. Otherwise, float32.",
+    )
 
 
 def _grey_levels(label: str, value: float, least: float, tooltip: str) -> FloatSpinBox:

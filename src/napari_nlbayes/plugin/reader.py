@@ -1,17 +1,144 @@
-"""Opening a video by dropping it on napari."""
+"""Opening what is dropped on napari: an image file, a folder, or a prior."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from napari_nlbayes import io
+import numpy as np
+
+from napari_nlbayes.array_file import PRIOR_FORMAT
+from napari_nlbayes.io.formats import images_in, is_plain_folder
+from napari_nlbayes.io.reading import read
+from napari_nlbayes.lazy import is_lazy
+from napari_nlbayes.plugin.layers import ORIGIN_KEY, origin_of
+from napari_nlbayes.stack import Stack
 
 _LayerData = tuple[Any, dict[str, Any], str]
 
+# Beyond this many layers, like scenes and then channels go on a slider.
+_MOST_LAYERS = 40
+# More channels than this add up to white.
+_MOST_SHOWN = 6
+_COLOURS = ("magenta", "green", "blue", "yellow", "cyan", "red")
 
-def get_reader(path: str | list[str]) -> Callable[[str], list[_LayerData]] | None:
-    return _read if isinstance(path, str) else None
+
+def get_reader(path: str | list[str]) -> Callable[[Any], list[_LayerData]] | None:
+    if isinstance(path, str) and is_plain_folder(Path(path)):
+        try:
+            images_in(Path(path))
+        except ValueError:
+            return None
+    return read_layers
 
 
-def _read(path: str) -> list[_LayerData]:
-    (video,) = io.read(path)
-    return [(video.data, {"rgb": "S" in video.axes, "axis_labels": ("T", "Y", "X")}, "image")]
+def get_prior_reader(path: str | list[str]) -> Callable[[str], list[tuple[None]]] | None:
+    return _select_prior if isinstance(path, str) else None
+
+
+def read_layers(path: str | list[str]) -> list[_LayerData]:
+    """Return one layer for each channel of each scene, with the first scene visible."""
+    stacks = read(path)
+    if sum(stack.length("C") for stack in stacks) > _MOST_LAYERS:
+        stacks = [_on_a_slider(list(alike)) for _, alike in groupby(stacks, _likeness)]
+    layers = []
+    for stack in stacks:
+        channels = _channels(stack)
+        for number, channel in enumerate(channels):
+            is_chosen = len(channels) <= _MOST_SHOWN or number == len(channels) // 2
+            settings = _calibration(channel) | _look(channel, number, len(channels))
+            if not (is_chosen and stack is stacks[0]):
+                settings["visible"] = False
+            elif is_lazy(channel.data):
+                settings["contrast_limits"] = _middle_range(channel)
+            layers.append((channel.data, settings, "image"))
+    return layers
+
+
+def _likeness(stack: Stack) -> tuple[Any, ...]:
+    calibration = stack.pixel_size, stack.frame_interval
+    return stack.shape, stack.axes, stack.data.dtype, stack.channel_names, calibration
+
+
+def _on_a_slider(scenes: list[Stack]) -> Stack:
+    first = scenes[0]
+    if len(scenes) == 1:
+        return first
+    data = np.stack([scene.data for scene in scenes])
+    return replace(first, data=data, axes="N" + first.axes, name=f"{first.name} +{len(scenes) - 1}")
+
+
+def _channels(stack: Stack) -> list[Stack]:
+    """Split a stack by channel, with each one's plane last, where napari shows it."""
+    order = sorted(range(len(stack.axes)), key=lambda n: "YXS".find(stack.axes[n]))
+    axes = "".join(stack.axes[n] for n in order)
+    if axes != stack.axes:
+        stack = replace(stack, data=stack.data.transpose(order), axes=axes)
+    if "C" not in axes or stack.length("C") > _MOST_LAYERS:
+        return [stack]
+    return [
+        replace(
+            stack,
+            data=stack.data[(slice(None),) * axes.index("C") + (number,)],
+            axes=axes.replace("C", ""),
+            channel_names=stack.channel_names[number : number + 1],
+            channel_colours=stack.channel_colours[number : number + 1],
+        )
+        for number in range(stack.length("C"))
+    ]
+
+
+def _calibration(stack: Stack) -> dict[str, Any]:
+    axes = stack.axes.removesuffix("S")
+    steps = {"T": stack.frame_interval, **stack.pixel_size}
+    return {
+        "rgb": "S" in stack.axes,
+        "axis_labels": tuple(axes),
+        "scale": [steps.get(axis) or 1 for axis in axes],
+        "units": [("s" if a == "T" else "µm") if steps.get(a) else "pixel" for a in axes],
+    }
+
+
+def _look(stack: Stack, number: int, channels: int) -> dict[str, Any]:
+    names, colours = (
+        values if len(values) == 1 else ()
+        for values in (stack.channel_names, stack.channel_colours)
+    )
+    label = names[0] if names else f"Channel {number + 1}" if channels > 1 else ""
+    name = f"{label} · {stack.name}" if label else stack.name
+    settings: dict[str, Any] = {"name": name, "metadata": {ORIGIN_KEY: origin_of(stack, name)}}
+    if channels > 1:
+        settings["blending"] = "additive"
+    if "S" not in stack.axes and (colours or channels > 1):
+        settings["colormap"] = (
+            _colormap(colours[0]) if colours else _COLOURS[number % len(_COLOURS)]
+        )
+    return settings
+
+
+def _colormap(colour: str) -> str:
+    return "gray" if len(set(bytes.fromhex(colour[1:]))) == 1 else colour
+
+
+def _middle_range(stack: Stack) -> tuple[float, float] | None:
+    """Judge the contrast by the middle plane, since a stack's first is often empty."""
+    middle = tuple(
+        slice(None) if axis in "YXS" else size // 2
+        for axis, size in zip(stack.axes, stack.shape, strict=True)
+    )
+    values = np.ma.masked_invalid(stack.read_plane(middle)).compressed()
+    return (float(values.min()), float(values.max())) if values.size and np.ptp(values) else None
+
+
+def _select_prior(path: str) -> list[tuple[None]]:
+    import napari
+
+    from napari_nlbayes.plugin.priors import SHELF
+
+    PRIOR_FORMAT.read(path)
+    SHELF.choose_file(Path(path).absolute())
+    if viewer := napari.current_viewer():
+        viewer.window.add_plugin_dock_widget("napari-nlbayes", "Denoise")[0].raise_()
+    # napari's sign that a file was read but holds no layer.
+    return [(None,)]

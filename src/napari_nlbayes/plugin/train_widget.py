@@ -4,18 +4,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import FileEdit, LineEdit, PushButton, RadioButtons, Select
+from magicgui.widgets import FileEdit, PushButton, RadioButtons, Select
 from napari.components import ViewerModel
 
 from napari_nlbayes.plugin import jobs
-from napari_nlbayes.plugin.controls import ask_and_save, button_row, form
+from napari_nlbayes.plugin.controls import ask_and_save, button_row, form, optional_axes
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import guess_layer_axes, stack_of
 from napari_nlbayes.plugin.options import Options
 from napari_nlbayes.plugin.plots import LossPlot
 from napari_nlbayes.plugin.priors import FILE_NAME, SHELF
 from napari_nlbayes.progress import Job
-from napari_nlbayes.stack import AXES_HELP
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior
@@ -39,12 +38,9 @@ class TrainWidget(JobWidget):
         self.folder = FileEdit(
             label="Folder",
             mode=FileDialogMode.EXISTING_DIRECTORY,
-            tooltip="Its TIFF and PNG files are used.",
+            tooltip="The images in it are used.",
         )
-        self.axes = LineEdit(
-            label="Axes", tooltip=f"Leave empty to guess them for each image. {AXES_HELP}."
-        )
-        self.axes.native.setPlaceholderText("Automatic")
+        self.axes = optional_axes()
         self.options = Options()
         self.run_button = PushButton(text="Train")
         self.stop_button = PushButton(text="Stop and keep", tooltip="Keep the best prior so far.")

@@ -1,0 +1,51 @@
+"""What became of each image of a batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from napari_nlbayes.progress import Progress
+
+DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
+COLUMNS = ["image", "status", "result", "seconds", "details"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Progress):
+    """Progress that announces the end of one image. `details` are notes, or why it failed."""
+
+    image: str
+    status: str
+    result: Path | None = None
+    seconds: float = 0.0
+    details: tuple[str, ...] = ()
+
+    @property
+    def explanation(self) -> str:
+        text = " ".join(self.details)
+        return text if text.startswith(self.image) else f"{self.image}: {text}"
+
+
+def as_table(outcomes: Sequence[Outcome]) -> Any:
+    import pandas as pd
+
+    rows = [
+        (
+            o.image,
+            o.status,
+            o.result.name if o.result else "",
+            round(o.seconds, 1),
+            " ".join(o.details),
+        )
+        for o in outcomes
+    ]
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def totals(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter(outcome.status for outcome in outcomes)
+    return (
+        ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED)) + "."
+    )

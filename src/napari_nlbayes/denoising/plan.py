@@ -1,0 +1,109 @@
+"""All that is settled for a whole stack before any plane is denoised.
+
+Planes then depend on nothing but the plan, so their order and their grouping change no result.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from napari_nlbayes import __version__
+from napari_nlbayes.denoising.channels import ChannelNoise, KnownNoise, fit_channel, known_models
+from napari_nlbayes.denoising.devices import choose_device
+from napari_nlbayes.denoising.noise import NoiseModel
+from napari_nlbayes.denoising.noise_fit import NoNoiseError
+from napari_nlbayes.denoising.plane import PlaneTask
+from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.training import TrainingSettings, train_job
+from napari_nlbayes.progress import Job
+from napari_nlbayes.stack import PlaneIndex, Stack
+
+_NOTABLE_SATURATION = 0.01
+
+
+@dataclass(frozen=True)
+class DenoiseSettings:
+    """How to denoise. `denoise` describes the fields."""
+
+    uncertainty: bool = False
+    noise: KnownNoise = None
+    device: str = "auto"
+    seed: int = 0
+    training_steps: int | None = None
+
+    def training(self) -> TrainingSettings:
+        """Return the settings for a prior that is trained on the spot."""
+        return TrainingSettings(self.training_steps, self.seed, self.device, self.noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A stack with its prior and its noise. A channel with no noise has None."""
+
+    stack: Stack
+    prior: Prior
+    settings: DenoiseSettings
+    noise: tuple[ChannelNoise | None, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def models(self) -> tuple[NoiseModel | None, ...]:
+        return tuple(channel.overall if channel else None for channel in self.noise)
+
+    def task(self, index: PlaneIndex) -> PlaneTask:
+        """Read what one plane needs."""
+        stack = self.stack
+        channel = None if stack.is_alpha(index) else self.noise[stack.channel_of(index)]
+        model = channel.at(stack, index) if channel else None
+        return PlaneTask(stack.read_plane(index), model, self.settings.uncertainty)
+
+    def result(self, pixels: Any, **outcome: Any) -> Stack:
+        """Return denoised pixels with the input's calibration and the record of the run."""
+        record = {
+            "version": __version__,
+            "axes": self.stack.axes,
+            "device": self.settings.device,
+            "noise_source": "fitted" if self.settings.noise is None else "given",
+            "noise": [model and asdict(model) for model in self.models],
+            "noise_by_slice": [
+                [asdict(model) for model in channel.by_slice] if channel else []
+                for channel in self.noise
+            ],
+            "prior": self.prior.summary(),
+            "notes": list(self.notes),
+        }
+        return replace(self.stack, data=pixels, record=record | outcome)
+
+
+def plan_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Plan]:
+    """Fit each channel's noise, and train a prior if there is none."""
+    channels = stack.channels()
+    noise = known_models(settings.noise, len(channels))
+    for number, channel in enumerate(channels):
+        try:
+            noise[number] = noise[number] or (yield from fit_channel(stack, channel))
+        except NoNoiseError:
+            if number == len(channels) - 1 and not any(noise):
+                raise
+    notes = _noise_notes(noise)
+    if prior is None:
+        prior = yield from train_job([stack], settings.training())
+        notes += prior.provenance["notes"]
+    return Plan(stack, prior, settings, tuple(noise), tuple(notes))
+
+
+def on_this_computer(settings: DenoiseSettings) -> DenoiseSettings:
+    """Replace "auto" by the device that it stands for, and refuse one that is absent."""
+    return replace(settings, device=str(choose_device(settings.device)))
+
+
+def _noise_notes(noise: list[ChannelNoise | None]) -> list[str]:
+    notes, fitted = [], [channel for channel in noise if channel]
+    if blank := len(noise) - len(fitted):
+        notes.append(f"Channels with no noise to measure were left as they are: {blank} in all.")
+    saturated = max(channel.overall.clipped_high for channel in fitted)
+    if saturated >= _NOTABLE_SATURATION:
+        notes.append(
+            f"{saturated:.0%} of a channel's pixels are saturated; "
+            "their true brightness cannot be recovered."
+        )
+    return notes

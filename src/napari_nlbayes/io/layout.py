@@ -1,0 +1,155 @@
+"""A stack's axes folded into the few that image formats have, and unfolded on reading."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes import __version__
+from napari_nlbayes.stack import PlaneIndex, Stack
+
+DESCRIPTION_KEY = "napari_nlbayes"
+
+_SAMPLES = {"red": "#ff0000", "green": "#00ff00", "blue": "#0000ff", "alpha": "#ffffff"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each plane of a stack goes in a file whose axes are `axes`.
+
+    N is stored along T, and S along C if the file has no S.
+    """
+
+    stack: Stack
+    axes: str
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = self.stack.shape
+        return tuple(math.prod(sizes[n] for n in group) for group in self._groups())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.axes, self.shape, strict=True))
+
+    @property
+    def frame_interval(self) -> float | None:
+        return None if "N" in self.stack.axes else self.stack.frame_interval
+
+    def place(self, index: PlaneIndex, plane: NDArray[Any]) -> tuple[dict[str, int], NDArray[Any]]:
+        """Return a plane's position along the file's other axes, and its pixels as stored."""
+        position = {}
+        for axis, group in zip(self.axes, self._groups(), strict=True):
+            if axis not in "YX":
+                position[axis] = 0
+                for n in group:
+                    position[axis] = position[axis] * self.stack.shape[n] + cast(int, index[n])
+        is_transposed = self.stack.axes.index("X") < self.stack.axes.index("Y")
+        return position, convert(plane.T if is_transposed else plane, self.dtype)
+
+    def channels(self) -> list[tuple[str | None, str | None]]:
+        """Return the name and the colour of each stored channel."""
+        stack = self.stack
+        count = stack.length("C")
+        names, colours = (
+            values if len(values) == count else (None,) * count
+            for values in (stack.channel_names, stack.channel_colours)
+        )
+        if "S" in self.axes or "S" not in stack.axes:
+            return list(zip(names, colours, strict=True))
+        samples = list(_SAMPLES.items())[: stack.length("S")]
+        return [
+            (f"{n or ''} {sample}".strip(), colour) for n in names for sample, colour in samples
+        ]
+
+    def description(self) -> dict[str, Any]:
+        """Return what the formats have no place for, as plain JSON types."""
+        stack = self.stack
+        return {
+            "axes": stack.axes,
+            "shape": list(stack.shape),
+            "stored_axes": self.axes,
+            "pixel_size": {axis: float(size) for axis, size in stack.pixel_size.items()},
+            "channel_names": list(stack.channel_names),
+            "channel_colours": list(stack.channel_colours),
+            "frame_interval": stack.frame_interval and float(stack.frame_interval),
+            "record": {"version": __version__, **stack.record},
+        }
+
+    def description_text(self) -> str:
+        return json.dumps({DESCRIPTION_KEY: self.description()}, indent=1)
+
+    def _groups(self) -> list[list[int]]:
+        return _groups(self.stack.axes, self.axes)
+
+
+def convert(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Change the number type; for integers, by rounding and clipping."""
+    if dtype.kind in "ui" and not np.can_cast(pixels.dtype, dtype):
+        if np.isnan(pixels).any():
+            raise ValueError(f"The image has NaN pixels, which {dtype} cannot hold; use float32.")
+        limits = np.iinfo(dtype)
+        # The top of a 64-bit type rounds up to a float that is outside it.
+        top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
+        pixels = np.rint(pixels.astype(np.float64)).clip(limits.min, top)
+    return np.ascontiguousarray(pixels, dtype)
+
+
+def parse_description(text: str) -> dict[str, Any]:
+    """Return our description from a field that may hold any program's text."""
+    try:
+        return dict(json.loads(text)[DESCRIPTION_KEY])
+    except (ValueError, TypeError, KeyError):
+        return {}
+
+
+def as_described(stack: Stack, description: Mapping[str, Any]) -> Stack:
+    """Restore a stack that this package wrote, as far as another program has not changed it."""
+    if not description:
+        return stack
+    stack = replace(stack, record=description["record"])
+    if "stored_axes" in description:
+        stack = _unfolded(stack, description)
+    if len(names := tuple(description["channel_names"])) == stack.length("C"):
+        stack = replace(stack, channel_names=names)
+    return stack
+
+
+def _unfolded(stack: Stack, description: Mapping[str, Any]) -> Stack:
+    axes, shape, stored_axes = (description[key] for key in ("axes", "shape", "stored_axes"))
+    groups = _groups(axes, stored_axes)
+    stored = [math.prod(shape[n] for n in group) for group in groups]
+    if _squeezed(stored_axes, stored) != _squeezed(stack.axes, stack.shape):
+        return stack
+    order = [n for group in groups for n in group]
+    data = stack.data.reshape([shape[n] for n in order]).transpose(np.argsort(order).tolist())
+    # A size along an axis of one entry was dropped with that axis.
+    dropped = {a: size for a, size in description["pixel_size"].items() if a not in stack.axes}
+    has_interval = "T" in stack.axes and "N" not in axes
+    return replace(
+        stack,
+        data=data,
+        axes=axes,
+        pixel_size={**dropped, **stack.pixel_size},
+        channel_names=(),
+        channel_colours=tuple(description["channel_colours"]),
+        frame_interval=stack.frame_interval if has_interval else description["frame_interval"],
+    )
+
+
+def _groups(axes: str, stored_axes: str) -> list[list[int]]:
+    """List the stack's axes that each stored axis holds, the slowest first."""
+    held = {"T": "NT", "C": "C" if "S" in stored_axes else "CS"}
+    return [
+        [n for letter in held.get(stored, stored) for n, axis in enumerate(axes) if axis == letter]
+        for stored in stored_axes
+    ]
+
+
+def _squeezed(axes: str, shape: Any) -> list[tuple[str, int]]:
+    return [(axis, size) for axis, size in zip(axes, shape, strict=True) if size > 1]

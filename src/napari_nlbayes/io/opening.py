@@ -1,0 +1,94 @@
+"""Opening one file, whatever its format, with errors that name it."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import lru_cache, partial
+from importlib import import_module
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.io.formats import format_of
+from napari_nlbayes.io.layout import as_described
+from napari_nlbayes.io.scene import Scene
+from napari_nlbayes.lazy import lazy_array
+from napari_nlbayes.stack import Stack
+
+LAZY_ABOVE_BYTES = 2**26
+
+
+def open_stacks(path: Path, lazy: bool | None) -> list[Stack]:
+    if not path.exists():
+        raise ValueError(f"There is no file at {path}.")
+    file = _OpenFile(path.absolute())
+    if lazy is None:
+        lazy = sum(scene.nbytes for scene in file.scenes) > LAZY_ABOVE_BYTES
+    stacks = []
+    for number, scene in enumerate(file.scenes):
+        data = file.lazy(number) if lazy else file.load(number)
+        with _naming(path.name):
+            own = [as_described(stack, scene.description) for stack in scene.stacks(data)]
+        stacks += [replace(stack, files=(path.resolve(), *scene.companions)) for stack in own]
+    if len(stacks) == 1:
+        return [replace(stacks[0], name=path.name)]
+    return [
+        replace(stack, name=f"{path.name}, {stack.name or f'scene {number}'}")
+        for number, stack in enumerate(stacks, 1)
+    ]
+
+
+class _OpenFile:
+    """A file that stays open for as long as an array may read from it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, Lock()
+        with _naming(path.name), ExitStack() as resources:
+            module = import_module(f"napari_nlbayes.io.{format_of(path).module}")
+            self.scenes: list[Scene] = module.scenes(path, resources)
+            if not self.scenes:
+                raise ValueError("it holds no image")
+            weakref.finalize(self, resources.pop_all().close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._path, self._path.stat().st_mtime_ns)
+
+    def lazy(self, number: int) -> Any:
+        scene = self.scenes[number]
+        return lazy_array(scene.shape, scene.dtype, scene.split, partial(self._block, number))
+
+    def load(self, number: int) -> NDArray[Any]:
+        scene = self.scenes[number]
+        data = np.empty(scene.shape, scene.dtype)
+        for index in np.ndindex(scene.shape[: scene.split]):
+            data[index] = self._block(number, index)
+        return data
+
+    def _block(self, number: int, index: tuple[int, ...]) -> NDArray[Any]:
+        scene = self.scenes[number]
+        with self._lock, _naming(self._path.name):
+            block = scene.read(index).reshape(scene.shape[scene.split :])
+            return block.astype(scene.dtype, copy=False)
+
+
+@lru_cache(8)
+def _reopened(path: Path, modified: int) -> _OpenFile:
+    """Let a lazy array travel to another process."""
+    return _OpenFile(path)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, PermissionError, ImportError):
+        raise
+    except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
+        cause = str(error).partition("\n")[0].rstrip(".")
+        if not (isinstance(error, ValueError) and cause.startswith(("it ", "its "))):
+            cause = f"it is cut short or damaged ({cause or type(error).__name__})"
+        raise ValueError(f"{name} cannot be read: {cause}.") from error

@@ -1,0 +1,106 @@
+"""The Batch widget."""
+
+from pathlib import Path
+
+from magicgui.types import FileDialogMode
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, PushButton
+from napari.components import ViewerModel
+
+from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
+from napari_nlbayes.io.table import write_table
+from napari_nlbayes.plugin import jobs
+from napari_nlbayes.plugin.controls import ask_and_save, form, keep_narrow, optional_axes
+from napari_nlbayes.plugin.job_widget import JobWidget
+from napari_nlbayes.plugin.options import Options, keep_type_box
+from napari_nlbayes.plugin.priors import PriorPicker
+from napari_nlbayes.plugin.table_view import TableView
+from napari_nlbayes.progress import Job, Progress
+
+_FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
+_TABLE_HEIGHT = 180
+_MOST_FAILURES_QUOTED = 3
+
+
+class BatchWidget(JobWidget):
+    """Pick a folder of images; get a folder of results and a table of what became of each."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        super().__init__(napari_viewer)
+        folder = FileDialogMode.EXISTING_DIRECTORY
+        self.images = FileEdit(label="Images", mode=folder, tooltip="A folder of raw images.")
+        self.results = FileEdit(
+            label="Results",
+            mode=folder,
+            tooltip="Left empty, it is a folder named denoised inside the folder of images.",
+        )
+        self.prior = PriorPicker("Train one on these images")
+        self.format = ComboBox(label="Save as", choices=_FORMATS)
+        self.axes, self.keep_type = optional_axes(), keep_type_box()
+        self.series = CheckBox(
+            text="The files are one numbered series", tooltip="Read the folder as one stack."
+        )
+        self.overwrite = CheckBox(
+            text="Replace earlier results",
+            tooltip="Otherwise, images that were denoised with these settings are skipped.",
+        )
+        self.options = Options(self.axes, self.series, self.keep_type, self.overwrite)
+        self.run_button = PushButton(text="Denoise the folder")
+        self.save_button = PushButton(text="Save table…")
+        self.table = TableView()
+        self.table.setMinimumHeight(_TABLE_HEIGHT)
+        self._form = form(self.images, self.results, self.prior, self.prior.file, self.format)
+        keep_narrow(self.prior)
+        for part in (self._form.native, self.options, self.run_button.native, self.panel):
+            self.column.addWidget(part)
+        self.column.addWidget(self.table)
+        self.column.addWidget(self.save_button.native)
+
+        self.outcomes: list[Outcome] = []
+        self.prior.follow_shelf(self)
+        self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
+        self.save_button.changed.connect(self._save_table)
+        self.panel.busy_changed.connect(self._update)
+        self.panel.progressed.connect(self._on_progress)
+        self._update()
+
+    def _update(self) -> None:
+        idle = not self.panel.is_busy
+        self._form.enabled = self.run_button.enabled = self.save_button.enabled = idle
+        self.options.setEnabled(idle)
+        self.table.setVisible(bool(self.outcomes))
+        self.save_button.visible = bool(self.outcomes)
+        self.table.show_table(as_table(self.outcomes))
+
+    def _make_job(self) -> Job[list[Outcome]]:
+        images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
+        if not images:
+            raise ValueError("Choose a folder of images first.")
+        folder = Path(images).expanduser()
+        request = jobs.FolderRequest(
+            folder,
+            Path(results).expanduser() if results else folder / "denoised",
+            self.axes.value.strip() or None,
+            self.format.value,
+            self.series.value,
+            self.keep_type.value,
+            self.overwrite.value,
+        )
+        job = jobs.denoise_folder(request, self.prior.chosen(), self.options.chosen())
+        self.outcomes = []
+        return job
+
+    def _on_progress(self, progress: Progress) -> None:
+        if isinstance(progress, Outcome):
+            self.outcomes.append(progress)
+            self._update()
+
+    def _summarise(self, outcomes: list[Outcome]) -> None:
+        self.outcomes = outcomes
+        self._update()
+        failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
+        self.panel.say("\n".join([totals(outcomes), *failures[:_MOST_FAILURES_QUOTED]]))
+
+    def _save_table(self) -> None:
+        table = as_table(self.outcomes)
+        if message := ask_and_save(self, "summary.csv", lambda path: write_table(path, table)):
+            self.panel.say(message)

@@ -1,0 +1,118 @@
+"""Showing a lazy result without freezing the window.
+
+napari fetches a visible layer's planes on the main thread. So the result stays hidden, and the
+raw image shows, until a worker has denoised the planes that the sliders point at.
+"""
+
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image
+from napari.qt.threading import create_worker
+from napari.utils.events import EventEmitter
+from napari.utils.notifications import show_error, show_info
+
+from napari_nlbayes.plugin.job_panel import Run
+from napari_nlbayes.plugin.layers import show_result
+from napari_nlbayes.stack import PlaneIndex
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.on_demand import OnDemand
+
+# napari's events hold their callbacks weakly, and a view must outlast the dock that made it.
+_VIEWS: set["LazyView"] = set()
+
+
+class LazyView:
+    def __init__(
+        self, viewer: ViewerModel, source: Image, layer: Image, planes: "OnDemand"
+    ) -> None:
+        self._viewer, self._source, self._layer, self._planes = viewer, source, layer, planes
+        self._run: Run | None = None
+        self._fetching: list[PlaneIndex] = []
+        self._is_wanted, self._is_switching = True, False
+        # napari calls its own objects before a plugin's, so only its emitter can come first.
+        self._relay = EventEmitter(type_name="view")
+        self._relay.connect(self._follow)
+        for event in self._view_events():
+            event.connect(self._relay, position="first")
+        layer.events.visible.connect(self._on_toggled)
+        viewer.layers.events.removed.connect(self._on_removed)
+        _VIEWS.add(self)
+        self._follow()
+
+    def _view_events(self) -> list[Any]:
+        events = self._viewer.dims.events
+        return [events.point, events.current_step, events.order, events.ndisplay]
+
+    def _planes_in_view(self) -> list[PlaneIndex]:
+        dims, stack = self._viewer.dims, self._planes.plan.stack
+        point, first = self._layer.world_to_data(dims.point), dims.ndim - self._layer.ndim
+        choices: list[Any] = []
+        for number, (axis, size) in enumerate(zip(stack.axes, stack.shape, strict=True)):
+            if axis in "YX":
+                choices.append([slice(None)])
+            elif number == self._layer.ndim or first + number in dims.displayed:
+                choices.append(range(size))
+            else:
+                choices.append([int(np.clip(np.round(point[number]), 0, size - 1))])
+        return list(product(*choices))
+
+    def _follow(self) -> None:
+        if not self._is_wanted:
+            return
+        in_view = self._planes_in_view()
+        missing = self._planes.missing(in_view)
+        if len(in_view) > self._planes.capacity:
+            if self._layer.visible:
+                show_info(
+                    f"{self._layer.name} is too large for this view; save it and open the file."
+                )
+            self._show(False)
+            return
+        if missing:
+            self._show(False)
+        if self._run is None:
+            # Even with nothing missing: the layer must not show before napari has moved it on.
+            if not self._layer.visible:
+                self._start(missing)
+        elif missing != self._fetching:
+            self._run.cancel()
+
+    def _start(self, missing: list[PlaneIndex]) -> None:
+        self._fetching = missing
+        self._run = Run(self._planes.fetch_job(missing), lambda notes: None)
+        worker = create_worker(self._run.steps, _start_thread=False)
+        worker.finished.connect(self._on_fetched)
+        worker.start()
+
+    def _on_fetched(self) -> None:
+        run, self._run = self._run, None
+        if self not in _VIEWS or run is None or not (run.results or run.failure or run.cancelled):
+            return
+        if run.failure:
+            show_error(run.failure)
+        elif self._is_wanted and not self._planes.missing(self._planes_in_view()):
+            self._show(True)
+        else:
+            self._follow()
+
+    def _show(self, shown: bool) -> None:
+        if shown != self._layer.visible:
+            self._is_switching = True
+            show_result(self._layer, self._source, shown)
+            self._is_switching = False
+
+    def _on_toggled(self) -> None:
+        if not self._is_switching:
+            self._is_wanted = self._layer.visible
+
+    def _on_removed(self, event: Any) -> None:
+        if event.value is self._layer:
+            for view_event in self._view_events():
+                view_event.disconnect(self._relay)
+            _VIEWS.discard(self)
+            if self._run:
+                self._run.cancel()

@@ -1,0 +1,109 @@
+"""File > Save: the selected layers as the channels of one calibrated file."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_nlbayes.io.writing import format_named, suffix_of, write_job
+from napari_nlbayes.plugin.layers import saved_stack
+from napari_nlbayes.progress import Job, Progress, finish
+from napari_nlbayes.stack import Stack
+
+_Layers = Sequence[tuple[Any, dict[str, Any], str]]
+
+_BAR_STEPS = 1000
+_MILLISECONDS_BEFORE_DIALOG = 300
+
+
+def write_ome_tiff(path: str, layers: _Layers) -> list[str]:
+    return _write(Path(path), layers, "ome-tiff")
+
+
+def write_imagej_tiff(path: str, layers: _Layers) -> list[str]:
+    return _write(Path(path), layers, "tiff")
+
+
+def write_ome_zarr(path: str, layers: _Layers) -> list[str]:
+    return _write(Path(path), layers, "ome-zarr")
+
+
+def _write(path: Path, layers: _Layers, kind: str) -> list[str]:
+    # The dialog has asked about replacing the name that was typed, but not about a longer one.
+    target = path if format_named(path) else path.with_name(path.name + suffix_of(kind))
+    try:
+        stacks = [saved_stack(_as_numbers(data), state) for data, state, _ in layers]
+        _run(write_job(target, _as_channels(stacks), None, overwrite=target == path))
+    except ValueError as error:
+        # napari takes a ValueError for "no writer was found", and drops its message.
+        raise OSError(str(error)) from error
+    return [str(target)]
+
+
+def _as_numbers(data: Any) -> Any:
+    return data.astype(np.uint8) if getattr(data, "dtype", None) == np.bool_ else data
+
+
+def _as_channels(stacks: list[Stack]) -> Stack:
+    import dask.array
+
+    first = stacks[0]
+    if len(stacks) == 1:
+        return first
+    grids = [(stack.shape, stack.axes, stack.pixel_size, stack.frame_interval) for stack in stacks]
+    if "C" in first.axes or any(grid != grids[0] for grid in grids):
+        raise ValueError(
+            "Layers are saved as the channels of one image, so they need the same shape, axes and "
+            "scale, and no channel axis; select fewer, and save the selected layers."
+        )
+    names = tuple(name for stack in stacks for name in stack.channel_names)
+    colours = tuple(colour for stack in stacks for colour in stack.channel_colours)
+    records = [dict(stack.record) for stack in stacks]
+    chunks = tuple(-1 if axis in "YXS" else 1 for axis in first.axes)
+    arrays = [
+        s.data
+        if isinstance(s.data, dask.array.Array)
+        else dask.array.from_array(s.data, chunks, name=False)
+        for s in stacks
+    ]
+    place = min(map(first.axes.index, "YX"))
+    return replace(
+        first,
+        data=dask.array.stack(arrays, axis=place),
+        axes=f"{first.axes[:place]}C{first.axes[place:]}",
+        channel_names=names if len(set(names)) == len(stacks) else tuple(s.name for s in stacks),
+        channel_colours=colours if len(colours) == len(stacks) else (),
+        record={**next(filter(None, records)), "channels": records} if any(records) else {},
+        files=tuple(file for stack in stacks for file in stack.files),
+    )
+
+
+def _run(job: Job[None]) -> None:
+    """Show progress and Cancel if there is a window: napari calls a writer on its own thread."""
+    application = None
+    with suppress(ImportError):
+        from qtpy.QtCore import Qt, QThread
+        from qtpy.QtWidgets import QApplication, QProgressDialog
+
+        application = QApplication.instance()
+    if application is None or QThread.currentThread() != application.thread():
+        finish(job)
+        return
+    dialog = QProgressDialog("Saving…", "Cancel", 0, _BAR_STEPS, QApplication.activeWindow())
+    dialog.setWindowModality(Qt.WindowModality.ApplicationModal)
+    dialog.setMinimumDuration(_MILLISECONDS_BEFORE_DIALOG)
+
+    def show(progress: Progress) -> None:
+        dialog.setValue(int((progress.fraction or 0) * _BAR_STEPS))
+        application.processEvents()
+        if dialog.wasCanceled():
+            raise ValueError("Saving was cancelled, so no file was written.")
+
+    try:
+        finish(job, show)
+    finally:
+        dialog.reset()
+        dialog.deleteLater()

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import tifffile
+from phantoms import pixels
+
+import napari_nlbayes as nlb
+
+
+def save(folder, pattern, data):
+    for index in np.ndindex(data.shape[:-2]):
+        tifffile.imwrite(folder / pattern.format(*index), data[index])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("pattern", "counts", "axes"),
+    [
+        ("{}.tif", (12,), "ZYX"),
+        ("Exp3_frame{:03}.TIF", (3,), "TYX"),
+        ("cells_t{}_z{}_ch0{}.tif", (2, 11, 2), "TZCYX"),
+        ("a{}_z{}.tif", (2, 3), "TZYX"),
+    ],
+)
+def test_a_numbered_series_is_one_stack(tmp_path, pattern, counts, axes, lazy):
+    data = pixels(*counts, 9, 7)
+    save(tmp_path, pattern, data)
+    (stack,) = nlb.read(tmp_path, lazy=lazy)
+    assert stack.axes == axes
+    np.testing.assert_array_equal(stack.data, data)
+
+
+def test_positions_and_other_names_are_scenes(tmp_path):
+    save(tmp_path, "pos{}_t{}.tif", pixels(2, 3, 9, 7))
+    save(tmp_path, "overview.tif", pixels(20, 20))
+    assert [stack.shape for stack in nlb.read(tmp_path)] == [(20, 20), (3, 9, 7), (3, 9, 7)]
+
+
+def test_a_gap_is_refused_unless_the_files_are_listed(tmp_path):
+    data = pixels(5, 9, 7)
+    save(tmp_path, "z{}.tif", data)
+    (tmp_path / "z2.tif").unlink()
+    with pytest.raises(ValueError, match="gap after number 1"):
+        nlb.read(tmp_path)
+    np.testing.assert_array_equal(nlb.read(sorted(tmp_path.iterdir()))[0].data, data[[0, 1, 3, 4]])
+
+
+def test_a_file_of_another_size_is_named(tmp_path):
+    save(tmp_path, "z{}.tif", pixels(3, 9, 7))
+    save(tmp_path, "z3.tif", pixels(9, 8))
+    with pytest.raises(ValueError, match=r"z3\.tif holds uint16 of shape \(9, 8\)"):
+        nlb.read(tmp_path)
+
+
+def test_an_ome_set_opens_whole_from_any_of_its_files(tmp_path):
+    data = pixels(2, 9, 7)
+    links = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0"><UUID FileName="z{z}.ome.tif">id{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    for z, plane in enumerate(data):
+        xml = (
+            f'<?xml version="1.0"?><OME UUID="id{z}"><Image><Pixels DimensionOrder="XYZCT" '
+            f'SizeX="7" SizeY="9" SizeZ="2" SizeC="1" SizeT="1">{links}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(tmp_path / f"z{z}.ome.tif", plane, description=xml, metadata=None)
+    for path in (tmp_path, tmp_path / "z1.ome.tif"):
+        np.testing.assert_array_equal(nlb.read(path)[0].data, data)
+    (tmp_path / "z1.ome.tif").unlink()
+    with pytest.raises(ValueError, match="other files of its set"):
+        nlb.read(tmp_path / "z0.ome.tif")
