@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from napari_nlbayes.io.writing import write as write
     from napari_nlbayes.stack import Stack as Stack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "Architecture": "denoising.network",

@@ -97,6 +97,7 @@ class BatchWidget(JobWidget):
     def _summarise(self, outcomes: list[Outcome]) -> None:
         self.outcomes = outcomes
         self._update()
+        self.table.resizeColumnsToContents()
         failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
         self.panel.say("\n".join([totals(outcomes), *failures[:_MOST_FAILURES_QUOTED]]))
 
