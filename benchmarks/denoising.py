@@ -14,6 +14,9 @@ from peers import anscombe_bm3d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
+from napari_nlbayes.denoising.devices import choose_precision
+
+COLUMNS = ("raw", "bm3d", "bundled", "bundled, bfloat16", "trained")
 
 
 def large_plane():
@@ -25,10 +28,9 @@ def large_plane():
     ]
     large = np.vstack(rows).astype(np.uint16)
     small = large[:512, :512]
-    prior = nlb.train(small, steps=50, device="cpu")
 
     def seconds(plane):
-        return timed(nlb.denoise, plane, prior=prior, device="cpu")[1]
+        return timed(nlb.denoise, plane, device="cpu")[1]
 
     seconds(small)
     before = [seconds(small) for _ in range(5)]
@@ -48,13 +50,17 @@ def measure_field(name):
     prior, training = timed(nlb.train, field.frames, "NYX", device="cpu")
     records = []
     for frame in field.frames:
-        result, seconds = timed(nlb.denoise, frame, prior=prior, device="cpu")
+        result, seconds = timed(nlb.denoise, frame, device="cpu", precision="float32")
+        rounded, rounded_seconds = timed(nlb.denoise, frame, device="cpu", precision="bfloat16")
         peer, peer_seconds = timed(anscombe_bm3d, frame)
         records.append(
             {
                 "raw": field.score(frame),
                 "bm3d": field.score(peer),
-                "nlbayes": field.score(result.image),
+                "bundled": field.score(result.image),
+                "bundled, bfloat16": field.score(rounded.image),
+                "trained": field.score(nlb.denoise(frame, prior=prior, device="cpu").image),
+                "bfloat16 seconds": rounded_seconds,
                 "seconds": seconds,
                 "bm3d seconds": peer_seconds,
                 "training": training,
@@ -68,17 +74,21 @@ def main():
     load_field("Confocal_MICE")
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
     large_plane()
-    print("\n| PSNR, dB (SSIM) | raw | bm3d | nlbayes |\n|---|---|---|---|")
+    print(f"\n| PSNR, dB (SSIM) | {' | '.join(COLUMNS)} |\n|---|{'---|' * len(COLUMNS)}")
     records = []
     for name, fields in SETS.items():
         own = [record for field in fields for record in measure_field(field)]
-        scores = [np.mean([r[key] for r in own], axis=0) for key in ("raw", "bm3d", "nlbayes")]
+        scores = [np.mean([r[key] for r in own], axis=0) for key in COLUMNS]
         cells = " | ".join(f"{psnr:.2f} ({ssim:.4f})" for psnr, ssim in scores)
         print(f"| {name} | {cells} |", flush=True)
         records += own
-    ours, peer = (np.median([r[key] for r in records]) for key in ("seconds", "bm3d seconds"))
+    ours, rounded, peer = (
+        np.median([r[f"{key}seconds"] for r in records]) for key in ("", "bfloat16 ", "bm3d ")
+    )
     training = max(record["training"] for record in records)
     print(f"\nMedian frame: {ours:.2f} s against bm3d's {peer:.2f} s, {peer / ours:.1f}× faster")
+    native = "native" if choose_precision("auto") == torch.bfloat16 else "emulated"
+    print(f"In bfloat16 ({native} here): {rounded:.2f} s, {peer / rounded:.1f}× faster")
     print(f"Longest training: {training:.0f} s, or bm3d's time for {training / peer:.1f} frames")
     print(f"Largest shift of a frame's mean: {max(r['mean shift'] for r in records):.2%}")
 

@@ -28,13 +28,13 @@ FLAVOURS = {
 PHOTONS = simulate.confocal_specimen((SIDE, SIDE))
 
 
-def save_series(path, length, **flavour):
+def save_series(path, length, side=SIDE, **flavour):
     exposures = [
-        simulate.detect(PHOTONS, gain=8, offset=100, seed=seed).astype(np.uint16)
+        simulate.detect(PHOTONS[:side, :side], gain=8, offset=100, seed=seed).astype(np.uint16)
         for seed in range(8)
     ]
     planes = (exposures[number % 8] for number in range(length))
-    tifffile.imwrite(path, planes, shape=(length, SIDE, SIDE), dtype=np.uint16, **flavour)
+    tifffile.imwrite(path, planes, shape=(length, side, side), dtype=np.uint16, **flavour)
 
 
 def opening(folder):
@@ -86,13 +86,12 @@ def peak_memory(arguments):
 def streaming(folder):
     os.chdir(folder)
     for length in (10, 100):
-        save_series(f"{length}.tif", length, **FLAVOURS["ImageJ"])
+        save_series(f"{length}.tif", length, 256, **FLAVOURS["ImageJ"])
     (stack,) = nlb.read("10.tif")
-    nlb.train(stack, steps=50).save("prior.safetensors")
-    options = ["--prior", "prior.safetensors", "--overwrite", "--device", "cpu"]
+    options = ["--overwrite", "--device", "cpu"]
 
     def in_memory():
-        return timed(nlb.denoise, stack, prior="prior.safetensors", device="cpu")[1]
+        return timed(nlb.denoise, stack, device="cpu")[1]
 
     in_memory()
     rows = []

@@ -14,9 +14,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def prior():
-    """A briefly trained prior. No test denoises the images that it was trained on."""
+    """The bundled prior, trained a little on images that no test denoises."""
     images = [phantom((256, 256), peak, seed=100 + peak)[1] for peak in (8, 40, 300)]
-    return nlb.train(images, steps=500, device="cpu")
+    return nlb.train(images, steps=60, device="cpu")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Known truth for the tests."""
 
 import numpy as np
+from scipy.ndimage import gaussian_filter, maximum_filter
 
 from napari_nlbayes import simulate
 
@@ -11,6 +12,14 @@ def phantom(shape, peak=40, *, gain=4, offset=100, read_noise=2, seed=0):
     photons = np.broadcast_to(photons, shape)
     noisy = simulate.detect(photons, gain=gain, offset=offset, read_noise=read_noise, seed=seed)
     return gain * photons + offset, noisy
+
+
+def spots(peak_sds, side):
+    """Return spots of σ = 1 pixel for a background of 10 photons, and 3×3 boxes around them."""
+    centres = np.zeros((side, side))
+    centres[12::24, 12::24] = 1
+    light = gaussian_filter(centres, 1)
+    return light * peak_sds * 10**0.5 / light.max(), maximum_filter(centres, 3) > 0
 
 
 def pixels(*shape, dtype=np.uint16, seed=0):

@@ -72,7 +72,7 @@ def test_a_folder_carries_on_past_bad_files_and_resumes(denoise, planes_run, cap
     for name in ("=b.czi", "blank.tif", "c_denoised_scene2.tif"):
         Path("raw", name).unlink()
     planes_run.clear()
-    assert (denoise("raw -o raw"), len(planes_run)) == (0, 1)
+    assert (denoise("raw -o raw --summary first.csv"), len(planes_run)) == (0, 1)
     assert "1 denoised, 3 done before, 0 failed." in capsys.readouterr().out
 
 
@@ -123,7 +123,7 @@ def test_the_input_s_type_is_rounded_and_clipped(denoise):
 def test_a_numbered_series(denoise, prior):
     for number, plane in enumerate(phantom((3, 40, 40))[1]):
         tifffile.imwrite(f"raw/t{number}.tif", plane)
-    assert denoise("raw --series -o out") == 0
+    assert (denoise("raw --series -o raw"), denoise("raw --series -o out")) == (1, 0)
     assert_as_in_memory("out/raw_denoised.tif", "raw", prior)
 
 
@@ -164,7 +164,7 @@ def test_a_long_lazy_stack_streams_in_bounded_memory(prior, tmp_path):
     assert len(source.reads) <= 8
 
     def peak_bytes(length):
-        stack = nlb.Stack(CountingStack(length, 96), "TYX")
+        stack = nlb.Stack(CountingStack(length, 64), "TYX")
         own = finish(plan_job(stack, prior, DenoiseSettings(noise=plan.models)))
         tracemalloc.start()
         finish(denoise_to_file(own, tmp_path / f"{length}.tif", keep_type=False))
@@ -173,7 +173,7 @@ def test_a_long_lazy_stack_streams_in_bounded_memory(prior, tmp_path):
         return peak
 
     peak_bytes(2)
-    assert peak_bytes(60) - peak_bytes(6) < 0.2 * 54 * 4 * 96**2
+    assert peak_bytes(75) - peak_bytes(25) < 0.5 * 50 * 4 * 64**2
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_result(denoise, prior, monkeypatch):

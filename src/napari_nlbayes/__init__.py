@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from napari_nlbayes.denoising.pipeline import denoise as denoise
     from napari_nlbayes.denoising.prior import Prior as Prior
     from napari_nlbayes.denoising.prior import load_prior as load_prior
+    from napari_nlbayes.denoising.regions import measure_regions as measure_regions
     from napari_nlbayes.denoising.training import train as train
     from napari_nlbayes.fibres.bundle import Bundle as Bundle
     from napari_nlbayes.fibres.bundle import calibrate_bundle as calibrate_bundle
@@ -47,6 +48,7 @@ _MODULES = {
     "find_cores": "fibres.finding",
     "load_bundle": "fibres.bundle",
     "load_prior": "denoising.prior",
+    "measure_regions": "denoising.regions",
     "read": "io.reading",
     "read_centres": "io.centres_csv",
     "restore_cores": "fibres.sampling",

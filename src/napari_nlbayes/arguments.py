@@ -20,6 +20,9 @@ def parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train a prior on noisy images")
     _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
+    train.add_argument(
+        "--from-scratch", action="store_true", help="do not start from the bundled prior"
+    )
 
     _add_fibre_options(commands.add_parser("fibres", help="find outliers in fibre-bundle frames"))
     return parser
@@ -35,7 +38,14 @@ def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None
 
 def _add_batch_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prior", type=Path, metavar="FILE", help="default: train one on INPUT")
+    add("--prior", type=Path, metavar="FILE", help="default: the bundled prior")
+    add("--train", action="store_true", help="first adapt the bundled prior to INPUT")
+    add(
+        "--precision",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="of the network on the CPU; default: the faster one here",
+    )
     add(
         "--format",
         choices=("tiff", "ome-tiff", "ome-zarr"),

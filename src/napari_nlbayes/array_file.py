@@ -62,4 +62,4 @@ class ArrayFormat:
 
 
 # Here, so that a dropped prior can be checked without importing torch.
-PRIOR_FORMAT = ArrayFormat("prior", 1)
+PRIOR_FORMAT = ArrayFormat("prior", 2)

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Never, TypeVar
 
@@ -48,20 +49,22 @@ def _demo(options: argparse.Namespace) -> None:
 
 def _denoise(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.denoise import Batch, denoise_files
-    from napari_nlbayes.batch.outcomes import FAILED, as_table, totals
+    from napari_nlbayes.batch.outcomes import FAILED, as_table, check_summary, totals
     from napari_nlbayes.denoising.prior import load_prior
     from napari_nlbayes.io.table import write_table
 
     files, prior = _files(options), load_prior(options.prior) if options.prior else None
     if options.summary:
-        files.check_free(options.summary)
-    batch = Batch(
-        files, prior, _settings(options), options.format, options.keep_type, options.scheduler
-    )
+        check_summary(options.summary, files)
+    if prior and options.train:
+        raise ValueError("Give --prior or --train, not both.")
+    settings = replace(_settings(options), train=options.train, precision=options.precision)
+    batch = Batch(files, prior, settings, options.format, options.keep_type, options.scheduler)
     outcomes = _watch(denoise_files(batch))
     table = as_table(outcomes)
     print(f"\n{table.drop(columns='details').to_string(index=False)}\n{totals(outcomes)}")
     if options.summary:
+        options.summary.parent.mkdir(parents=True, exist_ok=True)
         write_table(options.summary, table)
     if failures := [outcome.image for outcome in outcomes if outcome.status == FAILED]:
         raise ValueError(f"{len(failures)} of {len(outcomes)} images failed.")
@@ -86,8 +89,8 @@ def _train(options: argparse.Namespace) -> None:
 
     files = _files(options)
     files.check_free(files.output)
-    job = train_job(read_stacks(files.inputs, files.axes), _settings(options).training())
-    prior = _watch(job)
+    settings = replace(_settings(options).training(), from_scratch=options.from_scratch)
+    prior = _watch(train_job(read_stacks(files.inputs, files.axes), settings))
     prior.save(files.output)
     _report(files.output, prior.provenance["notes"])
 

@@ -1,8 +1,9 @@
 """Pixels together with the meaning of their axes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ AXES = {
 AXES_HELP = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
 _REPEATABLE = "N"
 _ALPHA = 3
+_CACHED_PLANES, _CACHED_BYTES = 20, 2**27
 
 PlaneIndex = tuple[int | slice, ...]
 
@@ -151,6 +153,21 @@ class Stack:
         if np.ma.is_masked(plane):
             plane = plane.astype(np.float64).filled(np.nan)
         return np.asarray(plane)
+
+
+class PlaneCache:
+    """Reads a stack's planes, keeping the latest few, as each is also its neighbours' context."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+        plane_bytes = math.prod(stack.plane_shape) * stack.data.dtype.itemsize
+        self._load = lru_cache(min(_CACHED_PLANES, _CACHED_BYTES // plane_bytes))(
+            lambda key: stack.read_plane(tuple(slice(None) if i is None else i for i in key))
+        )
+
+    def read(self, index: PlaneIndex) -> NDArray[Any]:
+        # A slice cannot be hashed before Python 3.12.
+        return self._load(tuple(None if isinstance(i, slice) else i for i in index))
 
 
 def guess_axes(shape: tuple[int, ...], *, rgb: bool = False) -> str:

@@ -25,7 +25,7 @@ def test_a_lazy_result_computes_only_what_is_used(prior):
     source.reads.clear()
     for _ in range(2):
         np.asarray(result.image[1234])
-    assert source.reads == [1234]
+    assert sorted(source.reads) == [1232, 1233, 1234, 1235, 1236]
 
 
 def z_stack(gains, seed=0):

@@ -10,7 +10,7 @@ import torch
 from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising import pipeline, training
+from napari_nlbayes.denoising import devices, pipeline
 from napari_nlbayes.denoising.backends import CompiledBackend, TorchBackend
 from napari_nlbayes.denoising.dense import PlaneDenoiser
 from napari_nlbayes.denoising.devices import CPU
@@ -26,17 +26,24 @@ GPUS = [
 ]
 
 
-def average(backend, shape=(200, 333)):
-    plane = NoisyPlane(phantom(shape)[1], nlb.NoiseModel(4, 100, 2))
+def average(backend, frames):
+    first, *others = phantom((frames, 200, 333))[1]
+    adjacent = [(("T", 1), other) for other in others]
+    plane = NoisyPlane(first, nlb.NoiseModel(4, 100, 2), backend.prior.geometry, adjacent)
     with closing(PlaneDenoiser(backend)) as denoiser:
         return finish(denoiser.average(plane, uncertainty=True))
 
 
-def test_tiled_and_compiled_equals_untiled_and_plain(prior):
-    untiled = average(TorchBackend(prior, CPU, tile_side=400))
+@pytest.mark.parametrize("frames", [1, 3])
+def test_tiled_and_compiled_equals_untiled_and_plain(prior, frames):
+    untiled = average(TorchBackend(prior, CPU, tile_side=400), frames)
     # In normalised units the noise SD is 0.4 at the least.
-    np.testing.assert_allclose(average(CompiledBackend(prior, tile_side=64)), untiled, atol=1e-3)
-    np.testing.assert_allclose(average(CompiledBackend(prior)), untiled, atol=1e-3)
+    np.testing.assert_allclose(
+        average(CompiledBackend(prior, tile_side=64), frames), untiled, rtol=1e-3, atol=1e-3
+    )
+    np.testing.assert_allclose(
+        average(CompiledBackend(prior), frames), untiled, rtol=1e-3, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -45,7 +52,9 @@ def test_a_gpu_trains_and_agrees_with_the_cpu(device):
     result = nlb.denoise(noisy, device=device, uncertainty=True, training_steps=300)
     assert result.record["device"] == result.prior.provenance["device"] == device
     assert decibels_gained(result.image, noisy, truth) > 7
-    on_cpu = nlb.denoise(noisy, prior=result.prior, device="cpu", uncertainty=True)
+    on_cpu = nlb.denoise(
+        noisy, prior=result.prior, device="cpu", precision="float32", uncertainty=True
+    )
     np.testing.assert_allclose(result.image, on_cpu.image, atol=0.02)
     np.testing.assert_allclose(result.std, on_cpu.std, atol=0.02)
 
@@ -53,14 +62,13 @@ def test_a_gpu_trains_and_agrees_with_the_cpu(device):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """torch's meta device, which holds no data and so lacks most operations."""
-    for module in (pipeline, training):
-        monkeypatch.setattr(module, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("meta"))
 
 
 @pytest.mark.parametrize(("largest", "note"), [(140, "smaller tiles"), (10, "CPU took over")])
 def test_running_out_of_memory(prior, monkeypatch, largest, note):
     _, noisy = phantom((150, 150))
-    expected = nlb.denoise(noisy, prior=prior, device="cpu").image
+    expected = nlb.denoise(noisy, prior=prior, device="cpu", precision="float32").image
     solve = TorchBackend.sum_patches
 
     def solve_if_small(self, window, uncertainty):
@@ -69,7 +77,7 @@ def test_running_out_of_memory(prior, monkeypatch, largest, note):
         return solve(TorchBackend(prior, CPU), window, uncertainty)
 
     monkeypatch.setattr(TorchBackend, "sum_patches", solve_if_small)
-    monkeypatch.setattr(pipeline, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("meta"))
     with pytest.warns(UserWarning, match=note):
         result = nlb.denoise(noisy, prior=prior)
     np.testing.assert_allclose(result.image, expected, atol=0.01)
@@ -82,6 +90,15 @@ def test_the_cpu_takes_over_from_a_device_that_lacks_an_operation():
         result = nlb.denoise(noisy, training_steps=60)
     assert result.record["device"] == result.prior.provenance["device"] == "cpu"
     assert decibels_gained(result.image, noisy, truth) > 4
+
+
+def test_bfloat16_costs_next_to_nothing():
+    truth, noisy = phantom((2, 96, 96))
+    exact, rounded = (
+        nlb.denoise(noisy, "TYX", device="cpu", precision=p) for p in ("float32", "bfloat16")
+    )
+    assert (rounded.image != exact.image).any()
+    assert abs(decibels_gained(rounded.image, exact.image, truth)) < 0.02
 
 
 def test_an_absent_device_is_refused(prior):

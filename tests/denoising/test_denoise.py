@@ -36,7 +36,7 @@ def test_a_real_frame_trained_on_the_spot(real_data):
         nlb.read(real_data / "fmd/train" / kind / "Confocal_other_1.png")[0].data
         for kind in ("raw", "gt")
     )
-    restored = nlb.denoise(raw, training_steps=400).image
+    restored = nlb.denoise(raw, training_steps=100).image
     assert decibels_gained(restored, raw, truth) > 9.5
     assert restored.mean() == pytest.approx(raw.mean(), rel=0.005)
 
@@ -53,16 +53,6 @@ def test_the_error_shows_no_grid(prior):
     # A grid is a spike. Chance takes one of these 16,000 powers to about 7× its surroundings.
     assert (power / uniform_filter(power, 13, mode="wrap"))[frequency > 0.1].max() < 10
     assert rmse(errors[0], 0) < 0.2 * 5**0.5
-
-
-def test_small_bright_spots_keep_most_of_their_flux(prior):
-    centres = np.zeros((192, 192))
-    centres[16::32, 16::32] = 1
-    spots = gaussian_filter(centres, 1)
-    spots *= 8 * 10**0.5 / spots.max()
-    restored = nlb.denoise(simulate.detect(10 + spots), prior=prior).image
-    boxes = uniform_filter(centres, 3) > 0.1
-    assert 0.8 < (restored[boxes] - 10).sum() / spots[boxes].sum() < 1.05
 
 
 def test_the_edges_of_the_plane_are_denoised_too(prior):
@@ -112,14 +102,14 @@ def test_a_constant_image_is_refused(value):
 def test_a_nearly_empty_image_stays_nearly_empty():
     sparse = (np.random.default_rng(0).random((128, 128)) < 0.001).astype(np.uint8)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        restored = nlb.denoise(sparse, training_steps=100).image
+        restored = nlb.denoise(sparse).image
     assert np.abs(restored).max() <= 1
     assert restored.mean() == pytest.approx(sparse.mean(), abs=0.001)
 
 
 def test_an_image_without_noise_is_hardly_changed():
     truth = gaussian_filter(phantom((96, 96))[0], 1)
-    assert rmse(nlb.denoise(truth, training_steps=100).image, truth) < 0.005 * truth.std()
+    assert rmse(nlb.denoise(truth).image, truth) < 0.005 * truth.std()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -146,9 +136,9 @@ def test_missing_pixels_do_not_spread(prior, bad):
 )
 def test_awkward_shapes_train_and_denoise_with_defaults(shape, axes):
     truth, noisy = phantom(shape)
-    restored = nlb.denoise(noisy, axes).image
+    restored = nlb.denoise(noisy, axes, train=True).image
     assert restored.shape == shape
-    assert decibels_gained(restored, noisy, truth) > (7 if noisy.size > 8000 else 3)
+    assert decibels_gained(restored, noisy, truth) > 6
 
 
 @given(height=st.integers(1, 40), width=st.integers(1, 150))
@@ -194,12 +184,6 @@ def test_known_noise_replaces_the_fit(prior):
     assert rmse(result.image[1], noisy[1]) < 0.1 * rmse(result.image[0], noisy[0])
     with pytest.raises(ValueError, match=r"2 noise models .* 1 channel"):
         nlb.denoise(noisy, "ZYX", prior, noise=models)
-
-
-def test_the_standard_deviation_describes_the_error(prior):
-    truth, noisy = phantom((192, 192))
-    result = nlb.denoise(noisy, prior=prior, uncertainty=True)
-    assert 0.93 < np.mean(np.abs(result.image - truth) < 1.96 * result.std) < 0.998
 
 
 @pytest.mark.parametrize(

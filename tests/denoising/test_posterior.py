@@ -87,6 +87,6 @@ def test_the_mixture_with_the_broad_components():
     factor = 0.2 * torch.eye(25)[*torch.tril_indices(25, 25)].expand(PATCHES, -1)
     solution = Solution(y, 0 * y, ones, *plain.posterior(y, 0 * y, factor, ones))
     zero, one = torch.zeros(PATCHES, 1), torch.ones(PATCHES, 1)
-    removed, own_variance = Surprise(Geometry()).mix(solution, Frame(zero, one, zero, one))
+    removed, _, own_variance = Surprise(Geometry()).mix(solution, Frame(zero, one, zero, one))
     np.testing.assert_allclose(y - removed.T, estimate, atol=5e-3)
     np.testing.assert_allclose(own_variance.T, variance, atol=5e-3)

@@ -1,7 +1,9 @@
 import copy
 import json
 import os
+import re
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,10 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from phantoms import phantom
+from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
+from napari_nlbayes.denoising.adjacent import Lenders
 from napari_nlbayes.denoising.context import gather
 from napari_nlbayes.denoising.devices import CPU
 from napari_nlbayes.denoising.matching import find_neighbours
@@ -40,13 +43,36 @@ def test_a_file_of_format_1_still_means_the_same():
     np.testing.assert_allclose(factor, expected["factor"], atol=1e-4)
 
 
-def predict(prior, noisy):
+def test_a_file_of_format_1_denoises_a_stack():
+    truth, noisy = phantom((3, 64, 64))
+    restored = nlb.denoise(noisy, "ZYX", FIXTURES / "prior_format_1.safetensors").image
+    assert decibels_gained(restored, noisy, truth) > 6
+
+
+def test_a_file_of_format_2_still_means_the_same():
+    prior = nlb.load_prior(FIXTURES / "prior_format_2.safetensors")
+    expected = safetensors.numpy.load_file(FIXTURES / "prior_format_2_expected.safetensors")
+    for planes in (1, 4):
+        outputs = torch.cat(predict(prior, *expected["noisy"][:planes]), dim=1)
+        np.testing.assert_allclose(outputs, expected[f"outputs of {planes}"], atol=1e-4)
+
+
+def test_the_bundled_prior_is_small_and_credits_its_data():
+    provenance = nlb.denoise(phantom((32, 32))[1]).prior.provenance
+    assert (files("napari_nlbayes.denoising") / "bundled.safetensors").stat().st_size < 4e6
+    assert provenance["licence"].startswith("CC BY-SA 4.0")
+    assert not [
+        image for image in provenance["images"] if re.match("Confocal_[A-Z]", image["name"])
+    ]
+
+
+def predict(prior, noisy, *lenders):
     """Run the network on the contexts of a few patches of a plane."""
-    plane = NoisyPlane(noisy, nlb.NoiseModel(4, 100, 2))
-    window = plane.window(plane.tiles(128)[0], prior.geometry)
-    steps = find_neighbours(window, prior.geometry, CPU)[::171]
-    pixels, centres = torch.from_numpy(window.pixels), torch.from_numpy(window.centres())[::171]
-    return prior.network(describe(gather(pixels, centres, steps, window.noise, prior.geometry)[1]))
+    plane = NoisyPlane(noisy, nlb.NoiseModel(4, 100, 2), prior.geometry)
+    plane.lenders = Lenders(tuple(map(nlb.NoiseModel(4, 100, 2).normalise, lenders)), True)
+    window = plane.window(plane.tiles(128)[0])
+    steps = find_neighbours(window, prior.geometry, CPU)
+    return prior.network_for(window)(describe(gather(window, steps, prior.geometry)[1])[::171])
 
 
 @pytest.mark.parametrize("kept", [0, 5, 200, -1000])
@@ -79,8 +105,8 @@ def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format_version": "2"}, "newer prior format 2; update"),
-        ({"geometry": json.dumps({"adjacent_planes": 1})}, "adjacent planes"),
+        ({"format_version": "3"}, "newer prior format 3; update"),
+        ({"geometry": json.dumps({"adjacent_planes": 99})}, "adjacent_planes"),
         ({"geometry": json.dumps({"search_radius": 10**9})}, "search_radius"),
         ({"geometry": json.dumps({"patch": 3})}, "settings do not fit"),
         ({"architecture": json.dumps({"widths": [8], "components": 2})}, "one component"),

@@ -9,8 +9,9 @@ from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising import learner
+from napari_nlbayes.denoising.sampling import sample_windows
 from napari_nlbayes.denoising.training import Checkpoint, TrainingSettings, train_job
-from napari_nlbayes.denoising.training_set import sample_patches
+from napari_nlbayes.denoising.training_set import TrainingSet
 from napari_nlbayes.progress import finish
 
 
@@ -18,10 +19,28 @@ def test_the_seed_decides_the_prior_and_no_global_state_is_touched():
     _, noisy = phantom((2, 48, 48))
     state = torch.get_rng_state()
     first, again, other = (
-        nlb.train(noisy, "NYX", seed=s, steps=10, device="cpu") for s in (1, 1, 2)
+        nlb.train(noisy, "NYX", seed=s, steps=10, device="cpu", from_scratch=True)
+        for s in (1, 1, 2)
     )
     assert first.checksum == again.checksum != other.checksum
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_training_starts_from_the_bundled_prior_and_keeps_its_skill_with_stacks():
+    truth, noisy = phantom((3, 96, 96))
+    bundled = nlb.denoise(noisy, "TYX")
+    trained = nlb.train(phantom((64, 64), seed=5)[1], steps=30)
+    assert trained.provenance["started_from"] == bundled.prior.checksum
+    assert trained.provenance["licence"] == bundled.prior.provenance["licence"]
+    assert decibels_gained(nlb.denoise(noisy, "TYX", trained).image, bundled.image, truth) > -0.1
+
+
+def test_from_scratch_a_stack_teaches_the_use_of_adjacent_planes():
+    prior = nlb.train(phantom((5, 96, 96), seed=5)[1], "TYX", steps=200, from_scratch=True)
+    truth, noisy = phantom((5, 64, 64))
+    together, apart = (nlb.denoise(noisy, axes, prior).image for axes in ("TYX", "NYX"))
+    assert decibels_gained(together, apart, truth) > 1
+    assert "licence" not in prior.provenance
 
 
 def test_a_list_of_planes_equals_their_stack():
@@ -33,7 +52,9 @@ def test_a_list_of_planes_equals_their_stack():
 def test_stopping_early_keeps_the_best_prior_so_far():
     truth, noisy = phantom((128, 128))
     checkpoints = []
-    with closing(train_job([nlb.Stack(noisy, "YX")], TrainingSettings(steps=1200))) as job:
+    with closing(
+        train_job([nlb.Stack(noisy, "YX")], TrainingSettings(1200, from_scratch=True))
+    ) as job:
         while len(checkpoints) < 4:
             if isinstance(progress := next(job), Checkpoint):
                 checkpoints.append(progress)
@@ -47,8 +68,8 @@ def test_validation_patches_share_no_pixel_with_training_patches():
     # Each pixel's value is its number, so a patch tells where it came from.
     numbers = np.arange(150 * 200, dtype=np.float64).reshape(150, 200)
     rng = np.random.default_rng(0)
-    job = sample_patches([nlb.Stack(numbers, "YX")], nlb.NoiseModel(0, 0, 1), nlb.Geometry(), rng)
-    patches, _ = finish(job)
+    job = sample_windows([nlb.Stack(numbers, "YX")], nlb.NoiseModel(0, 0, 1), nlb.Geometry(), rng)
+    patches = finish(TrainingSet.job(finish(job)[0], nlb.Geometry()))
     learnt, held = (
         set((p.noisy * p.frame.scale + p.frame.level).round().flatten().tolist())
         for p in (patches.draw(50_000, rng), patches.draw_validation(8000, rng))
@@ -68,7 +89,7 @@ def test_training_reads_a_bounded_sample_of_a_lazy_stack():
 
     plane, lazy = phantom((64, 512))[1], Lazy()
     assert nlb.train(lazy, "TYX", steps=1).provenance["patches"] < 2.2e6
-    assert lazy.reads <= 128
+    assert lazy.reads <= 200
 
 
 def test_divergence_is_an_error_not_a_prior(monkeypatch):

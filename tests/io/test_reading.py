@@ -203,5 +203,25 @@ def test_a_plane_that_is_damaged_names_its_file(tmp_path):
     nlb.write(tmp_path / "a.zarr", nlb.Stack(pixels(3, 9, 9), "ZYX"))
     (tmp_path / "a.zarr/0/c/1/0/0").write_bytes(b"rubbish")
     (stack,) = nlb.read(tmp_path / "a.zarr", lazy=True)
-    with pytest.raises(ValueError, match=r"a\.zarr cannot be read: it is cut short or damaged"):
+    with pytest.raises(ValueError, match=r"a\.zarr cannot be read: it is cut short, damaged"):
         np.asarray(stack.data[1])
+
+
+def test_frames_written_in_a_loop_are_one_stack_and_a_thumbnail_is_none(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "loop.tif") as writer:
+        for plane in pixels(6, 9, 9):
+            writer.write(plane)
+    with tifffile.TiffWriter(tmp_path / "thumbnail.tif") as writer:
+        writer.write(pixels(5, 7), subfiletype=1, metadata=None)
+        writer.write(pixels(30, 30) > 60, metadata=None)
+    assert [stack.shape for stack in nlb.read(tmp_path / "loop.tif")] == [(6, 9, 9)]
+    (stack,) = nlb.read(tmp_path / "thumbnail.tif")
+    np.testing.assert_array_equal(stack.data, pixels(30, 30) > 60)
+
+
+def test_an_ome_tiff_cut_in_its_description_is_refused(tmp_path):
+    path = tmp_path / "a.ome.tif"
+    tifffile.imwrite(path, pixels(2, 3, 2, 9, 9), metadata={"axes": "TZCYX"})
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="cut short"):
+        nlb.read(path)

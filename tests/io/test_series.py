@@ -68,3 +68,19 @@ def test_an_ome_set_opens_whole_from_any_of_its_files(tmp_path):
     (tmp_path / "z1.ome.tif").unlink()
     with pytest.raises(ValueError, match="other files of its set"):
         nlb.read(tmp_path / "z0.ome.tif")
+
+
+def test_letter_case_and_wavelengths_in_the_names(tmp_path):
+    data = pixels(3, 9, 7)
+    for plane, name in zip(data, ("cell_w405", "Cell_w488", "cell_W561"), strict=True):
+        tifffile.imwrite(tmp_path / f"{name}.tif", plane)
+    (stack,) = nlb.read(tmp_path)
+    assert stack.axes == "CYX"
+    np.testing.assert_array_equal(stack.data, data)
+
+
+def test_files_of_different_calibration_are_no_series(tmp_path):
+    for number, size in enumerate((0.1, 0.4)):
+        nlb.write(tmp_path / f"{number}.tif", nlb.Stack(pixels(9, 7), "YX", {"X": size}))
+    with pytest.raises(ValueError, match="differ in axes, pixel size or channels"):
+        nlb.read(tmp_path)

@@ -152,3 +152,10 @@ def test_a_folder_of_other_files_is_never_deleted(tmp_path, folder):
     with pytest.raises(ValueError, match="folder"):
         nlb.write(tmp_path / "a.zarr", CELLS, overwrite=True)
     assert (tmp_path / folder / "thesis.txt").exists()
+
+
+def test_a_channel_renamed_by_another_program_keeps_its_new_name(tmp_path):
+    nlb.write(path := tmp_path / "a.ome.tif", CELLS)
+    edited = tifffile.tiffcomment(path).replace('Name="=GFP"', 'Name="mCherry"')
+    tifffile.tiffcomment(path, edited.encode())
+    assert nlb.read(path)[0].channel_names == (CELLS.channel_names[0], "mCherry")

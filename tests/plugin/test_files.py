@@ -143,3 +143,25 @@ def test_the_batch_widget(denoise, dock, run, tmp_path):
     assert nlb.read(tmp_path / "denoised/good_denoised.ome.tif")[0].shape == CELLS.shape
     assert run(batch).startswith("0 denoised, 1 done before, 1 failed.")
     assert batch.table.model().rowCount() == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "units", "scale", "axes"),
+    [
+        ((3, 9, 9), "um", (2, 0.1, 0.1), "ZYX"),
+        ((3, 9, 9), "um", (1, 0.1, 0.1), "CYX"),
+        ((6, 9, 9), ("s", "um", "um"), (2, 0.1, 0.1), "TYX"),
+        ((5, 3, 9, 9), ("s", "um", "um", "um"), (1, 2, 0.1, 0.1), "TZYX"),
+    ],
+)
+def test_units_and_scale_tell_the_axes(viewer, tmp_path, shape, units, scale, axes):
+    viewer.add_image(pixels(*shape), units=units, scale=scale).save(str(tmp_path / "a.ome.tif"))
+    (saved,) = nlb.read(tmp_path / "a.ome.tif")
+    assert (saved.axes, saved.pixel_size.get("Z")) == (axes, 2 if "Z" in axes else None)
+
+
+def test_a_file_opened_by_napari_s_own_reader_is_not_replaced(viewer, tmp_path):
+    nlb.write(tmp_path / "raw.tif", CELLS)
+    (layer,) = viewer.open(tmp_path / "raw.tif", plugin="napari")
+    with pytest.raises(OSError, match="one of the inputs"):
+        layer.save(str(tmp_path / "raw.tif"), plugin=PLUGIN)

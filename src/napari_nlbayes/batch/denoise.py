@@ -13,7 +13,7 @@ from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
 from napari_nlbayes.denoising.plan import DenoiseSettings, on_this_computer, plan_job
-from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.prior import Prior, bundled_prior
 from napari_nlbayes.denoising.runners import Runner, cluster_runner, run_here
 from napari_nlbayes.denoising.training import train_job
 from napari_nlbayes.errors import explain
@@ -31,7 +31,7 @@ class Batch:
     Attributes
     ----------
     prior
-        With none, one is first trained on all the inputs.
+        With none, the bundled one, which the settings may ask to train on all the inputs first.
     kind
         The format of the results in a folder: "tiff", "ome-tiff" or "ome-zarr".
     scheduler
@@ -61,6 +61,8 @@ class _Item:
 def denoise_files(batch: Batch) -> Job[list[Outcome]]:
     """Yield each image's `Outcome` as it is known, and return them all in the inputs' order."""
     targets = name_targets(batch.files, batch.kind, "ome-zarr" if batch.scheduler else "tiff")
+    if not (batch.prior or batch.settings.trains):
+        batch = replace(batch, prior=bundled_prior())
     if not batch.scheduler:
         batch = replace(batch, settings=on_this_computer(batch.settings))
     entries = yield from _survey(batch, targets)

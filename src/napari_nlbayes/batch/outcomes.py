@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from napari_nlbayes.batch.files import Files
 from napari_nlbayes.progress import Progress
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
@@ -42,6 +43,14 @@ def as_table(outcomes: Sequence[Outcome]) -> Any:
         for o in outcomes
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def check_summary(path: Path, files: Files) -> None:
+    """Refuse a name for the table that is taken, unless by the table of an earlier run."""
+    if path.suffix.lower() != ".csv":
+        raise ValueError(f"The summary {path.name} must end in .csv.")
+    if path.exists() and not path.read_bytes().startswith(",".join(COLUMNS).encode()):
+        files.check_free(path)
 
 
 def totals(outcomes: Sequence[Outcome]) -> str:

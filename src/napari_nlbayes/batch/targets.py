@@ -1,5 +1,6 @@
 """Naming the result of each input."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ def name_targets(files: Files, kind: str | None, default_kind: str) -> dict[Path
         raise ValueError(
             f"The output {output.name} must be a TIFF file, an OME-Zarr, a PNG file or a folder."
         )
+    if any(output.resolve() == path.resolve() for path in files.inputs):
+        raise ValueError(f"A result in {output} would join the series; choose another folder.")
     inputs = [path for path in files.inputs if not _is_result(path, files)]
     ending = _MARK + suffix_of(kind or default_kind)
     targets = [output / (name + ending) for name in _distinct_names(inputs)]
@@ -59,9 +62,9 @@ def _distinct_names(inputs: Sequence[Path]) -> list[str]:
 
 def _is_result(path: Path, files: Files) -> bool:
     """Recognise an earlier run's result, where results are saved beside their inputs."""
-    origin, mark, _ = path.name.rpartition(_MARK)
+    origin, mark, scene = stem(path).rpartition(_MARK)
     return (
-        bool(mark)
+        bool(mark and re.fullmatch(r"(_scene\d+)?", scene))
         and path.parent.resolve() == files.output.resolve()
         and any(origin in (stem(other), other.name.replace(".", "_")) for other in files.inputs)
     )

@@ -31,7 +31,7 @@ class Backend(Protocol):
     workers: int
 
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
-        """Sum the removed noise, and if asked the posterior variance, over the patches.
+        """Sum the removed noise and, if asked, its square and the posterior variance.
 
         The result has one plane for each, in normalised units. It covers the tile and the
         half patch around it.
@@ -41,24 +41,33 @@ class Backend(Protocol):
 class CompiledBackend:
     """One tile a core, each from search to solve, so that no core waits for another."""
 
-    def __init__(self, prior: Prior, tile_side: int = compiled_matching.WIDEST_TILE) -> None:
+    def __init__(
+        self,
+        prior: Prior,
+        tile_side: int = compiled_matching.WIDEST_TILE,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.prior, self.device = prior, torch.device("cpu")
         self.tile_side = min(tile_side, compiled_matching.WIDEST_TILE)
         self.workers = core_count()
+        self._rounded = prior.as_type(dtype)
         self._surprise = Surprise(prior.geometry)
 
     @torch.inference_mode()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
-        geometry = self.prior.geometry
-        gatherer, centres = Gatherer(window.pixels, geometry), window.centres()
+        geometry, network = self.prior.geometry, self._rounded.network_for(window)
+        gatherer, centres = Gatherer.of(window, geometry), window.centres()
         steps = compiled_matching.find_neighbours(window, geometry)
         models = window.noise.repeated(len(centres))
         upright = np.zeros(len(centres), np.int64)
-        sums = np.zeros((1 + uncertainty, *window.pixels.shape), np.float32)
+        sums = np.zeros((1 + 2 * uncertainty, *window.pixels.shape), np.float32)
         for start in range(0, len(centres), _PATCHES_AT_ONCE):
             part = slice(start, start + _PATCHES_AT_ONCE)
-            patches = gatherer.gather(centres[part], steps[part], models[part], upright[part])
-            mean, factor = self.prior.network(patches.features)
+            traits = window.traits[window.cells[part]]
+            patches = gatherer.gather(
+                centres[part], steps[part], models[part], traits, upright[part]
+            )
+            mean, factor = network(patches.features)
             noise = patches.frame.noise_variance(mean)
             residual, lower, diagonal = map(by_column, (patches.noisy - mean, factor, noise))
             solved = compiled_posterior(residual, lower, diagonal, uncertainty)
@@ -84,16 +93,14 @@ class TorchBackend:
 
     def __init__(self, prior: Prior, device: torch.device, tile_side: int = 272) -> None:
         self.prior, self.device, self.tile_side = prior, device, tile_side
-        self._network = copy.deepcopy(prior.network)
+        self._own_prior = copy.deepcopy(prior)
         self._surprise = Surprise(prior.geometry)
 
     @torch.no_grad()
     def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
-        geometry, network = self.prior.geometry, self._network.to(self.device)
-        pixels = torch.from_numpy(window.pixels).to(self.device)
-        centres = torch.from_numpy(window.centres()).to(self.device)
+        geometry, network = self.prior.geometry, self._own_prior.network_for(window).to(self.device)
         steps = matching.find_neighbours(window, geometry, self.device)
-        noisy, around = context.gather(pixels, centres, steps, window.noise, geometry)
+        noisy, around = context.gather(window, steps, geometry)
         mean, factor = network(describe(around))
         noise = around.frame.noise_variance(mean)
         removed, variance, determinant = posterior.posterior(noisy, mean, factor, noise)

@@ -63,7 +63,7 @@ def fit_channel(stack: Stack, channel: list[PlaneIndex]) -> Job[ChannelNoise]:
         planes = yield from _read(stack, chosen)
         depth = float(np.mean([stack.position(index, "Z") for index in chosen]))
         try:
-            fits.append(DepthFit.of(planes, depth))
+            fits.append(DepthFit.of(planes, depth, overall.spectrum))
         except NoNoiseError:
             continue
     return ChannelNoise(overall, follow_ramp(fits, slices))

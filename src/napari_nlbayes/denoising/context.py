@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from napari_nlbayes.denoising.geometry import Geometry, Offsets, flatten
-from napari_nlbayes.denoising.noise import UnitNoise
+from napari_nlbayes.denoising.window import Window
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,16 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Lent:
+    """The pixels of adjacent planes, each as (planes, patches, pixels) in the patch's units."""
+
+    encloses: bool
+    ring: Tensor
+    patch: Tensor
+    surround: Tensor
+
+
+@dataclass(frozen=True)
 class Context:
     """All that a prior may know about each patch.
 
@@ -41,21 +51,30 @@ class Context:
         (patches, ring pixels).
     neighbours
         (patches, neighbours, patch pixels); zero where no neighbour was found.
+    traits
+        (patches, traits) of the wider surroundings.
+    lent
+        What adjacent planes hold at the same place, if there are any.
     """
 
     ring: Tensor
     neighbours: Tensor
     frame: Frame
+    traits: Tensor
+    lent: Lent | None
 
 
-def gather(
-    pixels: Tensor, centres: Tensor, steps: Tensor, noise: UnitNoise, geometry: Geometry
-) -> tuple[Tensor, Context]:
-    """Return the noisy patches at these flat centres, and their contexts."""
+def gather(window: Window, steps: Tensor, geometry: Geometry) -> tuple[Tensor, Context]:
+    """Return a tile's noisy patches and their contexts, on the device of their neighbours."""
+    centres = torch.from_numpy(window.centres()).to(steps.device)
+    pixels, lenders = (
+        torch.from_numpy(a).to(centres.device) for a in (window.pixels, window.lenders)
+    )
+    noise = window.noise
 
-    def around(positions: Tensor, offsets: Offsets) -> Tensor:
+    def around(positions: Tensor, offsets: Offsets, planes: Tensor = pixels) -> Tensor:
         flat = torch.from_numpy(flatten(offsets, pixels.shape[1])).to(pixels.device)
-        return pixels.flatten()[positions[..., None] + flat]
+        return planes.flatten(-2)[..., positions[..., None] + flat]
 
     ring = around(centres, geometry.ring_offsets())
     spread, level = torch.var_mean(ring, dim=1, correction=0, keepdim=True)
@@ -66,4 +85,8 @@ def gather(
     neighbours = around(centres[:, None] + steps, geometry.patch_offsets())
     neighbours = (neighbours - level[..., None]) / scale[..., None] * (steps != 0)[..., None]
     noisy = (around(centres, geometry.patch_offsets()) - level) / scale
-    return noisy, Context((ring - level) / scale, neighbours, frame)
+    parts = (geometry.ring_offsets(), geometry.patch_offsets(), geometry.surround_offsets())
+    lent_parts = ((around(centres, offsets, lenders) - level) / scale for offsets in parts)
+    lent = Lent(window.encloses, *lent_parts) if len(lenders) else None
+    traits = torch.from_numpy(window.traits[window.cells]).to(centres.device)
+    return noisy, Context((ring - level) / scale, neighbours, frame, traits, lent)

@@ -1,19 +1,23 @@
 """Averaging every overlapping patch of a plane, tile by tile."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from napari_nlbayes.denoising import devices
 from napari_nlbayes.denoising.backends import Backend, CompiledBackend, TorchBackend
 from napari_nlbayes.denoising.devices import CPU, is_out_of_memory, takeover_note
+from napari_nlbayes.denoising.grouping import Grouping
 from napari_nlbayes.denoising.prior import Prior
 from napari_nlbayes.denoising.threads import single_core_pool
 from napari_nlbayes.denoising.window import NoisyPlane, Tile
 from napari_nlbayes.progress import Job, Progress, result_of
 
+T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
 _SMALLEST_DEVICE_TILE = 64
@@ -32,23 +36,21 @@ class PlaneDenoiser:
         self._pool = single_core_pool(backend.workers)
 
     @classmethod
-    def on(cls, device: torch.device, prior: Prior) -> "PlaneDenoiser":
-        return cls(CompiledBackend(prior) if device == CPU else TorchBackend(prior, device))
+    def on(cls, device_name: str, prior: Prior, precision: str) -> "PlaneDenoiser":
+        device = devices.choose_device(device_name)
+        if device != CPU:
+            return cls(TorchBackend(prior, device))
+        return cls(CompiledBackend(prior, dtype=devices.choose_precision(precision)))
 
     def close(self) -> None:
         """Drop the tiles that are waiting. Those under way end within a moment."""
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def average(
-        self, plane: NoisyPlane, uncertainty: bool, number: int = 0, planes: int = 1
-    ) -> Job[_Floats]:
-        """Return the patches' mean removed noise and, if asked, mean posterior variance.
-
-        The result is in normalised units. Progress counts this as plane `number` of `planes`.
-        """
+    def average(self, plane: NoisyPlane, uncertainty: bool) -> Job[_Floats]:
+        """Return the means over the patches of the terms of `Backend.sum_patches`."""
         while True:
             try:
-                return (yield from self._average(plane, uncertainty, number, planes))
+                return (yield from self._average(plane, uncertainty))
             except RuntimeError as error:
                 if self.backend.device == CPU:
                     raise
@@ -67,28 +69,54 @@ class PlaneDenoiser:
         self.close()
         self._pool = single_core_pool(self.backend.workers)
 
-    def _average(
-        self, plane: NoisyPlane, uncertainty: bool, number: int, planes: int
-    ) -> Job[_Floats]:
+    def _average(self, plane: NoisyPlane, uncertainty: bool) -> Job[_Floats]:
         backend, geometry = self.backend, self.backend.prior.geometry
         half, overlap = geometry.half, geometry.patch - 1
         height, width = plane.finite.shape
-        total = np.zeros((1 + uncertainty, height + 2 * overlap, width + 2 * overlap), np.float32)
+        total = np.zeros(
+            (1 + uncertainty * 2, height + 2 * overlap, width + 2 * overlap), np.float32
+        )
 
         def solve(tile: Tile) -> _Floats:
-            return backend.sum_patches(plane.window(tile, geometry), uncertainty)
+            return backend.sum_patches(plane.window(tile), uncertainty)
+
+        def add(tile: Tile, sums: _Floats) -> None:
+            top, left = tile.rows.start + half, tile.columns.start + half
+            total[:, top : top + sums.shape[1], left : left + sums.shape[2]] += sums
 
         # Patches overhang the edges, so that every pixel lies in the same number of them.
-        tiles = plane.tiles(backend.tile_side, overhang=half)
+        yield from self._each(plane.tiles(backend.tile_side, overhang=half), solve, add)
+        total /= geometry.patch**2
+        return total[:, overlap : overlap + height, overlap : overlap + width]
+
+    def regroup(self, grouping: Grouping) -> Job[_Floats]:
+        """Return the noise that the non-local pass removes, averaged over each pixel's blocks."""
+        total = np.zeros((2, *grouping.noisy.shape), np.float32)
+
+        def add(tile: Tile, sums: _Floats) -> None:
+            total[:, *grouping.span(tile)] += sums
+
+        yield from self._each(grouping.tiles(), grouping.sum_blocks, add)
+        removed = grouping.noisy - grouping.estimate
+        np.divide(total[0], total[1], out=removed, where=total[1] > 0)
+        return removed
+
+    def call(self, work: Callable[[], T]) -> Job[T]:
+        """Run other work on one core, so that it rounds alike on any number of them."""
+        return result_of(self._pool.submit(work), Progress("Denoising", 0))
+
+    def _each(
+        self,
+        tiles: list[Tile],
+        solve: Callable[[Tile], _Floats],
+        add: Callable[[Tile, _Floats], None],
+    ) -> Job[None]:
+        """Solve tiles in parallel, and add them up in order, so that every run rounds alike."""
         waiting = deque(tiles)
         running: deque[Future[_Floats]] = deque()
         for done, tile in enumerate(tiles):
-            while waiting and len(running) < 2 * backend.workers:
+            while waiting and len(running) < 2 * self.backend.workers:
                 running.append(self._pool.submit(solve, waiting.popleft()))
-            progress = Progress("Denoising", (number + done / len(tiles)) / planes)
+            progress = Progress("Denoising", done / len(tiles))
             yield progress
-            sums = yield from result_of(running.popleft(), progress)
-            top, left = tile.rows.start + half, tile.columns.start + half
-            total[:, top : top + sums.shape[1], left : left + sums.shape[2]] += sums
-        total /= geometry.patch**2
-        return total[:, overlap : overlap + height, overlap : overlap + width]
+            add(tile, (yield from result_of(running.popleft(), progress)))

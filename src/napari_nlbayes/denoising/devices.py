@@ -22,6 +22,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def choose_precision(name: str) -> torch.dtype:
+    """Return the type for the network's layers on the CPU: "auto", "float32" or "bfloat16"."""
+    if name not in ("auto", "float32", "bfloat16"):
+        raise ValueError(f"The precision must be auto, float32 or bfloat16, not {name!r}.")
+    # Without these instructions bfloat16 is emulated, which is slower than float32.
+    is_fast = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_fast) else torch.float32
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     # MPS raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)

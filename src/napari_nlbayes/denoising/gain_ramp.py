@@ -10,6 +10,7 @@ from scipy.ndimage import median_filter, uniform_filter
 
 from napari_nlbayes.denoising.noise import NoiseModel
 from napari_nlbayes.denoising.noise_fit import fit_noise
+from napari_nlbayes.denoising.spectrum import Spectrum
 
 _BLOCKS_A_DEPTH = 6000
 _FEWEST_FITS = 3
@@ -29,8 +30,8 @@ class DepthFit:
     tells_gain: bool
 
     @classmethod
-    def of(cls, planes: Sequence[NDArray[Any]], depth: float) -> "DepthFit":
-        model = fit_noise(planes, _BLOCKS_A_DEPTH)
+    def of(cls, planes: Sequence[NDArray[Any]], depth: float, spectrum: Spectrum) -> "DepthFit":
+        model = fit_noise(planes, _BLOCKS_A_DEPTH, spectrum)
         stride = max(1, round(planes[0].size ** 0.5 / 512))
         sample = np.nan_to_num(planes[0][::stride, ::stride].astype(np.float64), posinf=0, neginf=0)
         bright = np.quantile(uniform_filter(sample, 4), 0.98)

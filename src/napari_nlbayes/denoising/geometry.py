@@ -13,6 +13,8 @@ _LIMITS = {
     "ring": (3, 8),
     "neighbours": (0, 16),
     "search_radius": (0, 31),
+    "adjacent_planes": (0, 3),
+    "group": (0, 128),
 }
 
 
@@ -29,19 +31,25 @@ class Geometry:
     ring
         The width of the ring around the patch. Similar patches are found by comparing rings.
     neighbours
-        How many similar patches to find; 0 for none.
+        How many similar patches the network is shown; 0 for none.
     search_radius
         How far along each axis to look for them.
     adjacent_planes
-        How many planes on each side lend context. Only 0 is supported.
+        How many planes on each side lend context, in a stack.
+    group
+        How many similar blocks the non-local pass filters together; 0 for no such pass.
+    surroundings
+        Whether the network is also told how sharp and busy the wider image is.
     """
 
     patch: int = 5
     gap: int = 0
     ring: int = 4
-    neighbours: int = 8
+    neighbours: int = 0
     search_radius: int = 14
-    adjacent_planes: int = 0
+    adjacent_planes: int = 2
+    group: int = 64
+    surroundings: bool = True
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -52,8 +60,6 @@ class Geometry:
             raise ValueError("The patch size must be odd.")
         if self.neighbours and self.search_radius < self.nearest_candidate:
             raise ValueError(f"search_radius must be at least {self.nearest_candidate}.")
-        if self.adjacent_planes:
-            raise ValueError("This version cannot take context from adjacent planes.")
 
     @property
     def half(self) -> int:
@@ -80,11 +86,19 @@ class Geometry:
         """From a patch's centre to the farthest pixel that can affect its context."""
         return self.extent + (self.search_radius if self.neighbours else 0)
 
+    def network_input(self) -> tuple[int, ...]:
+        """Return what must be equal for a trained network to serve another geometry."""
+        return self.patch, self.gap, self.ring, self.neighbours, self.surroundings
+
     def patch_offsets(self) -> Offsets:
         return _square_band(0, self.half)
 
     def ring_offsets(self) -> Offsets:
         return _square_band(self.hole + 1, self.extent)
+
+    def surround_offsets(self) -> Offsets:
+        """The patch and one pixel around it."""
+        return _square_band(0, self.half + 1)
 
     def search_offsets(self) -> Offsets:
         return _square_band(self.nearest_candidate, self.search_radius)

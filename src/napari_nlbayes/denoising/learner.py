@@ -30,12 +30,17 @@ class Learner:
     """
 
     def __init__(
-        self, network: CompactNetwork, patches: TrainingSet, steps: int, rng: np.random.Generator
+        self,
+        network: CompactNetwork,
+        patches: TrainingSet,
+        steps: int,
+        pace: float,
+        rng: np.random.Generator,
     ) -> None:
-        self._network, self._patches = network, patches
+        self._network, self._patches = network.requires_grad_(), patches
         self.average = copy.deepcopy(network).requires_grad_(False)
         pairs = zip(network.parameters(), self.average.parameters(), strict=True)
-        self._optimisers = [Optimiser(parameter, mean, steps) for parameter, mean in pairs]
+        self._optimisers = [Optimiser(parameter, mean, steps, pace) for parameter, mean in pairs]
         shards = _CPU_SHARDS if network.head_bias.device == CPU else 1
         self._rngs = rng.spawn(shards)
         self._held_out = [patches.draw_validation(BATCH, rng) for _ in range(_VALIDATION_BATCHES)]

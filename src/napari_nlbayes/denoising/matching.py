@@ -52,9 +52,7 @@ class Search:
         padded = np.pad(window.pixels.astype(np.float64), 1, mode="edge")
         rows = padded[:-2] + padded[1:-1] + padded[2:]
         smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
-        dark = window.noise.dark + window.noise.slope**2 / 25
-        # The integral of 1 / SD over intensity, in a form that also holds for a slope of zero.
-        even = 2 * smooth / (np.sqrt(window.noise.slope * smooth.clip(0) + dark) + np.sqrt(dark))
+        even = window.noise.stabilise(smooth)
         guide = np.rint(even * _STEPS_AN_SD).clip(-(2**29), 2**29).astype(np.int32)
         whole = minimum_filter(window.measured, 2 * geometry.extent + 1)
         barred = np.where(whole, 0, NO_CANDIDATE).astype(np.int32)

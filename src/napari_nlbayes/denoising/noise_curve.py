@@ -29,6 +29,11 @@ class Bins:
         return Bins(**{name: values[chosen] for name, values in vars(self).items()})
 
 
+def stable_order(values: _Floats) -> NDArray[np.intp]:
+    """Sort so that rounding, which depends on the image's units, does not break ties."""
+    return np.argsort(np.round(values / (values.max() or 1) * 999_983), kind="stable")
+
+
 def fit_curve(bins: Bins) -> tuple[float, float, float]:
     """Return the gain, the offset and the variance at the offset."""
     bins = _unclip(bins, bins.clipped_high, side=1)

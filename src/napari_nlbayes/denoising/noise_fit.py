@@ -14,14 +14,16 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, logit
 
 from napari_nlbayes.denoising.noise import NoiseModel
-from napari_nlbayes.denoising.noise_curve import BLOCK, MOST_CLIPPING, Bins, fit_curve
+from napari_nlbayes.denoising.noise_curve import BLOCK, MOST_CLIPPING, Bins, fit_curve, stable_order
+from napari_nlbayes.denoising.spectrum import Spectrum
+from napari_nlbayes.denoising.spectrum_fit import expected_energy, fit_spectrum
 from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
 
 _MOST_BLOCKS = 40_000
-_BLOCKS_A_BIN = 48
-_MOST_BINS = 32
+_FEWEST_BLOCKS_A_BIN, _BLOCKS_A_BIN = 12, 48
+_BINS_WANTED, _MOST_BINS = 6, 32
 # No detector follows the line better than this, however many blocks a bin holds.
 _MODEL_ERROR = 0.02
 
@@ -43,8 +45,7 @@ class NoNoiseError(ValueError):
 def estimate_noise(plane: ArrayLike) -> NoiseModel:
     """Fit Poisson-Gaussian noise to a 2-D image, with no calibration data.
 
-    The noise must be nearly independent from pixel to pixel, as in raw detector data.
-    Interpolation, deconvolution and lossy compression make the fit too low. The offset is the
+    Correlation between nearby pixels is fitted too, where it is clear. The offset is the
     darkest level in the image, and the read noise is all the noise at that level.
 
     Raises
@@ -55,8 +56,12 @@ def estimate_noise(plane: ArrayLike) -> NoiseModel:
     return fit_noise([np.asarray(Stack.of(plane, "YX").data)])
 
 
-def fit_noise(planes: Sequence[NDArray[Any]], most_blocks: int = _MOST_BLOCKS) -> NoiseModel:
-    """Fit one noise model to several planes from one detector."""
+def fit_noise(
+    planes: Sequence[NDArray[Any]],
+    most_blocks: int = _MOST_BLOCKS,
+    spectrum: Spectrum | None = None,
+) -> NoiseModel:
+    """Fit one noise model to several planes from one detector, and its spectrum unless given."""
     blocks = np.concatenate([_blocks(plane, most_blocks // len(planes)) for plane in planes])
     blocks = blocks[np.isfinite(blocks).all(axis=(1, 2))]
     if len(blocks) == 0:
@@ -72,9 +77,14 @@ def fit_noise(planes: Sequence[NDArray[Any]], most_blocks: int = _MOST_BLOCKS) -
     usable = (np.ptp(blocks, axis=(1, 2)) > 0) & (high_share <= MOST_CLIPPING)
     if not usable.any():
         raise NoNoiseError("The image is made of constant areas, so there is no noise to remove.")
-    bins = _bin_by_brightness(
-        (blocks[usable] - lowest) / span, low_share[usable], high_share[usable]
+    blocks, low_share, high_share = (
+        (blocks[usable] - lowest) / span,
+        low_share[usable],
+        high_share[usable],
     )
+    if spectrum is None:
+        spectrum = fit_spectrum(blocks[(high_share == 0) & (low_share <= MOST_CLIPPING)])
+    bins = _bin_by_brightness(blocks, low_share, high_share, spectrum)
     gain, offset, dark_variance = fit_curve(bins)
     return NoiseModel(
         gain=float(gain * span),
@@ -82,6 +92,7 @@ def fit_noise(planes: Sequence[NDArray[Any]], most_blocks: int = _MOST_BLOCKS) -
         read_noise=float(np.sqrt(dark_variance) * span),
         clipped_low=float(is_low.mean()),
         clipped_high=float(is_high.mean()),
+        spectrum=spectrum,
     )
 
 
@@ -104,8 +115,10 @@ def _piled_up(blocks: _Floats, lowest: float) -> NDArray[np.bool_]:
     return is_lowest & bool(is_lowest.sum() > max((blocks == next_lowest).sum(), 16))
 
 
-def _bin_by_brightness(blocks: _Floats, low_share: _Floats, high_share: _Floats) -> Bins:
-    energy = (_BASIS.T @ blocks @ _BASIS) ** 2
+def _bin_by_brightness(
+    blocks: _Floats, low_share: _Floats, high_share: _Floats, spectrum: Spectrum
+) -> Bins:
+    energy = (_BASIS.T @ blocks @ _BASIS) ** 2 / expected_energy(spectrum, _BASIS)
     band_energy = np.tensordot(energy, _NOISE_BANDS / _NOISE_BANDS[0].sum(), ((1, 2), (1, 2)))
     band_level = np.tensordot(blocks, _FOOTPRINTS, ((1, 2), (1, 2)))
     detail = energy[:, _DETAIL_BAND].mean(axis=1)
@@ -132,17 +145,14 @@ def _bin_by_brightness(blocks: _Floats, low_share: _Floats, high_share: _Floats)
 def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
     """Choose the blocks whose detail could be noise, or failing that the smoothest tenth."""
     share = np.clip(np.mean(detail < 3 * noise_energy), 0.1, 0.9)
-    return _stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
-
-
-def _stable_order(values: _Floats) -> NDArray[np.intp]:
-    """Sort so that rounding, which depends on the image's units, does not break ties."""
-    return np.argsort(np.round(values / (values.max() or 1) * 999_983), kind="stable")
+    return stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
 
 
 def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
     """Split blocks into bins, with small bins at both ends so that the rare levels count."""
-    count = min(len(level) // _BLOCKS_A_BIN, _MOST_BINS)
-    end = logit(min(max(_BLOCKS_A_BIN / 2 / len(level), 0.005), 0.5))
+    # A tiny image gets smaller bins, since one bin would tell no gain at all.
+    size = min(_BLOCKS_A_BIN, max(len(level) // _BINS_WANTED, _FEWEST_BLOCKS_A_BIN))
+    count = min(len(level) // size, _MOST_BINS)
+    end = logit(min(max(size / 2 / len(level), 0.005), 0.5))
     cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
-    return np.split(_stable_order(level), np.unique(cuts.astype(int)))
+    return np.split(stable_order(level), np.unique(cuts.astype(int)))

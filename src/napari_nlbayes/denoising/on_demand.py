@@ -52,11 +52,11 @@ class OnDemand:
     def _at(self, position: _Position) -> DenoisedPlane:
         if plane := self._cached(position):
             return plane
-        steps = iter(position)
-        index = tuple(slice(None) if a in "YX" else next(steps) for a in self.plan.stack.axes)
+        steps, plan = iter(position), self.plan
+        index = tuple(slice(None) if a in "YX" else next(steps) for a in plan.stack.axes)
         # One plane uses every core, so dask's threads take turns.
         with self._turn:
-            plane = self.plan.task(index).run(self.plan.prior, self.plan.settings.device)
+            plane = plan.task(index).run(plan.prior, plan.settings.device, plan.settings.precision)
         self._keep(index, plane)
         return plane
 

@@ -23,17 +23,17 @@ class Optimiser:
     one to stop at.
     """
 
-    def __init__(self, parameter: Tensor, average: Tensor, steps: int) -> None:
+    def __init__(self, parameter: Tensor, average: Tensor, steps: int, pace: float) -> None:
         self._parameter, self._average, self._steps = parameter, average, steps
         self._momentum, self._square = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        self._taken = 0
+        self._pace, self._taken = pace, 0
 
     @torch.no_grad()
     def step(self, gradients: tuple[Tensor, ...]) -> None:
         """Take one step along the mean of these gradients."""
         self._taken += 1
         done, parameter = self._taken / self._steps, self._parameter
-        pace = min(done / _WARM_UP, 1, (1 - done + 1 / self._steps) / _DECAY)
+        pace = self._pace * min(done / _WARM_UP, 1, (1 - done + 1 / self._steps) / _DECAY)
         gradient = sum(gradients[1:], gradients[0]) / len(gradients)
         self._momentum.lerp_(gradient, 1 - _MOMENTUM)
         if parameter.ndim == 2:

@@ -11,7 +11,7 @@ import numpy as np
 from napari_nlbayes.denoising.channels import KnownNoise
 from napari_nlbayes.denoising.noise import NoiseModel
 from napari_nlbayes.denoising.on_demand import OnDemand
-from napari_nlbayes.denoising.plan import DenoiseSettings, on_this_computer, plan_job
+from napari_nlbayes.denoising.plan import DenoiseSettings, Plan, on_this_computer, plan_job
 from napari_nlbayes.denoising.plane import DenoisedPlane
 from napari_nlbayes.denoising.prior import Prior, load_prior
 from napari_nlbayes.denoising.runners import run_here
@@ -29,24 +29,28 @@ class Denoised:
         The image with the input's calibration and the record, ready for `write`.
     std
         The posterior standard deviation of each pixel, if it was asked for.
-    noise
-        The model of each channel, in the array's order; None for a constant channel.
-    prior
-        The prior that was given or trained.
-    on_demand
-        What computes the planes of a lazy result.
+    plan, on_demand
+        The input with its noise and prior, and what computes the planes of a lazy result.
     """
 
     stack: Stack = field(repr=False)
     std: Any = field(repr=False)
-    noise: tuple[NoiseModel | None, ...]
-    prior: Prior = field(repr=False)
+    plan: Plan = field(repr=False)
     on_demand: OnDemand | None = field(default=None, repr=False)
 
     @property
     def image(self) -> Any:
         """float32, in the input's shape and units."""
         return self.stack.data
+
+    @property
+    def noise(self) -> tuple[NoiseModel | None, ...]:
+        """The model of each channel, in the array's order; None for a constant channel."""
+        return self.plan.models
+
+    @property
+    def prior(self) -> Prior:
+        return self.plan.prior
 
     @property
     def record(self) -> Mapping[str, Any]:
@@ -67,14 +71,16 @@ def denoise(
     *,
     noise: KnownNoise = None,
     device: str = "auto",
+    precision: str = "auto",
+    train: bool = False,
     seed: int = 0,
     training_steps: int | None = None,
     lazy: bool = False,
 ) -> Denoised:
-    """Remove Poisson-Gaussian noise from raw microscope data, plane by plane.
+    """Remove Poisson-Gaussian noise from raw microscope data.
 
-    The cost is linear in the number of pixels. Each of the result's notes is also issued as a
-    warning.
+    Adjacent slices and time points inform each plane where they help. The cost is linear in the
+    number of pixels. Each of the result's notes is also issued as a warning.
 
     Parameters
     ----------
@@ -84,16 +90,19 @@ def denoise(
         One letter a dimension, from T, Z, C, Y, X, S (RGB samples) and N (unrelated images).
         Noise is fitted separately along C, S and N. Optional for a 2-D array or a `Stack`.
     prior
-        A prior or the path of one. By default, one is trained on `image`.
+        A prior or the path of one. By default, the bundled one.
     uncertainty
-        Also return the mean posterior standard deviation of the patches over each pixel.
+        Also return the posterior standard deviation of each pixel. For the error of a region's
+        mean, use `measure_regions`.
     noise
         The detector's noise, if known: one model, or one for each channel. A variance that is
         too low leaves noise behind, and one that is too high smooths detail.
     device
         "auto", "cpu", "cuda" or "mps".
-    seed, training_steps
-        For the prior that is trained when none is given.
+    precision
+        Of the network on the CPU: "float32", "bfloat16", or "auto" for the faster of them here.
+    train, seed, training_steps
+        With no `prior`, first adapt the bundled one to `image`. Giving `training_steps` does too.
     lazy
         Return dask arrays, whose planes are denoised when they are used. `write` then streams
         a result of any size to disk.
@@ -106,7 +115,7 @@ def denoise(
     stack = Stack.of(image, axes)
     if prior is not None and not isinstance(prior, Prior):
         prior = load_prior(prior)
-    settings = DenoiseSettings(uncertainty, noise, device, seed, training_steps)
+    settings = DenoiseSettings(uncertainty, noise, device, seed, training_steps, train, precision)
     result = finish((lazy_job if lazy else denoise_job)(stack, prior, settings))
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
@@ -114,23 +123,25 @@ def denoise(
 
 
 def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Denoised]:
-    """Denoise into memory, first training a prior if there is none."""
+    """Denoise into memory."""
     # Before the long work, so that a result too large for memory is refused at once.
     image = np.empty(stack.shape, np.float32)
     std = np.empty(stack.shape, np.float32) if settings.uncertainty else None
 
+    outcome: dict[str, Any] = {}
+
     def keep(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        image[index] = plane.image
+        image[index], outcome["device"] = plane.image, plane.device or outcome.get("device")
         if std is not None:
             std[index] = plane.std
 
     plan = yield from plan_job(stack, prior, on_this_computer(settings))
     notes = yield from run_here(plan, list(stack.planes()), 0, keep)
-    return Denoised(plan.result(image, notes=[*plan.notes, *notes]), std, plan.models, plan.prior)
+    return Denoised(plan.result(image, notes=[*plan.notes, *notes], **outcome), std, plan)
 
 
 def lazy_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Denoised]:
     plan = yield from plan_job(stack, prior, on_this_computer(settings))
     planes = OnDemand(plan)
     std = planes.array("std") if settings.uncertainty else None
-    return Denoised(plan.result(planes.array("image")), std, plan.models, plan.prior, planes)
+    return Denoised(plan.result(planes.array("image")), std, plan, planes)

@@ -3,19 +3,21 @@
 Planes then depend on nothing but the plan, so their order and their grouping change no result.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from napari_nlbayes import __version__
+from napari_nlbayes.denoising import devices
+from napari_nlbayes.denoising.adjacent import read_with_adjacent
 from napari_nlbayes.denoising.channels import ChannelNoise, KnownNoise, fit_channel, known_models
-from napari_nlbayes.denoising.devices import choose_device
 from napari_nlbayes.denoising.noise import NoiseModel
 from napari_nlbayes.denoising.noise_fit import NoNoiseError
 from napari_nlbayes.denoising.plane import PlaneTask
-from napari_nlbayes.denoising.prior import Prior
+from napari_nlbayes.denoising.prior import Prior, bundled_prior
 from napari_nlbayes.denoising.training import TrainingSettings, train_job
 from napari_nlbayes.progress import Job
-from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.stack import PlaneCache, PlaneIndex, Stack
 
 _NOTABLE_SATURATION = 0.01
 
@@ -29,6 +31,13 @@ class DenoiseSettings:
     device: str = "auto"
     seed: int = 0
     training_steps: int | None = None
+    train: bool = False
+    precision: str = "auto"
+
+    @property
+    def trains(self) -> bool:
+        """Whether a run that is given no prior trains one, instead of taking the bundled one."""
+        return self.train or self.training_steps is not None
 
     def training(self) -> TrainingSettings:
         """Return the settings for a prior that is trained on the spot."""
@@ -49,12 +58,21 @@ class Plan:
     def models(self) -> tuple[NoiseModel | None, ...]:
         return tuple(channel.overall if channel else None for channel in self.noise)
 
-    def task(self, index: PlaneIndex) -> PlaneTask:
-        """Read what one plane needs."""
+    def model(self, index: PlaneIndex) -> NoiseModel | None:
         stack = self.stack
         channel = None if stack.is_alpha(index) else self.noise[stack.channel_of(index)]
-        model = channel.at(stack, index) if channel else None
-        return PlaneTask(stack.read_plane(index), model, self.settings.uncertainty)
+        return channel.at(stack, index) if channel else None
+
+    def task(self, index: PlaneIndex) -> PlaneTask:
+        """Read what one plane needs."""
+        model = self.model(index)
+        reach = self.prior.geometry.adjacent_planes if model and self.prior.stack_network else 0
+        pixels, adjacent = read_with_adjacent(self._reader, index, reach)
+        return PlaneTask(pixels, model, self.settings.uncertainty, adjacent)
+
+    @cached_property
+    def _reader(self) -> PlaneCache:
+        return PlaneCache(self.stack)
 
     def result(self, pixels: Any, **outcome: Any) -> Stack:
         """Return denoised pixels with the input's calibration and the record of the run."""
@@ -62,10 +80,11 @@ class Plan:
             "version": __version__,
             "axes": self.stack.axes,
             "device": self.settings.device,
+            "precision": self.settings.precision,
             "noise_source": "fitted" if self.settings.noise is None else "given",
-            "noise": [model and asdict(model) for model in self.models],
+            "noise": [model and model.summary() for model in self.models],
             "noise_by_slice": [
-                [asdict(model) for model in channel.by_slice] if channel else []
+                [model.summary() for model in channel.by_slice] if channel else []
                 for channel in self.noise
             ],
             "prior": self.prior.summary(),
@@ -75,7 +94,7 @@ class Plan:
 
 
 def plan_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Plan]:
-    """Fit each channel's noise, and train a prior if there is none."""
+    """Fit each channel's noise, and settle the prior."""
     channels = stack.channels()
     noise = known_models(settings.noise, len(channels))
     for number, channel in enumerate(channels):
@@ -85,15 +104,20 @@ def plan_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Jo
             if number == len(channels) - 1 and not any(noise):
                 raise
     notes = _noise_notes(noise)
-    if prior is None:
+    if prior is None and settings.trains:
         prior = yield from train_job([stack], settings.training())
         notes += prior.provenance["notes"]
-    return Plan(stack, prior, settings, tuple(noise), tuple(notes))
+    return Plan(stack, prior or bundled_prior(), settings, tuple(noise), tuple(notes))
 
 
 def on_this_computer(settings: DenoiseSettings) -> DenoiseSettings:
-    """Replace "auto" by the device that it stands for, and refuse one that is absent."""
-    return replace(settings, device=str(choose_device(settings.device)))
+    """Replace "auto" by what it stands for here, and refuse a device that is absent."""
+    device, dtype = (
+        devices.choose_device(settings.device),
+        devices.choose_precision(settings.precision),
+    )
+    precision = str(dtype).removeprefix("torch.") if device == devices.CPU else "float32"
+    return replace(settings, device=str(device), precision=precision)
 
 
 def _noise_notes(noise: list[ChannelNoise | None]) -> list[str]:

@@ -1,10 +1,12 @@
 """A trained prior and its file. The format is described in docs/file-formats.md."""
 
+import copy
 import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from torch import Tensor
 from napari_nlbayes.array_file import PRIOR_FORMAT
 from napari_nlbayes.denoising.geometry import Geometry
 from napari_nlbayes.denoising.network import Architecture, CompactNetwork
+from napari_nlbayes.denoising.window import Window
+
+_STACK = "stack."
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,8 @@ class Prior:
 
     Attributes
     ----------
+    network, stack_network
+        For a plane on its own, and for one with adjacent planes if it was trained for those.
     provenance
         How it was trained: version, date, images, settings and losses.
     """
@@ -30,12 +37,25 @@ class Prior:
     geometry: Geometry
     architecture: Architecture
     provenance: Mapping[str, Any]
+    stack_network: CompactNetwork | None = None
+
+    def network_for(self, window: Window) -> CompactNetwork:
+        return self.stack_network if self.stack_network and len(window.lenders) else self.network
+
+    def as_type(self, dtype: torch.dtype) -> "Prior":
+        """Return a prior whose networks compute in this type."""
+        if dtype == torch.float32:
+            return self
+        network, stack_network = (
+            each and copy.deepcopy(each).to(dtype) for each in (self.network, self.stack_network)
+        )
+        return replace(self, network=network or self.network, stack_network=stack_network)
 
     @property
     def checksum(self) -> str:
         """The SHA-256 of the weights, which identifies the prior in a result's record."""
         digest = hashlib.sha256()
-        for _, weight in sorted(self.network.state_dict().items()):
+        for _, weight in sorted(self._weights().items()):
             digest.update(weight.numpy().astype("<f4").tobytes())
         return digest.hexdigest()
 
@@ -50,7 +70,7 @@ class Prior:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already there is replaced only by a complete one."""
-        weights = self.network.state_dict()
+        weights = self._weights()
         if not _all_finite(weights):
             raise ValueError("This prior's training diverged, so it was not saved.")
         metadata = {
@@ -62,6 +82,16 @@ class Prior:
         PRIOR_FORMAT.write(
             path, {name: weight.numpy() for name, weight in weights.items()}, metadata
         )
+
+    def _weights(self) -> dict[str, Tensor]:
+        stacked = self.stack_network.state_dict(prefix=_STACK) if self.stack_network else {}
+        return {**self.network.state_dict(), **stacked}
+
+
+@cache
+def bundled_prior() -> Prior:
+    """Return the prior that comes with the package. docs/bundled-prior.md describes it."""
+    return load_prior(Path(__file__).with_name("bundled.safetensors"))
 
 
 def load_prior(path: str | os.PathLike[str]) -> Prior:
@@ -87,12 +117,20 @@ def load_prior(path: str | os.PathLike[str]) -> Prior:
 
 
 def _assemble(metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Prior:
-    geometry = Geometry(**json.loads(metadata["geometry"]))
+    # Format 1 had neither of these.
+    geometry = Geometry(**{"group": 0, "surroundings": False, **json.loads(metadata["geometry"])})
     shape = json.loads(metadata["architecture"])
     architecture = Architecture(**{**shape, "widths": tuple(shape["widths"])})
     network = CompactNetwork(geometry, architecture).requires_grad_(False)
-    network.load_state_dict(weights)
-    return Prior(network, geometry, architecture, dict(json.loads(metadata["provenance"])))
+    network.load_state_dict({k: v for k, v in weights.items() if not k.startswith(_STACK)})
+    stack_network = None
+    if geometry.adjacent_planes and any(name.startswith(_STACK) for name in weights):
+        stack_network = network.widened(geometry).requires_grad_(False)
+        stack_network.load_state_dict(
+            {name: weights[_STACK + name] for name in network.state_dict()}
+        )
+    provenance = dict(json.loads(metadata["provenance"]))
+    return Prior(network, geometry, architecture, provenance, stack_network)
 
 
 def _all_finite(weights: Mapping[str, Tensor]) -> bool:

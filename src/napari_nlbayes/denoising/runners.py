@@ -1,5 +1,6 @@
 """Working through a plan's planes in order, on this computer or on a dask cluster."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,10 @@ from typing import Any
 
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.dense import PlaneDenoiser
-from napari_nlbayes.denoising.devices import choose_device
 from napari_nlbayes.denoising.plan import Plan
 from napari_nlbayes.denoising.plane import DenoisedPlane, PlaneTask
 from napari_nlbayes.denoising.prior import Prior
-from napari_nlbayes.progress import Job, Progress
+from napari_nlbayes.progress import Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
 
 Receiver = Callable[[PlaneIndex, DenoisedPlane], None]
@@ -29,11 +29,12 @@ _MOST_BYTES_UNDER_WAY = 2**29
 def run_here(
     plan: Plan, planes: Sequence[PlaneIndex], done: int, receive: Receiver
 ) -> Job[list[str]]:
-    remarks = _Remarks()
-    with closing(PlaneDenoiser.on(choose_device(plan.settings.device), plan.prior)) as denoiser:
+    remarks, device, precision = _Remarks(), plan.settings.device, plan.settings.precision
+    with closing(PlaneDenoiser.on(device, plan.prior, precision)) as denoiser:
         for number, index in enumerate(planes[done:], done):
             yield Progress("Denoising", number / len(planes))
-            plane = yield from plan.task(index).job(denoiser, number, len(planes))
+            span = number / len(planes), (number + 1) / len(planes)
+            plane = yield from part_of(plan.task(index).job(denoiser), "Denoising", *span)
             receive(index, remarks.noting(plane))
     return remarks.notes()
 
@@ -58,14 +59,18 @@ def _run_on(
 ) -> Job[list[str]]:
     remarks, running, sent = _Remarks(), deque[Any](), done
     prior = client.submit(_checked, plan.prior, __version__, pure=False)
-    rows, columns = plan.stack.plane_shape
+    device, precision = plan.settings.device, plan.settings.precision
+    # Each task also holds the planes beside its own.
+    task_bytes = (
+        4 * math.prod(plan.stack.plane_shape) * (1 + 2 * plan.prior.geometry.adjacent_planes)
+    )
     try:
         for number, index in enumerate(planes[done:], done):
             threads = sum(client.nthreads().values())
-            ahead = max(min(2 * threads, _MOST_BYTES_UNDER_WAY // (4 * rows * columns)), 1)
+            ahead = max(min(2 * threads, _MOST_BYTES_UNDER_WAY // task_bytes), 1)
             while sent < min(number + ahead, len(planes)):
                 task = partial(PlaneTask.run, plan.task(planes[sent]))
-                running.append(client.submit(task, prior, plan.settings.device, pure=False))
+                running.append(client.submit(task, prior, device, precision, pure=False))
                 sent += 1
             plane = yield from _wait(
                 client, running[0], Progress("Denoising", number / len(planes))

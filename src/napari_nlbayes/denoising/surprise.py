@@ -42,9 +42,9 @@ class Surprise:
         self._shares: Tensor = 1 / (1 + torch.tensor(_VARIANCES)[:, None] * spectrum.float())
 
     def mix(self, solution: Solution, frame: Frame) -> list[Tensor]:
-        """Return the mixture's removed noise and, if solved for, its variance.
+        """Return the mixture's removed noise and, if solved for, its square and its variance.
 
-        Both have one patch a column, and are in normalised units.
+        All have one patch a column, and are in normalised units.
         """
         basis, shares = (tensor.to(solution.noisy.device) for tensor in (self._basis, self._shares))
         residual, noise, removed = (
@@ -73,4 +73,4 @@ class Surprise:
         for weight, share in zip(weights[1:], shares[:, :, None], strict=True):
             disagreement = sd * (basis @ (coefficients * share)) - mixed
             variance += weight * (sd.square() * (basis.square() @ (1 - share)) + disagreement**2)
-        return [mixed * scale, variance * scale**2]
+        return [mixed * scale, (mixed * scale) ** 2, variance * scale**2]

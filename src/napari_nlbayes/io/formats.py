@@ -69,7 +69,9 @@ def images_in(folder: Path) -> list[Path]:
     ]
     if not paths:
         raise ValueError(f"The folder {folder} holds no {_NAMES} images.")
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
+    return sorted(
+        paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name.lower())
+    )
 
 
 def stem(path: Path) -> str:

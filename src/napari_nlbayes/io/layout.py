@@ -58,7 +58,7 @@ class Layout:
         count = stack.length("C")
         names, colours = (
             values if len(values) == count else (None,) * count
-            for values in (stack.channel_names, stack.channel_colours)
+            for values in (tuple(map(printable, stack.channel_names)), stack.channel_colours)
         )
         if "S" in self.axes or "S" not in stack.axes:
             return list(zip(names, colours, strict=True))
@@ -113,11 +113,18 @@ def as_described(stack: Stack, description: Mapping[str, Any]) -> Stack:
     if not description:
         return stack
     stack = replace(stack, record=description["record"])
+    stated, names = stack.channel_names, tuple(description["channel_names"])
     if "stored_axes" in description:
         stack = _unfolded(stack, description)
-    if len(names := tuple(description["channel_names"])) == stack.length("C"):
-        stack = replace(stack, channel_names=names)
-    return stack
+    if len(stated) == len(names):
+        # Ours hold characters that a format may not, but a name edited since then stands.
+        pairs = zip(names, stated, strict=True)
+        names = tuple(own if printable(own).strip() in ("", new) else new for own, new in pairs)
+    return replace(stack, channel_names=names) if len(names) == stack.length("C") else stack
+
+
+def printable(name: str) -> str:
+    return "".join(filter(str.isprintable, name))
 
 
 def _unfolded(stack: Stack, description: Mapping[str, Any]) -> Stack:
@@ -130,6 +137,7 @@ def _unfolded(stack: Stack, description: Mapping[str, Any]) -> Stack:
     data = stack.data.reshape([shape[n] for n in order]).transpose(np.argsort(order).tolist())
     # A size along an axis of one entry was dropped with that axis.
     dropped = {a: size for a, size in description["pixel_size"].items() if a not in stack.axes}
+    colours = tuple(description["channel_colours"])
     has_interval = "T" in stack.axes and "N" not in axes
     return replace(
         stack,
@@ -137,7 +145,9 @@ def _unfolded(stack: Stack, description: Mapping[str, Any]) -> Stack:
         axes=axes,
         pixel_size={**dropped, **stack.pixel_size},
         channel_names=(),
-        channel_colours=tuple(description["channel_colours"]),
+        channel_colours=stack.channel_colours
+        if len(stack.channel_colours) == len(colours)
+        else colours,
         frame_interval=stack.frame_interval if has_interval else description["frame_interval"],
     )
 

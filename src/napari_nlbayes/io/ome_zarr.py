@@ -17,7 +17,7 @@ _BY_TYPE = {"time": "T", "channel": "C"}
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
-    found = [_scene(group) for group in _images(zarr.open_group(path, mode="r"))]
+    found = [_scene(group) for group in _images(zarr.open(path, mode="r"))]
     if not found:
         raise ValueError("it is a Zarr folder with no OME image in it, or one left unfinished")
     return found
@@ -33,6 +33,7 @@ def _images(group: Any) -> Iterator[Any]:
     metadata = _metadata(group)
     if "multiscales" in metadata:
         yield group
+    if "multiscales" in metadata or isinstance(group, zarr.Array):
         return
     listed = metadata.get("plate", {}).get("wells") or metadata.get("well", {}).get("images", [])
     numbered = takewhile(lambda name: name in group, map(str, count()))
@@ -48,6 +49,10 @@ def _scene(group: Any) -> Scene:
     # Before version 0.4, axes were bare names, and before 0.3 they were always these five.
     axes = [a if isinstance(a, dict) else {"name": a} for a in image.get("axes", "tczyx")]
     letters = "".join(_letter(axis) for axis in axes)
+    if not {"Y", "X"} <= set(letters):
+        # Space comes last, whatever its axes are called.
+        spatial = sum(axis.get("type") == "space" for axis in axes) or 2
+        letters = letters[:-spatial] + "ZYX"[-spatial:]
     transforms = [
         transform
         for owner in (finest, image)
@@ -68,7 +73,7 @@ def _scene(group: Any) -> Scene:
         lambda index: np.asarray(array[index or ...]),
         sizes={axis: micrometres(*steps[axis]) for axis in "ZYX" if axis in steps},
         interval=seconds(*steps["T"]) if "T" in steps else None,
-        names=[channel.get("label") for channel in channels],
+        names=[str(channel.get("label", "")) for channel in channels],
         colours=[each.get("color") and f"#{each['color'][-6:].lower()}" for each in channels],
         name=group.path,
         description=group.attrs.get(DESCRIPTION_KEY, {}),

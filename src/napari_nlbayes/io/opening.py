@@ -49,7 +49,7 @@ class _OpenFile:
         self._path, self._lock = path, Lock()
         with _naming(path.name), ExitStack() as resources:
             module = import_module(f"napari_nlbayes.io.{format_of(path).module}")
-            self.scenes: list[Scene] = module.scenes(path, resources)
+            self.scenes = [_as_numbers(scene) for scene in module.scenes(path, resources)]
             if not self.scenes:
                 raise ValueError("it holds no image")
             weakref.finalize(self, resources.pop_all().close)
@@ -75,6 +75,12 @@ class _OpenFile:
             return block.astype(scene.dtype, copy=False)
 
 
+def _as_numbers(scene: Scene) -> Scene:
+    if scene.dtype.kind not in "buif":
+        raise ValueError(f"its pixels are {scene.dtype}, not integers or real numbers")
+    return replace(scene, dtype=np.dtype(np.uint8)) if scene.dtype.kind == "b" else scene
+
+
 @lru_cache(8)
 def _reopened(path: Path, modified: int) -> _OpenFile:
     """Let a lazy array travel to another process."""
@@ -90,5 +96,7 @@ def _naming(name: str) -> Iterator[None]:
     except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
         cause = str(error).partition("\n")[0].rstrip(".")
         if not (isinstance(error, ValueError) and cause.startswith(("it ", "its "))):
-            cause = f"it is cut short or damaged ({cause or type(error).__name__})"
+            cause = (
+                f"it is cut short, damaged or of an unusual kind ({cause or type(error).__name__})"
+            )
         raise ValueError(f"{name} cannot be read: {cause}.") from error

@@ -51,13 +51,14 @@ def _numbered_axes(paths: Sequence[Path]) -> list[tuple[str, int]]:
     for word, column in zip(words, zip(*numbers, strict=True), strict=True):
         values = sorted(set(column))
         steps = [after - before for before, after in pairwise(values)]
-        if len(set(steps)) > 1:
+        axis = _AXIS_BY_WORD.get(word, "")
+        if len(set(steps)) > 1 and axis not in ("C", POSITION):
             gap = values[steps.index(max(steps))]
             raise ValueError(
                 f"The series of {paths[0].name} has a gap after number {gap}; "
                 "restore the missing file, or select the files and open them as a stack."
             )
-        axes += [(_AXIS_BY_WORD.get(word, ""), len(values))] if steps else []
+        axes += [(axis, len(values))] if steps else []
     expected = math.prod(length for _, length in axes)
     if len(set(numbers)) != expected or len(paths) != expected:
         raise ValueError(
@@ -65,6 +66,12 @@ def _numbered_axes(paths: Sequence[Path]) -> list[tuple[str, int]]:
             f"but there are {len(paths)}."
         )
     return axes
+
+
+def _meaning(stack: Stack) -> tuple[Any, ...]:
+    sizes = {axis: f"{size:.4g}" for axis, size in stack.pixel_size.items()}
+    # Files of one channel each may be the channels of the series.
+    return stack.axes, sizes, stack.channel_names if "C" in stack.axes else ()
 
 
 def _join(
@@ -90,6 +97,11 @@ def _join(
                 f"{paths[number].name} holds {stack.data.dtype} of shape {stack.shape}, but "
                 f"{paths[0].name} holds {first.data.dtype} of shape {first.shape}, "
                 "so they are not one series."
+            )
+        if _meaning(stack) != _meaning(first):
+            raise ValueError(
+                f"{paths[number].name} and {paths[0].name} differ in axes, pixel size or channels, "
+                "so they are not one series; open them one by one."
             )
         return stack.data
 

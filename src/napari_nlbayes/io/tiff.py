@@ -1,6 +1,7 @@
 """Reading TIFF in all its flavours, Zeiss LSM among them."""
 
 import math
+import struct
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from napari_nlbayes.io.scene import (
 )
 from napari_nlbayes.lazy import BlockReader
 
+_DESCRIPTION = 270
 _LETTERS = {
     **{axis: axis for axis in "TZCYXS"},
     **dict.fromkeys("RM", POSITION),
@@ -37,21 +39,31 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
         raise ValueError("it holds no image")
     page = file.pages.first
     check_size(page.imagelength, page.imagewidth, page.size)
+    _check_description(file)
     ome_images = tiff_metadata.ome_images(file)
-    # An LSM file's second series is its thumbnail.
-    all_series = file.series[:1] if file.is_lsm else file.series
+    if _is_frame_by_frame(file):
+        file = resources.enter_context(tifffile.TiffFile(path, is_shaped=False))
+    are_thumbnails = [series.keyframe.is_reduced for series in file.series]
     found = [
         replace(_scene(file, series), **tiff_metadata.of_series(file, number, ome_images))
-        for number, series in enumerate(all_series)
+        for number, series in enumerate(file.series)
+        if not are_thumbnails[number] or all(are_thumbnails)
     ]
     _check_chain(file, found)
     return found
 
 
+def _is_frame_by_frame(file: tifffile.TiffFile) -> bool:
+    """Recognise planes that tifffile wrote in a loop, and so made a series each."""
+    kinds = {(s.kind, s.shape, s.dtype, s.name, len(s)) for s in file.series}
+    first = file.series[0]
+    return len(file.series) > 1 and kinds == {("shaped", first.shape, first.dtype, "", 1)}
+
+
 def _scene(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Scene:
     shape, page = series.shape, series.keyframe
     letters = _LETTERS | ({"P": POSITION} if file.is_lsm else {})
-    axes = "".join(letters.get(axis, "N") for axis in series.axes)
+    axes = "".join(letters.get(axis, "N") for axis in series.axes.upper())
     # Samples stored plane by plane are channels: tifffile saves any 3 or 4 planes that way.
     is_colour = axes.endswith("S") and shape[-1] in (3, 4)
     is_composite = (file.imagej_metadata or {}).get("channels", 1) > 1 and "C" not in axes
@@ -59,7 +71,7 @@ def _scene(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Scene:
         axes = axes.replace("S", "N" if "C" in axes else "C")
     split = next((n for n in range(len(shape)) if math.prod(shape[n:]) == page.size), 0)
     plane = "YX" if "Y" in axes else axes.replace("C", "")[-2:]
-    dtype = np.dtype(np.uint8 if series.dtype == bool else series.dtype)
+    dtype = series.dtype
     scene = Scene(axes, shape, dtype, split, lambda _: series.asarray(), plane=plane)
 
     if (start := series.dataoffset) is not None and series.parent is file:
@@ -119,6 +131,21 @@ def _complete_pages(series: tifffile.TiffPageSeries) -> list[Any]:
         if not page.offset or end > page.parent.filehandle.size:
             raise ValueError(CUT_SHORT)
     return pages
+
+
+def _check_description(file: tifffile.TiffFile) -> None:
+    """Refuse a file cut within its description, which tifffile would take for a plain stack."""
+    start, layout = file.pages.first.offset, file.tiff
+    file.filehandle.seek(start)
+    (count,) = struct.unpack(layout.tagnoformat, file.filehandle.read(layout.tagnosize))
+    entries = struct.iter_unpack(
+        layout.tagheaderformat, file.filehandle.read(count * layout.tagsize)
+    )
+    if (
+        any(code == _DESCRIPTION for code, *_ in entries)
+        and _DESCRIPTION not in file.pages.first.tags
+    ):
+        raise ValueError("it is cut short, so its axes and calibration are missing")
 
 
 def _check_chain(file: tifffile.TiffFile, found: list[Scene]) -> None:

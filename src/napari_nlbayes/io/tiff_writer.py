@@ -125,7 +125,7 @@ def _ome(layout: Layout, is_large: bool) -> dict[str, Any]:
             pixels,
             "Channel",
             ID=f"Channel:0:{number}",
-            Name=name and "".join(filter(str.isprintable, name)),
+            Name=name,
             SamplesPerPixel=samples,
             Color=colour and int.from_bytes(bytes.fromhex(f"{colour[1:]}ff"), signed=True),
         )

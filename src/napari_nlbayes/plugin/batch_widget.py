@@ -33,7 +33,7 @@ class BatchWidget(JobWidget):
             mode=folder,
             tooltip="Left empty, it is a folder named denoised inside the folder of images.",
         )
-        self.prior = PriorPicker("Train one on these images")
+        self.prior = PriorPicker()
         self.format = ComboBox(label="Save as", choices=_FORMATS)
         self.axes, self.keep_type = optional_axes(), keep_type_box()
         self.series = CheckBox(

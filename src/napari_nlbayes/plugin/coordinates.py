@@ -1,10 +1,10 @@
-"""Between a Points layer's coordinates and an image's rows and columns."""
+"""Between the coordinates of layers that are drawn over each other."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from napari.layers import Image, Points
+from napari.layers import Image, Layer, Points
 from numpy.typing import ArrayLike, NDArray
 
 _Floats = NDArray[np.float64]
@@ -12,14 +12,19 @@ _Floats = NDArray[np.float64]
 
 def centres_on(image: Image, axes: str, points: Points) -> _Floats:
     """Return the row and column of the image that each point is drawn over."""
-    world = _apply(points.data_to_world, np.asarray(points.data, np.float64))
-    shared = min(points.ndim, image.ndim)
-    placed = np.zeros((len(world), image.ndim))
+    return in_data_of(image, points, points.data)[:, plane_axes(axes)]
+
+
+def in_data_of(layer: Layer, source: Layer, points: ArrayLike) -> _Floats:
+    """Return a layer's data coordinates of the places that are `points` in another's."""
+    world = _apply(source.data_to_world, np.asarray(points, np.float64))
+    shared = min(source.ndim, layer.ndim)
+    placed = np.zeros((len(world), layer.ndim))
     for axis in range(-shared, 0):
-        own, target = 1.0 * points.units[axis], image.units[axis]
+        own, target = 1.0 * source.units[axis], layer.units[axis]
         factor = own.to(target).magnitude if own.is_compatible_with(target) else 1.0
         placed[:, axis] = world[:, axis] * factor
-    return _apply(image.world_to_data, placed)[:, plane_axes(axes)]
+    return _apply(layer.world_to_data, placed)
 
 
 def data_coordinates(

@@ -6,8 +6,6 @@ from napari_nlbayes.plugin.denoise_widget import DenoiseWidget
 from napari_nlbayes.plugin.fibre_widget import FibreWidget
 
 _PLUGIN = "napari-nlbayes"
-# A short training, so that the first picture comes soon.
-_TRAINING_STEPS = 400
 
 
 def run_demo() -> None:
@@ -26,9 +24,7 @@ def start_demo(viewer: napari.Viewer) -> tuple[DenoiseWidget, FibreWidget]:
 
     viewer.open_sample(_PLUGIN, "confocal")
     denoise: DenoiseWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Denoise")[1]
-    denoise.options.steps.value = _TRAINING_STEPS
     denoise.run_button.native.click()
-    denoise.options.steps.value = 0
     # Once the docks have taken their share of the window.
     fibres.panel.busy_changed.connect(lambda _: viewer.reset_view())
     return denoise, fibres

@@ -1,9 +1,9 @@
 """The widgets' jobs. They import torch and numba in the worker, so that a widget opens quickly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from napari_nlbayes.io.reading import read
 from napari_nlbayes.io.writing import check_free
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.options import Chosen
+from napari_nlbayes.plugin.priors import TRAIN, PriorChoice
+from napari_nlbayes.plugin.region_layers import Marks
 from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
@@ -27,17 +29,18 @@ if TYPE_CHECKING:
     from napari_nlbayes.fibres.frames import Restored
 
 
-def denoise(stack: Stack, prior: "Prior | Path | None", chosen: Chosen) -> "Job[Denoised]":
+def denoise(stack: Stack, prior: PriorChoice, chosen: Chosen, uncertainty: bool) -> "Job[Denoised]":
     """Denoise into memory, or on demand if the stack is lazy and has several planes."""
     loaded, settings = yield from _load(prior, chosen)
     from napari_nlbayes.denoising.pipeline import denoise_job, lazy_job
 
+    settings = replace(settings, uncertainty=uncertainty)
     on_demand = is_lazy(stack.data) and len(stack.axes.replace("S", "")) > 2
     return (yield from (lazy_job if on_demand else denoise_job)(stack, loaded, settings))
 
 
 def denoise_to(
-    target: Path, keep_type: bool, stack: Stack, prior: "Prior | Path | None", chosen: Chosen
+    target: Path, keep_type: bool, stack: Stack, prior: PriorChoice, chosen: Chosen
 ) -> "Job[Denoised]":
     """Denoise into a file that the user has agreed to replace, and open it."""
     check_free(target, stack.files, overwrite=True)
@@ -48,7 +51,17 @@ def denoise_to(
 
     plan = yield from plan_job(stack, loaded, on_this_computer(settings))
     notes = yield from denoise_to_file(plan, target, keep_type)
-    return Denoised(plan.result(read(target)[0].data, notes=notes), None, plan.models, plan.prior)
+    return Denoised(plan.result(read(target)[0].data, notes=notes), None, plan)
+
+
+def measure(result: "Denoised", marks: Marks) -> Job[Any]:
+    from napari_nlbayes.denoising.regions import Regions, measure_job, regions_of
+
+    regions = Regions(
+        lambda index: [part for labels in marks.in_plane(index) for part in regions_of(labels)],
+        marks.spans_depth,
+    )
+    return measure_job(result, regions)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class FolderRequest:
 
 
 def denoise_folder(
-    request: FolderRequest, prior: "Prior | Path | None", chosen: Chosen
+    request: FolderRequest, prior: PriorChoice, chosen: Chosen
 ) -> Job[list[Outcome]]:
     inputs = [request.images] if request.is_series else list_images([request.images])
     files = Files(inputs, request.results, request.axes, request.overwrite)
@@ -77,23 +90,21 @@ def denoise_folder(
 
 def train(images: list[Stack] | Path, axes: str | None, chosen: Chosen) -> "Job[Prior]":
     """Train on stacks, or on the files in a folder."""
-    _, settings = yield from _load(None, chosen)
+    _, settings = yield from _load(TRAIN, chosen)
     from napari_nlbayes.denoising.training import train_job
 
     stacks = read_stacks(images_in(images), axes) if isinstance(images, Path) else images
     return (yield from train_job(stacks, settings.training()))
 
 
-def _load(
-    prior: "Prior | Path | None", chosen: Chosen
-) -> "Job[tuple[Prior | None, DenoiseSettings]]":
+def _load(prior: PriorChoice, chosen: Chosen) -> "Job[tuple[Prior | None, DenoiseSettings]]":
     yield from _import("denoising.pipeline")
     from napari_nlbayes.denoising.plan import DenoiseSettings
     from napari_nlbayes.denoising.prior import load_prior
 
-    settings = DenoiseSettings(
-        noise=chosen.noise, device=chosen.device, seed=chosen.seed, training_steps=chosen.steps
-    )
+    settings = DenoiseSettings(noise=chosen.noise, device=chosen.device, seed=chosen.seed)
+    if isinstance(prior, str):
+        return None, replace(settings, train=True, training_steps=chosen.steps)
     return load_prior(prior) if isinstance(prior, Path) else prior, settings
 
 

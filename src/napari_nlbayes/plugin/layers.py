@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 
@@ -31,24 +32,18 @@ def guess_layer_axes(layer: Image, by_shape: Callable[..., str] = guess_axes) ->
 
 def stack_of(layer: Image, axes: str) -> Stack:
     stack = saved_stack(*_as_saved(layer), axes)
-    return replace(stack, files=stack.files or _source_files(layer))
+    return replace(stack, files=stack.files or source_files(layer))
 
 
 def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) -> Stack:
     """Make a stack of a layer as napari hands it to a writer."""
     pixels, metadata = _full_resolution(data, state), state.get("metadata", {})
     origin, record = metadata.get(ORIGIN_KEY, {}), metadata.get(METADATA_KEY, {})
-    if axes is None:
-        fits = len(record.get("axes", "")) == len(pixels.shape)
-        axes = record["axes"] if fits else _guess_axes(data, state, guess_axes)
+    if pixels.dtype == np.bool_:
+        pixels = pixels.astype(np.uint8)
+    axes = _guess_axes(data, state, guess_axes) if axes is None else axes
     stack = Stack(pixels, axes.strip().upper(), name=state.get("name", ""))
-    steps = dict(
-        zip(
-            stack.axes,
-            zip(state.get("scale", ()), state.get("units", ()), strict=False),
-            strict=False,
-        )
-    )
+    steps = dict(zip(stack.axes, _steps(state), strict=False))
     # A layer that was renamed gives its new name to its channel.
     keeps_name = bool(origin) and stack.name.startswith(origin["layer"])
     names = origin["channel_names"] if keeps_name else [stack.name]
@@ -80,32 +75,39 @@ def origin_of(stack: Stack, layer_name: str) -> dict[str, Any]:
 
 
 def add_result(
-    viewer: ViewerModel, source: Image, pixels: Any, record: Mapping[str, Any], suffix: str
+    viewer: ViewerModel,
+    source: Image,
+    pixels: Any,
+    record: Mapping[str, Any],
+    suffix: str,
+    **look: Any,
 ) -> Image:
     """Add a layer that overlays its source and is displayed in the same way.
 
     It is hidden until `show_result`, as napari fetches a plane of a visible layer at once.
     """
     inherited = {name: getattr(source, name) for name in _DISPLAY} | placement(source)
-    origin = origin_of(stack_of(source, guess_layer_axes(source)), source.name)
+    guessed = guess_layer_axes(source)
+    origin = origin_of(stack_of(source, guessed), source.name)
+    if record.get("axes", guessed) != guessed and source.rgb == ("S" in record["axes"]):
+        inherited["axis_labels"] = tuple(record["axes"].removesuffix("S"))
     layer = Image(
         pixels,
         name=f"{source.name} {suffix}",
-        colormap=source.colormap,
         metadata={METADATA_KEY: {**record, "source": source.name}, ORIGIN_KEY: origin},
         multiscale=False,
         visible=False,
         cache=False,
-        **inherited,
+        **{"colormap": source.colormap, **inherited, **look},
     )
     viewer.add_layer(layer)
     return layer
 
 
-def show_result(result: Image, source: Image, shown: bool) -> None:
+def show_result(result: Image, source: Image | None, shown: bool) -> None:
     result.visible = shown
     # An additive result would be summed on screen with the noise that it replaces.
-    if source.blending == "additive":
+    if source and source.blending == "additive":
         source.visible = not shown
 
 
@@ -119,18 +121,31 @@ def _full_resolution(data: Any, state: Mapping[str, Any]) -> Any:
 
 
 def _guess_axes(data: Any, state: Mapping[str, Any], by_shape: Callable[..., str]) -> str:
-    """Trust the layer's axis labels if they all make sense, and else go by its shape."""
+    """Go by the layer's axis labels, then by its units and scale, and last by its shape."""
     shape, rgb = tuple(_full_resolution(data, state).shape), bool(state.get("rgb"))
+    fallback = by_shape(shape, rgb=rgb)
     labels = [_AXIS_NAMES.get(text.lower(), text.upper()) for text in state.get("axis_labels", ())]
-    axes = "".join(label if label in AXES else "?" for label in labels) + "S" * rgb
+    known = [label if label in AXES else "" for label in labels] + ["S"] * rgb
+    for number, (step, unit) in reversed(list(enumerate(_steps(state)))):
+        hint = "T" if seconds(1, unit) else "Z" if step != 1 else ""
+        if not known[number] and hint not in known and fallback[number] not in "YX":
+            known[number] = hint
+    axes = ""
+    for letter, guess in zip(known, fallback, strict=False):
+        spare = (guess, "T" if guess == "Z" else "N")
+        axes += letter or next((a for a in spare if a not in [*known, *axes]), "N")
     try:
         check_axes(axes, shape)
     except ValueError:
-        return by_shape(shape, rgb=rgb)
+        return fallback
     return axes
 
 
-def _source_files(layer: Image) -> tuple[Path, ...]:
+def _steps(state: Mapping[str, Any]) -> list[tuple[float, Any]]:
+    return list(zip(state.get("scale", ()), state.get("units", ()), strict=False))
+
+
+def source_files(layer: Image) -> tuple[Path, ...]:
     return (Path(layer.source.path),) if layer.source.path else ()
 
 

@@ -26,13 +26,15 @@ _VIEWS: set["LazyView"] = set()
 
 
 class LazyView:
+    """Follows the sliders for one layer. One with no `source` to replace starts hidden."""
+
     def __init__(
-        self, viewer: ViewerModel, source: Image, layer: Image, planes: "OnDemand"
+        self, viewer: ViewerModel, source: Image | None, layer: Image, planes: "OnDemand"
     ) -> None:
         self._viewer, self._source, self._layer, self._planes = viewer, source, layer, planes
         self._run: Run | None = None
         self._fetching: list[PlaneIndex] = []
-        self._is_wanted, self._is_switching = True, False
+        self._is_wanted, self._is_switching = source is not None, False
         # napari calls its own objects before a plugin's, so only its emitter can come first.
         self._relay = EventEmitter(type_name="view")
         self._relay.connect(self._follow)

@@ -1,7 +1,7 @@
 """The priors trained or dropped since napari started, and the field that picks one."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from magicgui.widgets import ComboBox, FileEdit
 from qtpy.QtCore import QObject, Signal
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior
 
 FILE_NAME = "prior.safetensors"
-FROM_FILE = "Load from a file"
+BUNDLED, TRAIN, FROM_FILE = "Built-in", "Train one on this data", "Load from a file"
+
+# A prior, its file, `TRAIN`, or None for the bundled one.
+PriorChoice: TypeAlias = "Prior | Path | str | None"
 
 
 class Shelf(QObject):
@@ -44,12 +47,12 @@ SHELF = Shelf()
 class PriorPicker(ComboBox):
     """A choice of prior, with the `file` field that shows when it is needed."""
 
-    def __init__(self, train_text: str) -> None:
+    def __init__(self) -> None:
         super().__init__(
             label="Prior",
-            choices=lambda _: [train_text, FROM_FILE, *SHELF.priors],
-            tooltip="What clean images look like, learnt from noisy ones. Training takes up to a "
-            "minute or so; the prior then serves other images of similar specimens.",
+            choices=lambda _: [BUNDLED, TRAIN, FROM_FILE, *SHELF.priors],
+            tooltip="What clean images look like. The built-in prior needs no training. Training "
+            "adapts it to your specimen in a minute or two, for a slightly cleaner result.",
         )
         self.file = FileEdit(label="File", filter=SAFETENSORS)
         self.changed.connect(self._show_file)
@@ -61,7 +64,9 @@ class PriorPicker(ComboBox):
         SHELF.changed.connect(relay.changed)
         self._select_latest()
 
-    def chosen(self) -> "Prior | Path | None":
+    def chosen(self) -> PriorChoice:
+        if self.value == TRAIN:
+            return TRAIN
         if self.value != FROM_FILE:
             return SHELF.priors.get(self.value)
         if not (name := self.file.line_edit.value.strip()):

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import napari
+from napari.utils.notifications import show_warning
 
-from napari_nlbayes.io.writing import format_named, suffix_of, write_job
-from napari_nlbayes.plugin.layers import saved_stack
+from napari_nlbayes.io.writing import check_free, format_named, suffix_of, write_job
+from napari_nlbayes.plugin.layers import saved_stack, source_files
 from napari_nlbayes.progress import Job, Progress, finish
 from napari_nlbayes.stack import Stack
 
@@ -35,16 +36,22 @@ def _write(path: Path, layers: _Layers, kind: str) -> list[str]:
     # The dialog has asked about replacing the name that was typed, but not about a longer one.
     target = path if format_named(path) else path.with_name(path.name + suffix_of(kind))
     try:
-        stacks = [saved_stack(_as_numbers(data), state) for data, state, _ in layers]
-        _run(write_job(target, _as_channels(stacks), None, overwrite=target == path))
+        stacks = [saved_stack(data, state) for data, state, _ in layers]
+        stack, viewer = _as_channels(stacks), napari.current_viewer()
+        # napari tells a writer nothing of the files that its own reader opened.
+        check_free(target, _source_files(viewer, {s.name for s in stacks}), overwrite=True)
+        _run(write_job(target, stack, None, overwrite=target == path))
     except ValueError as error:
         # napari takes a ValueError for "no writer was found", and drops its message.
         raise OSError(str(error)) from error
+    if not stack.pixel_size and any(step != 1 for step in layers[0][1].get("scale", ())[-2:]):
+        show_warning(f"{target.name} has no pixel size, because the layer's scale has no unit.")
     return [str(target)]
 
 
-def _as_numbers(data: Any) -> Any:
-    return data.astype(np.uint8) if getattr(data, "dtype", None) == np.bool_ else data
+def _source_files(viewer: Any, names: set[str]) -> list[Path]:
+    saved = [layer for layer in (viewer.layers if viewer else ()) if layer.name in names]
+    return [file for layer in saved for file in source_files(layer)]
 
 
 def _as_channels(stacks: list[Stack]) -> Stack:

@@ -1,0 +1,216 @@
+"""Stacks, spots, correlated noise, error bars and non-local blocks, with the bundled prior.
+
+Usage: NLBAYES_DATA=folder python benchmarks/fidelity.py [PART...]
+"""
+
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import phantoms
+from fmd import SETS, load_field
+from peers import anscombe_bm3d
+from phantoms import BACKGROUND, expose, psnr
+from scipy.ndimage import gaussian_filter, label, uniform_filter
+
+import napari_nlbayes as nlb
+from napari_nlbayes.denoising.noise_fit import fit_noise
+from napari_nlbayes.denoising.prior import bundled_prior
+
+SPOT_SDS = (2, 3, 4, 6, 8, 12, 16)
+TEST_FIELDS = [f"Confocal_{name}" for names in SETS.values() for name in names]
+
+
+def table(header, rows):
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def stacks():
+    def simulated(name, truth, axes):
+        noisy = expose(truth)
+        noise = fit_noise(list(noisy))
+        singly = np.array([nlb.denoise(plane, noise=noise).image for plane in noisy])
+        scores = [psnr(image, truth) for image in (singly, nlb.denoise(noisy, axes).image)]
+        return name, *(f"{score:.2f}" for score in scores), ""
+
+    def real(name):
+        field = load_field(f"Confocal_{name}")
+        results = (nlb.denoise(field.frames, axes).image for axes in ("NYX", "TYX"))
+        scores = [np.mean([field.score(frame)[0] for frame in result]) for result in results]
+        scores.append(field.score(anscombe_bm3d(field.frames[:3].mean(axis=0)))[0])
+        return f"{name}, four frames", *(f"{score:.2f}" for score in scores)
+
+    still = np.stack([phantoms.cells((192, 192))] * 6)
+    cases = [
+        ("Z-stack sampled at Nyquist", phantoms.nyquist_stack(), "ZYX"),
+        ("Z-stack of two slices", phantoms.nyquist_stack()[5:7], "ZYX"),
+        ("moving 3 px a frame", phantoms.moving(), "TYX"),
+        ("two layers, moving 3 px a frame apart", phantoms.moving(together=False), "TYX"),
+        ("bleaching 15% a frame", still * 0.85 ** np.arange(6)[:, None, None], "TYX"),
+        (
+            "unrelated frames",
+            np.stack([phantoms.cells((192, 192), seed=n) for n in range(4)]),
+            "TYX",
+        ),
+    ]
+    rows = [*map(real, ("MICE", "FISH")), *(simulated(*case) for case in cases)]
+    table(("PSNR, dB", "plane by plane", "as a stack", "bm3d on the mean of three"), rows)
+
+
+def in_one_frame(light):
+    """Return the three middle frames of five, of which only the middle one has the light."""
+    film = np.full((5, *light.shape), BACKGROUND)
+    film[2] += light
+    return np.asarray(nlb.denoise(expose(film), "TYX", lazy=True).image[1:4])
+
+
+def spots():
+    kept = {"in a single image": [], "in one frame of five": [], "leaked to the next frames": []}
+    for sds in SPOT_SDS:
+        light, boxes = phantoms.spots(sds)
+        before, own, after = in_one_frame(light)
+        alone = nlb.denoise(expose(BACKGROUND + light)).image
+        for shares, image in zip(kept.values(), (alone, own, (before + after) / 2), strict=True):
+            shares.append((image[boxes] - BACKGROUND).sum() / light[boxes].sum())
+    rows = [(name, *(f"{share:.0%}" for share in shares)) for name, shares in kept.items()]
+    table(("flux kept; peak in noise SDs", *map(str, SPOT_SDS)), rows)
+
+    figure, plot = plt.subplots(figsize=(5, 3), layout="constrained")
+    for name, shares in kept.items():
+        plot.plot(SPOT_SDS, 100 * np.array(shares), "o-", label=name)
+    plot.set(xlabel="peak of the spot, in noise SDs", ylabel="flux in a 3×3 box, %", ylim=(-5, 105))
+    plot.legend()
+    figure.savefig(Path(__file__).parents[1] / "docs/spot-flux.png", dpi=110)
+
+    # A false spot has, over the background, the flux that a true one of 2 SDs has in its box.
+    light, boxes = phantoms.spots(2)
+    empty = expose(np.full((1024, 1024), BACKGROUND))
+    for name, image in (("raw", empty), ("denoised", nlb.denoise(empty).image)):
+        count = label(uniform_filter(image - BACKGROUND, 3) > light[boxes].mean())[1]
+        print(f"False spots a megapixel, {name}: {count / 1.024**2:.0f}")
+
+
+def correlated():
+    def scores(noisy, score):
+        white = nlb.denoise(noisy, noise=fit_noise([noisy], spectrum=()))
+        result = nlb.denoise(noisy)
+        images = (noisy, white.image, result.image)
+        return [*(score(image) for image in images), max(result.noise[0].correlation)]
+
+    rows = {}
+    for name, scale in (("cells", 1), ("cells sampled twice as finely", 2)):
+        for peak in (5, 30):
+            truth = phantoms.cells((384, 384), peak, zoom=scale)
+            rows[f"{name}, {peak} photons"] = scores(
+                phantoms.along_lines(truth), lambda x, t=truth: psnr(x, t)
+            )
+    for colour in "RGB":
+        field = load_field(f"WideField_BPAE_{colour}", "train")
+        each = [scores(frame, lambda x, f=field: f.score(x)[0]) for frame in field.frames]
+        rows[f"FMD widefield {colour}"] = np.mean(each, axis=0)
+    header = ("PSNR, dB", "raw", "taken for white", "modelled", "correlation found")
+    table(header, [(name, *(f"{value:.2f}" for value in row)) for name, row in rows.items()])
+
+
+def covered(error, std):
+    return f"{np.mean(np.abs(error) <= 1.96 * std):.1%}"
+
+
+def squares(shape, side):
+    """Label a grid of squares, or of boxes up to four slices deep, with gaps between them."""
+    *depth, rows, columns = np.indices(shape)
+    period = side + 2
+    labels = 1 + rows // period * 1000 + columns // period + (depth[0] // 4 * 10**6 if depth else 0)
+    return labels * (rows % period < side) * (columns % period < side)
+
+
+def region_coverage(result, truth, labels, extra_variance=None):
+    found = nlb.measure_regions(result, labels)
+    numbers = np.unique(labels, return_inverse=True)[1].ravel()
+    true, extra = (
+        (np.bincount(numbers, image.ravel()) / np.bincount(numbers))[1:]
+        for image in (truth, 0 * truth if extra_variance is None else extra_variance)
+    )
+    return covered(found["mean"] - true, np.sqrt(found.standard_error**2 + extra / found.pixels))
+
+
+def coverage_row(name, result, truth, special, extra_variance=None):
+    error = result.image - truth
+    std = np.sqrt(result.std**2 + (0 if extra_variance is None else extra_variance))
+    regions = [squares(truth.shape, side) for side in (3, 8, 24)]
+    shares = [region_coverage(result, truth, labels, extra_variance) for labels in regions]
+    return name, covered(error, std), covered(error[special], std[special]), *shares
+
+
+def edges(truth):
+    slope = np.hypot(*np.gradient(gaussian_filter(truth, 1, axes=(-2, -1)), axis=(-2, -1)))
+    return slope > np.quantile(slope, 0.95)
+
+
+def error_bars():
+    def simulated(name, truth, axes="YX", noisy=None):
+        result = nlb.denoise(expose(truth) if noisy is None else noisy, axes, uncertainty=True)
+        return coverage_row(name, result, truth, edges(truth))
+
+    def real(name):
+        field = load_field(name)
+        frame = field.frames[0]
+        result = nlb.denoise(frame, uncertainty=True)
+        truth = field.truth * frame.mean() / field.truth.mean()
+        left = result.noise[0].variance(truth) / 50 + 1 / 12
+        return coverage_row(
+            f"FMD {name.removeprefix('Confocal_')}", result, truth, edges(truth), left
+        )
+
+    cells = phantoms.cells((384, 384))
+    rows = [
+        simulated(f"cells, {n} photons", phantoms.cells((384, 384), n)) for n in (1, 3, 10, 30, 100)
+    ]
+    rows.append(simulated("Z-stack", phantoms.nyquist_stack(8), "ZYX"))
+    rows.append(simulated("correlated noise", cells, noisy=phantoms.along_lines(cells)))
+    header = ("95% intervals cover", "all pixels", "edges", "3×3 regions", "8×8", "24×24")
+    table(header, [*rows, *map(real, TEST_FIELDS)])
+
+    rows = []
+    for sds in (4, 8, 16):
+        light, boxes = phantoms.spots(sds, 512)
+        result = nlb.denoise(expose(BACKGROUND + light), uncertainty=True)
+        pixels = covered((result.image - BACKGROUND - light)[boxes], result.std[boxes])
+        rows.append(
+            (f"{sds} SDs", pixels, region_coverage(result, BACKGROUND + light, label(boxes)[0]))
+        )
+    table(("spots of", "their pixels", "their 3×3 boxes"), rows)
+
+
+def non_local():
+    prior = bundled_prior()
+    priors = replace(prior, geometry=replace(prior.geometry, group=0)), prior
+    rows = {}
+    for name, names in SETS.items():
+        fields = [load_field(f"Confocal_{each}") for each in names]
+        rows[name] = [
+            np.mean(
+                [f.score(x)[0] for f in fields for x in nlb.denoise(f.frames, "NYX", own).image]
+            )
+            for own in priors
+        ]
+    rows["FMD's average"] = np.mean(list(rows.values()), axis=0)
+    for name, truth in (
+        ("cells", phantoms.cells((384, 384))),
+        ("repetitive phantom", phantoms.repetitive()),
+    ):
+        rows[name] = [psnr(nlb.denoise(expose(truth), prior=own).image, truth) for own in priors]
+    lines = [(name, f"{a:.2f}", f"{b:.2f}", f"{b - a:+.3f}") for name, (a, b) in rows.items()]
+    table(("PSNR, dB", "ring only", "with the non-local pass", "gain"), lines)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "(?s).*saturated")
+    parts = {part.__name__: part for part in (stacks, spots, correlated, error_bars, non_local)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,66 @@
+"""Noise that is correlated between pixels: its power spectrum, and the filter that whitens it.
+
+The covariance is ``Σ = H D Hᵀ``, with ``D`` the variances of white noise and ``H`` a symmetric
+filter that passes constants. A plane is denoised as ``H⁻¹ y``, in which no pixel's noise tells
+of another's, and the result is filtered by ``H`` again.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft
+
+_Floats = NDArray[np.float64]
+
+# The logarithm of the power is the sum of c[m][n] cos(m ω_y) cos(n ω_x); empty for white noise.
+Spectrum = tuple[tuple[float, ...], ...]
+
+_GRID = 32
+
+
+def frequencies(count: int = _GRID) -> _Floats:
+    """Return the middles of equal bands from zero to the Nyquist frequency."""
+    return (np.arange(count) + 0.5) * np.pi / count
+
+
+def power(spectrum: Any, vertical: _Floats, horizontal: _Floats) -> _Floats:
+    """Return the power at each pair of frequencies, as a multiple of that at zero."""
+    terms = np.array(spectrum or [[0.0]])
+    rows, columns = (
+        np.cos(np.outer(omega, np.arange(count)))
+        for omega, count in zip((vertical, horizontal), terms.shape, strict=True)
+    )
+    relative: _Floats = np.exp(rows @ terms @ columns.T - terms.sum())
+    return relative
+
+
+def mean_power(spectrum: Spectrum) -> float:
+    """Return the variance of the noise over that of the white noise behind it."""
+    return float(power(spectrum, frequencies(), frequencies()).mean())
+
+
+def lag_one(spectrum: Any) -> tuple[float, float]:
+    """Return the correlation of adjacent pixels' noise along Y and along X."""
+    omega = frequencies()
+    shares = power(spectrum, omega, omega)
+    along_y, along_x = (shares.sum(axis) @ np.cos(omega) / shares.sum() for axis in (1, 0))
+    return float(along_y), float(along_x)
+
+
+def whiten(plane: NDArray[Any], spectrum: Spectrum) -> NDArray[Any]:
+    return _filter(plane, spectrum, -0.5)
+
+
+def colour(plane: NDArray[Any], spectrum: Spectrum) -> NDArray[Any]:
+    return _filter(plane, spectrum, 0.5)
+
+
+def _filter(plane: NDArray[Any], spectrum: Spectrum, exponent: float) -> NDArray[Any]:
+    if not spectrum:
+        return plane
+    vertical, horizontal = (np.arange(size) * np.pi / size for size in plane.shape)
+    waves = fft.dctn(plane.astype(np.result_type(plane.dtype, np.float32)), overwrite_x=True)
+    waves *= power(spectrum, vertical, horizontal) ** exponent
+    filtered: NDArray[Any] = fft.idctn(waves, overwrite_x=True)
+    return filtered

@@ -1,0 +1,88 @@
+"""The part of the Denoise widget that measures regions of a result."""
+
+from typing import TYPE_CHECKING, Any
+
+from magicgui.widgets import ComboBox, PushButton
+from napari.components import ViewerModel
+from napari.layers import Image, Labels, Shapes
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_nlbayes.io.table import write_table
+from napari_nlbayes.plugin import jobs
+from napari_nlbayes.plugin.controls import ask_and_save, button_row, form, keep_narrow
+from napari_nlbayes.plugin.job_panel import JobPanel
+from napari_nlbayes.plugin.region_layers import Marks
+from napari_nlbayes.plugin.table_view import TableView
+from napari_nlbayes.progress import Job
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.pipeline import Denoised
+
+_TABLE_HEIGHT = 160
+
+
+class RegionPanel(QWidget):
+    """Shows once there is a result with error bars. Its jobs run in the widget's panel."""
+
+    def __init__(self, viewer: ViewerModel, panel: JobPanel) -> None:
+        super().__init__()
+        self._viewer, self._panel = viewer, panel
+        self._results: dict[Image, Denoised] = {}
+        self.image = ComboBox(label="Result", choices=lambda _: _named(self._results))
+        self.regions = ComboBox(
+            label="Regions",
+            choices=lambda _: _named(x for x in viewer.layers if isinstance(x, Labels | Shapes)),
+            tooltip="A Labels or Shapes layer. Shapes are numbered from 1, in the order drawn.",
+        )
+        self.run_button = PushButton(
+            text="Measure", tooltip="The mean of each region, with its standard error."
+        )
+        self.save_button = PushButton(text="Save table…")
+        self.view = TableView()
+        self.view.setMinimumHeight(_TABLE_HEIGHT)
+        self.table: Any = None
+        keep_narrow(self.image, self.regions)
+        self._form = form(self.image, self.regions)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self._form.native)
+        layout.addLayout(button_row(self.run_button, self.save_button))
+        layout.addWidget(self.view)
+        self.run_button.changed.connect(lambda: panel.start(self._make_job, self._show_table))
+        self.save_button.changed.connect(self._save)
+        panel.busy_changed.connect(self.refresh)
+
+    def add(self, layer: Image, result: "Denoised") -> None:
+        self._results[layer] = result
+        self.refresh()
+        self.image.value = layer
+
+    def refresh(self) -> None:
+        self._results = {x: r for x, r in self._results.items() if x in self._viewer.layers}
+        self._form.reset_choices()
+        self.setVisible(bool(self._results))
+        self.setEnabled(not self._panel.is_busy)
+        self.save_button.enabled = self.table is not None
+        self.view.setVisible(self.table is not None)
+
+    def _make_job(self) -> Job[Any]:
+        if self.regions.value is None:
+            raise ValueError("Add a Labels or Shapes layer, and mark the regions to measure.")
+        result = self._results[self.image.value]
+        return jobs.measure(result, Marks(self.regions.value, self.image.value, result.stack))
+
+    def _show_table(self, table: Any) -> None:
+        self.table = table
+        self.view.show_table(table)
+        self.refresh()
+        self.view.resizeColumnsToContents()
+        count = table.region.nunique()
+        self._panel.say(f"Regions measured: {count}." if count else "No region lies on the image.")
+
+    def _save(self) -> None:
+        if message := ask_and_save(self, "regions.csv", lambda p: write_table(p, self.table)):
+            self._panel.say(message)
+
+
+def _named(layers: Any) -> list[tuple[str, Any]]:
+    return [(layer.name, layer) for layer in layers]

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from phantoms import phantom, spots
+from scipy.ndimage import label
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+
+
+def coverage(error, std):
+    return np.mean(np.abs(error) < 1.96 * std)
+
+
+@pytest.mark.parametrize("photons", [2, 15, 100])
+def test_intervals_cover_the_truth(photons):
+    truth, noisy = phantom((256, 256), photons)
+    result = nlb.denoise(noisy, uncertainty=True)
+    slope = np.hypot(*np.gradient(truth))
+    edges = slope > np.quantile(slope, 0.95)
+    assert 0.92 < coverage(result.image - truth, result.std) < 0.99
+    assert coverage((result.image - truth)[edges], result.std[edges]) > 0.84
+
+
+def test_intervals_cover_spots():
+    light, boxes = spots(8, 256)
+    result = nlb.denoise(simulate.detect(10 + light), uncertainty=True)
+    assert coverage((result.image - 10 - light)[boxes], result.std[boxes]) > 0.88
+    table = nlb.measure_regions(result, label(boxes)[0])
+    assert coverage(table["mean"] - 10 - light[boxes].mean(), table.standard_error) > 0.85
+
+
+def test_nothing_is_invented_on_empty_background():
+    truth = simulate.confocal_specimen((192, 192)) + 5
+    truth[:, 96:] = 5
+    result = nlb.denoise(simulate.detect(truth), uncertainty=True)
+    assert np.mean((np.abs(result.image - truth) > 3 * result.std)[:, 96:]) < 0.01
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((256, 256), "YX"), ((4, 160, 160), "ZYX")])
+@pytest.mark.parametrize("side", [2, 8])
+def test_standard_errors_match_the_scatter_of_region_means(shape, axes, side):
+    truth, noisy = phantom(shape)
+    *_, rows, columns = np.indices(shape)
+    labels = 1 + rows // side * shape[-1] // side + columns // side
+    table = nlb.measure_regions(nlb.denoise(noisy, axes, uncertainty=True), labels)
+    true = np.bincount(labels.ravel(), truth.ravel())[table.region] / table.pixels
+    assert 0.9 < coverage(table["mean"] - true, table.standard_error) < 0.99
+
+
+def test_a_large_region_is_known_no_better_than_its_photons_allow():
+    noisy = simulate.detect(np.full((200, 200), 25.0))
+    table = nlb.measure_regions(nlb.denoise(noisy, uncertainty=True), np.ones((200, 200), bool))
+    assert table.standard_error[0] == pytest.approx(5 / 200, rel=0.15)
+
+
+def test_one_plane_of_labels_serves_every_time_point_and_channel():
+    _, noisy = phantom((3, 2, 40, 40))
+    noisy[1, 0, 5, 5] = np.nan
+    labels = np.zeros((40, 40), np.int64)
+    labels[:10, :10], labels[30:, 20:] = 7, 2**40
+    with pytest.warns(UserWarning, match="NaN"):
+        result = nlb.denoise(noisy, "TCYX", uncertainty=True)
+    table = nlb.measure_regions(result, labels).set_index(["region", "T", "C"])
+    assert (len(table), table.pixels[7, 1, 0]) == (12, 99)
+    assert table["mean"][2**40, 2, 1] == pytest.approx(result.image[2, 1, 30:, 20:].mean())
+    assert table.raw_mean[2**40, 2, 1] == pytest.approx(noisy[2, 1, 30:, 20:].mean())
+
+
+def test_measuring_names_what_is_wrong():
+    _, noisy = phantom((40, 40))
+    with pytest.raises(ValueError, match="with its uncertainty"):
+        nlb.measure_regions(nlb.denoise(noisy), np.ones((40, 40), int))
+    for labels in (np.ones((40, 41), int), np.ones((40, 40))):
+        with pytest.raises(ValueError, match="whole numbers in the image's shape"):
+            nlb.measure_regions(nlb.denoise(noisy, uncertainty=True), labels)

@@ -1,0 +1,126 @@
+"""What a measurement rests on, with the bundled prior: spots, stacks and correlated noise."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from phantoms import decibels_gained, phantom, rmse, spots
+from scipy.ndimage import gaussian_filter, shift
+from scipy.signal import lfilter
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+
+DETECTOR = nlb.NoiseModel(1)
+
+
+def cells(shape, seed=0):
+    return simulate.confocal_specimen(shape, peak_photons=30, seed=seed) + 0.5
+
+
+def gain_over_single_planes(truth, axes="TYX", noisy=None):
+    noisy = simulate.detect(truth) if noisy is None else noisy
+    apart = "N" * (len(axes) - 2) + "YX"
+    together, singly = (nlb.denoise(noisy, own, noise=DETECTOR).image for own in (axes, apart))
+    return decibels_gained(together, singly, truth)
+
+
+def test_small_bright_spots_keep_their_flux():
+    light, boxes = spots(8, 192)
+    restored = nlb.denoise(simulate.detect(10 + light)).image
+    assert 0.85 < (restored[boxes] - 10).sum() / light[boxes].sum() < 1.05
+
+
+def test_a_spot_in_one_frame_stays_there():
+    light, boxes = spots(8, 96)
+    film = np.stack([cells((96, 96)) / 4 + 9] * 7)
+    truth = film.copy()
+    truth[3] += light
+    restored = nlb.denoise(simulate.detect(truth), "TYX").image
+    shares = (restored - film)[:, boxes].sum(axis=1) / light[boxes].sum()
+    assert shares[3] > 0.85
+    assert np.abs(np.delete(shares, 3)).max() < 0.05
+
+
+def test_adjacent_slices_help():
+    assert gain_over_single_planes(gaussian_filter(cells((7, 96, 96)), (1, 0, 0)), "ZYX") > 1.3
+
+
+@pytest.mark.parametrize(
+    ("frames", "step", "fading", "least"), [(2, 0, 1, 1), (5, 3, 1, 1.5), (5, 0, 0.8, 1.5)]
+)
+def test_short_drifting_and_bleaching_series(frames, step, fading, least):
+    scene = cells((128, 128))
+    film = [shift(scene, (0.6 * step * n, 0.8 * step * n)) * fading**n for n in range(frames)]
+    assert gain_over_single_planes(np.array(film)[:, 24:120, 24:120].clip(0)) > least
+
+
+def test_time_and_depth_together():
+    assert gain_over_single_planes(np.stack([cells((3, 64, 64))] * 3), "TZYX") > 1.5
+
+
+def test_unrelated_frames_do_no_harm():
+    assert gain_over_single_planes(np.stack([cells((96, 96), seed) for seed in range(4)])) > -0.01
+
+
+@pytest.mark.parametrize("mix", [[1], [0.5, 0.5]])
+def test_planes_that_share_their_noise_do_no_harm(mix):
+    truth = np.stack([cells((96, 96))] * 3)
+    noisy = simulate.detect(truth)
+    noisy[1] = np.tensordot(mix, noisy[[0, 2][: len(mix)]], 1)
+    if len(mix) == 1:
+        noisy[2] = noisy[0]
+    assert gain_over_single_planes(truth, noisy=noisy) > -0.01
+
+
+def test_a_blank_or_missing_frame_does_not_spread():
+    truth, noisy = phantom((4, 64, 64))
+    noisy[1], noisy[3, :20] = 0, np.nan
+    with pytest.warns(UserWarning, match="NaN"):
+        restored = nlb.denoise(noisy, "TYX", noise=nlb.NoiseModel(4, 100, 2)).image
+    assert decibels_gained(restored[[0, 2]], noisy[[0, 2]], truth[[0, 2]]) > 8
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_noise_correlated_along_lines_is_found_and_removed(axis):
+    truth = gaussian_filter(cells((192, 192)), 2)
+    noise = lfilter([0.84**0.5], [1, -0.4], simulate.detect(truth) - truth, axis=axis)
+    result = nlb.denoise(truth + noise)
+    (model,) = result.noise
+    assert model.correlation == pytest.approx((0.4 - 0.4 * axis, 0.4 * axis), abs=0.05)
+    assert model.variance(truth).mean() == pytest.approx(noise.var(), rel=0.1)
+    as_white = nlb.denoise(truth + noise, noise=replace(model, spectrum=())).image
+    assert decibels_gained(result.image, as_white, truth) > 1
+
+
+def test_a_camera_s_smoothing_is_found_and_removed():
+    truth = gaussian_filter(cells((192, 192)), 1.5) * 4
+    noisy = gaussian_filter(simulate.detect(truth), 0.6)
+    result = nlb.denoise(noisy)
+    assert result.noise[0].correlation == pytest.approx((0.44, 0.44), abs=0.08)
+    assert decibels_gained(result.image, noisy, truth) > 4
+
+
+@pytest.mark.parametrize("grain", [0.7, 1, 1.5])
+@pytest.mark.parametrize("photons", [30, 100, 1000])
+def test_a_bright_texture_is_not_taken_for_correlated_noise(grain, photons):
+    field = gaussian_filter(np.random.default_rng(0).normal(size=(256, 256)), grain)
+    noisy = simulate.detect(photons * np.exp(0.4 * field / field.std()))
+    assert nlb.estimate_noise(noisy).correlation == (0, 0)
+
+
+def test_stripes_are_not_amplified():
+    truth = cells((192, 192)) / 4 + 20
+    offsets = np.random.default_rng(1).normal(0, 0.5 * 20**0.5, (192, 1))
+    noisy = simulate.detect(truth) + offsets
+    result = nlb.denoise(noisy)
+    assert result.noise[0].correlation == (0, 0)
+    assert rmse((result.image - truth).mean(axis=1), 0) < offsets.std()
+
+
+def test_the_non_local_pass_pays_on_a_repetitive_specimen():
+    motif = gaussian_filter(np.random.default_rng(0).random((11, 13)) ** 6, 1, mode="wrap")
+    truth = np.tile(30 * motif / motif.max() + 1, (9, 8))
+    result = nlb.denoise(noisy := simulate.detect(truth))
+    ring_only = replace(result.prior, geometry=replace(result.prior.geometry, group=0))
+    assert decibels_gained(result.image, nlb.denoise(noisy, prior=ring_only).image, truth) > 0.5
