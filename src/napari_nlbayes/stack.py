@@ -165,6 +165,9 @@ class PlaneCache:
             lambda key: stack.read_plane(tuple(slice(None) if i is None else i for i in key))
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlaneCache, (self.stack,)
+
     def read(self, index: PlaneIndex) -> NDArray[Any]:
         # A slice cannot be hashed before Python 3.12.
         return self._load(tuple(None if isinstance(i, slice) else i for i in index))

@@ -1,4 +1,5 @@
 import json
+import pickle
 import warnings
 
 import numpy as np
@@ -20,6 +21,7 @@ def test_it_beats_the_best_gaussian_blur(prior):
     assert result.image.dtype == np.float32
     assert result.std is None
     assert (result.image - 100).mean() == pytest.approx((noisy - 100).mean(), rel=0.005)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(result)).image, result.image)
     record = json.loads(json.dumps(result.record))
     assert record["noise"][0]["gain"] == pytest.approx(4, rel=0.1)
     assert record["prior"]["checksum"] == prior.checksum
