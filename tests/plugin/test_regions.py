@@ -47,3 +47,4 @@ def test_shapes_may_overlap_and_belong_to_their_own_frame(viewer, denoise, measu
     assert table["mean"][0] == pytest.approx(viewer.layers[1].data[1, 4:25, 4:25].mean(), rel=0.01)
     viewer.layers.pop(1)
     assert not denoise.regions.isVisible()
+    assert denoise.regions.table is None

@@ -46,10 +46,8 @@ def button_row(*buttons: PushButton) -> QHBoxLayout:
 
 
 def automatic_count(label: str, most: int, tooltip: str) -> SpinBox:
-    """Return a field for a length of run, whose zero reads "Automatic"."""
-    field = SpinBox(label=label, min=0, max=most, step=100, tooltip=tooltip)
-    field.native.setSpecialValueText("Automatic")
-    return field
+    """Return a field for a length of run, in which zero leaves it to the method."""
+    return SpinBox(label=label, min=0, max=most, step=100, tooltip=f"0 is automatic. {tooltip}")
 
 
 def keep_narrow(*boxes: ComboBox) -> None:

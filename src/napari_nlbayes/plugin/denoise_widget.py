@@ -117,6 +117,7 @@ class DenoiseWidget(JobWidget):
         if result.std is not None:
             self._add_error_bars(source, result)
             self.regions.add(layer, result)
+            self.viewer.layers.selection.active = layer
         if target:
             lines.append(f"It is saved as {target.name}.")
         if result.on_demand:

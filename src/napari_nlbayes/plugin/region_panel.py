@@ -41,6 +41,7 @@ class RegionPanel(QWidget):
         self.view = TableView()
         self.view.setMinimumHeight(_TABLE_HEIGHT)
         self.table: Any = None
+        self._measured: tuple[Any, Any] | None = None
         keep_narrow(self.image, self.regions)
         self._form = form(self.image, self.regions)
         layout = QVBoxLayout(self)
@@ -50,16 +51,21 @@ class RegionPanel(QWidget):
         layout.addWidget(self.view)
         self.run_button.changed.connect(lambda: panel.start(self._make_job, self._show_table))
         self.save_button.changed.connect(self._save)
+        self._form.changed.connect(lambda _: self.refresh())
         panel.busy_changed.connect(self.refresh)
 
     def add(self, layer: Image, result: "Denoised") -> None:
         self._results[layer] = result
         self.refresh()
         self.image.value = layer
+        self.refresh()
 
     def refresh(self) -> None:
         self._results = {x: r for x, r in self._results.items() if x in self._viewer.layers}
         self._form.reset_choices()
+        # A table must not stay under the name of a result or of regions that it is not about.
+        if self._measured != (self.image.value, self.regions.value):
+            self.table, self._measured = None, None
         self.setVisible(bool(self._results))
         self.setEnabled(not self._panel.is_busy)
         self.save_button.enabled = self.table is not None
@@ -69,11 +75,12 @@ class RegionPanel(QWidget):
         if self.regions.value is None:
             raise ValueError("Add a Labels or Shapes layer, and mark the regions to measure.")
         result = self._results[self.image.value]
+        self.table, self._measured = None, (self.image.value, self.regions.value)
         return jobs.measure(result, Marks(self.regions.value, self.image.value, result.stack))
 
     def _show_table(self, table: Any) -> None:
         self.table = table
-        self.view.show_table(table)
+        self.view.show_table(table.rename(columns={"standard_error": "SE"}))
         self.refresh()
         self.view.resizeColumnsToContents()
         count = table.region.nunique()

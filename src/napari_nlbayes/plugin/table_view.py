@@ -69,6 +69,7 @@ class TableView(QTableView):
         assert columns is not None
         assert rows is not None
         columns.setResizeContentsPrecision(10)
+        columns.setMinimumSectionSize(20)
         rows.hide()
         rows.setDefaultSectionSize(20)
 
