@@ -42,7 +42,8 @@ def save(name, shape, axes, **options):
 
 def assert_as_in_memory(result, source, prior):
     expected = nlb.denoise(nlb.read(source)[0], prior=prior).image
-    np.testing.assert_array_equal(nlb.read(result)[0].data, expected)
+    # The process that first compiles the kernels may round its last bits differently.
+    np.testing.assert_allclose(nlb.read(result)[0].data, expected, rtol=5e-6)
 
 
 def test_a_folder_carries_on_past_bad_files_and_resumes(denoise, planes_run, capsys):
