@@ -14,7 +14,7 @@ contributions:
       python_name: napari_nlbayes.plugin.samples:confocal_stack
     - id: napari-nlbayes.find_outliers
       title: Find outliers in fibre-bundle frames
-      python_name: napari_nlbayes.plugin.fibre_widget:FibreWidget
+      python_name: napari_nlbayes.plugin.fibres.widget:FibreWidget
     - id: napari-nlbayes.fibre_sample
       title: Simulate a fibre-bundle video
       python_name: napari_nlbayes.plugin.samples:fibre_video

@@ -10,13 +10,13 @@ from scattered import make_problem
 from skimage import data
 
 import napari_nlbayes as nlb
+from napari_nlbayes.fibres.calibration.readout import read_cores
 from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.models import adaptive_problem, published_problem
-from napari_nlbayes.fibres.readout import read_cores
-from napari_nlbayes.fibres.reconstruction import Interpolator
-from napari_nlbayes.fibres.sampling import random_stream
+from napari_nlbayes.fibres.interpolation import Interpolator
+from napari_nlbayes.fibres.mcmc.chains import random_stream
+from napari_nlbayes.fibres.mcmc.models import adaptive_problem, published_problem
+from napari_nlbayes.fibres.mcmc.units import Units
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.fibres.units import Units
 
 
 def medians(repeats, *calls):

@@ -54,7 +54,7 @@ def test_discovering_the_plugin_imports_nothing_slow():
 
 def test_the_widgets_import_nothing_slow_that_napari_has_not():
     napari = "import napari.components, napari.layers, napari.qt.threading\n"
-    names = ("denoise_widget", "train_widget", "fibre_widget", "batch_widget", "reader", "writer")
+    names = ("denoise_widget", "train_widget", "fibres.widget", "batch_widget", "reader", "writer")
     ours = "".join(f"import napari_nlbayes.plugin.{name}\n" for name in names)
     assert slow_imports_after(napari + ours) == slow_imports_after(napari)
     assert "torch" not in slow_imports_after(napari)

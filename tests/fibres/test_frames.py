@@ -8,8 +8,8 @@ from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.outliers import Findings
-from napari_nlbayes.fibres.readout import read_cores
+from napari_nlbayes.fibres.calibration.readout import read_cores
+from napari_nlbayes.fibres.tables import OutlierResults
 from napari_nlbayes.progress import finish
 
 
@@ -138,7 +138,9 @@ def test_the_table_follows_the_threshold_and_the_decisions():
     probability, amplitude = np.zeros((2, 32), "f"), np.ones((2, 32), "f")
     probability[0, [0, 1, 2, 6, 7]] = 0.9, 0.6, 0.9, 0.9, 0.9
     probability[1, 0], amplitude[0, 7] = 0.9, -1
-    findings = Findings(bundle, probability, amplitude, amplitude, amplitude, np.zeros((2, 2)))
+    findings = OutlierResults(
+        bundle, probability, amplitude, amplitude, amplitude, np.zeros((2, 2))
+    )
 
     def objects(threshold):
         counts = findings.counts(findings.table(threshold))

@@ -8,7 +8,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog
 
 import napari_nlbayes as nlb
-from napari_nlbayes.plugin.fibre_widget import SAVED
+from napari_nlbayes.plugin.fibres.widget import SAVED
 
 PLACEMENT = {"scale": (2, 0.5, 0.7), "translate": (0, 10, -4), "rotate": 20, "units": "µm"}
 

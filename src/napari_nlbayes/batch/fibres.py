@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.atomic import check_writable
 from napari_nlbayes.batch.files import Files, Written, list_images, read_stacks
-from napari_nlbayes.fibres.bundle import Bundle, calibrate_bundle, load_bundle
-from napari_nlbayes.fibres.frames import restore_job
-from napari_nlbayes.fibres.outliers import check_threshold
+from napari_nlbayes.fibres.api import restore_job
+from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
 from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.fibres.tables import check_threshold
 from napari_nlbayes.io.table import write_table
 from napari_nlbayes.io.writing import write
 from napari_nlbayes.progress import Job, as_job

@@ -174,3 +174,32 @@ def components(pairs: NDArray[np.intp], count: int) -> NDArray[np.int32]:
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
     labels: NDArray[np.int32] = connected_components(links, directed=False)[1]
     return labels
+
+
+def local_median(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Return the median of each core's nearest observed values, or else of all of them."""
+    medians = _medians(np.ascontiguousarray(values), np.ascontiguousarray(nearest))
+    if np.isnan(medians).any():
+        return np.where(np.isnan(medians), np.nanmedian(values, axis=0), medians)
+    return medians
+
+
+@kernel
+def _medians(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    medians = np.full((len(nearest), values.shape[1]), np.nan)
+    ranked = np.empty(nearest.shape[1])
+    for i in range(len(nearest)):
+        for c in range(values.shape[1]):
+            count = 0
+            for j in nearest[i]:
+                value = values[j, c]
+                if not np.isnan(value):
+                    # An insertion without branches, which would be mispredicted.
+                    for place in range(count):
+                        held = ranked[place]
+                        ranked[place], value = min(held, value), max(held, value)
+                    ranked[count] = value
+                    count += 1
+            if count:
+                medians[i, c] = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
+    return medians

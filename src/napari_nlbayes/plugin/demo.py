@@ -3,7 +3,7 @@
 import napari
 
 from napari_nlbayes.plugin.denoise_widget import DenoiseWidget
-from napari_nlbayes.plugin.fibre_widget import FibreWidget
+from napari_nlbayes.plugin.fibres.widget import FibreWidget
 
 _PLUGIN = "napari-nlbayes"
 

@@ -17,8 +17,8 @@ from napari_nlbayes.recipes.sources import Source, locate
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior
-    from napari_nlbayes.fibres.frames import Restored
-    from napari_nlbayes.plugin.fibre_review import Review
+    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.plugin.fibres.review import Review
 
 _STAGE = "Copying"
 _MOST_RECORDS = 20

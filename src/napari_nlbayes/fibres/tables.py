@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from napari_nlbayes.fibres.bundle import Bundle
+from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import components
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
 
@@ -23,7 +23,7 @@ def check_threshold(threshold: float) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Findings:
+class OutlierResults:
     """What the sampler found at each core. Arrays are (frames, cores), colours averaged.
 
     Attributes
@@ -76,7 +76,7 @@ class Findings:
             }
         )
 
-    def inherit_decisions(self, earlier: "Findings") -> None:
+    def inherit_decisions(self, earlier: "OutlierResults") -> None:
         """Take over the decisions on an earlier run of the same frames, matching cores by place."""
         tree = KDTree(self.bundle.centres)
         for (frame, core), decision in earlier.decisions.items():

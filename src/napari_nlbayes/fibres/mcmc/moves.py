@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.state import (
+from napari_nlbayes.fibres.mcmc.state import (
     AMPLITUDE_MEAN,
     AMPLITUDE_VARIANCE,
     AMPLITUDES,

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres import moves
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.pilot import local_median, run_pilot
+from napari_nlbayes.fibres.graph import CoreGraph, local_median
+from napari_nlbayes.fibres.mcmc import moves
+from napari_nlbayes.fibres.mcmc.pilot import run_pilot
+from napari_nlbayes.fibres.mcmc.state import AMPLITUDE_MEAN, ENERGY, RATE, ROUGHNESS, Model, State
+from napari_nlbayes.fibres.mcmc.units import Units
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.fibres.state import AMPLITUDE_MEAN, ENERGY, RATE, ROUGHNESS, Model, State
-from napari_nlbayes.fibres.units import Units
 
 _Floats = NDArray[np.float64]
 

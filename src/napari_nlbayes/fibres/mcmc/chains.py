@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from napari_nlbayes.fibres import moves
-from napari_nlbayes.fibres.convergence import Convergence
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.models import Problem, adaptive_problem, published_problem
-from napari_nlbayes.fibres.pilot import local_median
+from napari_nlbayes.fibres.graph import CoreGraph, local_median
+from napari_nlbayes.fibres.mcmc import moves
+from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
+from napari_nlbayes.fibres.mcmc.models import Problem, adaptive_problem, published_problem
+from napari_nlbayes.fibres.mcmc.state import DETAIL, NOISE
+from napari_nlbayes.fibres.mcmc.units import Units
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.fibres.state import DETAIL, NOISE
-from napari_nlbayes.fibres.units import Units
 from napari_nlbayes.progress import Job, Progress, as_job, finish
 
 _Floats = NDArray[np.float64]

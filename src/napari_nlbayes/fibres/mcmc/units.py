@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.pilot import local_median
+from napari_nlbayes.fibres.graph import CoreGraph, local_median
 
 _Floats = NDArray[np.float64]
 

@@ -15,7 +15,6 @@ from qtpy.QtWidgets import QFileDialog
 from napari_nlbayes.errors import explain
 from napari_nlbayes.fibres.images import Frames, camera_axes
 from napari_nlbayes.io.centres_csv import read_centres
-from napari_nlbayes.plugin import fibre_jobs
 from napari_nlbayes.plugin.controls import (
     BUSY,
     SAFETENSORS,
@@ -29,9 +28,10 @@ from napari_nlbayes.plugin.controls import (
 )
 from napari_nlbayes.plugin.coordinates import centres_on
 from napari_nlbayes.plugin.dialogs import ask_and_save, ask_for_file
-from napari_nlbayes.plugin.fibre_layers import OutlierLayers, add_centres
-from napari_nlbayes.plugin.fibre_options import FibreOptions
-from napari_nlbayes.plugin.fibre_review import Review
+from napari_nlbayes.plugin.fibres import jobs
+from napari_nlbayes.plugin.fibres.layers import OutlierLayers, add_centres
+from napari_nlbayes.plugin.fibres.options import FibreOptions
+from napari_nlbayes.plugin.fibres.review import Review
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import METADATA_KEY, guess_layer_axes, pick, raw_layers, stack_of
 from napari_nlbayes.plugin.results import add_result, stand_in
@@ -40,8 +40,8 @@ from napari_nlbayes.progress import Job
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.bundle import Bundle
-    from napari_nlbayes.fibres.frames import Restored
+    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.fibres.calibration.bundle import Bundle
 
 _BUNDLE_NAME = "bundle.safetensors"
 SAVED = "From a saved calibration"
@@ -155,7 +155,7 @@ class FibreWidget(JobWidget):
     def _frames(self) -> Stack:
         return stack_of(self.frames.value, self.axes.value)
 
-    def _probe(self, *, find_afresh: bool = False) -> fibre_jobs.Probe | Path:
+    def _probe(self, *, find_afresh: bool = False) -> jobs.Probe | Path:
         frames, points = self._frames(), self.centres.value
         self._inputs = [self.frames.value]
         if points == SAVED:
@@ -168,15 +168,13 @@ class FibreWidget(JobWidget):
         )
         given = points is not None and not find_afresh
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
-        return fibre_jobs.Probe(flat or frames, flat is not None, dark, centres)
+        return jobs.Probe(flat or frames, flat is not None, dark, centres)
 
     def _find_cores(self) -> None:
-        self.panel.start(
-            lambda: fibre_jobs.calibrate(self._probe(find_afresh=True)), self._show_centres
-        )
+        self.panel.start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
 
     def _save_calibration(self) -> None:
-        self.panel.start(lambda: fibre_jobs.calibrate(self._probe()), self._save)
+        self.panel.start(lambda: jobs.calibrate(self._probe()), self._save)
 
     def _run(self) -> None:
         self.panel.start(self._make_run, self._show_outliers)
@@ -186,7 +184,7 @@ class FibreWidget(JobWidget):
             raise ValueError("The frames cannot be their own flat field or dark frame.")
         (frames,), settings = pick([self.frames.value], [self.axes.value]), self.options.chosen()
         self._started = frames, self._probe(), settings
-        return fibre_jobs.find_outliers(frames.stack, *self._started[1:])
+        return jobs.find_outliers(frames.stack, *self._started[1:])
 
     def _import_centres(self) -> None:
         name, _ = QFileDialog.getOpenFileName(self, "Import centres", filter="*.csv *.txt *.tsv")
@@ -241,7 +239,7 @@ class FibreWidget(JobWidget):
         self.copy_button.offer(FibreRun(frames, settings, run, self.review, finder))
         self.panel.say("\n".join([run.verdict, *run.notes]))
 
-    def _bundle_file(self, probe: fibre_jobs.Probe | Path, bundle: "Bundle") -> Path:
+    def _bundle_file(self, probe: jobs.Probe | Path, bundle: "Bundle") -> Path:
         if isinstance(probe, Path):
             return probe.expanduser().absolute()
         if saved := ask_for_file(self, _BUNDLE_NAME, bundle.save):

@@ -13,11 +13,11 @@ from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.table import write_table
 from napari_nlbayes.plugin.controls import PlotSlot, form, plain_label
 from napari_nlbayes.plugin.dialogs import ask_and_save
-from napari_nlbayes.plugin.fibre_layers import OutlierLayers
+from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 from napari_nlbayes.plugin.table_view import TableView
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.frames import Restored
+    from napari_nlbayes.fibres.api import Restored
 
 _SHOWN_FIRST = ["frame", "core", "kind", "probability", "review"]
 _SCREEN_SIZE_OF_A_POINT = 20

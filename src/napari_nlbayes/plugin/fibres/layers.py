@@ -16,7 +16,7 @@ from napari_nlbayes.plugin.layers import METADATA_KEY
 from napari_nlbayes.plugin.results import placement
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.frames import Restored
+    from napari_nlbayes.fibres.api import Restored
 
 # These stay apart under the common kinds of colour blindness.
 _COLOURS = {BRIGHT: "#ffb000", DARK: "#56b4e9", DEAD: "#dc267f", REJECTED: "#808080"}

@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.array_file import ArrayFormat
-from napari_nlbayes.fibres.finding import find_cores
-from napari_nlbayes.fibres.graph import CoreGraph, checked_centres
+from napari_nlbayes.fibres.calibration.finding import find_cores
+from napari_nlbayes.fibres.calibration.pattern import band_pass, grey
+from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
+from napari_nlbayes.fibres.graph import CoreGraph, checked_centres, local_median
 from napari_nlbayes.fibres.images import Picture, as_picture
-from napari_nlbayes.fibres.pattern import band_pass, grey
-from napari_nlbayes.fibres.pilot import local_median
-from napari_nlbayes.fibres.readout import find_shift, read_cores
-from napari_nlbayes.fibres.reconstruction import Interpolator
+from napari_nlbayes.fibres.interpolation import Interpolator
 from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]

@@ -8,9 +8,15 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull, KDTree, QhullError
 from skimage.filters import threshold_otsu
 
+from napari_nlbayes.fibres.calibration.pattern import (
+    NoPatternError,
+    band_pass,
+    core_spacing,
+    grey,
+    vertex,
+)
 from napari_nlbayes.fibres.graph import components
 from napari_nlbayes.fibres.images import as_picture
-from napari_nlbayes.fibres.pattern import NoPatternError, band_pass, core_spacing, grey, vertex
 
 _Image = NDArray[np.float32]
 _Points = NDArray[np.float64]

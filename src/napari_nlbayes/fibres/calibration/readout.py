@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.fibres.calibration.pattern import vertex
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.fibres.pattern import vertex
 from napari_nlbayes.jit import kernel, short_loop_kernel
 
 _Floats = NDArray[np.float64]

@@ -13,14 +13,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
-from napari_nlbayes.fibres.bundle import Bundle, matched
-from napari_nlbayes.fibres.convergence import Convergence
+from napari_nlbayes.fibres.calibration.bundle import Bundle, matched
+from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
 from napari_nlbayes.fibres.images import Frames
-from napari_nlbayes.fibres.outliers import Findings
-from napari_nlbayes.fibres.readout import find_shift, read_cores
-from napari_nlbayes.fibres.sampling import Cores, Sampler
+from napari_nlbayes.fibres.mcmc.chains import Cores, Sampler
+from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
+from napari_nlbayes.fibres.mcmc.units import count_step
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.fibres.units import count_step
+from napari_nlbayes.fibres.tables import OutlierResults
 from napari_nlbayes.progress import Job, Progress, as_job, finish, result_of
 from napari_nlbayes.stack import Stack
 
@@ -48,7 +48,7 @@ class Restored:
     """
 
     image: NDArray[np.float32] = field(repr=False)
-    findings: Findings = field(repr=False)
+    findings: OutlierResults = field(repr=False)
     convergence: list[Convergence | None] = field(repr=False)
     traces: list[dict[str, _Floats]] = field(repr=False)
     notes: tuple[str, ...]
@@ -162,7 +162,7 @@ class _Run:
         self._image = frames.blank()
         blank = np.empty((4, len(frames), len(bundle.graph)), np.float32)
         shifts = np.zeros((len(frames), 2))
-        self._findings = Findings(bundle, blank[0], blank[1], blank[2], blank[3], shifts)
+        self._findings = OutlierResults(bundle, blank[0], blank[1], blank[2], blank[3], shifts)
         self._convergence: list[Convergence | None] = [None] * len(frames)
         self._traces: list[dict[str, _Floats]] = [{}] * len(frames)
         self._patternless, self._with_gaps, self._mismatched = np.zeros((3, len(frames)), bool)

@@ -13,8 +13,8 @@ from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.bundle import Bundle
-    from napari_nlbayes.fibres.frames import Restored
+    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.fibres.calibration.bundle import Bundle
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Probe:
 
 def calibrate(probe: Probe | Path) -> "Job[Bundle]":
     yield from load_fibres()
-    from napari_nlbayes.fibres.bundle import calibrate_bundle, load_bundle
+    from napari_nlbayes.fibres.calibration.bundle import calibrate_bundle, load_bundle
 
     def make_bundle() -> "Bundle":
         if isinstance(probe, Path):
@@ -41,6 +41,6 @@ def calibrate(probe: Probe | Path) -> "Job[Bundle]":
 
 def find_outliers(frames: Stack, probe: Probe | Path, settings: FrameSettings) -> "Job[Restored]":
     bundle = yield from calibrate(probe)
-    from napari_nlbayes.fibres.frames import restore_job
+    from napari_nlbayes.fibres.api import restore_job
 
     return (yield from restore_job(frames, bundle, settings))

@@ -70,7 +70,7 @@ def test_a_saved_calibration_gives_the_same_result(video, tmp_path):
 
 def test_a_file_of_format_1_opens_whole():
     """Never regenerate this fixture: it stands for the files that users have."""
-    bundle = nlb.load_bundle(Path(__file__).parents[1] / "fixtures/bundle_format_1.safetensors")
+    bundle = nlb.load_bundle(Path(__file__).parents[2] / "fixtures/bundle_format_1.safetensors")
     assert bundle.centres.tolist() == [[1, 1], [1, 6.5], [4, 1], [4, 6], [2.5, 4]]
     assert bundle.is_dead.tolist() == [False, False, False, False, True]
     assert (bundle.shape, bundle.dark.mean()) == ((6, 8), 3)

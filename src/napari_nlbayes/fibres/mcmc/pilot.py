@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.graph import CoreGraph
+from napari_nlbayes.fibres.graph import CoreGraph, local_median
 from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float64]
@@ -131,35 +131,6 @@ def _noise_variance(spread: _Floats) -> _Floats:
     ]
     # For pure noise, that quantile of the spread is about 0.7 of the variance.
     return np.array(quiet, np.float64) / 0.7
-
-
-def local_median(values: _Floats, nearest: _Nearest) -> _Floats:
-    """Return the median of each core's nearest observed values, or else of all of them."""
-    medians = _medians(np.ascontiguousarray(values), np.ascontiguousarray(nearest))
-    if np.isnan(medians).any():
-        return np.where(np.isnan(medians), np.nanmedian(values, axis=0), medians)
-    return medians
-
-
-@kernel
-def _medians(values: _Floats, nearest: _Nearest) -> _Floats:
-    medians = np.full((len(nearest), values.shape[1]), np.nan)
-    ranked = np.empty(nearest.shape[1])
-    for i in range(len(nearest)):
-        for c in range(values.shape[1]):
-            count = 0
-            for j in nearest[i]:
-                value = values[j, c]
-                if not np.isnan(value):
-                    # An insertion without branches, which would be mispredicted.
-                    for place in range(count):
-                        held = ranked[place]
-                        ranked[place], value = min(held, value), max(held, value)
-                    ranked[count] = value
-                    count += 1
-            if count:
-                medians[i, c] = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
-    return medians
 
 
 @kernel

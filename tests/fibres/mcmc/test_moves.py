@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from napari_nlbayes.fibres import moves
-from napari_nlbayes.fibres.convergence import diagnose
 from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.models import initial_state
-from napari_nlbayes.fibres.state import DETAIL, OUTLIER, SMOOTH, Model
+from napari_nlbayes.fibres.mcmc import moves
+from napari_nlbayes.fibres.mcmc.diagnostics import diagnose
+from napari_nlbayes.fibres.mcmc.models import initial_state
+from napari_nlbayes.fibres.mcmc.state import DETAIL, OUTLIER, SMOOTH, Model
 
 GRAPH = CoreGraph.of([(0, 0), (0, 1.1), (1, 0.1), (1.2, 1), (0.5, 2)]).in_order()
 NOISE, ROUGHNESS, SPREAD, RATE = 0.5, 1.5, 4.0, 0.25

@@ -1,0 +1,1 @@
+"""From a probe's pictures to a value for each core."""

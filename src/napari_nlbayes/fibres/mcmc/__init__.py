@@ -1,0 +1,1 @@
+"""From the cores' values to a posterior: the models, their moves and the chains."""

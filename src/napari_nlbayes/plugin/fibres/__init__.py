@@ -1,0 +1,1 @@
+"""The Fibre outliers widget, with its panels and jobs."""
