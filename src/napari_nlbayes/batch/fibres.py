@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.atomic import check_writable
-from napari_nlbayes.batch.files import Files, Written, list_images, read_stacks
+from napari_nlbayes.batch.files import Files, Written, list_images, read_video
 from napari_nlbayes.fibres.api import restore_job
 from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
 from napari_nlbayes.fibres.settings import FrameSettings
@@ -32,7 +32,7 @@ class ProbeFiles:
             if self.flat or self.dark or self.centres is not None:
                 raise ValueError("A saved bundle holds its own flat field, dark frame and centres.")
             return load_bundle(self.bundle)
-        flat, dark = (_video(list_images([p])) if p else None for p in (self.flat, self.dark))
+        flat, dark = (read_video(list_images([p])) if p else None for p in (self.flat, self.dark))
         return calibrate_bundle(flat or frames, dark, self.centres, is_flat=flat is not None)
 
 
@@ -51,7 +51,7 @@ def restore_files(
         raise ValueError(f"The output {files.output} must be a folder.")
     else:
         check_writable(next(p for p in (files.output, *files.output.parents) if p.parent.exists()))
-    frames = yield from as_job(lambda: _video(list(files.inputs), files.axes), "Reading")
+    frames = yield from as_job(lambda: read_video(list(files.inputs), files.axes), "Reading")
     bundle = yield from as_job(lambda: probe.calibrate(frames), "Calibrating the bundle")
     restored = yield from restore_job(frames, bundle, settings)
 
@@ -69,17 +69,3 @@ def restore_files(
         bundle.save(targets[4])
     yield Written("Saving", path=files.output, notes=restored.notes)
     return f"{restored.findings.summary(table, counts)} {restored.verdict}"
-
-
-def _video(paths: list[Path], axes: str | None = None) -> Stack:
-    """Read one file, or join files of one frame each."""
-    first, *others = stacks = list(read_stacks(paths, axes, lazy=False))
-    if not others:
-        return first
-    for stack in stacks:
-        if stack.shape != first.shape or set(stack.axes) - set("YXCS"):
-            raise ValueError(
-                f"{stack.name} is not a single frame of {first.name}'s size; "
-                "give one video at a time."
-            )
-    return replace(first, data=np.stack([stack.data for stack in stacks]), axes="T" + first.axes)

@@ -1,8 +1,10 @@
 """The files that a job reads, and the checks on those that it writes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from napari_nlbayes.io.formats import images_in, is_plain_folder
 from napari_nlbayes.io.reading import read
@@ -52,3 +54,17 @@ def read_stacks(
                 yield Stack.of(stack, axes)
             except ValueError as error:
                 raise ValueError(f"{path.name}: {error}") from error
+
+
+def read_video(paths: list[Path], axes: str | None = None) -> Stack:
+    """Read one file, or join files of one frame each."""
+    first, *others = stacks = list(read_stacks(paths, axes, lazy=False))
+    if not others:
+        return first
+    for stack in stacks:
+        if stack.shape != first.shape or set(stack.axes) - set("YXCS"):
+            raise ValueError(
+                f"{stack.name} is not a single frame of {first.name}'s size; "
+                "give one video at a time."
+            )
+    return replace(first, data=np.stack([stack.data for stack in stacks]), axes="T" + first.axes)

@@ -13,21 +13,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
-from napari_nlbayes.fibres.calibration.bundle import Bundle, matched
-from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
+from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.calibration.frame_reader import FrameReader, Reading, reading_notes
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.mcmc.chains import Cores, Sampler
 from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
-from napari_nlbayes.fibres.mcmc.units import count_step
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.fibres.tables import OutlierResults
 from napari_nlbayes.progress import Job, Progress, as_job, finish, result_of
 from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
-
-# A smaller shift is within the error of finding it.
-_NOTABLE_SHIFT = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,29 +139,15 @@ class _Run:
 
     def __init__(self, frames: Frames, bundle: Bundle, settings: FrameSettings) -> None:
         self.frames, self._bundle, self._settings = frames, bundle, settings
-        first, spacing = frames.read(0), bundle.graph.spacing
-        matched(np.empty((*bundle.shape, 1), np.float32), first, "bundle's calibration", "frame")
-        self._dark = (
-            None if bundle.dark is None else matched(bundle.dark, first, "dark frame", "frame")
-        )
-        flat = None if bundle.flat is None else matched(bundle.flat, first, "flat field", "frame")
-        # Centres that came from elsewhere may be off the flat field's spots too.
-        shift = (
-            find_shift(flat, bundle.centres, spacing)
-            if flat is not None and settings.align
-            else None
-        )
-        self._gains = replace(bundle, flat=flat).gains(settings.readout, _notable(shift))
+        self._reader = FrameReader(bundle, frames.read(0), settings.readout, settings.align)
         self._sampler, self._interpolator = Sampler(bundle.graph), bundle.interpolator
-        # A spot's mean is finer than its pixels.
-        self._step = count_step(first[::5, ::5]) / (3 if settings.readout == "spot" else 1)
         self._image = frames.blank()
         blank = np.empty((4, len(frames), len(bundle.graph)), np.float32)
         shifts = np.zeros((len(frames), 2))
         self._findings = OutlierResults(bundle, blank[0], blank[1], blank[2], blank[3], shifts)
         self._convergence: list[Convergence | None] = [None] * len(frames)
         self._traces: list[dict[str, _Floats]] = [{}] * len(frames)
-        self._patternless, self._with_gaps, self._mismatched = np.zeros((3, len(frames)), bool)
+        self._readings: dict[int, Reading] = {}
 
     def restore(self, frame: int) -> Job[None]:
         findings = self._findings
@@ -191,56 +173,20 @@ class _Run:
         # The published model is defined by its number of sweeps; this one has only to mix.
         if frame and full.model == "adaptive":
             short = replace(full, chains=-(-full.chains // 2), sweeps=max(full.length // 3, 20))
-            cores = yield from self._sampler.job(values, short, frame, 1, self._step)
+            cores = yield from self._sampler.job(values, short, frame, 1, self._reader.step)
             if cores.convergence is None or cores.convergence.converged:
                 return cores
-        return (yield from self._sampler.job(values, full, frame, 1 if frame else 0, self._step))
+        return (
+            yield from self._sampler.job(values, full, frame, 1 if frame else 0, self._reader.step)
+        )
 
     def _read(self, frame: int) -> _Floats:
-        bundle, picture = self._bundle, self.frames.read(frame)
-        if self._dark is not None:
-            picture -= self._dark
-        shift = find_shift(picture, bundle.centres, bundle.graph.spacing)
-        self._patternless[frame] = shift is None
-        if self._settings.align:
-            self._findings.shifts[frame] = _notable(shift)
-        centres = bundle.centres + self._findings.shifts[frame]
-        light = read_cores(picture, centres, bundle.graph.spacing, self._settings.readout)
-        self._with_gaps[frame] = not np.isfinite(light).all()
-        corrected = np.where(bundle.is_dead[:, None], light, light / self._gains)
-        self._mismatched[frame] = self._unevenness(corrected) > 1.1 * self._unevenness(light)
-        return corrected
-
-    def _unevenness(self, values: _Floats) -> float:
-        """Return the typical relative difference between neighbouring cores."""
-        own = values.sum(axis=1)
-        other = own[self._bundle.graph.nearest[:, 0]]
-        relative = np.abs(own - other) / (np.abs(own) + np.abs(other) + 1e-30)
-        return float(np.median(np.nan_to_num(relative)))
+        reading = self._readings[frame] = self._reader.read(self.frames.read(frame))
+        self._findings.shifts[frame] = reading.shift
+        return reading.values
 
     def result(self) -> Restored:
-        notes, count = [], len(self.frames)
-
-        def frames(marked: NDArray[np.bool_]) -> str:
-            return "the frame" if count == 1 else f"{marked.sum()} of {count} frames"
-
-        if self._patternless.any():
-            notes.append(
-                f"No core pattern shows at these centres in {frames(self._patternless)}; check "
-                "that the frames are raw and that the centres belong to them."
-            )
-        elif self._mismatched.any():
-            notes.append(
-                f"The flat field made the cores less even in {frames(self._mismatched)}; it may "
-                "be noisy or of another probe, or the bundle moved by more than one core."
-            )
-        if self._with_gaps.any():
-            notes.append(f"Cores on NaN pixels were filled in, in {frames(self._with_gaps)}.")
-        largest = np.hypot(*self._findings.shifts[~self._mismatched].T).max(initial=0)
-        if largest > 0.5:
-            notes.append(
-                f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
-            )
+        notes = reading_notes(list(self._readings.values()))
         record = {
             "version": __version__,
             "axes": self.frames.stack.axes,
@@ -254,7 +200,3 @@ class _Run:
         return Restored(
             self._image, self._findings, self._convergence, self._traces, tuple(notes), record
         )
-
-
-def _notable(shift: _Floats | None) -> _Floats:
-    return shift if shift is not None and np.hypot(*shift) > _NOTABLE_SHIFT else np.zeros(2)

@@ -1,0 +1,117 @@
+"""From a raw frame to its cores' corrected values, and what was amiss on the way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.calibration.bundle import Bundle, matched
+from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
+from napari_nlbayes.fibres.images import Picture
+from napari_nlbayes.fibres.mcmc.units import count_step
+
+_Floats = NDArray[np.float64]
+
+# A smaller shift is within the error of finding it.
+_NOTABLE_SHIFT = 0.1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One frame's cores.
+
+    Attributes
+    ----------
+    values
+        (cores, channels), corrected for the dark frame and, at live cores, the flat field.
+    shift
+        The rows and columns by which the centres were moved to read them.
+    """
+
+    values: _Floats
+    shift: _Floats
+    is_patternless: bool
+    has_gaps: bool
+    is_mismatched: bool
+
+
+class FrameReader:
+    """Reads the frames of one video, from any number of threads.
+
+    Attributes
+    ----------
+    step
+        The size of one count in the values.
+    """
+
+    def __init__(self, bundle: Bundle, first: Picture, readout: str, align: bool) -> None:
+        self._bundle, self._readout, self._align = bundle, readout, align
+        matched(np.empty((*bundle.shape, 1), np.float32), first, "bundle's calibration", "frame")
+        self._dark = (
+            None if bundle.dark is None else matched(bundle.dark, first, "dark frame", "frame")
+        )
+        flat = None if bundle.flat is None else matched(bundle.flat, first, "flat field", "frame")
+        # Centres that came from elsewhere may be off the flat field's spots too.
+        shift = (
+            find_shift(flat, bundle.centres, bundle.graph.spacing)
+            if flat is not None and align
+            else None
+        )
+        self._gains = replace(bundle, flat=flat).gains(readout, _notable(shift))
+        # A spot's mean is finer than its pixels.
+        self.step = count_step(first[::5, ::5]) / (3 if readout == "spot" else 1)
+
+    def read(self, picture: Picture) -> Reading:
+        bundle = self._bundle
+        if self._dark is not None:
+            picture = picture - self._dark
+        found = find_shift(picture, bundle.centres, bundle.graph.spacing)
+        shift = _notable(found if self._align else None)
+        light = read_cores(picture, bundle.centres + shift, bundle.graph.spacing, self._readout)
+        values = np.where(bundle.is_dead[:, None], light, light / self._gains)
+        return Reading(
+            values,
+            shift,
+            is_patternless=found is None,
+            has_gaps=not np.isfinite(light).all(),
+            is_mismatched=self._unevenness(values) > 1.1 * self._unevenness(light),
+        )
+
+    def _unevenness(self, values: _Floats) -> float:
+        """Return the typical relative difference between neighbouring cores."""
+        own = values.sum(axis=1)
+        other = own[self._bundle.graph.nearest[:, 0]]
+        relative = np.abs(own - other) / (np.abs(own) + np.abs(other) + 1e-30)
+        return float(np.median(np.nan_to_num(relative)))
+
+
+def reading_notes(readings: Sequence[Reading]) -> list[str]:
+    """Return what the user should know about how a video's frames were read."""
+
+    def frames(count: int) -> str:
+        return "the frame" if len(readings) == 1 else f"{count} of {len(readings)} frames"
+
+    notes = []
+    if count := sum(reading.is_patternless for reading in readings):
+        notes.append(
+            f"No core pattern shows at these centres in {frames(count)}; check "
+            "that the frames are raw and that the centres belong to them."
+        )
+    elif count := sum(reading.is_mismatched for reading in readings):
+        notes.append(
+            f"The flat field made the cores less even in {frames(count)}; it may "
+            "be noisy or of another probe, or the bundle moved by more than one core."
+        )
+    if count := sum(reading.has_gaps for reading in readings):
+        notes.append(f"Cores on NaN pixels were filled in, in {frames(count)}.")
+    largest = max((np.hypot(*r.shift) for r in readings if not r.is_mismatched), default=0)
+    if largest > 0.5:
+        notes.append(
+            f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
+        )
+    return notes
+
+
+def _notable(shift: _Floats | None) -> _Floats:
+    return shift if shift is not None and np.hypot(*shift) > _NOTABLE_SHIFT else np.zeros(2)
