@@ -1,16 +1,19 @@
 """The files that a job reads, and the checks on those that it writes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from napari_nlbayes.fibres.images import camera_axes
 from napari_nlbayes.io.formats import images_in, is_plain_folder
+from napari_nlbayes.io.opening import open_stacks
 from napari_nlbayes.io.reading import read
 from napari_nlbayes.io.writing import check_free
 from napari_nlbayes.progress import Progress
-from napari_nlbayes.stack import Stack
+from napari_nlbayes.stack import Stack, guess_axes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +46,18 @@ def read_stacks(
     paths: Iterable[Path], axes: str | None = None, *, lazy: bool | None = None
 ) -> Iterator[Stack]:
     """Read one file at a time. `axes` replaces what the files state."""
+    return _read_each(paths, axes, partial(read, lazy=lazy))
+
+
+def _read_each(
+    paths: Iterable[Path], axes: str | None, open_file: Callable[[Path], list[Stack]]
+) -> Iterator[Stack]:
     companions: set[Path] = set()
     for path in paths:
         # Any file of an OME or Micro-Manager set opens the whole set.
         if path.resolve() in companions:
             continue
-        for stack in read(path, lazy=lazy):
+        for stack in open_file(path):
             companions.update(stack.files[1:])
             try:
                 yield Stack.of(stack, axes)
@@ -57,8 +66,10 @@ def read_stacks(
 
 
 def read_video(paths: list[Path], axes: str | None = None) -> Stack:
-    """Read one file, or join files of one frame each."""
-    first, *others = stacks = list(read_stacks(paths, axes, lazy=False))
+    """Read one file, or join files of one frame each. Unlabelled planes are frames."""
+    files = list_images(path.expanduser() for path in paths)
+    open_file = partial(open_stacks, lazy=False, guess=_video_axes)
+    first, *others = stacks = list(_read_each(files, axes, open_file))
     if not others:
         return first
     for stack in stacks:
@@ -68,3 +79,9 @@ def read_video(paths: list[Path], axes: str | None = None) -> Stack:
                 "give one video at a time."
             )
     return replace(first, data=np.stack([stack.data for stack in stacks]), axes="T" + first.axes)
+
+
+def _video_axes(shape: tuple[int, ...], *, rgb: bool) -> str:
+    """Guess as usual, unless that leaves no axis for the frames."""
+    usual = guess_axes(shape, rgb=rgb)
+    return usual if set(usual) & set("TZN") else camera_axes(shape, rgb=rgb)

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.io.formats import format_of
 from napari_nlbayes.io.layout import as_described
-from napari_nlbayes.io.scene import Scene
+from napari_nlbayes.io.scene import AxesGuess, Scene
 from napari_nlbayes.lazy import lazy_array
-from napari_nlbayes.stack import Stack
+from napari_nlbayes.stack import Stack, guess_axes
 
 LAZY_ABOVE_BYTES = 2**26
 _DISK_FAULTS = (errno.EIO, errno.EMFILE, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
 
 
-def open_stacks(path: Path, lazy: bool | None) -> list[Stack]:
+def open_stacks(path: Path, lazy: bool | None, guess: AxesGuess = guess_axes) -> list[Stack]:
     if not path.exists():
         raise ValueError(f"There is no file at {path}.")
     file = _OpenFile(path.absolute())
@@ -34,7 +34,7 @@ def open_stacks(path: Path, lazy: bool | None) -> list[Stack]:
     for number, scene in enumerate(file.scenes):
         data = file.lazy(number) if lazy else file.load(number)
         with _naming(path.name):
-            own = [as_described(stack, scene.description) for stack in scene.stacks(data)]
+            own = [as_described(stack, scene.description) for stack in scene.stacks(data, guess)]
         stacks += [replace(stack, files=(path.resolve(), *scene.companions)) for stack in own]
     if len(stacks) == 1:
         return [replace(stacks[0], name=path.name)]

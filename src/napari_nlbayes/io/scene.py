@@ -1,7 +1,7 @@
 """An image as its file describes it, and the stacks that it becomes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -20,6 +20,9 @@ CUT_SHORT = "it is cut short, so some planes are missing"
 # Letters for the axes that a `Stack` lacks.
 POSITION, WAVELENGTH, DETECTOR, UNLABELLED = "P", "W", "D", "?"
 _CHANNEL_LIKE = "C" + WAVELENGTH + DETECTOR
+
+# Names the axes that a file leaves unlabelled; called as `guess_axes` is.
+AxesGuess = Callable[..., str]
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Scene:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def stacks(self, data: Any) -> list[Stack]:
+    def stacks(self, data: Any, guess: AxesGuess = guess_axes) -> list[Stack]:
         """Give the scene's pixels, loaded or lazy, a stack's axes: one stack a position."""
         pairs = list(zip(self.axes, self.shape, strict=True))
         kept = [(axis, size) for axis, size in pairs if _is_kept(axis, size, self.plane)]
@@ -87,16 +90,16 @@ class Scene:
             position = f"position {number}" if len(indices) > 1 else ""
             part = data[index] if len(kept) < len(pairs) else data
             letters = "".join(axis for axis, _ in kept)
-            stacks.append(self._stack(part, letters, f"{self.name} {position}".strip()))
+            stacks.append(self._stack(part, letters, f"{self.name} {position}".strip(), guess))
         return stacks
 
-    def _stack(self, data: Any, axes: str, name: str) -> Stack:
+    def _stack(self, data: Any, axes: str, name: str, guess: AxesGuess) -> Stack:
         # A scan of X against Z or T takes the place of Y, and Y that of the axis displaced.
         swap = str.maketrans(self.plane[0] + "Y", "Y" + self.plane[0])
         axes = axes.translate(swap)
         names, colours = self._channels(axes, data.shape)
         data, axes = _merge_channels(data, axes)
-        axes = _name_unlabelled(axes, data.shape)
+        axes = _name_unlabelled(axes, guess(data.shape, rgb=axes.endswith("S")))
         sizes = {axis.translate(swap): size for axis, size in self.sizes.items()}
         return Stack(
             data,
@@ -159,8 +162,8 @@ def _merge_channels(data: Any, axes: str) -> tuple[Any, str]:
     return data, axes[:first] + "C" + "".join(a for a in axes[first:] if a not in _CHANNEL_LIKE)
 
 
-def _name_unlabelled(axes: str, shape: tuple[int, ...]) -> str:
+def _name_unlabelled(axes: str, guesses: str) -> str:
     letters = ""
-    for axis, guess in zip(axes, guess_axes(shape, rgb=axes.endswith("S")), strict=True):
+    for axis, guess in zip(axes, guesses, strict=True):
         letters += axis if axis != UNLABELLED else "N" if guess in axes + letters else guess
     return letters

@@ -64,7 +64,9 @@ def _scene(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Scene:
     shape, page = series.shape, series.keyframe
     letters = _LETTERS | ({"P": POSITION} if file.is_lsm else {})
     axes = "".join(letters.get(axis, "N") for axis in series.axes.upper())
-    # Samples stored plane by plane are channels: tifffile saves any 3 or 4 planes that way.
+    if axes.endswith("SYX") and _is_bare_array(file, series):
+        axes = axes.replace("S", UNLABELLED)
+    # Samples stored plane by plane are channels.
     is_colour = axes.endswith("S") and shape[-1] in (3, 4)
     is_composite = (file.imagej_metadata or {}).get("channels", 1) > 1 and "C" not in axes
     if not is_colour or is_composite or page.photometric == tifffile.PHOTOMETRIC.MINISBLACK:
@@ -85,6 +87,15 @@ def _scene(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Scene:
         scene,
         read=_page_reader(pages, scene) if split else scene.read,
         companions=tuple(map(Path, sorted(companions))),
+    )
+
+
+def _is_bare_array(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:
+    """Recognise an array that tifffile saved with no axes: it marks any 3 or 4 planes as RGB."""
+    return (
+        file.pages.first.software.startswith("tifffile")
+        and series.kind in ("shaped", "uniform", "generic")
+        and not any("axes" in each for each in file.shaped_metadata or ())
     )
 
 
