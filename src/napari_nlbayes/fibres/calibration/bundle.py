@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.array_file import ArrayFormat
-from napari_nlbayes.fibres.calibration.finding import find_cores
+from napari_nlbayes.fibres.calibration.defects import mended
+from napari_nlbayes.fibres.calibration.field import checked_field, is_inside
+from napari_nlbayes.fibres.calibration.finding import locate_cores
 from napari_nlbayes.fibres.calibration.pattern import band_pass, grey
 from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
-from napari_nlbayes.fibres.graph import CoreGraph, checked_centres, local_median
+from napari_nlbayes.fibres.graph import FEWEST_CORES, CoreGraph, checked_centres, local_median
 from napari_nlbayes.fibres.images import Picture, as_picture
 from napari_nlbayes.fibres.interpolation import Interpolator
-from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
 
@@ -24,8 +25,8 @@ _FORMAT = ArrayFormat("bundle", 1)
 # A core is dead below the first share of its neighbours' light, or the second with no peak.
 _DEAD, _DEAD_WITHOUT_PEAK = 0.35, 0.7
 # Dividing by less would only amplify noise.
-_LEAST_GAIN = 0.03
-_LEAST_CHANNEL = 0.1
+_MIN_GAIN = 0.03
+_MIN_CHANNEL = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +67,10 @@ class Bundle:
         typical = np.nanmedian(light[~self.is_dead], axis=0)
         # A nearly empty channel holds only noise, so it takes the brightest one's gains.
         source = np.where(
-            typical > _LEAST_CHANNEL * typical.max(), range(len(typical)), typical.argmax()
+            typical > _MIN_CHANNEL * typical.max(), range(len(typical)), typical.argmax()
         )
         gains: _Floats = light[:, source] / typical[source]
-        return np.maximum(gains, _LEAST_GAIN)
+        return np.maximum(gains, _MIN_GAIN)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. A file already there is replaced only by a complete one."""
@@ -95,7 +96,12 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 
 def calibrate_bundle(
-    flat: Any, dark: Any = None, centres: ArrayLike | None = None, *, is_flat: bool = True
+    flat: Any,
+    dark: Any = None,
+    centres: ArrayLike | None = None,
+    *,
+    is_flat: bool = True,
+    field: ArrayLike | None = None,
 ) -> Bundle:
     """Calibrate a probe, once for all its frames.
 
@@ -110,16 +116,22 @@ def calibrate_bundle(
     is_flat
         False if `flat` is only a frame of the scene. It then gives the centres alone: the
         transmissions are not corrected, and no core is taken for dead.
+    field
+        A boolean mask of the frame's rows and columns, in place of the automatic outline. All of
+        it gets cores, and nothing outside it does; given `centres` outside it are dropped.
     """
     role = "flat field" if is_flat else "frame"
     picture = as_picture(flat, role)
     shape = picture.shape[0], picture.shape[1]
     offset = None if dark is None else as_picture(dark, "dark frame")
-    if offset is not None:
-        picture = picture - matched(offset, picture, "dark frame", role)
-    graph = _graph_inside(find_cores(Stack(picture, "YXC")) if centres is None else centres, shape)
+    own_offset = None if offset is None else matched(offset, picture, "dark frame", role)
+    mask = None if field is None else checked_field(field, shape)
+    if centres is None:
+        centres = locate_cores(mended(picture, dark=own_offset), mask, is_flat)
+    graph = _graph_inside(centres, shape, mask)
     if not is_flat:
         return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset)
+    picture = mended(picture, graph.spacing, own_offset)
     is_dead = _dead_cores(picture, graph)
     if is_dead.mean() > 0.9:
         raise ValueError("The flat field is dark at nearly every centre.")
@@ -143,7 +155,9 @@ def matched(correction: Picture, picture: Picture, role: str, other_role: str) -
     )
 
 
-def _graph_inside(centres: ArrayLike, shape: tuple[int, int]) -> CoreGraph:
+def _graph_inside(
+    centres: ArrayLike, shape: tuple[int, int], field: NDArray[np.bool_] | None = None
+) -> CoreGraph:
     points = checked_centres(centres)
     if (
         outside := np.flatnonzero(((points < -0.5) | (points > np.add(shape, -0.5))).any(axis=1))
@@ -153,6 +167,12 @@ def _graph_inside(centres: ArrayLike, shape: tuple[int, int]) -> CoreGraph:
             f"Centre {outside[0]} (row {row:.1f}, column {column:.1f}) lies outside the frame of "
             f"{shape[0]}×{shape[1]} pixels; check the axis order and the units."
         )
+    if field is not None:
+        points = points[is_inside(field, points.clip(0, np.subtract(shape, 1)))]
+        if len(points) < FEWEST_CORES:
+            raise ValueError(
+                f"The field holds {len(points)} of the centres; it takes at least {FEWEST_CORES}."
+            )
     return CoreGraph.of(points)
 
 
@@ -165,7 +185,7 @@ def _dead_cores(flat: Picture, graph: CoreGraph) -> NDArray[np.bool_]:
     if shift is not None:
         light -= np.quantile(image[::3, ::3], 0.01)
     around = local_median(light, graph.nearest)
-    dim = (light <= _DEAD * around) | (light <= _LEAST_GAIN * np.median(light))
+    dim = (light <= _DEAD * around) | (light <= _MIN_GAIN * np.median(light))
     if shift is not None:
         filtered = band_pass(image, graph.spacing)[..., None]
         peak = read_cores(filtered, centres, graph.spacing, "pixel")

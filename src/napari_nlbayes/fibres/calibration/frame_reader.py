@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.calibration.bundle import Bundle, matched
-from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
+from napari_nlbayes.fibres.calibration.defects import mended
+from napari_nlbayes.fibres.calibration.flat_fit import FlatFit
+from napari_nlbayes.fibres.calibration.readout import find_shift, is_sole_fit, read_cores
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.mcmc.units import count_step
 
@@ -27,6 +29,11 @@ class Reading:
         (cores, channels), corrected for the dark frame and, at live cores, the flat field.
     shift
         The rows and columns by which the centres were moved to read them.
+    is_patternless, has_gaps, is_mismatched
+        No spots lie at the centres; some values are NaN; the flat field does not fit the frame.
+    offset
+        Each channel's level that was kept out of the division by the flat field. It is still in
+        the values, and is zero if there is a dark frame.
     """
 
     values: _Floats
@@ -34,6 +41,7 @@ class Reading:
     is_patternless: bool
     has_gaps: bool
     is_mismatched: bool
+    offset: _Floats
 
 
 class FrameReader:
@@ -51,39 +59,49 @@ class FrameReader:
         self._dark = (
             None if bundle.dark is None else matched(bundle.dark, first, "dark frame", "frame")
         )
-        flat = None if bundle.flat is None else matched(bundle.flat, first, "flat field", "frame")
-        # Centres that came from elsewhere may be off the flat field's spots too.
-        shift = (
-            find_shift(flat, bundle.centres, bundle.graph.spacing)
-            if flat is not None and align
-            else None
-        )
-        self._gains = replace(bundle, flat=flat).gains(readout, _notable(shift))
+        self._gains = np.ones((len(bundle.graph), 1))
+        self._flat_fit: FlatFit | None = None
+        if bundle.flat is not None:
+            spacing = bundle.graph.spacing
+            # A calibration file may hold a flat field that was never mended.
+            flat = mended(matched(bundle.flat, first, "flat field", "frame"), spacing)
+            # Centres that came from elsewhere may be off the flat field's spots too.
+            shift = _notable(find_shift(flat, bundle.centres, spacing) if align else None)
+            gains, is_dead = (
+                replace(bundle, flat=flat).gains(readout, shift),
+                bundle.is_dead[:, None],
+            )
+            self._gains = np.where(is_dead, 1, gains)
+            self._flat_fit = FlatFit(bundle.graph, np.where(is_dead, np.nan, gains), flat, shift)
         # A spot's mean is finer than its pixels.
         self.step = count_step(first[::5, ::5]) / (3 if readout == "spot" else 1)
 
     def read(self, picture: Picture) -> Reading:
-        bundle = self._bundle
-        if self._dark is not None:
-            picture = picture - self._dark
-        found = find_shift(picture, bundle.centres, bundle.graph.spacing)
+        centres, spacing = self._bundle.centres, self._bundle.graph.spacing
+        picture = mended(picture, spacing, self._dark)
+        found = find_shift(picture, centres, spacing)
         shift = _notable(found if self._align else None)
-        light = read_cores(picture, bundle.centres + shift, bundle.graph.spacing, self._readout)
-        values = np.where(bundle.is_dead[:, None], light, light / self._gains)
+        light = read_cores(picture, centres + shift, spacing, self._readout)
+        values, offset, is_mismatched = light, np.zeros(light.shape[1]), False
+        if fit := self._flat_fit:
+            # Light that arises in the bundle itself lacks the transmissions, but has its packing.
+            is_foreign = (
+                found is not None
+                and fit.lacks_transmissions(picture, shift)
+                and not is_sole_fit(picture, centres + found, spacing)
+            )
+            if self._dark is None and not is_foreign:
+                offset = fit.offset(light)
+            values = (light - offset) / self._gains + offset
+            is_mismatched = is_foreign or fit.is_less_even(values, light)
         return Reading(
             values,
             shift,
             is_patternless=found is None,
             has_gaps=not np.isfinite(light).all(),
-            is_mismatched=self._unevenness(values) > 1.1 * self._unevenness(light),
+            is_mismatched=is_mismatched,
+            offset=offset,
         )
-
-    def _unevenness(self, values: _Floats) -> float:
-        """Return the typical relative difference between neighbouring cores."""
-        own = values.sum(axis=1)
-        other = own[self._bundle.graph.nearest[:, 0]]
-        relative = np.abs(own - other) / (np.abs(own) + np.abs(other) + 1e-30)
-        return float(np.median(np.nan_to_num(relative)))
 
 
 def reading_notes(readings: Sequence[Reading]) -> list[str]:

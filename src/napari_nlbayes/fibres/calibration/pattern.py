@@ -25,6 +25,15 @@ class NoPatternError(ValueError):
 
 def core_spacing(image: _Image) -> float:
     """Return the distance between cores, from the ring that they make in the spectrum."""
+    try:
+        return _ring_spacing(image)
+    except NoPatternError:
+        # A few bright objects can drown the ring of a dim background, but not among the ranks.
+        ranks = np.searchsorted(np.quantile(image, np.linspace(0, 1, 256)), image)
+        return _ring_spacing(ranks.astype(np.float32))
+
+
+def _ring_spacing(image: _Image) -> float:
     height, width = image.shape
     taper = np.outer(np.hanning(height), np.hanning(width)).astype(np.float32)
     power = np.abs(fft.rfft2((image - image.mean()) * taper)).astype(np.float64) ** 2
@@ -63,6 +72,25 @@ def band_pass(image: _Image, spacing: float, fine: float = 0.17, coarse: float =
     smooth = gaussian_filter(image, fine * spacing)
     peaks: _Image = smooth - gaussian_filter(smooth, coarse * spacing)
     return peaks
+
+
+def block_size(spacing: float) -> int:
+    """Return the side of the blocks in which maps that vary slowly are held."""
+    return max(int(spacing / 2), 1)
+
+
+def block_means(image: _Image, step: int) -> _Image:
+    rows, columns = (size // step for size in image.shape)
+    lines = image[: rows * step].reshape(rows, step, -1).mean(axis=1)
+    means: _Image = np.mean([lines[:, k : columns * step : step] for k in range(step)], axis=0)
+    return means
+
+
+def enlarged(blocks: NDArray[Any], step: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Give each pixel its block's value."""
+    for axis, size in enumerate(shape):
+        blocks = blocks.take(np.arange(size) // step, axis, mode="clip")
+    return blocks
 
 
 def vertex(before: Any, here: Any, after: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -17,7 +18,7 @@ _Floats = NDArray[np.float64]
 _SPOT = 0.2
 _SUBPIXELS = 256
 _CORES_TO_ALIGN = 3000
-_LEAST_SIGNIFICANCE = 6.0
+_MIN_SIGNIFICANCE = 6.0
 
 
 def read_cores(picture: Picture, centres: _Floats, spacing: float, readout: str) -> _Floats:
@@ -33,18 +34,24 @@ def find_shift(picture: Picture, centres: _Floats, spacing: float) -> _Floats | 
 
     None means that the picture shows no core pattern near these centres.
     """
-    reach = math.ceil(1.2 * spacing) + 1
-    pixels = np.rint(centres).astype(np.intp)
-    inside = ((pixels >= reach) & (pixels < np.array(picture.shape[:2]) - reach)).all(axis=1)
-    chosen = np.flatnonzero(inside)[:: max(inside.sum() // _CORES_TO_ALIGN, 1)]
-    if len(chosen) < 10:
+    shift = _best_shift(picture, centres, spacing)
+    # At the edge of the search, the spots' tops may lie just beyond it.
+    if shift is not None and np.abs(shift).max() > spacing:
+        rest = _best_shift(picture, centres + shift, spacing)
+        if rest is not None and np.hypot(*rest) < spacing / 2:
+            return shift + rest
+    return shift
+
+
+def _best_shift(picture: Picture, centres: _Floats, spacing: float) -> _Floats | None:
+    if (surroundings := _Surroundings.of(picture, centres, spacing)) is None:
         return None
-    mean, spread = _mean_surroundings(np.ascontiguousarray(picture), pixels[chosen], reach)
+    mean, reach = surroundings.mean, len(surroundings.mean) // 2
     inner = mean[1:-1, 1:-1]
     # A regular lattice fits again one spacing away, so the nearest good fit wins.
     distance = np.hypot(*(np.indices(inner.shape) - (reach - 1)))
     row, column = np.add(divmod(np.argmax(inner * (1 - 0.15 * distance / spacing)), len(inner)), 1)
-    if not mean[row, column] > _LEAST_SIGNIFICANCE * spread / math.sqrt(len(chosen)):
+    if not mean[row, column] > _MIN_SIGNIFICANCE * surroundings.error:
         return None
     peak = np.array(
         [
@@ -52,8 +59,20 @@ def find_shift(picture: Picture, centres: _Floats, spacing: float) -> _Floats | 
             column + vertex(*mean[row, column - 1 : column + 2]),
         ]
     )
-    shift: _Floats = peak - reach - (centres - pixels)[chosen].mean(axis=0)
+    shift: _Floats = peak - reach - surroundings.rounding
     return shift
+
+
+def is_sole_fit(picture: Picture, centres: _Floats, spacing: float) -> bool:
+    """Return whether the spots fit these centres twice as well as they do one core away.
+
+    Only the bundle's own irregular packing can. A regular lattice fits again, and so never does.
+    """
+    if (surroundings := _Surroundings.of(picture, centres, spacing)) is None:
+        return False
+    mean, reach = surroundings.mean, len(surroundings.mean) // 2
+    is_away = np.hypot(*(np.indices(mean.shape) - reach)) > 0.7 * spacing
+    return bool(mean[reach, reach] > 2 * mean[is_away].max())
 
 
 def _spot_means(picture: Picture, centres: _Floats, sd: float) -> _Floats:
@@ -90,23 +109,63 @@ def _spot_kernel(radius: int) -> Callable[[Picture, _Floats, _Floats], _Floats]:
     return means
 
 
+@dataclass(frozen=True)
+class _Surroundings:
+    """The mean of the squares around some centres, each minus its own level.
+
+    Attributes
+    ----------
+    error
+        The standard error of an entry of `mean`.
+    rounding
+        How far the centres lie from the squares' middle pixels, on average.
+    """
+
+    mean: _Floats
+    error: float
+    rounding: _Floats
+
+    @classmethod
+    def of(cls, picture: Picture, centres: _Floats, spacing: float) -> "_Surroundings | None":
+        reach = math.ceil(1.2 * spacing) + 1
+        pixels = np.rint(centres).astype(np.intp)
+        inside = ((pixels >= reach) & (pixels < np.array(picture.shape[:2]) - reach)).all(axis=1)
+        chosen = np.flatnonzero(inside)[:: max(inside.sum() // _CORES_TO_ALIGN, 1)]
+        if len(chosen) < 10:
+            return None
+        squares, sds = _centred_squares(np.ascontiguousarray(picture), pixels[chosen], reach)
+        if not sds.any():
+            return None
+        # No square counts for more than the median one, so that a few cannot outvote the rest.
+        limit = np.median(sds[sds > 0])
+        weights = limit / np.maximum(sds, limit)
+        mean = np.einsum("i,ijk->jk", weights, squares).astype(np.float64) / len(chosen)
+        error = float(np.linalg.norm((weights * sds).astype(np.float64))) / len(chosen)
+        return cls(mean, error, (centres[chosen] - pixels[chosen]).mean(axis=0))
+
+
 @kernel
-def _mean_surroundings(
+def _centred_squares(
     picture: Picture, pixels: NDArray[np.intp], reach: int
-) -> tuple[_Floats, float]:
-    """Return the mean of the centred squares around these pixels, and the squares' spread."""
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Return each square minus its mean, and its SD; both are zero if it holds a NaN."""
     side = 2 * reach + 1
-    mean, square, variance = np.zeros((side, side)), np.empty((side, side)), 0.0
-    for row, column in pixels:
-        square[:] = 0
+    squares = np.zeros((len(pixels), side, side), np.float32)
+    spreads = np.zeros(len(pixels), np.float32)
+    for i, (row, column) in enumerate(pixels):
+        square, total, variance = squares[i], 0.0, 0.0
+        for c in range(picture.shape[2]):
+            for k in range(side):
+                line = picture[row - reach + k, column - reach :, c]
+                for m in range(side):
+                    square[k, m] += line[m]
+                    total += line[m]
+        if not np.isfinite(total):
+            square[:] = 0
+            continue
         for k in range(side):
             for m in range(side):
-                for c in range(picture.shape[2]):
-                    square[k, m] += picture[row - reach + k, column - reach + m, c]
-        level = square.mean()
-        if np.isfinite(level):
-            for k in range(side):
-                for m in range(side):
-                    mean[k, m] += square[k, m] - level
-                    variance += (square[k, m] - level) ** 2
-    return mean / len(pixels), math.sqrt(variance / len(pixels)) / side
+                square[k, m] -= total / side**2
+                variance += np.float64(square[k, m]) ** 2
+        spreads[i] = math.sqrt(variance) / side
+    return squares, spreads
