@@ -1,4 +1,4 @@
-"""How well outliers and cores are found with default settings, as the mean of five seeds.
+"""How well single-core outliers, and cores, are found by default, as the mean of five seeds.
 
 Usage: NLBAYES_DATA=folder python benchmarks/fibre_quality.py
 """
@@ -44,6 +44,8 @@ def test_problem():
                 flush=True,
             )
     clean = [make_problem(data.camera(), 0, 0, seed).restore(seed=seed) for seed in SEEDS]
+    gravel = [make_problem(data.gravel(), 0, 0, seed).restore(seed=seed) for seed in SEEDS]
+    print(f"gravel, no outliers: {np.mean([c.is_outlier for c in gravel]):.3%} flagged")
     print(f"camera, no outliers: {np.mean([c.is_outlier for c in clean]):.3%} flagged")
 
 

@@ -1,4 +1,4 @@
-"""The speed of the fibre job, warm, against NumPy and PyFibreBundle in the same run.
+"""The speed of the fibre job, warm, against PyFibreBundle in the same run.
 
 Usage: NLBAYES_DATA=folder python benchmarks/fibre_speed.py
 """
@@ -13,38 +13,11 @@ import napari_nlbayes as nlb
 from napari_nlbayes.fibres.calibration.readout import read_cores
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.interpolation import Interpolator
-from napari_nlbayes.fibres.mcmc.chains import random_stream
-from napari_nlbayes.fibres.mcmc.models import adaptive_problem, published_problem
-from napari_nlbayes.fibres.mcmc.units import Units
-from napari_nlbayes.fibres.settings import SamplerSettings
 
 
 def medians(repeats, *calls):
     """Time the calls in turn, after one round to warm up."""
     return np.median([[timed(call)[1] for call in calls] for _ in range(repeats + 1)][1:], axis=0)
-
-
-def sweeps(tiles):
-    """Time one sweep with its hyperparameters, on this many copies of the test problem."""
-    parts = [make_problem(data.camera(), 0.05, 255, seed) for seed in range(tiles)]
-    graph = CoreGraph.of(
-        np.vstack([p.centres + np.multiply(divmod(n, 5), 512) for n, p in enumerate(parts)])
-    )
-    values = np.concatenate([part.values for part in parts])[graph.order, None]
-    graph, rng = graph.in_order(), np.random.default_rng(0)
-    stream = random_stream(0)
-    for pose in (adaptive_problem, published_problem):
-        problem = pose(graph, values, Units.of(graph, values), SamplerSettings())
-        state = problem.start(stream)
-        own, draws = medians(
-            100,
-            lambda problem=problem, state=state: problem.sweep(state, stream),
-            lambda: (rng.standard_normal(len(graph)), rng.random(len(graph))),
-        )
-        print(
-            f"{pose.__name__}, {len(graph):,} cores: {own / len(graph) * 1e9:.0f} ns a core, "
-            f"{own / draws:.2f}× NumPy's draws"
-        )
 
 
 def against_pybundle():
@@ -53,7 +26,7 @@ def against_pybundle():
     video = np.stack([nlb.read(path)[0].data for path in paths])
     bundle, problem = nlb.calibrate_bundle(flat), make_problem(data.camera(), 0.05, 255, 0)
     peer, run, calibration, first, whole = medians(
-        5,
+        9,
         lambda: calib_tri_interp(flat, 3, 512, normalise=flat),
         problem.restore,
         lambda: nlb.calibrate_bundle(flat).interpolator,
@@ -63,7 +36,7 @@ def against_pybundle():
     later = (whole - first) / (len(video) - 1)
     print(f"calibration: {calibration:.2f} s against PyFibreBundle's {peer:.2f} s")
     print(f"default run on 30,000 cores: {run:.2f} s, {run / peer:.2f}× that")
-    print(f"video: first frame {first:.2f} s, later {later:.2f} s, {first / later:.1f}× faster")
+    print(f"video: first frame {first:.2f} s, later {later:.2f} s")
 
     # Both go from the raw frame, through the flat field, to 512×512 pixels over the bundle.
     theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
@@ -83,5 +56,3 @@ def against_pybundle():
 
 if __name__ == "__main__":
     against_pybundle()
-    sweeps(1)
-    sweeps(10)

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import load_prior as load_prior
     from napari_nlbayes.denoising.regions import measure_regions as measure_regions
     from napari_nlbayes.denoising.training import train as train
-    from napari_nlbayes.fibres.api import Restored as Restored
+    from napari_nlbayes.fibres.api import restore_cores as restore_cores
     from napari_nlbayes.fibres.api import restore_frames as restore_frames
     from napari_nlbayes.fibres.calibration.bundle import Bundle as Bundle
     from napari_nlbayes.fibres.calibration.bundle import calibrate_bundle as calibrate_bundle
     from napari_nlbayes.fibres.calibration.bundle import load_bundle as load_bundle
     from napari_nlbayes.fibres.calibration.finding import find_cores as find_cores
-    from napari_nlbayes.fibres.mcmc.chains import Cores as Cores
-    from napari_nlbayes.fibres.mcmc.chains import restore_cores as restore_cores
+    from napari_nlbayes.fibres.mcmc.posterior import Cores as Cores
+    from napari_nlbayes.fibres.restored import Restored as Restored
     from napari_nlbayes.io.centres_csv import read_centres as read_centres
     from napari_nlbayes.io.reading import read as read
     from napari_nlbayes.io.writing import write as write
@@ -39,13 +39,13 @@ _MODULES = {
     "Architecture": "denoising.architecture",
     "Bundle": "fibres.calibration.bundle",
     "Check": "denoising.check",
-    "Cores": "fibres.mcmc.chains",
+    "Cores": "fibres.mcmc.posterior",
     "Denoised": "denoising.pipeline",
     "Geometry": "denoising.geometry",
     "NoiseModel": "denoising.noise",
     "PaperArchitecture": "denoising.architecture",
     "Prior": "denoising.prior",
-    "Restored": "fibres.api",
+    "Restored": "fibres.restored",
     "Stack": "stack",
     "calibrate_bundle": "fibres.calibration.bundle",
     "check": "denoising.check",
@@ -57,7 +57,7 @@ _MODULES = {
     "measure_regions": "denoising.regions",
     "read": "io.reading",
     "read_centres": "io.centres_csv",
-    "restore_cores": "fibres.mcmc.chains",
+    "restore_cores": "fibres.api",
     "restore_frames": "fibres.api",
     "train": "denoising.training",
     "write": "io.writing",

@@ -23,7 +23,7 @@ def parser() -> argparse.ArgumentParser:
     _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
     _add_training_options(train)
 
-    _add_fibre_options(commands.add_parser("fibres", help="find outliers in fibre-bundle frames"))
+    _add_fibre_options(commands.add_parser("fibres", help="count objects in fibre-bundle frames"))
     return parser
 
 
@@ -79,12 +79,18 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
         help="an image or video file, or a folder of frames",
     )
     _add_file_options(parser, "a folder")
-    add("--threshold", type=float, default=0.5, help="the least probability listed; default: 0.5")
+
+    add = parser.add_argument_group("counting").add_argument
+    add("--threshold", type=float, help="the probability above which to count; default: 0.5")
+    add("--control", type=Path, metavar="FILE", help="frames with no objects, to set the threshold")
+    add("--false-per-frame", type=float, metavar="N", help="that the control may give; default: 1")
+    add("--region", type=Path, metavar="FILE", help="an image that is not 0 where to count")
 
     add = parser.add_argument_group("calibration", "default: cores found in FRAMES").add_argument
     add("--flat", type=Path, metavar="FILE", help="an evenly lit field")
     add("--dark", type=Path, metavar="FILE", help="a frame with no light")
     add("--centres", type=Path, metavar="FILE", help="a CSV file of core centres")
+    add("--field", type=Path, metavar="FILE", help="an image that is not 0 where the bundle is")
     add("--order", choices=ORDERS, help="of the CSV's coordinates; default: from its header")
     add("--origin", type=float, help="the CSV's first pixel: 0, 0.5 for ImageJ or 1 for MATLAB")
     add("--bundle", type=Path, metavar="FILE", help="a saved calibration, in place of the above")
@@ -97,7 +103,7 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
         ("--interpolation", INTERPOLATIONS),
     ):
         add(name, choices=choices, default=choices[0])
-    add("--clustered", action="store_true", help="expect outliers that cover several cores")
+    add("--clustered", action="store_true", help="make the published model expect clusters")
     add("--sweeps", type=int, help="of each chain")
     add("--no-align", dest="align", action="store_false", help="do not follow a shifted bundle")
 

@@ -77,16 +77,21 @@ def _denoise(options: argparse.Namespace) -> None:
 
 
 def _fibres(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.fibres import ProbeFiles, restore_files
+    from napari_nlbayes.batch.fibres import CountingFiles, ProbeFiles, restore_files
     from napari_nlbayes.io.centres_csv import read_centres
 
     sampler = SamplerSettings(
         options.model, options.outliers, options.clustered, options.seed, sweeps=options.sweeps
     )
     settings = FrameSettings(sampler, options.readout, options.interpolation, options.align)
+    if options.false_per_frame is not None:
+        if not options.control:
+            raise ValueError("--false-per-frame needs a --control.")
+        settings = replace(settings, false_per_frame=options.false_per_frame)
     centres = options.centres and read_centres(options.centres, options.order, options.origin)
-    probe = ProbeFiles(options.flat, options.dark, centres, options.bundle)
-    print(_watch(restore_files(_files(options), probe, settings, options.threshold)))
+    probe = ProbeFiles(options.flat, options.dark, centres, options.field, options.bundle)
+    counting = CountingFiles(options.threshold, options.control, options.region)
+    print(_watch(restore_files(_files(options), probe, settings, counting)))
 
 
 def _train(options: argparse.Namespace) -> None:

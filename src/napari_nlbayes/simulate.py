@@ -94,6 +94,8 @@ class BundleVideo:
     ----------
     scene, has_bacterium
         (frames, cores): the light entering each core without the bacteria, and where they are.
+    bacteria
+        For each frame, the row and column of each bacterium in the field.
     """
 
     frames: NDArray[np.uint16]
@@ -102,12 +104,13 @@ class BundleVideo:
     is_dead: NDArray[np.bool_]
     scene: _Floats
     has_bacterium: NDArray[np.bool_]
+    bacteria: list[_Floats]
 
 
 def bundle_video(
     size: int = 384, frames: int = 8, *, spacing: float = 5.5, seed: int = 0
 ) -> BundleVideo:
-    """Film drifting lung tissue and bright bacteria through a bundle with 1% of dead cores."""
+    """Film drifting lung tissue with bright rods on it, through a bundle with 1% of dead cores."""
     rng = np.random.default_rng(seed)
     centres = _packed_cores(size, spacing, rng)
     is_dead = rng.random(len(centres)) < 0.01
@@ -117,14 +120,17 @@ def bundle_video(
     drift = 1.5 * spacing
     extent = size + round(drift * frames)
     walls = np.exp(-((_texture((1, extent, extent), 4 * spacing, rng)[0] / 0.45) ** 2))
-    places = centres + drift * np.arange(frames)[:, None, None] * (0.6, 0.8)
-    scene = 150 + 600 * map_coordinates(walls, np.moveaxis(places, -1, 0), order=1)
-    tree, has_bacterium = KDTree(centres), np.zeros(scene.shape, bool)
-    for present in has_bacterium:
-        spots = rng.choice(centres, 1 + len(centres) // 250) + rng.normal(0, spacing, 2)
-        present[np.concatenate(tree.query_ball_point(spots, 0.65 * spacing)).astype(int)] = True
-    has_bacterium &= ~is_dead
-    light = scene + has_bacterium * rng.uniform(600, 1200, scene.shape)
+    fibres = np.exp(-((_texture((1, extent, extent), 2 * spacing, rng)[0] / 0.6) ** 2))
+    grain = np.exp(0.12 * _texture((1, extent, extent), 0.8 * spacing, rng)[0])
+    offsets = drift * np.arange(frames)[:, None, None] * np.array([0.6, 0.8])
+    places = centres + offsets
+    tissue = (150 + 400 * walls + 150 * fibres) * grain
+    scene = map_coordinates(tissue, np.moveaxis(places, -1, 0), order=1)
+    rods = _Rods(extent, spacing, rng)
+    seen = [rods.light(own, is_dead) for own in places]
+    added = np.array([light for light, _ in seen])
+    bacteria = [middles - offset for (_, middles), offset in zip(seen, offsets, strict=True)]
+    light = scene + added
 
     def expose(per_core: _Floats) -> NDArray[np.uint16]:
         photons = _spots(centres, per_core * transmission, size, 0.22 * spacing)
@@ -136,8 +142,31 @@ def bundle_video(
 
     flat = expose(np.full(len(centres), 2000.0))
     return BundleVideo(
-        np.stack(list(map(expose, light))), flat, centres, is_dead, scene, has_bacterium
+        np.stack(list(map(expose, light))), flat, centres, is_dead, scene, added > 0, bacteria
     )
+
+
+class _Rods:
+    """Bacteria one to two core spacings long, which lie apart on the tissue."""
+
+    def __init__(self, extent: int, spacing: float, rng: np.random.Generator) -> None:
+        pitch, self._spacing = 14 * spacing, spacing
+        grid = np.indices((math.ceil(extent / pitch),) * 2).reshape(2, -1).T
+        self._middles = pitch * (grid + rng.uniform(0.15, 0.85, grid.shape))
+        angles, lengths = rng.uniform((0, 1), (np.pi, 2), (len(grid), 2)).T
+        halves = spacing * lengths / 2 * np.array([np.sin(angles), np.cos(angles)])
+        self._points = self._middles + np.linspace(-1, 1, 7)[:, None, None] * halves.T
+        self._heights = rng.uniform(600, 1200, len(grid))
+
+    def light(self, places: _Floats, is_dead: NDArray[np.bool_]) -> tuple[_Floats, _Floats]:
+        """Return the light that enters the cores at these places, and the rods that give it."""
+        distances, near = KDTree(places).query(self._middles, min(12, len(places)))
+        gaps = np.linalg.norm(places[near] - self._points[:, :, None], axis=3).min(axis=0)
+        shares = np.exp(-((gaps / (0.7 * self._spacing)) ** 2)) * ~is_dead[near]
+        is_seen = distances[:, 0] < 0.7 * self._spacing
+        shares *= (shares > 0.35) & is_seen[:, None]
+        light = np.bincount(near.ravel(), (self._heights[:, None] * shares).ravel(), len(places))
+        return light.astype(np.float64), self._middles[shares.any(axis=1)]
 
 
 def _packed_cores(size: int, spacing: float, rng: np.random.Generator) -> _Floats:

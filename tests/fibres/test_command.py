@@ -34,9 +34,28 @@ def test_a_video_then_its_frames_with_the_saved_bundle(video, bundle, capsys):
         tifffile.imread("one/probability.tif")[3], expected.probability_map(3)
     )
     assert pd.read_csv("one/outliers.csv")["core"].tolist() == expected.outliers["core"].tolist()
+    np.testing.assert_array_equal(tifffile.imread("one/scene.tif"), expected.scene)
+    np.testing.assert_allclose(
+        pd.read_csv("one/objects.csv")["x"], expected.objects["x"], rtol=1e-6
+    )
     assert len(pd.read_csv("one/counts.csv")) == 5
     assert run("frames -o two --bundle one/bundle.safetensors") == 0
     assert Path("two/outliers.csv").read_text() == Path("one/outliers.csv").read_text()
+
+
+def test_a_field_a_region_and_a_control(video, capsys):
+    rows, columns = np.indices((256, 256))
+    tifffile.imwrite("field.tif", (255 * (rows < 160)).astype(np.uint8))
+    tifffile.imwrite("region.tif", (7 * (columns < 128)).astype(np.uint8))
+    tifffile.imwrite("control.tif", video.flat // 4)
+    options = "--field field.tif --region region.tif --control control.tif --false-per-frame 2"
+    assert run(f"video.tif -o out --flat flat.tif {options}") == 0
+    assert "in the region" in capsys.readouterr().out
+    objects, places = pd.read_csv("out/objects.csv"), np.concatenate(video.bacteria)
+    likely = objects[objects["probability"] > 0.5]
+    assert len(likely) == pytest.approx((places < (160, 128)).all(axis=1).sum(), abs=2)
+    assert (objects[["y", "x"]] < (160, 128)).all(axis=None)
+    assert nlb.read("out/scene.tif")[0].record["control_frames"] == 1
 
 
 def test_imported_centres_and_no_flat(video):
@@ -53,6 +72,11 @@ def test_imported_centres_and_no_flat(video):
         ("video.tif flat.tif -o out", "one video at a time"),
         ("video.tif -o flat.tif", "must be a folder"),
         ("video.tif -o out --threshold 50", "from 0 to 1"),
+        ("video.tif -o out --threshold 0.9 --control flat.tif", "only one of the two"),
+        ("video.tif -o out --false-per-frame 2", "needs a --control"),
+        ("video.tif -o out --control flat.tif --false-per-frame -1", "0 or more"),
+        ("video.tif -o out --control small.tif", "The control cannot be used"),
+        ("video.tif -o out --region small.tif", "region must be a mask of the frame's 256×256"),
         ("video.tif -o out --flat flat.tif --bundle b", "holds its own"),
     ],
 )

@@ -9,7 +9,6 @@ from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
 from napari_nlbayes.fibres.calibration.readout import read_cores
-from napari_nlbayes.fibres.tables import OutlierResults
 from napari_nlbayes.progress import finish
 
 
@@ -23,7 +22,7 @@ def test_each_frame_has_its_own_outliers_over_the_true_scene(video):
     restored = nlb.restore_frames(video.frames, bundle, "TYX")
     assert f1(flagged(restored, video), video.has_bacterium) > 0.85
     assert (restored.image.shape, restored.image.dtype) == (video.frames.shape, np.float32)
-    assert restored.verdict == "The chains agree in all 5 frames."
+    assert restored.verdict == "The sampler converged in all 5 frames."
     rows, columns = np.rint(video.centres).astype(int).T
     assert np.corrcoef(restored.image[:, rows, columns].ravel(), video.scene.ravel())[0, 1] > 0.9
     table = restored.outliers
@@ -51,6 +50,10 @@ def test_a_shift_between_flat_and_frame_is_followed(video, bundle, shift):
     assert restored.findings.shifts[0] == pytest.approx(shift, abs=0.1)
     still = nlb.restore_frames(video.frames[0], bundle).findings.observed
     assert np.median(np.abs(restored.findings.observed / still - 1)) < 0.02
+    flagged = restored.outliers.dropna(subset="probability")
+    at_cores = tuple(np.rint(flagged[["y", "x"]]).astype(int).T.values)
+    np.testing.assert_array_equal(restored.probability_map(0)[at_cores], flagged["probability"])
+    assert np.median(restored.scene[at_cores] / flagged["observed"]) > 0.9
 
 
 def test_a_core_that_broke_after_calibration_is_told_from_passing_objects(video, bundle):
@@ -100,7 +103,8 @@ def test_odd_frames_get_a_result_and_a_note(video, bundle):
     with pytest.warns(UserWarning, match="No core pattern"):
         restored = nlb.restore_frames(np.full((256, 256), 9), uncorrected)
     assert restored.outliers.empty
-    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 5]
+    assert restored.objects.empty
+    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 9]
     assert restored.image[128, 128] == pytest.approx(9)
 
 
@@ -130,28 +134,6 @@ def test_both_interpolations(bundle):
     rows, columns = np.nonzero(expected)
     np.testing.assert_allclose(natural[rows, columns, 0], 2 * rows - 3 * columns, atol=0.01)
     assert 0.005 < np.abs(natural[..., 1] - linear).mean() < 0.05
-
-
-def test_the_table_follows_the_threshold_and_the_decisions():
-    grid = np.indices((4, 8)).reshape(2, -1).T * 2.0
-    bundle = nlb.calibrate_bundle(np.ones((8, 16)), centres=grid, is_flat=False)
-    probability, amplitude = np.zeros((2, 32), "f"), np.ones((2, 32), "f")
-    probability[0, [0, 1, 2, 6, 7]] = 0.9, 0.6, 0.9, 0.9, 0.9
-    probability[1, 0], amplitude[0, 7] = 0.9, -1
-    findings = OutlierResults(
-        bundle, probability, amplitude, amplitude, amplitude, np.zeros((2, 2))
-    )
-
-    def objects(threshold):
-        counts = findings.counts(findings.table(threshold))
-        return counts[["bright_objects", "dark_objects"]].to_numpy().tolist()
-
-    assert findings.table()["object"].tolist() == [1, 1, 1, 2, 3, 4]
-    assert objects(0.5) == [[2, 1], [1, 0]]
-    assert objects(0.7) == [[3, 1], [1, 0]]
-    findings.decisions.update({(0, 1): "accepted", (1, 0): "rejected"})
-    assert objects(0.7) == [[2, 1], [0, 0]]
-    assert findings.table(0.95)["review"].tolist() == ["accepted", "rejected"]
 
 
 def test_outliers_injected_into_a_real_frame(real_data):

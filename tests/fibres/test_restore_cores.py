@@ -25,7 +25,7 @@ def test_the_default_finds_the_outliers_and_beats_the_baselines():
     assert np.median(np.abs(cores.outlier_amplitude - AMPLITUDE)[IS_OUTLIER]) < 4
     assert not cores.outlier_amplitude[~cores.is_outlier].any()
     assert cores.convergence.converged
-    assert cores.traces["noise SD"][:, -1] == pytest.approx(3, rel=0.15)
+    assert cores.traces["outliers"][:, -1] == pytest.approx(IS_OUTLIER.sum(), rel=0.15)
     median = nlb.restore_cores(CENTRES, VALUES, "median")
     assert rmse(cores.intensity, SCENE) < 0.7 * rmse(median.intensity, SCENE)
 
@@ -36,9 +36,12 @@ def test_edges_are_not_outliers():
     assert rmse(cores.intensity, SCENE) < 3
 
 
-def test_texture_all_over_is_not_outliers():
-    tissue = skimage.data.immunohistochemistry().mean(axis=2)[tuple(CENTRES.astype(int).T)]
-    assert nlb.restore_cores(CENTRES, tissue).is_outlier.mean() < 0.003
+@pytest.mark.parametrize("name", ["gravel", "immunohistochemistry"])
+def test_texture_all_over_is_not_outliers(name):
+    picture = np.atleast_3d(getattr(skimage.data, name)()).mean(axis=2)
+    assert (
+        nlb.restore_cores(CENTRES, picture[tuple(CENTRES.astype(int).T)]).is_outlier.mean() < 0.003
+    )
 
 
 def test_the_published_model_and_its_baseline():
@@ -49,9 +52,9 @@ def test_the_published_model_and_its_baseline():
     assert rmse(published.intensity, SCENE) < 0.6 * rmse(smoothed.intensity, SCENE)
 
 
-def test_chains_that_have_not_settled_are_reported():
+def test_chains_that_have_not_converged_are_reported():
     cores = nlb.restore_cores(CENTRES, VALUES, "published", sweeps=40)
-    assert "not settled" in cores.convergence.verdict
+    assert "not converged" in cores.convergence.verdict
 
 
 def test_the_median_is_over_a_core_and_its_delaunay_neighbours():
@@ -93,11 +96,16 @@ def test_clusters():
     in_cluster = np.zeros(6000, bool)
     in_cluster[KDTree(CENTRES).query(CENTRES[:15], 7)[1]] = True
     values = NOISY + 250 * in_cluster
+    for clustered in (False, True):
+        assert (
+            f1(nlb.restore_cores(CENTRES, values, clustered=clustered).is_outlier, in_cluster)
+            > 0.95
+        )
     plain, clustered = (
-        f1(nlb.restore_cores(CENTRES, values, clustered=on).is_outlier, in_cluster)
+        nlb.restore_cores(CENTRES, values, "published", clustered=on, sweeps=200).is_outlier
         for on in (False, True)
     )
-    assert clustered > max(0.8, plain + 0.1)
+    assert clustered[in_cluster].sum() > plain[in_cluster].sum()
 
 
 def test_colour_reveals_outliers_of_ordinary_brightness():

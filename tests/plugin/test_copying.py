@@ -153,10 +153,10 @@ def test_fibres(viewer, dock, run, video, copy, as_python, as_command):
     run(widget)
     widget.review.threshold.value = 0.8
     names = as_python(widget)
-    pd.testing.assert_frame_equal(names["outliers"], widget.review.table)
+    pd.testing.assert_frame_equal(names["objects"], widget.review.table)
     np.testing.assert_array_equal(names["restored"].image, viewer.layers[2].data)
     as_command(widget)
-    table = pd.read_csv("lung_outliers/outliers.csv")
+    table = pd.read_csv("lung_outliers/objects.csv")
     np.testing.assert_allclose(table["probability"], widget.review.table["probability"], rtol=1e-6)
     assert "flat-field correction" in copy(widget, "methods")
     assert "seed 3" in copy(widget, "methods")

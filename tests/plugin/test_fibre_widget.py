@@ -34,21 +34,23 @@ def press(qtbot, click, widget):
 
 def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle, saves_to):
     assert (widget.frames.value.name, widget.flat.value.name) == ("lung", "probe_flat")
-    assert run(widget) == "The chains agree in all 5 frames."
+    assert run(widget) == "The sampler converged in all 5 frames."
     review, expected = widget.review, nlb.restore_frames(video.frames, bundle, "TYX")
-    points, table = viewer.layers["lung outliers"], expected.outliers
+    points, table = viewer.layers["lung outliers"], expected.objects
     np.testing.assert_array_equal(viewer.layers["lung restored"].data, expected.image)
+    np.testing.assert_array_equal(viewer.layers["lung scene"].data, expected.scene)
+    assert len(viewer.layers["lung flagged cores"].data) == len(expected.outliers)
     maps = viewer.layers["lung outlier probability"].data
     np.testing.assert_array_equal(maps[3], expected.probability_map(3))
     np.testing.assert_allclose(points.data, table[["frame", "y", "x"]])
     np.testing.assert_allclose(
         points.data_to_world((1, 2, 3)), widget.frames.value.data_to_world((1, 2, 3))
     )
-    assert points.text.values.tolist() == table["kind"].tolist()
+    assert points.text.values.tolist() == [f"{row.kind} {row.object}" for row in table.itertuples()]
     assert len(np.unique(points.border_color, axis=0)) == table["kind"].nunique()
 
     review.threshold.value = 0.1
-    assert len(points.data) == len(expected.findings.table(0.1)) > len(table)
+    assert len(points.data) == len(expected.findings.objects(0.1)) > len(table)
 
     view = review.outliers
     view.sortByColumn(0, Qt.SortOrder.DescendingOrder)
@@ -60,11 +62,20 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     assert viewer.scene.camera.center[1:] == pytest.approx(world[1:])
 
     click(review.reject_button)
+    assert review.counts.model().table["bright_objects"][4] == (
+        expected.findings.counts(expected.findings.table(0.1))["bright_objects"][4] - 1
+    )
+    place = 4, round(row["y"]), round(row["x"])
+    shown = float(viewer.layers["lung restored"].data[place])
+    assert shown == pytest.approx(expected.scene[place], rel=0.1)
+    assert shown > 1.5 * expected.image[place]
     review.threshold.value = 0.99
     click(review.export_button)
     exported = pd.read_csv(saves_to)
-    assert exported[exported["review"] == "rejected"]["core"].tolist() == [row["core"]]
-    review.tabs.setCurrentIndex(2)
+    assert exported[exported["review"] == "rejected"]["brightest_core"].tolist() == [
+        row["brightest_core"]
+    ]
+    review.tabs.setCurrentIndex(3)
     assert len(review.traces.content.listDataItems()) >= 2
 
 
@@ -74,10 +85,80 @@ def test_decisions_follow_the_table_s_selection_and_outlive_a_rerun(widget, run,
     view.selectRow(0)
     qtbot.keyClick(view, Qt.Key.Key_Down)
     click(widget.review.reject_button)
-    core = widget.review.table["core"][1]
+    core = widget.review.table["brightest_core"][1]
     run(widget)
     table = widget.review.table
-    assert table[table["review"] == "rejected"]["core"].tolist() == [core]
+    assert table[table["review"] == "rejected"]["brightest_core"].tolist() == [core]
+
+
+def test_a_rerun_replaces_its_layers_but_not_renamed_ones_nor_decisions(
+    viewer, widget, dock, run, click, video
+):
+    run(widget)
+    widget.review.outliers.selectRow(0)
+    click(widget.review.reject_button)
+    viewer.layers["lung scene"].name = "figure 2"
+    widget.frames.value = viewer.add_image(video.frames[0], name="other", units="µm")
+    run(widget)
+    widget.frames.value = viewer.layers["lung"]
+    run(widget)
+    names = {layer.name for layer in viewer.layers}
+    assert {"figure 2", "lung scene", "other scene"} < names
+    assert len(names) == 3 + 2 * 5 + 1
+    assert widget.review.table["review"][0] == "rejected"
+
+
+def draw_rectangle(viewer, image, corners):
+    """Draw in a layer from napari's New Shapes button, on the first frame."""
+    viewer.window._qt_viewer.layerButtons.newShapesButton.click()
+    shapes = viewer.layers[-1]
+    (top, left), (bottom, right) = corners
+    outline = (top, left), (top, right), (bottom, right), (bottom, left)
+    shapes.add_polygons([[shapes.world_to_data(image.data_to_world((0, *c))) for c in outline]])
+    return shapes
+
+
+def test_shapes_set_the_field_and_the_region(viewer, widget, run):
+    image = widget.frames.value
+    widget.field.value = draw_rectangle(viewer, image, [(0, 0), (150, 255)])
+    run(widget)
+    review, everywhere = widget.review, widget.review.table
+    assert 145 < review.run.findings.bundle.centres[:, 0].max() < 151
+    region = draw_rectangle(viewer, image, [(0, 0), (255, 128)])
+    review.criteria.region.value = region
+    assert review.table["x"].tolist() == everywhere["x"][everywhere["x"] < 128].tolist()
+    assert set(review.table["frame"]) == set(range(5))
+    region.data = []
+    assert "draw a shape" in review.summary.text()
+    viewer.layers.remove(region)
+    assert len(review.table) == len(everywhere)
+
+
+def test_a_control_sets_the_threshold(viewer, widget, run, video):
+    widget.control.value = viewer.add_image(video.frames[:2] // 8 + video.flat // 4, units="µm")
+    run(widget)
+    review = widget.review
+    assert review.criteria.probability == review.run.findings.threshold_for(1) != 0.5
+    assert "The control sets the threshold" in review.summary.text()
+    review.criteria.false_objects.value = 500
+    assert review.threshold.value == pytest.approx(0.05)
+    review.threshold.value = 0.7
+    assert "control" not in review.summary.text()
+
+
+def test_a_reviewer_s_columns_and_buttons_fit_a_small_screen(viewer, dock, run, qtbot):
+    viewer.window.resize(1366, 740)
+    viewer.open_sample("napari-nlbayes", "fibres")
+    widget = dock("Fibre outliers")
+    run(widget)
+    view, button = widget.review.outliers, widget.review.reject_button
+    view.selectRow(0)
+    button.click()
+    qtbot.waitUntil(lambda: button.visibleRegion().boundingRect() == button.rect())
+    needed = ["frame", "object", "kind", "probability", "review", "cores"]
+    assert view.model().table.columns[:6].tolist() == needed
+    assert view.columnViewportPosition(6) <= view.viewport().width()
+    assert view.columnWidth(4) >= view.sizeHintForColumn(4)
 
 
 def test_the_frames_are_never_their_own_correction(viewer, dock, run, video):
@@ -91,13 +172,13 @@ def test_the_frames_are_never_their_own_correction(viewer, dock, run, video):
 def test_editing_the_outlier_points_counts_as_a_decision(widget, run, qtbot, bundle):
     run(widget)
     review = widget.review
-    points, first = review.layers.points, review.table["core"][0]
+    points, first = review.layers.points, review.table["brightest_core"][0]
     points.remove([0])
     qtbot.waitUntil(lambda: "rejected" in points.features["review"].tolist())
     points.add((2, *(bundle.centres[700] + 0.8)))
     qtbot.waitUntil(lambda: "accepted" in points.features["review"].tolist())
     decided = points.features[points.features["review"] != ""]
-    assert decided[["frame", "core"]].to_numpy().tolist() == [[0, first], [2, 700]]
+    assert decided[["frame", "brightest_core"]].to_numpy().tolist() == [[0, first], [2, 700]]
     assert decided["probability"].iloc[1] < 0.5
 
 
@@ -110,7 +191,7 @@ def test_find_edit_save_and_reuse_the_centres(viewer, widget, press, bundle, sav
     centres.add(centres.data[5])
     assert "at the same place" in press(widget.run_button)
     widget.centres.value, widget.bundle_file.value = SAVED, saves_to
-    assert "chains agree" in press(widget.run_button)
+    assert "sampler converged" in press(widget.run_button)
 
 
 def test_any_points_layer_serves_as_centres(viewer, widget, press, video, saves_to):
@@ -139,7 +220,7 @@ def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click,
     widget.options.sweeps.value = 0
     run(widget)
     run(widget)
-    assert len(viewer.layers) == 8
+    assert len(viewer.layers) == 7
     viewer.layers.pop()
     assert widget.review is None
 

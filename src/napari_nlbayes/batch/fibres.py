@@ -1,71 +1,115 @@
-"""Finding the outliers in fibre-bundle files."""
+"""Finding and counting the objects in fibre-bundle files."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.atomic import check_writable
-from napari_nlbayes.batch.files import Files, Written, list_images, read_video
-from napari_nlbayes.fibres.api import restore_job
+from napari_nlbayes.batch.files import Files, Written, read_video
 from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
-from napari_nlbayes.fibres.settings import FrameSettings
-from napari_nlbayes.fibres.tables import check_threshold
+from napari_nlbayes.fibres.images import as_picture, checked_mask
+from napari_nlbayes.fibres.run import restore_job
+from napari_nlbayes.fibres.settings import FrameSettings, check_threshold
 from napari_nlbayes.io.table import write_table
 from napari_nlbayes.io.writing import write
 from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
+_PICTURES = ("restored.tif", "scene.tif", "probability.tif")
+_TABLES = ("objects.csv", "outliers.csv", "counts.csv")
+_BUNDLE = "bundle.safetensors"
+
 
 @dataclass(frozen=True)
 class ProbeFiles:
-    """What calibrates the bundle: any of the first three, or else a saved calibration."""
+    """What calibrates the bundle: any of the first four, or else a saved calibration."""
 
     flat: Path | None
     dark: Path | None
     centres: NDArray[np.float64] | None
+    field: Path | None
     bundle: Path | None
 
     def calibrate(self, frames: Stack) -> Bundle:
         if self.bundle:
-            if self.flat or self.dark or self.centres is not None:
-                raise ValueError("A saved bundle holds its own flat field, dark frame and centres.")
+            if self.flat or self.dark or self.field or self.centres is not None:
+                raise ValueError(
+                    "A saved bundle holds its own flat field, dark frame, field and centres."
+                )
             return load_bundle(self.bundle)
-        flat, dark = (read_video(list_images([p])) if p else None for p in (self.flat, self.dark))
-        return calibrate_bundle(flat or frames, dark, self.centres, is_flat=flat is not None)
+        flat, dark = (read_video([path]) if path else None for path in (self.flat, self.dark))
+        field = _read_mask(self.field, frames, "field")
+        is_flat = flat is not None
+        return calibrate_bundle(flat or frames, dark, self.centres, is_flat=is_flat, field=field)
+
+
+@dataclass(frozen=True)
+class CountingFiles:
+    """Which objects are counted: those above a threshold or a control's, and within a region."""
+
+    threshold: float | None
+    control: Path | None
+    region: Path | None
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None:
+            check_threshold(self.threshold)
+            if self.control:
+                raise ValueError("A control sets the threshold, so give only one of the two.")
 
 
 def restore_files(
-    files: Files, probe: ProbeFiles, settings: FrameSettings, threshold: float
+    files: Files, probe: ProbeFiles, settings: FrameSettings, counting: CountingFiles
 ) -> Job[str]:
     """Write the results for one video into a folder, and return a summary."""
-    check_threshold(threshold)
-    names = ["restored.tif", "probability.tif", "outliers.csv", "counts.csv"]
-    targets = [files.output / name for name in names + ["bundle.safetensors"] * (not probe.bundle)]
+    others = probe.flat, probe.dark, probe.field, counting.control, counting.region
+    names = [*_PICTURES, *_TABLES, *([] if probe.bundle else [_BUNDLE])]
+    _check_folder(replace(files, inputs=[*files.inputs, *filter(None, others)]), names)
+    frames = yield from as_job(lambda: read_video(list(files.inputs), files.axes), "Reading")
+    control = None
+    if counting.control:
+        control = yield from as_job(partial(read_video, [counting.control]), "Reading")
+    region = _read_mask(counting.region, frames, "region")
+    bundle = yield from as_job(lambda: probe.calibrate(frames), "Calibrating the bundle")
+    restored = yield from restore_job(frames, bundle, settings, control)
+
+    findings = restored.findings.within(region)
+    threshold = findings.threshold if counting.threshold is None else counting.threshold
+    cores = findings.table(threshold)
+    counts = findings.counts(cores)
+    maps = np.stack([restored.probability_map(frame) for frame in range(len(counts))])
+    pictures = (
+        replace(frames, data=restored.image),
+        replace(frames, data=restored.scene),
+        Stack(maps, "TYX", frames.pixel_size, frame_interval=frames.frame_interval),
+    )
+    record = {**restored.record, "threshold": threshold, "in_region": region is not None}
+    files.output.mkdir(parents=True, exist_ok=True)
+    for name, picture in zip(_PICTURES, pictures, strict=True):
+        write(files.output / name, replace(picture, record=record), overwrite=True)
+    for name, table in zip(_TABLES, (findings.objects(threshold), cores, counts), strict=True):
+        write_table(files.output / name, table)
+    if not probe.bundle:
+        bundle.save(files.output / _BUNDLE)
+    yield Written("Saving", path=files.output, notes=restored.notes)
+    chosen = f" The control sets the threshold to {threshold:.4g}." if control else ""
+    return f"{findings.summary(counts)}{chosen} {restored.verdict}"
+
+
+def _check_folder(files: Files, names: list[str]) -> None:
     if files.output.is_dir():
-        corrections = [path for path in (probe.flat, probe.dark) if path]
-        for target in targets:
-            replace(files, inputs=[*files.inputs, *corrections]).check_free(target)
+        for name in names:
+            files.check_free(files.output / name)
     elif files.output.exists():
         raise ValueError(f"The output {files.output} must be a folder.")
     else:
         check_writable(next(p for p in (files.output, *files.output.parents) if p.parent.exists()))
-    frames = yield from as_job(lambda: read_video(list(files.inputs), files.axes), "Reading")
-    bundle = yield from as_job(lambda: probe.calibrate(frames), "Calibrating the bundle")
-    restored = yield from restore_job(frames, bundle, settings)
 
-    table = restored.findings.table(threshold)
-    counts = restored.findings.counts(table)
-    maps = np.stack([restored.probability_map(frame) for frame in range(len(counts))])
-    probability = Stack(maps, "TYX", frames.pixel_size, frame_interval=frames.frame_interval)
-    record = {**restored.record, "threshold": threshold}
-    files.output.mkdir(parents=True, exist_ok=True)
-    write(targets[0], replace(frames, data=restored.image, record=record), overwrite=True)
-    write(targets[1], replace(probability, record=record), overwrite=True)
-    write_table(targets[2], table)
-    write_table(targets[3], counts)
-    if not probe.bundle:
-        bundle.save(targets[4])
-    yield Written("Saving", path=files.output, notes=restored.notes)
-    return f"{restored.findings.summary(table, counts)} {restored.verdict}"
+
+def _read_mask(path: Path | None, frames: Stack, role: str) -> NDArray[np.bool_] | None:
+    if path is None:
+        return None
+    return checked_mask(as_picture(read_video([path]), role).any(axis=2), frames.plane_shape, role)

@@ -12,11 +12,14 @@ from scipy.spatial import KDTree
 
 from napari_nlbayes.jit import kernel
 
-FEWEST_CORES = 4
-MOST_CORES = 2_000_000
+MIN_CORES = 4
+MAX_CORES = 2_000_000
 # About two rings of a hexagonal lattice.
 _NEAREST = 18
 _BLOCK = 2048
+_MAX_LINKS = 10
+# Cores touch within this many times the distance to their fourth nearest neighbour.
+_TOUCHING = 1.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +34,8 @@ class CoreGraph:
         Marks the long edges that only close the convex hull or span a hole.
     nearest
         (cores, up to 18), nearest first.
-    order
-        The cores in the order in which they are quickest to sample.
+    spatial_order
+        The cores in an order that keeps each one near the last.
     """
 
     centres: NDArray[np.float64]
@@ -42,7 +45,7 @@ class CoreGraph:
     lengths: NDArray[np.float64]
     is_sliver: NDArray[np.bool_]
     nearest: NDArray[np.uint32]
-    order: NDArray[np.intp]
+    spatial_order: NDArray[np.intp]
 
     @classmethod
     def of(cls, centres: ArrayLike) -> "CoreGraph":
@@ -69,7 +72,7 @@ class CoreGraph:
             lengths,
             lengths > 2 * np.maximum(reach[owners], reach[neighbours]),
             nearest[:, 1:].astype(np.uint32),
-            _sweep_order(tree.indices, starts, neighbours),
+            tree.indices,
         )
 
     def __len__(self) -> int:
@@ -86,12 +89,47 @@ class CoreGraph:
         return float(np.median(self.lengths))
 
     @cached_property
-    def independent_runs(self) -> NDArray[np.uint32]:
-        """The bounds of the runs of consecutive cores in which no two are neighbours."""
-        return np.array(_independent_runs(self.starts, self.neighbours), np.uint32)
+    def cell_area(self) -> float:
+        """The square pixels for each core: two triangles, not counting those that span a gap."""
+        corners = self.centres[self.triangles]
+        (dy, dx), longest = (corners[:, 1:] - corners[:, :1]).T, np.ptp(corners, axis=1).max(axis=1)
+        doubled = np.abs(dy[0] * dx[1] - dy[1] * dx[0])
+        return float(doubled[longest <= 1.5 * np.median(longest)].mean())
 
+    @cached_property
+    def positions(self) -> NDArray[np.float64]:
+        """The centres in units of the spacing."""
+        positions: NDArray[np.float64] = (self.centres - self.centres.mean(axis=0)) / self.spacing
+        return positions
+
+    @cached_property
+    def links(self) -> NDArray[np.int32]:
+        """Each core's neighbours that touch it, in rows filled up with −1."""
+        reach = np.hypot(*(self.centres[self.nearest[:, :4][:, -1]] - self.centres).T)
+        close = self.lengths < _TOUCHING * np.maximum(reach[self.owners], reach[self.neighbours])
+        owners, others = self.owners[close], self.neighbours[close]
+        places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        links = np.full((len(self), _MAX_LINKS), -1, np.int32)
+        fits = places < _MAX_LINKS
+        links[owners[fits], places[fits]] = others[fits]
+        return links
+
+    @cached_property
+    def order(self) -> NDArray[np.intp]:
+        """The cores in blocks that fit the cache, and then by colour, which is quickest to sample.
+
+        Within a colour they go by their number of edges, which makes loops predictable.
+        """
+        spatial = self.spatial_order
+        keys = (
+            np.diff(self.starts)[spatial],
+            _colour(spatial, self.starts, self.neighbours)[spatial],
+        )
+        return spatial[np.lexsort((*keys, np.arange(len(spatial)) // _BLOCK))]
+
+    @cached_property
     def in_order(self) -> "CoreGraph":
-        """Renumber the cores by `order`."""
+        """The same graph, with its cores renumbered by `order`."""
         number = np.argsort(self.order).astype(np.uint32)
         edges = np.argsort(number[self.owners], kind="stable")
         return CoreGraph(
@@ -120,20 +158,9 @@ def _triangulate(points: NDArray[np.float64], order: NDArray[np.intp]) -> NDArra
     return triangles
 
 
-def _sweep_order(
-    spatial: NDArray[np.intp], starts: NDArray[np.int32], neighbours: NDArray[np.int32]
-) -> NDArray[np.intp]:
-    """Order the cores in blocks that fit the cache, and then by colour.
-
-    Within a colour they go by their number of edges, which makes loops predictable.
-    """
-    keys = np.diff(starts)[spatial], _colour(spatial, starts, neighbours)[spatial]
-    return spatial[np.lexsort((*keys, np.arange(len(spatial)) // _BLOCK))]
-
-
 @kernel
 def _colour(
-    order: NDArray[np.intp], starts: NDArray[np.int32], neighbours: NDArray[np.int32]
+    order: NDArray[np.intp], starts: NDArray[np.uint32], neighbours: NDArray[np.uint32]
 ) -> NDArray[np.int64]:
     """Give each core the lowest colour that no neighbour has yet."""
     colours = np.full(len(order), -1)
@@ -145,25 +172,14 @@ def _colour(
     return colours
 
 
-@kernel
-def _independent_runs(starts: NDArray[np.uint32], neighbours: NDArray[np.uint32]) -> list[int]:
-    bounds = [0]
-    for core in range(len(starts) - 1):
-        for other in neighbours[starts[core] : starts[core + 1]]:
-            if bounds[-1] <= other < core:
-                bounds.append(core)
-    bounds.append(len(starts) - 1)
-    return bounds
-
-
 def checked_centres(centres: ArrayLike) -> NDArray[np.float64]:
     points = np.array(centres, np.float64)
     if points.ndim != 2 or points.shape[1] != 2:
         raise ValueError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
-    if len(points) < FEWEST_CORES:
-        raise ValueError(f"{len(points)} centres are too few; it takes at least {FEWEST_CORES}.")
-    if len(points) > MOST_CORES:
-        raise ValueError(f"{len(points):,} centres are past the limit of {MOST_CORES:,}.")
+    if len(points) < MIN_CORES:
+        raise ValueError(f"{len(points)} centres are too few; it takes at least {MIN_CORES}.")
+    if len(points) > MAX_CORES:
+        raise ValueError(f"{len(points):,} centres are past the limit of {MAX_CORES:,}.")
     if (bad := np.flatnonzero(~np.isfinite(points).all(axis=1))).size:
         raise ValueError(f"Centre {bad[0]} has a coordinate that is NaN or infinite.")
     return points
@@ -182,6 +198,21 @@ def local_median(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> ND
     if np.isnan(medians).any():
         return np.where(np.isnan(medians), np.nanmedian(values, axis=0), medians)
     return medians
+
+
+@kernel
+def local_mean(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Return the mean of each core's nearest observed values, or else its own value."""
+    means = values.copy()
+    for i in range(len(nearest)):
+        for c in range(values.shape[1]):
+            total, count = 0.0, 0
+            for j in nearest[i]:
+                if not np.isnan(values[j, c]):
+                    total, count = total + values[j, c], count + 1
+            if count:
+                means[i, c] = total / count
+    return means
 
 
 @kernel

@@ -36,6 +36,22 @@ class Frames:
     def __len__(self) -> int:
         return len(self._planes)
 
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        """What to call each channel in a table; none for a grey video."""
+        count, names = len(self._planes[0]), self.stack.channel_names
+        if "S" in self.stack.axes:
+            return "red", "green", "blue"
+        if count == 1:
+            return ()
+        return names if len(set(names)) == count else tuple(str(n + 1) for n in range(count))
+
+    @property
+    def pixel_size(self) -> tuple[float, float] | None:
+        """In µm, along the pictures' rows and columns."""
+        rows, columns = (self.stack.pixel_size.get(a) for a in self.stack.axes if a in "YX")
+        return (rows, columns) if rows and columns else None
+
     def read(self, frame: int) -> Picture:
         planes = [self.stack.read_plane(index) for index in self._planes[frame]]
         return np.stack(planes, axis=-1, dtype=np.float32)
@@ -55,18 +71,46 @@ class Frames:
             image[index] = self.stack.read_plane(index)
         return image
 
+    def laid_out(self, frame: int, picture: Picture) -> NDArray[np.float32]:
+        """Return a picture as the stack holds that frame, with a time axis of one entry."""
+        own = [slice(None)] * len(self.stack.axes)
+        if self.time_axis is not None:
+            own[self.time_axis] = slice(frame, frame + 1)
+        block = np.array(self.stack.data[tuple(own)], np.float32)
+        self.write(block, 0, picture)
+        return block
+
     def write(self, image: NDArray[np.float32], frame: int, picture: Picture) -> None:
         for channel, index in enumerate(self._planes[frame]):
             image[index] = picture[..., channel]
 
 
+def as_frames(image: Any) -> Stack:
+    """Wrap a grey or colour image, or a stack of them."""
+    if isinstance(image, Stack):
+        return image
+    shape = np.shape(image)
+    return Stack.of(image, camera_axes(shape, rgb=len(shape) > 2 and shape[-1] in (3, 4)))
+
+
+def checked_mask(mask: Any, shape: tuple[int, ...], role: str) -> NDArray[np.bool_]:
+    marked = np.asarray(mask)
+    if marked.shape != shape[:2]:
+        raise ValueError(
+            f"The {role} must be a mask of the frame's {shape[0]}×{shape[1]} pixels, "
+            f"not of shape {marked.shape}."
+        )
+    if not np.isin(marked, (0, 1)).all():
+        raise ValueError(f"The {role} must be a mask of True and False, such as labels > 0.")
+    if not marked.any():
+        raise ValueError(f"The {role} is empty; mark an area of the frame.")
+    return marked.astype(bool)
+
+
 def as_picture(image: Any, role: str) -> Picture:
     """Average a grey or colour image, or a stack of them, into one picture."""
     try:
-        if not isinstance(image, Stack):
-            shape = np.shape(image)
-            image = Stack.of(image, camera_axes(shape, rgb=len(shape) > 2 and shape[-1] in (3, 4)))
-        return Frames(image).mean()
+        return Frames(as_frames(image)).mean()
     except ValueError as error:
         raise ValueError(f"The {role} cannot be used: {error}") from error
 
@@ -77,3 +121,13 @@ def camera_axes(shape: tuple[int, ...], *, rgb: bool) -> str:
         return camera_axes(shape[:-1], rgb=False) + "C"
     extra = max(len(shape) - rgb - 2, 0)
     return ("TC" + "N" * extra)[:extra] + "YX" + "S" * rgb
+
+
+def count_step(values: NDArray[Any]) -> float:
+    """Return the step between the values' levels: 1 for counts, and 0 if they do not recur."""
+    levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    common = levels[counts >= max(values.size / 1000, 2)]
+    if len(common) < 2:
+        return 0.0
+    # Black and saturated areas are common too, but then other values lie between them.
+    return float(np.diff(levels[(levels >= common[0]) & (levels <= common[-1])]).min())

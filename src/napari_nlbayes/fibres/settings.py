@@ -1,5 +1,6 @@
 """The choices that a user makes about a fibre run."""
 
+import math
 from dataclasses import dataclass, field
 
 MODELS = ("adaptive", "published", "median")
@@ -7,8 +8,11 @@ OUTLIERS = ("both", "bright", "dark", "none")
 READOUTS = ("spot", "pixel")
 INTERPOLATIONS = ("linear", "natural")
 
-_SWEEPS = {"adaptive": 175, "published": 1500}
-_MOST_SWEEPS = 100_000
+# Objects that are less likely than this are not kept.
+MIN_PROBABILITY = 0.05
+
+_SWEEPS = {"adaptive": 125, "published": 1500}
+_MAX_SWEEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,13 @@ class SamplerSettings:
             raise ValueError("The seed cannot be negative.")
         if not 1 <= self.chains <= 64:
             raise ValueError("The number of chains must be from 1 to 64.")
-        if not 20 <= self.length <= _MOST_SWEEPS:
-            raise ValueError(f"The number of sweeps must be from 20 to {_MOST_SWEEPS:,}.")
+        if not 20 <= self.length <= _MAX_SWEEPS:
+            raise ValueError(f"The number of sweeps must be from 20 to {_MAX_SWEEPS:,}.")
 
     @property
     def length(self) -> int:
         """The sweeps of each chain."""
-        return _SWEEPS.get(self.model, _MOST_SWEEPS) if self.sweeps is None else self.sweeps
+        return _SWEEPS.get(self.model, _MAX_SWEEPS) if self.sweeps is None else self.sweeps
 
     @property
     def burn_in(self) -> int:
@@ -51,10 +55,22 @@ class FrameSettings:
     readout: str = "spot"
     interpolation: str = "linear"
     align: bool = True
+    false_per_frame: float = 1.0
 
     def __post_init__(self) -> None:
         _check_choice("readout", self.readout, READOUTS)
         _check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_false_rate(self.false_per_frame)
+
+
+def check_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise ValueError("The threshold is a probability, from 0 to 1.")
+
+
+def check_false_rate(false_per_frame: float) -> None:
+    if not 0 <= false_per_frame < math.inf:
+        raise ValueError("The number of false objects per frame must be 0 or more.")
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -1,127 +1,284 @@
-"""The outliers of a video as a table, for any threshold and with the user's decisions."""
+"""The tables of objects, cores and counts. Their columns are described in docs/file-formats.md."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.graph import components
-from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
+from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, DEAD, REJECTED
+from napari_nlbayes.fibres.mcmc.posterior import Objects
 
 _Floats = NDArray[np.float32]
-
-_PERSISTENT_SHARE = 0.8
-_FEWEST_FRAMES_TO_PERSIST = 3
-
-
-def check_threshold(threshold: float) -> None:
-    if not 0 <= threshold <= 1:
-        raise ValueError("The threshold is a probability, from 0 to 1.")
+_Indices = NDArray[np.intp]
+_Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
-class OutlierResults:
-    """What the sampler found at each core. Arrays are (frames, cores), colours averaged.
+class Measurements:
+    """A video's cores, and what its file says of its units.
 
     Attributes
     ----------
-    shifts
-        (frames, 2): where each frame's cores lie, against the bundle's centres.
-    decisions
-        "accepted" or "rejected" by (frame, core). Those rows stay at any threshold.
+    values, intensities, amplitudes
+        (frames, cores, channels): observed, restored, and the amplitude if it is an outlier.
+    is_defect
+        Marks the cores that stayed outliers while the scene moved.
+    pixel_size
+        In µm, along the rows and the columns.
     """
 
     bundle: Bundle
-    probability: _Floats
-    amplitude: _Floats
-    observed: _Floats
-    restored: _Floats
+    values: _Floats
+    intensities: _Floats
+    amplitudes: _Floats
     shifts: NDArray[np.float64]
-    decisions: dict[tuple[int, int], str] = field(default_factory=dict)
+    is_defect: _Flags
+    channel_names: tuple[str, ...] = ()
+    pixel_size: tuple[float, float] | None = None
+    frame_interval: float | None = None
 
-    def table(self, threshold: float = 0.5) -> pd.DataFrame:
-        """Return one row for each outlier and each dead core of each frame."""
-        check_threshold(threshold)
-        is_dead, listed = self.bundle.is_dead, self.probability > threshold
-        persistent = listed.mean(axis=0) >= _PERSISTENT_SHARE
-        persistent &= len(listed) >= _FEWEST_FRAMES_TO_PERSIST
-        listed |= is_dead
-        for place in self.decisions:
-            listed[place] = True
-        frame, core = where = np.nonzero(listed)
-        review = np.full(len(core), "", object)
-        keys = frame * listed.shape[1] + core
-        for (own_frame, own_core), decision in self.decisions.items():
-            review[np.searchsorted(keys, own_frame * listed.shape[1] + own_core)] = decision
-        dead, bright = is_dead[core], self.amplitude[where] > 0
-        rows, columns = (self.bundle.centres[core] + self.shifts[frame]).T
-        passing = ~dead & ~persistent[core] & (review != REJECTED)
-        return pd.DataFrame(
-            {
-                "frame": frame,
-                "core": core,
-                "y": rows,
-                "x": columns,
-                "kind": np.where(dead, DEAD, np.where(bright, BRIGHT, DARK)),
-                "probability": np.where(dead, np.nan, self.probability[where]),
-                "amplitude": np.where(dead, np.nan, self.amplitude[where]),
-                "observed": self.observed[where],
-                "restored": self.restored[where],
-                "persistent": dead | persistent[core],
-                "object": self._objects(keys, passing, bright),
-                "review": review,
-            }
+    def places(self, frame: _Indices | int, core: _Indices | slice) -> NDArray[np.float64]:
+        places: NDArray[np.float64] = self.bundle.centres[core] + self.shifts[frame]
+        return places
+
+    def times(self, frame: _Indices) -> dict[str, Any]:
+        return {"time_s": frame * self.frame_interval} if self.frame_interval else {}
+
+    def by_channel(self, amplitudes: NDArray[Any]) -> dict[str, Any]:
+        """Name the columns of (rows, channels), if there are several."""
+        return {f"amplitude_{name}": amplitudes[:, c] for c, name in enumerate(self.channel_names)}
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The cores of all possible objects, with the user's decisions applied.
+
+    Attributes
+    ----------
+    frame, core, label, probability
+        One for each core of each object. Labels count through all the frames.
+    is_bright, review
+        One for each object.
+    draws
+        By frame: the label of its first object, and `Objects.draws`.
+    """
+
+    measured: Measurements
+    frame: _Indices
+    core: _Indices
+    label: _Indices
+    probability: _Floats
+    is_bright: _Flags
+    review: NDArray[np.object_]
+    draws: dict[int, tuple[int, _Flags]]
+
+    @classmethod
+    def of(
+        cls,
+        measured: Measurements,
+        found: Mapping[int, Objects],
+        decisions: Mapping[tuple[int, int], str],
+    ) -> "Members":
+        found, decided = dict(found), {}
+        for (frame, core), decision in decisions.items():
+            if frame in found and np.isfinite(measured.values[frame, core]).all():
+                if core not in found[frame].cores and decision == ACCEPTED:
+                    is_bright = bool(measured.amplitudes[frame, core].mean() > 0)
+                    found[frame] = found[frame].with_single_core(core, is_bright)
+                for label in found[frame].labels[found[frame].cores == core]:
+                    decided[frame, label] = decision
+        parts = list(found.values())
+        starts = np.cumsum([0, *(len(part.is_bright) for part in parts)])
+        draws = {frame: (starts[n], parts[n].draws) for n, frame in enumerate(found)}
+        review = np.full(starts[-1], "", object)
+        for (frame, label), decision in decided.items():
+            review[draws[frame][0] + label] = decision
+        return cls(
+            measured,
+            np.repeat(list(found), [len(part.cores) for part in parts]),
+            np.concatenate([part.cores for part in parts]),
+            np.concatenate([part.labels + starts[n] for n, part in enumerate(parts)]),
+            np.concatenate([part.probability for part in parts], dtype=np.float32),
+            np.concatenate([part.is_bright for part in parts]),
+            review,
+            draws,
         )
 
-    def inherit_decisions(self, earlier: "OutlierResults") -> None:
-        """Take over the decisions on an earlier run of the same frames, matching cores by place."""
-        tree = KDTree(self.bundle.centres)
-        for (frame, core), decision in earlier.decisions.items():
-            distance, own = tree.query(earlier.bundle.centres[core])
-            if frame < len(self.probability) and distance < self.bundle.graph.spacing / 2:
-                self.decisions[frame, int(own)] = decision
+    def total(self, per_core: NDArray[Any]) -> NDArray[np.float64]:
+        """Add up a number, or a row of them, over each object's cores."""
+        totals = np.zeros((len(self.review), *per_core.shape[1:]))
+        np.add.at(totals, self.label, per_core)
+        return totals
 
-    def counts(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Count a table's objects, persistent cores and dead cores for each frame."""
-        kept = table[table["review"] != REJECTED]
-        objects, is_dead = kept[kept["object"] > 0].drop_duplicates("object"), kept["kind"] == DEAD
-        groups = {
-            "bright_objects": objects[objects["kind"] == BRIGHT],
-            "dark_objects": objects[objects["kind"] == DARK],
-            "persistent_cores": kept[kept["persistent"] & ~is_dead],
-            "dead_cores": kept[is_dead],
-        }
-        frames = len(self.probability)
-        counts = {
-            name: np.bincount(rows["frame"], minlength=frames) for name, rows in groups.items()
-        }
-        return pd.DataFrame({"frame": np.arange(frames), **counts})
+    @cached_property
+    def amplitudes(self) -> _Floats:
+        return self.measured.amplitudes[self.frame, self.core]
 
-    def summary(self, table: pd.DataFrame, counts: pd.DataFrame) -> str:
-        """Describe a table and its counts in a sentence."""
-        bright, dark = counts["bright_objects"].sum(), counts["dark_objects"].sum()
-        persistent = table["core"][table["persistent"] & (table["kind"] != DEAD)].nunique()
-        video = f" in {len(counts)} frames; {persistent:,} cores flagged throughout"
-        return (
-            f"{bright:,} bright and {dark:,} dark objects{video if len(counts) > 1 else ''}; "
-            f"{self.bundle.is_dead.sum():,} of {len(self.bundle.centres):,} cores dead."
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
+        """Each core's share of its object's light."""
+        light = np.abs(self.amplitudes).sum(axis=1, dtype=np.float64) + 1e-30
+        weights: NDArray[np.float64] = light / self.total(light)[self.label]
+        return weights
+
+    @cached_property
+    def centroids(self) -> NDArray[np.float64]:
+        return self.total(self.weights[:, None] * self.measured.places(self.frame, self.core))
+
+    @cached_property
+    def brightest(self) -> _Indices:
+        """The row of each object's brightest core."""
+        order = np.lexsort((-self.weights, self.label))
+        return order[np.searchsorted(self.label[order], np.arange(len(self.review)))]
+
+    @cached_property
+    def chances(self) -> _Floats:
+        """Each object's probability."""
+        chances = np.zeros(len(self.review), np.float32)
+        np.maximum.at(chances, self.label, self.probability)
+        return chances
+
+    @cached_property
+    def is_defect(self) -> _Flags:
+        on_defects = self.total(self.weights * self.measured.is_defect[self.core])
+        is_defect: _Flags = (on_defects > 0.5) & (self.review != ACCEPTED)
+        return is_defect
+
+    def listed(self, threshold: np.float32, region: _Flags | None) -> tuple[_Flags, _Indices]:
+        """Mark the objects and defects to list, and number the former from 1."""
+        is_listed = ((self.chances > threshold) | (self.review != "")) & _inside(
+            region, self.centroids
         )
+        is_object = is_listed & ~self.is_defect
+        return is_listed, np.cumsum(is_object) * is_object
 
-    def _objects(
-        self, keys: NDArray[np.intp], passing: NDArray[np.bool_], bright: NDArray[np.bool_]
-    ) -> NDArray[np.intp]:
-        """Number groups of adjacent passing cores of one kind and frame from 1; the rest get 0."""
-        graph, numbers = self.bundle.graph, np.zeros(len(keys), np.intp)
-        keys, bright = keys[passing], bright[passing]
-        cores = keys % len(graph)
-        degrees = np.diff(graph.starts).astype(np.intp)[cores]
-        row = np.repeat(np.arange(len(keys)), degrees)
-        edge = graph.starts[cores][row] + np.arange(len(row)) - (np.cumsum(degrees) - degrees)[row]
-        wanted = keys[row] - cores[row] + graph.neighbours[edge]
-        other = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-        linked = (keys[other] == wanted) & (bright[other] == bright[row]) & ~graph.is_sliver[edge]
-        numbers[passing] = components(np.column_stack([row, other])[linked], len(keys)) + 1
-        return numbers
+
+def object_table(
+    measured: Measurements, members: Members, threshold: np.float32, region: _Flags | None
+) -> pd.DataFrame:
+    numbers, brightest = members.listed(threshold, region)[1], members.brightest
+    frame, amplitudes = members.frame[brightest], members.total(members.amplitudes)
+    y, x = members.centroids.T
+    size = measured.pixel_size
+    table = pd.DataFrame(
+        {
+            "frame": frame,
+            "object": numbers,
+            "kind": np.where(members.is_bright, BRIGHT, DARK),
+            "y": y,
+            "x": x,
+            "cores": np.bincount(members.label, minlength=len(numbers)),
+            "amplitude": amplitudes.mean(axis=1),
+            **measured.by_channel(amplitudes),
+            "probability": members.chances,
+            **({"y_um": y * size[0], "x_um": x * size[1]} if size else {}),
+            **measured.times(frame),
+            "brightest_core": members.core[brightest],
+            "review": members.review,
+        }
+    )
+    return table[numbers > 0].reset_index(drop=True)
+
+
+def core_table(
+    measured: Measurements, members: Members, threshold: np.float32, region: _Flags | None
+) -> pd.DataFrame:
+    is_listed, numbers = members.listed(threshold, region)
+    review = members.review[members.label]
+    rows = is_listed[members.label] & ((members.probability > threshold) | (review != ""))
+    label, review = members.label[rows], review[rows]
+    flagged = _core_rows(
+        measured,
+        members.frame[rows],
+        members.core[rows],
+        np.where(members.is_bright[label], BRIGHT, DARK),
+        members.probability[rows],
+    ).assign(
+        persistent=members.is_defect[label] & measured.is_defect[members.core[rows]],
+        object=numbers[label] * (review != REJECTED),
+        review=review,
+    )
+    frames, dead_cores = len(measured.values), np.flatnonzero(measured.bundle.is_dead)
+    frame, core = np.repeat(np.arange(frames), len(dead_cores)), np.tile(dead_cores, frames)
+    unknown = np.full(len(core), np.nan, np.float32)
+    dead = _core_rows(measured, frame, core, np.full(len(core), DEAD), unknown)
+    dead = dead.assign(persistent=True, object=0, review="")
+    table = pd.concat([flagged, dead[_inside(region, measured.places(frame, core))]])
+    return table.sort_values(["frame", "core"], ignore_index=True)
+
+
+def _core_rows(
+    measured: Measurements, frame: _Indices, core: _Indices, kind: Any, probability: _Floats
+) -> pd.DataFrame:
+    y, x = measured.places(frame, core).T
+    amplitudes = np.where(np.isnan(probability)[:, None], np.nan, measured.amplitudes[frame, core])
+    return pd.DataFrame(
+        {
+            "frame": frame,
+            "core": core,
+            "y": y,
+            "x": x,
+            "kind": kind,
+            "probability": probability,
+            "amplitude": amplitudes.mean(axis=1),
+            "observed": measured.values[frame, core].mean(axis=1),
+            "restored": measured.intensities[frame, core].mean(axis=1),
+        }
+    )
+
+
+def count_table(
+    measured: Measurements, members: Members, cores: pd.DataFrame, region: _Flags | None
+) -> pd.DataFrame:
+    kept, frames = cores[cores["review"] != REJECTED], np.arange(len(measured.values))
+    objects, is_dead = kept[kept["object"] > 0].drop_duplicates("object"), kept["kind"] == DEAD
+    groups = {
+        "bright_objects": objects[objects["kind"] == BRIGHT],
+        "dark_objects": objects[objects["kind"] == DARK],
+        "persistent_cores": kept[kept["persistent"] & ~is_dead],
+        "dead_cores": kept[is_dead],
+    }
+    table = pd.DataFrame({"frame": frames})
+    for name, rows in groups.items():
+        table[name] = np.bincount(rows["frame"].to_numpy(int), minlength=len(frames))
+    is_possible = _inside(region, members.centroids) & ~members.is_defect
+    for kind, is_kind in ((BRIGHT, members.is_bright), (DARK, ~members.is_bright)):
+        low, high = _intervals(members, is_possible & is_kind).T
+        table[f"{kind}_low"] = np.minimum(low, table[f"{kind}_objects"])
+        table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
+    if size := measured.pixel_size:
+        cell = measured.bundle.graph.cell_area * size[0] * size[1] / 1e6
+        inside = [
+            _inside(region, measured.places(n, slice(None))).sum() for n in range(len(frames))
+        ]
+        table["area_mm2"] = cell * np.array(inside)
+        for kind in (BRIGHT, DARK):
+            table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
+    return table.assign(**measured.times(frames))
+
+
+def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
+    """Return (frames, 2): the central 95% of the posterior of the number of these objects."""
+    is_open, is_accepted = (
+        is_wanted & (members.review == ""),
+        is_wanted & (members.review == ACCEPTED),
+    )
+    bounds = []
+    for start, draws in members.draws.values():
+        own = slice(start, start + len(draws))
+        counts = draws[is_open[own]].sum(axis=0) + is_accepted[own].sum()
+        bounds.append(np.quantile(counts, [0.025, 0.975], method="inverted_cdf"))
+    return np.array(bounds, np.intp)
+
+
+def _inside(region: _Flags | None, places: NDArray[np.float64]) -> _Flags:
+    if region is None:
+        return np.ones(len(places), bool)
+    rows, columns = np.rint(places).astype(np.intp).clip(0, np.subtract(region.shape, 1)).T
+    inside: _Flags = region[rows, columns]
+    return inside

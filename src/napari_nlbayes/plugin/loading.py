@@ -19,7 +19,7 @@ def load_denoising() -> Job[None]:
 
 
 def load_fibres() -> Job[object]:
-    return _load("fibres.api")
+    return _load("fibres.run")
 
 
 def _load(*modules: str) -> Job[object]:

@@ -17,7 +17,7 @@ from napari_nlbayes.recipes.sources import Source, locate
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.prior import Prior
-    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.fibres.restored import Restored
     from napari_nlbayes.plugin.fibres.review import Review
 
 _STAGE = "Copying"
@@ -158,8 +158,14 @@ class FibreRun(Run):
     bundle_file: FileFinder
 
     def left_out(self, form: str) -> str:
-        is_reviewed = form != "methods" and bool(self.restored.findings.decisions)
-        return "It does not repeat what you accepted and rejected." * is_reviewed
+        missing = []
+        if self.restored.findings.decisions:
+            missing.append("what you accepted and rejected")
+        if self.review.criteria.region.value is not None:
+            missing.append("the region")
+        return (
+            f"It does not repeat {' or '.join(missing)}." if missing and form != "methods" else ""
+        )
 
     def python(self) -> Job[str]:
         return self._call(calls.fibres_python)
@@ -168,16 +174,24 @@ class FibreRun(Run):
         return self._call(calls.fibres_command)
 
     def methods(self) -> Job[str]:
-        figures = self.review.threshold.value, len(self.restored.findings.decisions)
+        criteria = self.review.criteria
+        counting = methods.Counting(
+            criteria.probability,
+            criteria.false_per_frame,
+            criteria.region.value is not None,
+            len(self.restored.findings.decisions),
+        )
         sweeps = self.settings.sampler.length
-        return as_job(lambda: methods.fibre_methods(self.restored.record, sweeps, *figures), _STAGE)
+        return as_job(lambda: methods.fibre_methods(self.restored.record, sweeps, counting), _STAGE)
 
     def _call(self, write: Callable[..., str]) -> Job[str]:
         options = asdict(self.settings)
         options = options.pop("sampler") | options
         # The widget leaves the number of chains as it is, and the command has no such option.
         del options["chains"]
-        rest = self.bundle_file(), options, self.review.threshold.value
+        # A control is repeated as the threshold that it gave.
+        del options["false_per_frame"]
+        rest = self.bundle_file(), options, self.review.criteria.probability
         return _with_inputs([self.frames], lambda inputs: write(*inputs, *rest))
 
 

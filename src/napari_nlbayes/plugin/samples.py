@@ -7,15 +7,20 @@ import numpy as np
 from napari_nlbayes import simulate
 
 _PIXEL_MICROMETRES = 0.1
+# Cores 3.3 µm apart, at ten frames a second.
+_FIBRE_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 0.1
 
 
 def fibre_video() -> list[tuple[Any, dict[str, Any], str]]:
     video = simulate.bundle_video()
-    flat = {"name": "Simulated flat field", "visible": False}
+    size, units = _FIBRE_PIXEL_MICROMETRES, ("µm", "µm")
+    flat = {"name": "Simulated flat field", "visible": False, "scale": (size, size), "units": units}
     frames = {
         "name": "Simulated fibre video",
         "axis_labels": ("T", "Y", "X"),
-        "contrast_limits": (0, 1200),
+        "scale": (_FRAME_SECONDS, size, size),
+        "units": ("s", *units),
+        "contrast_limits": (0, 900),
     }
     return [(video.flat, flat, "image"), (video.frames, frames, "image")]
 

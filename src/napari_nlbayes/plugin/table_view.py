@@ -1,5 +1,6 @@
 """A sortable view of a pandas table."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +11,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROOT = QModelIndex()
+_BOLD, _MARGIN = 1.15, 6
 
 
 class _Model(QAbstractTableModel):
     """Sorts in pandas, as Qt's own sorting would call into Python for every comparison."""
 
-    def __init__(self) -> None:
+    def __init__(self, headings: Mapping[str, str]) -> None:
         super().__init__()
+        self._headings = headings
         self.table: Any = None
         self._sorting = (-1, Qt.SortOrder.AscendingOrder)
 
@@ -52,18 +55,19 @@ class _Model(QAbstractTableModel):
         self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole
     ) -> Any:
         if role == Qt.ItemDataRole.DisplayRole and orientation == Qt.Orientation.Horizontal:
-            return self.table.columns[section].replace("_", " ")
+            name = self.table.columns[section]
+            return self._headings.get(name, name.replace("_", " "))
         return None
 
 
 class TableView(QTableView):
-    """Rows keep their pandas index however they are sorted."""
+    """Rows keep their pandas index however they are sorted. `headings` renames columns."""
 
     selection_changed = Signal()
 
-    def __init__(self) -> None:
+    def __init__(self, headings: Mapping[str, str] | None = None) -> None:
         super().__init__()
-        self._model = _Model()
+        self._model = _Model(headings or {})
         self.setModel(self._model)
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.sortByColumn(-1, Qt.SortOrder.AscendingOrder)
@@ -73,14 +77,17 @@ class TableView(QTableView):
         assert rows is not None
         columns.setResizeContentsPrecision(10)
         columns.setMinimumSectionSize(20)
+        columns.setStyleSheet("QHeaderView::section { padding: 2px 0px; }")
         rows.hide()
         rows.setDefaultSectionSize(20)
 
     def show_table(self, table: "pd.DataFrame") -> None:
-        is_first = not self._model.rowCount()
         self._model.replace(table)
-        if is_first:
-            self.resizeColumnsToContents()
+        # Qt's own sizes leave room for a sorting arrow in every heading, and fill a narrow dock.
+        for column in range(table.shape[1]):
+            heading = self._model.headerData(column, Qt.Orientation.Horizontal)
+            fitted = round(_BOLD * self.fontMetrics().horizontalAdvance(heading)) + _MARGIN
+            self.setColumnWidth(column, max(fitted, self.sizeHintForColumn(column)))
 
     def selectionChanged(self, selected: QItemSelection, deselected: QItemSelection) -> None:
         super().selectionChanged(selected, deselected)

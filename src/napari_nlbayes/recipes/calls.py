@@ -90,6 +90,7 @@ def fibres_python(frames: Input, bundle: Path, options: Mapping[str, Any], thres
             f"frames = {frames.python()}",
             f"bundle = nlb.load_bundle({str(bundle)!r})",
             f"restored = nlb.restore_frames({_arguments('frames, bundle', options)})",
+            f"objects = restored.findings.objects({threshold!r})",
             f"outliers = restored.findings.table({threshold!r})",
         ]
     )

@@ -1,6 +1,7 @@
 """A paragraph for a paper's methods section, from the record of a run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 _Record = Mapping[str, Any]
@@ -23,6 +24,16 @@ _REFERENCES = {
     "sequences. Stat Sci 7(4):457-472.",
 }
 _MOST_NOISE_MODELS = 6
+
+
+@dataclass(frozen=True)
+class Counting:
+    """How a fibre run's objects were counted. `false_per_frame` is None without a control."""
+
+    threshold: float
+    false_per_frame: float | None
+    in_region: bool
+    decisions: int
 
 
 def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty: bool) -> str:
@@ -55,7 +66,7 @@ def training_methods(prior: _Record) -> str:
     return _with_references([opening, _prior_sentence(prior)])
 
 
-def fibre_methods(record: _Record, sweeps: int, threshold: float, decisions: int) -> str:
+def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
     sampler = record["sampler"]
     corrections = [name for name in ("flat", "dark") if record[f"{name}_corrected"]]
     corrected = f", after {'- and '.join(corrections)}-field correction" if corrections else ""
@@ -66,21 +77,30 @@ def fibre_methods(record: _Record, sweeps: int, threshold: float, decisions: int
     if sampler["model"] == "median":
         sentences.append("Each core was replaced by the median of itself and its neighbours.")
     else:
-        kinds = {"both": "bright and dark", "none": "no"}.get(sampler["outliers"])
-        sentences.append(
-            f"A Markov random field on the cores' neighbour graph (the {sampler['model']} model), "
-            f"with {kinds or sampler['outliers']}{', clustered' * sampler['clustered']} outliers, "
-            f"was fitted by Gibbs sampling ({_GIBBS}) with {sampler['chains']} chains of "
-            f"{sweeps:,} sweeps and seed {sampler['seed']}."
+        kinds = {"both": "bright and dark", "none": "no"}.get(
+            sampler["outliers"], sampler["outliers"]
         )
-        if sampler["model"] == "adaptive" and len(record["convergence"]) > 1:
-            sentences.append("Frames after the first took shorter chains where those converged.")
+        model = f"A Gaussian-process background with {kinds} objects of 1 to 12 adjacent cores"
+        if sampler["model"] == "published":
+            clustered = ", clustered" if sampler["clustered"] else ""
+            model = (
+                "A Markov random field on the cores' neighbour graph (the published model), "
+                f"with {kinds}{clustered} outliers,"
+            )
         sentences.append(
-            f"Convergence was judged by R-hat ({_R_HAT}). Cores with a posterior outlier "
-            f"probability above {threshold:g} were counted as outliers."
+            f"{model} was fitted by Gibbs sampling ({_GIBBS}) with {sampler['chains']} chains of "
+            f"{sweeps:,} sweeps and seed {sampler['seed']}. Convergence was judged by R-hat "
+            f"({_R_HAT}). Objects with a posterior probability above {counting.threshold:.4g} were "
+            f"counted{' within a drawn region' if counting.in_region else ''}, and each frame's "
+            "count has a 95% credible interval."
         )
-    if decisions:
-        sentences.append(f"Calls that were then accepted or rejected by eye: {decisions}.")
+        if counting.false_per_frame is not None:
+            sentences.append(
+                f"That threshold was set on a negative control ({record['control_frames']} "
+                f"frames), for {counting.false_per_frame:g} false objects per frame."
+            )
+    if counting.decisions:
+        sentences.append(f"Calls that were then accepted or rejected by eye: {counting.decisions}.")
     return _with_references(sentences)
 
 

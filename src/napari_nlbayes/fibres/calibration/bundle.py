@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.array_file import ArrayFormat
 from napari_nlbayes.fibres.calibration.defects import mended
-from napari_nlbayes.fibres.calibration.field import checked_field, is_inside
+from napari_nlbayes.fibres.calibration.field import is_inside
 from napari_nlbayes.fibres.calibration.finding import locate_cores
 from napari_nlbayes.fibres.calibration.pattern import band_pass, grey
 from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
-from napari_nlbayes.fibres.graph import FEWEST_CORES, CoreGraph, checked_centres, local_median
-from napari_nlbayes.fibres.images import Picture, as_picture
+from napari_nlbayes.fibres.graph import MIN_CORES, CoreGraph, checked_centres, local_median
+from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
 from napari_nlbayes.fibres.interpolation import Interpolator
 
 _Floats = NDArray[np.float64]
@@ -125,7 +125,7 @@ def calibrate_bundle(
     shape = picture.shape[0], picture.shape[1]
     offset = None if dark is None else as_picture(dark, "dark frame")
     own_offset = None if offset is None else matched(offset, picture, "dark frame", role)
-    mask = None if field is None else checked_field(field, shape)
+    mask = None if field is None else checked_mask(field, shape, "field")
     if centres is None:
         centres = locate_cores(mended(picture, dark=own_offset), mask, is_flat)
     graph = _graph_inside(centres, shape, mask)
@@ -169,9 +169,9 @@ def _graph_inside(
         )
     if field is not None:
         points = points[is_inside(field, points.clip(0, np.subtract(shape, 1)))]
-        if len(points) < FEWEST_CORES:
+        if len(points) < MIN_CORES:
             raise ValueError(
-                f"The field holds {len(points)} of the centres; it takes at least {FEWEST_CORES}."
+                f"The field holds {len(points)} of the centres; it takes at least {MIN_CORES}."
             )
     return CoreGraph.of(points)
 

@@ -3,7 +3,7 @@
 from itertools import combinations
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy import fft, ndimage
 from scipy.spatial import ConvexHull, KDTree
 
@@ -19,20 +19,6 @@ _MIN_ORDER = 0.12
 _RING_POWER_OF_NO_LATTICE = 0.45
 MIN_CORES_PER_PATCH = 25
 _RIM_POINTS, _MIN_ROUND_POINTS = 360, 90
-
-
-def checked_field(field: ArrayLike, shape: tuple[int, ...]) -> _Mask:
-    mask = np.asarray(field)
-    if mask.shape != shape[:2]:
-        raise ValueError(
-            f"The field must be a mask of the frame's {shape[0]}×{shape[1]} pixels, "
-            f"not of shape {mask.shape}."
-        )
-    if not np.isin(mask, (0, 1)).all():
-        raise ValueError("The field must be a mask of True and False, such as labels > 0.")
-    if not mask.any():
-        raise ValueError("The field is empty; mark the area that the bundle fills.")
-    return mask.astype(bool)
 
 
 def is_inside(field: _Mask, points: _Points) -> _Mask:

@@ -15,7 +15,6 @@ from skimage.filters import threshold_otsu
 from napari_nlbayes.fibres.calibration.defects import mended
 from napari_nlbayes.fibres.calibration.field import (
     MIN_CORES_PER_PATCH,
-    checked_field,
     is_inside,
     lattice_area,
     outline,
@@ -29,8 +28,8 @@ from napari_nlbayes.fibres.calibration.pattern import (
     grey,
     vertex,
 )
-from napari_nlbayes.fibres.graph import FEWEST_CORES, components
-from napari_nlbayes.fibres.images import Picture, as_picture
+from napari_nlbayes.fibres.graph import MIN_CORES, components
+from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
 
 _Image = NDArray[np.float32]
 _Mask = NDArray[np.bool_]
@@ -64,7 +63,7 @@ def find_cores(flat: Any, *, field: ArrayLike | None = None, is_flat: bool = Fal
         If the image shows no core pattern.
     """
     picture = as_picture(flat, "flat field" if is_flat else "frame")
-    mask = None if field is None else checked_field(field, picture.shape)
+    mask = None if field is None else checked_mask(field, picture.shape, "field")
     return locate_cores(mended(picture), mask, is_flat)
 
 
@@ -161,7 +160,7 @@ def _cores_in_field(peaks: _Peaks, field: _Mask) -> tuple[_Points, float]:
     # A separate part of the field with no clear core starts from whatever peaks it has.
     parts = ndimage.label(field)[0][tuple(np.rint(peaks.points).astype(np.intp).T)]
     is_live = peaks.distinct(is_clear | (in_field & ~np.isin(parts, parts[is_clear])))
-    if (is_live & in_field).sum() < FEWEST_CORES:
+    if (is_live & in_field).sum() < MIN_CORES:
         raise ValueError("The field holds too few cores; mark the area that the bundle fills.")
     sure = is_live & in_lattice
     spacing = _measured_spacing(

@@ -10,8 +10,7 @@ from napari_nlbayes.fibres.calibration.bundle import Bundle, matched
 from napari_nlbayes.fibres.calibration.defects import mended
 from napari_nlbayes.fibres.calibration.flat_fit import FlatFit
 from napari_nlbayes.fibres.calibration.readout import find_shift, is_sole_fit, read_cores
-from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.fibres.mcmc.units import count_step
+from napari_nlbayes.fibres.images import Picture, count_step
 
 _Floats = NDArray[np.float64]
 

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from napari_nlbayes.fibres.calibration.pattern import vertex
 from napari_nlbayes.fibres.images import Picture
@@ -59,8 +60,21 @@ def _best_shift(picture: Picture, centres: _Floats, spacing: float) -> _Floats |
             column + vertex(*mean[row, column - 1 : column + 2]),
         ]
     )
-    shift: _Floats = peak - reach - surroundings.rounding
+    # Out of focus, a core is a ring, whose brightest point is not its middle.
+    unshifted = reach + surroundings.rounding
+    is_near = np.hypot(*(peak - unshifted)) < 0.6 * spacing
+    if is_near and _roundness(mean, unshifted, spacing) > 1.5 * _roundness(mean, peak, spacing):
+        return np.zeros(2)
+    shift: _Floats = peak - unshifted
     return shift
+
+
+def _roundness(mean: _Floats, middle: _Floats, spacing: float) -> float:
+    """Return the share of the variance near a place that the distance from it explains."""
+    circles = np.outer(np.linspace(0.1, 0.7, 7) * spacing, np.exp(2j * np.pi * np.arange(16) / 16))
+    places = middle[0] + circles.real, middle[1] + circles.imag
+    values = ndimage.map_coordinates(mean, places, order=1, mode="nearest")
+    return float(values.mean(axis=1).var() / values.var())
 
 
 def is_sole_fit(picture: Picture, centres: _Floats, spacing: float) -> bool:

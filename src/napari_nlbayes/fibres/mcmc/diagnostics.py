@@ -1,4 +1,4 @@
-"""Whether the chains agree: split R-hat and effective sample size, as a plain verdict."""
+"""Whether the sampler converged: split R-hat and effective sample size, as a plain verdict."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,17 @@ from numpy.typing import NDArray
 
 _Floats = NDArray[np.float64]
 
-_LARGEST_R_HAT = 1.1
-# The Monte Carlo error is then a fifth of the posterior's own spread.
-_FEWEST_DRAWS = 25
+_MAX_R_HAT = 1.1
+# The Monte Carlo error is then a fifth of the posterior's own SD.
+_MIN_DRAWS = 25
 
 
 @dataclass(frozen=True)
 class Convergence:
-    """Diagnostics of the outlier count, and of the worst twentieth of a sample of intensities."""
+    """Diagnostics of the count, and of the worst twentieth of the other monitored quantities.
+
+    Those are a sample of intensities, or in the adaptive model the number of covered cores.
+    """
 
     count_r_hat: float
     count_ess: float
@@ -30,8 +33,8 @@ class Convergence:
 
     @property
     def converged(self) -> bool:
-        agree = max(self.count_r_hat, self.intensity_r_hat) <= _LARGEST_R_HAT
-        return agree and min(self.count_ess, self.intensity_ess) >= _FEWEST_DRAWS
+        agree = max(self.count_r_hat, self.intensity_r_hat) <= _MAX_R_HAT
+        return agree and min(self.count_ess, self.intensity_ess) >= _MIN_DRAWS
 
     @property
     def verdict(self) -> str:
@@ -40,8 +43,8 @@ class Convergence:
             f"{min(self.count_ess, self.intensity_ess):.0f} effective draws"
         )
         if self.converged:
-            return f"The chains agree ({figures})."
-        return f"The chains have not settled ({figures}); run more sweeps before trusting them."
+            return f"The sampler converged ({figures})."
+        return f"The sampler has not converged ({figures}); run more sweeps before trusting it."
 
 
 def diagnose(draws: _Floats) -> tuple[_Floats, _Floats]:
@@ -51,7 +54,7 @@ def diagnose(draws: _Floats) -> tuple[_Floats, _Floats]:
     means = halves.mean(axis=1)
     power = np.abs(np.fft.rfft(halves - means[:, None], 2 * length, axis=1)) ** 2
     covariance = np.fft.irfft(power.mean(axis=0), axis=0)[:length] / length
-    # The small term makes a quantity that never varies count as settled.
+    # The small term makes a quantity that never varies count as converged.
     within = covariance[0] * length / (length - 1) + 1e-12
     total = covariance[0] + means.var(axis=0, ddof=1) + 1e-12
     correlation = 1 - (within - covariance) / total

@@ -1,7 +1,6 @@
-"""The units in which the samplers see a frame."""
+"""The units in which the published model sees a frame."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +10,6 @@ from napari_nlbayes.fibres.graph import CoreGraph, local_median
 _Floats = NDArray[np.float64]
 
 _SPAN = 255
-# Noise is never taken for less than this, or a single count would be an outlier in the dark.
-_SDS_A_COUNT = 0.6
-_LEAST_NOISE = 0.01
-
-
-def count_step(values: NDArray[Any]) -> float:
-    """Return the step between the values' levels: 1 for counts, and 0 if they do not recur."""
-    levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-    common = levels[counts >= max(values.size / 1000, 2)]
-    if len(common) < 2:
-        return 0.0
-    # Black and saturated areas are common too, but then other values lie between them.
-    return float(np.diff(levels[(levels >= common[0]) & (levels <= common[-1])]).min())
 
 
 @dataclass(frozen=True)
@@ -32,17 +18,14 @@ class Units:
 
     The first channel is the brightness. Left correlated, each colour would count the same
     evidence again. Colours that add nothing, as in a grey RGB frame, are dropped.
-    `least_noise` is each channel's smallest believable noise variance.
     """
 
     origin: _Floats
     forward: _Floats
     backward: _Floats
-    least_noise: _Floats
 
     @classmethod
-    def of(cls, graph: CoreGraph, values: _Floats, step: float = 0) -> "Units":
-        """`step` is the size of one count, where the values no longer show it."""
+    def of(cls, graph: CoreGraph, values: _Floats) -> "Units":
         observed = np.isfinite(values[:, 0])
         scene = local_median(values, graph.nearest[:, :6])[observed]
         origin, residuals = np.median(scene, axis=0), values[observed] - scene
@@ -63,11 +46,7 @@ class Units:
         span = np.ptp(np.quantile(scene @ directions[0], [0.001, 0.999]))
         forward *= _SPAN / (max(span, 10 * limit / channels) or 1.0)
         centred = values[observed] - origin
-        step = max(step, count_step(values), 1e-6 * np.abs(origin).max())
-        least_noise = np.maximum(
-            (_SDS_A_COUNT * step) ** 2 * (forward**2).sum(axis=0), _LEAST_NOISE
-        )
-        return cls(origin, forward, np.linalg.lstsq(centred @ forward, centred)[0], least_noise)
+        return cls(origin, forward, np.linalg.lstsq(centred @ forward, centred)[0])
 
     def to_sampler(self, values: _Floats) -> _Floats:
         return (values - self.origin) @ self.forward

@@ -13,8 +13,8 @@ from napari_nlbayes.progress import Job, as_job
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.api import Restored
     from napari_nlbayes.fibres.calibration.bundle import Bundle
+    from napari_nlbayes.fibres.restored import Restored
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Probe:
     is_flat: bool
     dark: Stack | None
     centres: NDArray[np.float64] | None
+    field: NDArray[np.bool_] | None
 
 
 def calibrate(probe: Probe | Path) -> "Job[Bundle]":
@@ -34,13 +35,17 @@ def calibrate(probe: Probe | Path) -> "Job[Bundle]":
     def make_bundle() -> "Bundle":
         if isinstance(probe, Path):
             return load_bundle(probe)
-        return calibrate_bundle(probe.image, probe.dark, probe.centres, is_flat=probe.is_flat)
+        return calibrate_bundle(
+            probe.image, probe.dark, probe.centres, is_flat=probe.is_flat, field=probe.field
+        )
 
     return (yield from as_job(make_bundle, "Calibrating the bundle"))
 
 
-def find_outliers(frames: Stack, probe: Probe | Path, settings: FrameSettings) -> "Job[Restored]":
+def find_outliers(
+    frames: Stack, probe: Probe | Path, settings: FrameSettings, control: Stack | None
+) -> "Job[Restored]":
     bundle = yield from calibrate(probe)
-    from napari_nlbayes.fibres.api import restore_job
+    from napari_nlbayes.fibres.run import restore_job
 
-    return (yield from restore_job(frames, bundle, settings))
+    return (yield from restore_job(frames, bundle, settings, control))

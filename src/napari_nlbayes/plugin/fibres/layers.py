@@ -1,25 +1,42 @@
-"""The layers that show a bundle's centres and a run's outliers."""
+"""The layers that show a bundle's centres and a run's results."""
 
 import secrets
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.components import ViewerModel
-from napari.layers import Image, Points
+from napari.layers import Image, Layer, Points
 from napari.utils.colormaps.standardize_color import transform_color
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.images import Frames
+from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
 from napari_nlbayes.plugin.coordinates import data_coordinates, plane_axes
 from napari_nlbayes.plugin.layers import METADATA_KEY
-from napari_nlbayes.plugin.results import placement
+from napari_nlbayes.plugin.results import add_result, placement, stand_in
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.fibres.outliers import OutlierResults
+    from napari_nlbayes.fibres.restored import Restored
 
 # These stay apart under the common kinds of colour blindness.
 _COLOURS = {BRIGHT: "#ffb000", DARK: "#56b4e9", DEAD: "#dc267f", REJECTED: "#808080"}
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a result layer came from, and the name that it was given."""
+
+    source_id: Hashable
+    findings: "OutlierResults"
+    name: str
+
+
+# Outside the widget, so that a rerun finds the earlier one after the dock was closed.
+_ORIGINS: "weakref.WeakKeyDictionary[Layer, _Origin]" = weakref.WeakKeyDictionary()
 
 
 def add_centres(
@@ -49,37 +66,80 @@ def add_centres(
 
 
 class OutlierLayers:
-    """The probability map and the points of one run, for a viewer to add."""
+    """The two pictures, the probability map and the points of one run."""
 
-    def __init__(self, source: Image, frames: Frames, run: "Restored") -> None:
-        self.source, self._axes, self._time_axis = source, frames.stack.axes, frames.time_axis
-        self.probability = Image(
-            self._probability_maps(run, frames),
-            name=f"{source.name} outlier probability",
-            colormap="inferno",
-            contrast_limits=(0, 1),
-            blending="additive",
-            visible=False,
-            rgb=False,
-            metadata={METADATA_KEY: run.record},
-            **placement(source),
-        )
-        self.points = Points(
-            ndim=source.ndim,
-            name=f"{source.name} outliers",
-            size=1.3 * run.findings.bundle.graph.spacing,
+    def __init__(self, source: Image, run: "Restored") -> None:
+        self.source, self._run = source, run
+        self._axes, self._time_axis = run.frames.stack.axes, run.frames.time_axis
+        self._spacing = run.findings.bundle.graph.spacing
+        self.points, self.cores = self._points("outliers"), self._points("flagged cores")
+        self.cores.visible = False
+        self._pictures: list[Image] = []
+
+    def add_to(self, viewer: ViewerModel) -> Iterator[None]:
+        """Replace the layers of earlier runs on these frames, and take over their decisions.
+
+        A layer that the user renamed is kept.
+        """
+        source, run = self.source, self._run
+        origins = {layer: _ORIGINS[layer] for layer in viewer.layers if layer in _ORIGINS}
+        earlier = {
+            layer: own for layer, own in origins.items() if own.source_id == source.unique_id
+        }
+        if earlier:
+            run.findings.inherit_decisions(list(earlier.values())[-1].findings)
+        for layer, origin in earlier.items():
+            if layer.name == origin.name:
+                viewer.layers.remove(layer)
+        for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
+            yield
+            picture = add_result(viewer, source, self._lazy_picture(draw), run.record, suffix)
+            stand_in(viewer, picture, source)
+            self._pictures.append(picture)
+            self._remember(picture)
+        self._pictures[-1].visible = True
+        for layer in (self._probability_layer(), self.cores, self.points):
+            yield
+            viewer.add_layer(layer)
+            self._remember(layer)
+
+    def show(self, objects: Any, cores: Any) -> None:
+        """Replace the points by the rows of these tables."""
+        self._fill(self.cores, cores, np.ones(len(cores)))
+        self._fill(self.points, objects, 1.5 + np.sqrt(objects["cores"].to_numpy(float)))
+        self.cores.editable = False
+        if len(objects):
+            label = {"string": "{kind} {object}", "anchor": "upper_left"}
+            self.points.text = label | {"size": 7, "color": "white"}
+
+    def redraw(self) -> None:
+        for picture in self._pictures:
+            picture.refresh()
+
+    def place_of(self, point: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
+        """Return a point's frame, and its row and column."""
+        frame = 0 if self._time_axis is None else round(point[self._time_axis])
+        return frame, point[plane_axes(self._axes)]
+
+    def _remember(self, layer: Layer) -> None:
+        _ORIGINS[layer] = _Origin(self.source.unique_id, self._run.findings, layer.name)
+
+    def _points(self, suffix: str) -> Points:
+        points = Points(
+            ndim=self.source.ndim,
+            name=f"{self.source.name} {suffix}",
+            size=2 * self._spacing,
             face_color="transparent",
-            border_width=0.15,
+            border_width=0.1,
             canvas_size_limits=(7, 10_000),
-            metadata={METADATA_KEY: run.record},
-            **placement(source),
+            metadata={METADATA_KEY: self._run.record},
+            **placement(self.source),
         )
         # Without this, thick slices would show the neighbouring frames' points too.
-        self.points.projection_mode = "none"
+        points.projection_mode = "none"
+        return points
 
-    def show(self, table: Any) -> None:
-        """Replace the points by the rows of a table."""
-        points = self.points
+    def _fill(self, points: Points, table: Any, spacings: NDArray[np.float64]) -> None:
         points.selected_data = set()
         points.data = data_coordinates(
             self.source, self._axes, self._time_axis, table["frame"], table[["y", "x"]]
@@ -87,29 +147,49 @@ class OutlierLayers:
         points.features = table.drop(columns=["y", "x"])
         if len(table):
             shown = table["kind"].where(table["review"] != REJECTED, REJECTED)
-            colours = list(_COLOURS.values())
             codes = shown.map({kind: code for code, kind in enumerate(_COLOURS)}).to_numpy(int)
-            points.border_color = transform_color(colours)[codes]
-            points.text = {"string": "{kind}", "size": 7, "color": "white", "anchor": "upper_left"}
+            points.border_color = transform_color(list(_COLOURS.values()))[codes]
+            points.size = self._spacing * spacings
 
-    def place_of(self, point: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
-        """Return a point's frame, and its row and column."""
-        frame = 0 if self._time_axis is None else round(point[self._time_axis])
-        return frame, point[plane_axes(self._axes)]
-
-    def _probability_maps(self, run: "Restored", frames: Frames) -> Any:
-        """Return a lazy array of the source's shape, as whole maps would double the memory."""
-        import dask.array
-
-        shape = frames.stack.shape[: self.source.ndim]
-        block = tuple(n if axis in "YX" else 1 for n, axis in zip(shape, self._axes, strict=False))
-
-        def one_map(block_id: tuple[int, ...]) -> NDArray[np.float32]:
-            frame = 0 if self._time_axis is None else block_id[self._time_axis]
-            return run.probability_map(frame).reshape(block)
-
-        chunks = tuple((size,) * (n // size) for n, size in zip(shape, block, strict=True))
-        meta = np.empty((0,) * len(shape), np.float32)
-        return dask.array.map_blocks(
-            one_map, chunks=chunks, meta=meta, name=f"p{secrets.token_hex()}"
+    def _lazy_picture(self, draw: Callable[[int], Picture]) -> Any:
+        frames = self._run.frames
+        whole = [number != self._time_axis for number in range(len(self._axes))]
+        return _lazy(
+            frames.stack.shape, whole, self._time_axis, lambda n: frames.laid_out(n, draw(n))
         )
+
+    def _probability_layer(self) -> Image:
+        shape = self._run.frames.stack.shape[: self.source.ndim]
+        whole = [axis in "YX" for axis in self._axes[: len(shape)]]
+        return Image(
+            _lazy(shape, whole, self._time_axis, self._run.probability_map),
+            name=f"{self.source.name} outlier probability",
+            colormap="inferno",
+            contrast_limits=(0, 1),
+            blending="additive",
+            visible=False,
+            rgb=False,
+            metadata={METADATA_KEY: self._run.record},
+            **placement(self.source),
+        )
+
+
+def _lazy(
+    shape: tuple[int, ...],
+    whole: list[bool],
+    time_axis: int | None,
+    draw: Callable[[int], NDArray[np.float32]],
+) -> Any:
+    """Return an array that draws a frame when it is shown, as copies would multiply the memory."""
+    import dask.array
+
+    block = tuple(size if is_whole else 1 for size, is_whole in zip(shape, whole, strict=True))
+
+    def one_block(block_id: tuple[int, ...]) -> NDArray[np.float32]:
+        return draw(0 if time_axis is None else block_id[time_axis]).reshape(block)
+
+    chunks = tuple((size,) * (n // size) for n, size in zip(shape, block, strict=True))
+    meta = np.empty((0,) * len(shape), np.float32)
+    return dask.array.map_blocks(
+        one_block, chunks=chunks, meta=meta, name=f"p{secrets.token_hex()}"
+    )

@@ -21,7 +21,7 @@ class FibreOptions(Advanced):
         )
         self.clustered = CheckBox(
             text="Objects cover several cores",
-            tooltip="Tick this for clumps wider than two cores, which would pass for tissue.",
+            tooltip="For the published model. The adaptive one always expects this.",
         )
         self.model = ComboBox(
             label="Model",
@@ -44,7 +44,7 @@ class FibreOptions(Advanced):
             tooltip="Natural neighbours are smoother, and take seconds for each frame.",
         )
         self.sweeps = automatic_count(
-            "Sweeps", 100_000, "Raise it if you are told that the chains have not settled."
+            "Sweeps", 100_000, "Raise it if you are told that the sampler has not converged."
         )
         self.seed = seed_field()
         self.csv_order = ComboBox(
@@ -61,6 +61,11 @@ class FibreOptions(Advanced):
         keep_narrow(*(field for field in fields if isinstance(field, ComboBox)))
         self._form = form(*first, *fields)
         super().__init__(self._form.native)
+        self.model.changed.connect(self._update)
+        self._update()
+
+    def _update(self) -> None:
+        self.clustered.enabled = self.model.value == "published"
 
     def chosen(self) -> FrameSettings:
         sampler = SamplerSettings(

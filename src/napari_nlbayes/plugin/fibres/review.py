@@ -1,76 +1,78 @@
-"""Reviewing a run's outliers: the threshold, the tables, the user's decisions and export."""
+"""Reviewing a run's objects: the tables, the user's decisions and export."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from magicgui.widgets import FloatSlider
 from napari.components import ViewerModel
+from napari.layers import Points
 from qtpy.QtCore import QModelIndex, QTimer
 from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QTabWidget, QVBoxLayout, QWidget
 
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.table import write_table
-from napari_nlbayes.plugin.controls import PlotSlot, form, plain_label
+from napari_nlbayes.plugin.controls import PlotSlot, plain_label
 from napari_nlbayes.plugin.dialogs import ask_and_save
+from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 from napari_nlbayes.plugin.table_view import TableView
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.api import Restored
+    from napari_nlbayes.fibres.restored import Restored
 
-_SHOWN_FIRST = ["frame", "core", "kind", "probability", "review"]
-_SCREEN_SIZE_OF_A_POINT = 20
-_SCREEN_AREA_A_LABEL = 6_000
+_OBJECT_COLUMNS = ["frame", "object", "kind", "probability", "review", "cores", "amplitude"]
+_CORE_COLUMNS = ["frame", "core", "kind", "probability", "object", "persistent"]
+_COUNT_COLUMNS = ["frame", "bright_objects", "bright_low", "bright_high", "bright_per_mm2"]
+_HEADINGS = {
+    "object": "no.",
+    "probability": "prob.",
+    "bright_objects": "bright",
+    "bright_low": "95% from",
+    "bright_high": "to",
+    "bright_per_mm2": "per mm²",
+}
+_SCREEN_SIZE_OF_A_POINT = 40
+_SCREEN_AREA_PER_LABEL = 6_000
 
 
 class Review(QWidget):
-    """Keeps one run's points and tables in step. Nothing here samples again."""
+    """Keeps one run's points, pictures and tables in step. Nothing here samples again."""
 
     def __init__(self, viewer: ViewerModel, run: "Restored", layers: OutlierLayers) -> None:
         super().__init__()
         self._viewer, self.run, self.layers = viewer, run, layers
-        self.threshold = FloatSlider(
-            label="Threshold",
-            value=0.5,
-            min=0.05,
-            max=0.99,
-            step=0.01,
-            tooltip="Show the cores whose probability of being an outlier is above this.",
-        )
-        self._form = form(self.threshold)
-        self.summary = plain_label()
-        self.outliers, self.counts, self.traces = TableView(), TableView(), PlotSlot("TracePlot")
+        self.criteria = Criteria(viewer, run, layers.source)
+        self.threshold, self.summary = self.criteria.threshold, plain_label()
+        self.outliers, self.cores, self.counts = (TableView(_HEADINGS) for _ in range(3))
+        self.traces = PlotSlot("TracePlot")
         self.accept_button, self.reject_button = QPushButton("Accept"), QPushButton("Reject")
-        self.export_button, self.export_counts_button = (
-            QPushButton("Export…"),
-            QPushButton("Export…"),
-        )
-        self.accept_button.setToolTip("Count the selected cores as outliers, at any threshold.")
-        self.reject_button.setToolTip("Leave the selected cores out of the counts.")
-        for button in (self.export_button, self.export_counts_button):
-            button.setToolTip("Save this table as a CSV file.")
+        self.accept_button.setToolTip("Count the selected objects, at any threshold.")
+        self.reject_button.setToolTip("Leave the selected objects out of the counts.")
+        self.export_button = self._exporter("objects.csv", lambda: self.table)
+        self.export_cores_button = self._exporter("outliers.csv", lambda: self._cores)
+        self.export_counts_button = self._exporter("counts.csv", lambda: self._counts)
         self._quantity = QComboBox()
         self._quantity.addItems(list(run.traces[0]) or ["outliers"])
         self.tabs = QTabWidget()
-        self.tabs.setMinimumHeight(250)
+        self.tabs.setMinimumHeight(230)
         buttons = self.accept_button, self.reject_button, self.export_button
-        self.tabs.addTab(_page(self.outliers, *buttons), "Outliers")
+        self.tabs.addTab(_page(self.outliers, *buttons), "Objects")
         self.tabs.addTab(_page(self.counts, self.export_counts_button), "Counts")
+        self.tabs.addTab(_page(self.cores, self.export_cores_button), "Cores")
         self.tabs.addTab(_page(self.traces, self._quantity), "Traces")
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
-        for part in (self._form.native, self.summary, self.tabs):
+        for part in (self.criteria.form.native, self.summary, self.tabs):
             layout.addWidget(part)
 
         self._is_refreshing = False
-        self.threshold.changed.connect(self.refresh)
-        self.outliers.clicked.connect(self._centre_on)
+        self.criteria.changed.connect(self.refresh)
+        self.outliers.clicked.connect(partial(self._centre_on, self.outliers, layers.points))
+        self.cores.clicked.connect(partial(self._centre_on, self.cores, layers.cores))
         self.outliers.selection_changed.connect(self._select_points)
         self.accept_button.clicked.connect(lambda: self._decide_selected(ACCEPTED))
         self.reject_button.clicked.connect(lambda: self._decide_selected(REJECTED))
-        self.export_button.clicked.connect(lambda: self._export("outliers.csv", self.table))
-        self.export_counts_button.clicked.connect(lambda: self._export("counts.csv", self._counts))
         self._quantity.currentTextChanged.connect(self._show_traces)
         self.tabs.currentChanged.connect(self._show_traces)
         viewer.dims.events.point.connect(self._show_traces)
@@ -84,36 +86,52 @@ class Review(QWidget):
         self._viewer.scene.camera.events.zoom.disconnect(self._declutter)
         self.layers.points.events.data.disconnect(self._on_points_edited)
         self.layers.points.editable = False
+        self.criteria.retire()
         self.hide()
         self.deleteLater()
 
     def refresh(self) -> None:
-        findings = self.run.findings
-        self.table = findings.table(self.threshold.value)
-        self._counts = findings.counts(self.table)
-        others = [name for name in self.table if name not in _SHOWN_FIRST]
-        self.outliers.show_table(self.table[_SHOWN_FIRST + others])
-        self.counts.show_table(self._counts)
-        self.summary.setText(findings.summary(self.table, self._counts))
+        try:
+            findings, remark = self.criteria.findings(), ""
+        except ValueError as error:
+            findings, remark = self.run.findings, f"\n{error} The whole field is counted."
+        threshold = self.criteria.probability
+        self.table, self._cores = findings.objects(threshold), findings.table(threshold)
+        self._counts = findings.counts(self._cores)
+        self.outliers.show_table(_led_by(self.table, _OBJECT_COLUMNS))
+        self.cores.show_table(_led_by(self._cores, _CORE_COLUMNS))
+        self.counts.show_table(_led_by(self._counts, _COUNT_COLUMNS))
+        if self.criteria.false_per_frame is not None:
+            remark += f"\nThe control sets the threshold to {threshold:.4g}."
+        self.summary.setText(findings.summary(self._counts) + remark)
         self._is_refreshing = True
-        self.layers.show(self.table)
+        self.layers.show(self.table, self._cores)
         self._is_refreshing = False
         self._declutter()
+
+    def _exporter(self, name: str, table: Callable[[], Any]) -> QPushButton:
+        def export() -> None:
+            if message := ask_and_save(self, name, partial(write_table, table=table())):
+                self.summary.setText(message)
+
+        button = QPushButton("Export…")
+        button.setToolTip("Save this table as a CSV file.")
+        button.clicked.connect(export)
+        return button
 
     def _declutter(self, _: Any = None) -> None:
         """Hide the labels while they would cover the picture; zooming in brings them back."""
         frame_area = np.prod(self.run.findings.bundle.shape) * self._on_screen(1) ** 2
         room = frame_area * len(self._counts) / max(len(self.table), 1)
-        self.layers.points.text.visible = bool(room > _SCREEN_AREA_A_LABEL)
+        self.layers.points.text.visible = bool(room > _SCREEN_AREA_PER_LABEL)
 
     def _on_screen(self, pixels: float) -> float:
         return float(
             pixels * abs(self.layers.points.extent.step[-1]) * self._viewer.scene.camera.zoom
         )
 
-    def _centre_on(self, index: QModelIndex) -> None:
-        points, dims, camera = self.layers.points, self._viewer.dims, self._viewer.scene.camera
-        row = self.outliers.label(index.row())
+    def _centre_on(self, view: TableView, points: Points, index: QModelIndex) -> None:
+        dims, camera, row = self._viewer.dims, self._viewer.scene.camera, view.label(index.row())
         own = points.data_to_world(points.data[row])
         position = np.array([*dims.point[: dims.ndim - len(own)], *own])
         dims.set_point(dims.not_displayed, position[list(dims.not_displayed)].tolist())
@@ -134,22 +152,20 @@ class Review(QWidget):
         self.outliers.selectRow(scrolled)
 
     def _decide(self, rows: Any, decision: str) -> None:
-        for frame, core in self.table.loc[list(rows), ["frame", "core"]].to_numpy().tolist():
-            self.run.findings.decisions[frame, core] = decision
+        chosen = self.table.loc[list(rows), ["frame", "brightest_core"]]
+        for frame, core in chosen.to_numpy().tolist():
+            self.run.findings.decide(frame, core, decision)
+        self.layers.redraw()
 
     def _on_points_edited(self, event: Any) -> None:
-        """Take a deleted point for a rejection, and an added one for its nearest core."""
+        """Take a deleted point for a rejection, and an added one for the object on its core."""
         if self._is_refreshing or event.action not in ("added", "removed", "changed"):
             return
-        findings = self.run.findings
         if event.action == "removed":
             self._decide(event.data_indices, REJECTED)
         elif event.action == "added":
-            frame, place = self.layers.place_of(self.layers.points.data[-1])
-            if 0 <= frame < len(findings.shifts):
-                distances = np.hypot(*(findings.bundle.centres + findings.shifts[frame] - place).T)
-                if distances.min() < findings.bundle.graph.spacing:
-                    findings.decisions[frame, int(distances.argmin())] = ACCEPTED
+            self.run.findings.accept_at(*self.layers.place_of(self.layers.points.data[-1]))
+            self.layers.redraw()
         # napari has not finished with the edit yet.
         QTimer.singleShot(0, self.refresh)
 
@@ -162,9 +178,11 @@ class Review(QWidget):
                 traces.get(self._quantity.currentText(), np.empty((0, 0)))
             )
 
-    def _export(self, name: str, table: Any) -> None:
-        if message := ask_and_save(self, name, partial(write_table, table=table)):
-            self.summary.setText(message)
+
+def _led_by(table: Any, columns: list[str]) -> Any:
+    """Put the columns that a reviewer needs where a narrow dock shows them."""
+    first = [name for name in columns if name in table]
+    return table[first + [name for name in table if name not in first]]
 
 
 def _page(main: QWidget, *below: QWidget) -> QWidget:

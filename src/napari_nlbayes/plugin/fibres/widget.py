@@ -13,7 +13,7 @@ from napari.layers import Image, Points
 from qtpy.QtWidgets import QFileDialog
 
 from napari_nlbayes.errors import explain
-from napari_nlbayes.fibres.images import Frames, camera_axes
+from napari_nlbayes.fibres.images import camera_axes
 from napari_nlbayes.io.centres_csv import read_centres
 from napari_nlbayes.plugin.controls import (
     BUSY,
@@ -34,14 +34,14 @@ from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.review import Review
 from napari_nlbayes.plugin.job_widget import JobWidget
 from napari_nlbayes.plugin.layers import METADATA_KEY, guess_layer_axes, pick, raw_layers, stack_of
-from napari_nlbayes.plugin.results import add_result, stand_in
+from napari_nlbayes.plugin.region_layers import shapes_choices, shapes_mask
 from napari_nlbayes.plugin.runs import FibreRun
 from napari_nlbayes.progress import Job
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.api import Restored
     from napari_nlbayes.fibres.calibration.bundle import Bundle
+    from napari_nlbayes.fibres.restored import Restored
 
 _BUNDLE_NAME = "bundle.safetensors"
 SAVED = "From a saved calibration"
@@ -49,8 +49,12 @@ SAVED = "From a saved calibration"
 _guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
 
 
+def _stack_in(box: ComboBox) -> Stack | None:
+    return None if box.value is None else stack_of(box.value, _guess_axes(box.value))
+
+
 class FibreWidget(JobWidget):
-    """Pick frames and core centres; get the outliers as points over a restored image."""
+    """Pick frames and core centres; get the objects as points over the scene."""
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
@@ -70,6 +74,16 @@ class FibreWidget(JobWidget):
             choices=self._optional_layer_choices,
             tooltip="A frame taken with no light, to subtract.",
         )
+        self.control = ComboBox(
+            label="Control",
+            choices=self._optional_layer_choices,
+            tooltip="Frames of like tissue with no bacteria. They set the threshold.",
+        )
+        self.field = ComboBox(
+            label="Field",
+            choices=lambda _: [("Find automatically", None), *shapes_choices(self.viewer)],
+            tooltip="A Shapes layer that outlines the bundle. Cores outside it are left out.",
+        )
         self.centres = ComboBox(
             label="Centres",
             choices=self._centre_choices,
@@ -83,12 +97,13 @@ class FibreWidget(JobWidget):
         self.save_button = PushButton(text="Save…", tooltip="Save the calibration for later.")
         self.options = FibreOptions(self.axes)
         self.run_button = PushButton(
-            text="Run", tooltip="Find the outliers, and restore the frames."
+            text="Run", tooltip="Find and count the objects, and restore the frames."
         )
         self.review: Review | None = None
-        self._form = form(self.frames, self.flat, self.dark, self.centres, self.bundle_file)
+        self._boxes = self.frames, self.flat, self.dark, self.control, self.field, self.centres
+        self._form = form(*self._boxes, self.bundle_file)
         self._form.native.layout().insertWidget(1, self.axes.summary)
-        keep_narrow(self.frames, self.flat, self.dark, self.centres)
+        keep_narrow(*self._boxes)
         self._tools = (self.find_button, self.import_button, self.save_button)
         self.lay_out(self._form, button_row(*self._tools), self.options)
         self.lay_out(button_row(self.run_button, self.copy_button), self.panel)
@@ -105,10 +120,12 @@ class FibreWidget(JobWidget):
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
-        refresh_choices(self.frames, self.flat, self.dark, self.centres)
+        refresh_choices(*self._boxes)
         self._suggest_corrections()
         if self.review and self.review.layers.points not in self.viewer.layers:
             self._retire_review()
+        if self.review:
+            self.review.criteria.refresh_layers()
         self._update()
 
     def _suggest_corrections(self) -> None:
@@ -144,8 +161,13 @@ class FibreWidget(JobWidget):
         self.bundle_file.visible = is_saved
         is_advanced = self.options.toggle.isChecked()
         self.flat.visible = not is_saved
-        # A correction that is in use is never out of sight.
-        self.dark.visible = not is_saved and (is_advanced or self.dark.value is not None)
+        # A layer that is in use is never out of sight.
+        for box, applies in (
+            (self.dark, not is_saved),
+            (self.field, not is_saved),
+            (self.control, True),
+        ):
+            box.visible = applies and (is_advanced or box.value is not None)
         for button in self._tools:
             button.visible = is_advanced
         reason = BUSY if not idle else self.axes.summary.text() * (self.frames.value is None)
@@ -162,13 +184,12 @@ class FibreWidget(JobWidget):
             if not (name := self.bundle_file.line_edit.value.strip()):
                 raise ValueError("Choose a calibration file first.")
             return Path(name)
-        flat, dark = (
-            None if layer is None else stack_of(layer, _guess_axes(layer))
-            for layer in (self.flat.value, self.dark.value)
-        )
+        flat, dark = _stack_in(self.flat), _stack_in(self.dark)
+        outline = self.field.value
+        field = None if outline is None else shapes_mask(outline, self.frames.value, frames)
         given = points is not None and not find_afresh
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
-        return jobs.Probe(flat or frames, flat is not None, dark, centres)
+        return jobs.Probe(flat or frames, flat is not None, dark, centres, field)
 
     def _find_cores(self) -> None:
         self.panel.start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
@@ -182,9 +203,11 @@ class FibreWidget(JobWidget):
     def _make_run(self) -> "Job[Restored]":
         if self.centres.value != SAVED and self.frames.value in (self.flat.value, self.dark.value):
             raise ValueError("The frames cannot be their own flat field or dark frame.")
+        if self.control.value is self.frames.value:
+            raise ValueError("The frames cannot be their own control.")
         (frames,), settings = pick([self.frames.value], [self.axes.value]), self.options.chosen()
         self._started = frames, self._probe(), settings
-        return jobs.find_outliers(frames.stack, *self._started[1:])
+        return jobs.find_outliers(frames.stack, *self._started[1:], _stack_in(self.control))
 
     def _import_centres(self) -> None:
         name, _ = QFileDialog.getOpenFileName(self, "Import centres", filter="*.csv *.txt *.tsv")
@@ -219,19 +242,11 @@ class FibreWidget(JobWidget):
     def _show_outliers(self, run: "Restored") -> Iterator[None]:
         frames, probe, settings = self._started
         (source,) = frames.layers
-        if self.review and self.review.layers.source is source:
-            run.findings.inherit_decisions(self.review.run.findings)
         self._retire_review()
         if isinstance(self.centres.value, Points):
             self.centres.value.visible = False
-        restored = add_result(self.viewer, source, run.image, run.record, "restored")
-        stand_in(self.viewer, restored, source)
-        restored.visible = True
-        yield
-        layers = OutlierLayers(source, Frames(frames.stack), run)
-        for layer in (layers.probability, layers.points):
-            yield
-            self.viewer.add_layer(layer)
+        layers = OutlierLayers(source, run)
+        yield from layers.add_to(self.viewer)
         yield
         self.review = Review(self.viewer, run, layers)
         self.lay_out(self.review)

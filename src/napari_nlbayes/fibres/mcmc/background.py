@@ -1,0 +1,140 @@
+"""One channel's background, measured on the cores that no object covers."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.graph import CoreGraph, local_mean
+from napari_nlbayes.fibres.mcmc.kriging import BATCH, WINDOW, Nearest, Process, precisions
+from napari_nlbayes.fibres.mcmc.peaks import Channel
+
+_Floats = NDArray[np.float64]
+
+# The values that are tried.
+_NOISE_RATIOS = (0.005, 0.02, 0.08, 0.3, 1.2, 5.0)
+_LOCAL_WEIGHTS = np.linspace(0.25, 1, 16)
+# Taken off the fitted weight: a shape's misfit adds to its window's variance, unlike in clean ones.
+_MISFIT_ALLOWANCE = 0.08
+# Tissue seldom peaks at a brightness where it is smooth, so that brightness counts too.
+_PEAK_WEIGHT = 0.15
+_WINDOWS_FITTED = 6 * BATCH
+_MAX_LEVELS, _MIN_CORES_PER_LEVEL = 16, 200
+_RING = 6
+
+
+@dataclass(frozen=True)
+class Background:
+    """A Gaussian process, and how its variance changes over the frame.
+
+    Attributes
+    ----------
+    levels, variances
+        The texture variance that is typical of each of a few brightnesses.
+    local_weight
+        How much a window's own variance counts against that.
+    min_variance
+        The least that a window's own is taken for.
+    """
+
+    process: Process
+    levels: _Floats
+    variances: _Floats
+    local_weight: float
+    min_variance: float
+
+    @classmethod
+    def measure(cls, graph: CoreGraph, channel: Channel, covered: NDArray[np.int8]) -> "Background":
+        clean = np.isfinite(channel.values) & (covered == 0)
+        # Black and saturated areas hide their noise, so they take that of the nearest level.
+        low, high = np.quantile(channel.smoothed[clean], [0.001, 0.999])
+        margins = np.minimum(channel.smoothed - low, high - channel.smoothed)
+        if (unclipped := clean & (margins > channel.min_noise)).sum() >= _MIN_CORES_PER_LEVEL:
+            clean = unclipped
+        cores, process = np.flatnonzero(clean), Process.along(graph, channel.smoothed)
+        chosen = cores[:: -(-len(cores) // _WINDOWS_FITTED)]
+        windows = Nearest(graph.positions, clean).to(chosen, WINDOW)
+        samples = [_Sample.of(process, ratio, channel, windows) for ratio in _NOISE_RATIOS]
+        sample = min(samples, key=lambda each: each.misfit)
+
+        levels, shares = _roughness_by_level(graph, channel, clean)
+        variances = np.maximum(np.median(sample.variances) * shares**2, sample.min_variance)
+        floor = max(variances.min() / 2, sample.min_variance)
+        tried = [cls(sample.process, levels, variances, weight, floor) for weight in _LOCAL_WEIGHTS]
+        best = min(tried, key=sample.misfit_under)
+        return replace(best, local_weight=best.local_weight - _MISFIT_ALLOWANCE)
+
+    def variance(self, local: _Floats, level: _Floats, height: _Floats | float = 0) -> _Floats:
+        """Return a geometric mean of a window's own variance and the one typical of its level.
+
+        A window is too small to be trusted alone, and the frame too varied.
+        """
+        below, above = (np.interp(y, self.levels, self.variances) for y in (level, level + height))
+        typical = below * (above / below) ** _PEAK_WEIGHT
+        variance: _Floats = typical * (local.clip(self.min_variance) / typical) ** self.local_weight
+        return variance
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Windows from all over the frame under one process, each with its own level and variance.
+
+    Attributes
+    ----------
+    errors, predictions
+        For the middle seven cores of each, given the others. Errors are in texture SDs.
+    """
+
+    process: Process
+    min_variance: float
+    variances: _Floats
+    misfit: float
+    errors: _Floats
+    predictions: _Floats
+
+    @classmethod
+    def of(
+        cls, process: Process, noise_ratio: float, channel: Channel, windows: NDArray[np.intp]
+    ) -> "_Sample":
+        process, values = process._replace(noise_ratio=noise_ratio), channel.values[windows]
+        matrices, logs = precisions(process, windows, np.ones(windows.shape, bool))
+        centred, freedom = values - values[:, :1], max(windows.shape[1] - 1, 1)
+        pulls = np.einsum("nab,nb->na", matrices, centred)
+        floor, variances = channel.min_noise**2 / noise_ratio, (pulls * centred).sum(1) / freedom
+        misfit = np.sum(freedom * np.log(variances.clip(floor)) + logs)
+        middle = np.s_[:, : _RING + 1]
+        diagonal = np.einsum("naa->na", matrices)[middle].clip(1e-6)
+        errors, misses = pulls[middle] / np.sqrt(diagonal), pulls[middle] / diagonal
+        return cls(process, floor, variances, misfit, errors, values[middle] - misses)
+
+    def misfit_under(self, background: Background) -> float:
+        """Score the variances that a background predicts, by a Laplace likelihood of any scale."""
+        local = self.variances[:, None] - self.errors**2 / (WINDOW - 1)
+        sds = np.sqrt(background.variance(local, self.predictions))
+        return float(np.log(np.mean(np.abs(self.errors) / sds) + 1e-9) + np.log(sds).mean())
+
+
+def _roughness_by_level(
+    graph: CoreGraph, channel: Channel, clean: NDArray[np.bool_]
+) -> tuple[_Floats, _Floats]:
+    """Return a few brightnesses, and the median residual at each over that of the whole frame."""
+    values, levels = np.where(clean, channel.values, np.nan)[:, None], channel.smoothed[clean]
+    errors = np.abs(values - local_mean(values, graph.nearest[:, :_RING]))[clean, 0]
+    count = np.clip(len(levels) // _MIN_CORES_PER_LEVEL, 1, _MAX_LEVELS)
+    bins = np.array_split(np.argsort(levels, kind="stable"), count)
+    medians = np.array([np.median(errors[own]) for own in bins])
+    middles = levels[[own[len(own) // 2] for own in bins]]
+    return middles, medians / max(np.median(errors), channel.min_noise / 2)
+
+
+def denoised(graph: CoreGraph, values: _Floats) -> tuple[_Floats, _Floats]:
+    """Return (cores, channels) after a local Wiener filter, and the mean of each core's ring."""
+    around = local_mean(values, graph.nearest[:, :_RING])
+    squares = (values - around) ** 2
+    variance = 0.9 * local_mean(squares, graph.nearest) + 0.1 * squares
+    # The noise comes from the smoothest tenth, leaving out black or saturated areas. For pure
+    # noise, that quantile is about 0.6 of the mean.
+    varying = [column[column > 1e-12 * column.max()] for column in variance.T]
+    noise = np.array([np.quantile(each, 0.1) / 0.6 if len(each) else 0 for each in varying])
+    share = np.minimum(noise / np.where(variance > 0, variance, 1), 1)
+    return values - share * _RING / (_RING + 1) * (values - around), around

@@ -1,0 +1,168 @@
+"""The objects that a frame might hold, and how often its tissue makes the like of each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.mcmc.background import Background
+from napari_nlbayes.fibres.mcmc.peaks import Channel
+from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES, SHAPES, Fits
+from napari_nlbayes.jit import kernel
+
+_Floats = NDArray[np.float64]
+_Indices = NDArray[np.intp]
+_Signs = NDArray[np.int8]
+
+_SIZES, _SPOTS = np.arange(1, MAX_CORES + 1), np.ones(SHAPES - MAX_CORES)
+# Each amplitude that a patch fits lets the tissue reach a higher contrast with it.
+_TISSUE_SCALES = np.append(0.68 * _SIZES**0.42, _SPOTS)
+# The tissue's tail is fitted from this contrast up, and nothing fainter counts as an object.
+_MIN_CONTRAST = 2.5
+# Even pure noise reaches it this often.
+_MIN_FEATURES_PER_CORE = 0.01
+# A shape's evidence is variance^−power × exp(−cost), if its contrast is this share of the best.
+_EVIDENCE_POWER, _COSTS, _MIN_SHARE = 11, 3 * np.append(_SIZES - 1, 2 * _SPOTS), 0.7
+# An island of more cores has run on into the tissue. One with this many at its top is a clump.
+_MAX_ISLAND, _MIN_CLUMP = 2 * MAX_CORES, 8
+# Twenty features of a rough tissue, and as many of each shape, steady the fits to a frame.
+_PRIOR_EXCESSES = -np.log(np.linspace(0.025, 0.975, 20))
+
+
+class Candidates(NamedTuple):
+    """One row for each peak that stands out.
+
+    Attributes
+    ----------
+    channel, sign
+        The channel in which the peak lies, and whether it is bright (1) or dark (−1).
+    amplitude
+        How far the brightest core stands out, in the values' units.
+    level
+        The background under that core.
+    contrast
+        The best shape's fitted amplitude in its own standard errors, over `_TISSUE_SCALES`.
+    log_tissue
+        The log of how many features of this contrast the tissue makes in the frame, per unit
+        of log amplitude.
+    shape_ratio
+        (candidates, shapes): each shape's probability, over its share among the tissue's features.
+    cores
+        As in `Fits`.
+    """
+
+    channel: _Indices
+    sign: _Signs
+    amplitude: _Floats
+    level: _Floats
+    contrast: _Floats
+    log_tissue: _Floats
+    shape_ratio: _Floats
+    cores: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, channel: Channel, fits: Fits, background: Background) -> "Candidates":
+        """Return a channel's peaks before they are weighed against the tissue, strongest first."""
+        signs = channel.signs
+        variance = background.variance(fits.variance, fits.level, signs[:, None] * fits.height)
+        contrasts = np.sqrt(fits.explained / variance) / _TISSUE_SCALES
+        contrast = contrasts.max(axis=1)
+        kept = np.argsort(-contrast, kind="stable")[: np.count_nonzero(contrast > _MIN_CONTRAST)]
+        best = kept, contrasts[kept].argmax(axis=1)
+        return cls(
+            np.full(len(kept), channel.number),
+            signs[kept],
+            fits.height[best],
+            fits.level[best],
+            contrast[kept],
+            np.zeros(len(kept)),
+            _shape_probabilities(fits.variance[kept], fits.explained[kept], contrasts[kept]),
+            fits.cores[kept],
+        )
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Candidates]") -> "Candidates":
+        """Join several channels' candidates, strongest first."""
+        joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        return joined.take(np.argsort(joined.log_tissue, kind="stable"))
+
+    def distinct(self, values: _Floats, links: NDArray[np.int32]) -> "Candidates":
+        """Keep the first of those that show one feature. `values` has a column for each channel."""
+        return self.take(_is_distinct(self, values, links))
+
+    def weighed(self, is_tissue: NDArray[np.bool_]) -> "Candidates":
+        """Fit the tissue's features to the candidates that lie wholly on these cores."""
+        likeliest = self.cores[np.arange(len(self.sign)), self.shape_ratio.argmax(axis=1)]
+        of_tissue = np.append(is_tissue, True)[likeliest].all(axis=1)
+        log_tissue, ratios = np.empty(len(self.sign)), self.shape_ratio.copy()
+        for own in (self.sign > 0, self.sign < 0):
+            log_tissue[own] = _log_tail(self.contrast[own], of_tissue[own], len(is_tissue))
+            counts = ratios[own & of_tissue].sum(axis=0) + len(_PRIOR_EXCESSES)
+            ratios[own] /= counts / counts.sum()
+        return self._replace(log_tissue=log_tissue, shape_ratio=ratios)
+
+    def take(self, rows: _Indices | NDArray[np.bool_]) -> "Candidates":
+        return Candidates._make(column[rows] for column in self)
+
+
+def _log_tail(contrast: _Floats, of_tissue: NDArray[np.bool_], cores: int) -> _Floats:
+    """Fit an exponential tail by its median, which a few unnoticed objects hardly move."""
+    excess = contrast - _MIN_CONTRAST
+    decay = np.median(np.append(excess[of_tissue], _PRIOR_EXCESSES)) / np.log(2)
+    count = max(of_tissue.sum() or len(contrast), _MIN_FEATURES_PER_CORE * cores)
+    log_density: _Floats = np.log(count * contrast / decay) - excess / decay
+    return log_density
+
+
+def _shape_probabilities(variance: _Floats, explained: _Floats, contrasts: _Floats) -> _Floats:
+    """Weigh the shapes of nearly the best contrast by the variance that they leave unexplained."""
+    variance = np.maximum(variance, 1e-12 * explained.max(axis=1, keepdims=True))
+    evidence = -_EVIDENCE_POWER * np.log(variance) - _COSTS
+    evidence[contrasts < _MIN_SHARE * contrasts.max(axis=1, keepdims=True)] = -np.inf
+    weights = np.exp(evidence - evidence.max(axis=1, keepdims=True))
+    # Leaving out the negligible ones saves most of the sampler's work.
+    weights[weights < 0.01] = 0
+    probabilities: _Floats = weights / weights.sum(axis=1, keepdims=True)
+    return probabilities
+
+
+@kernel
+def _is_distinct(
+    candidates: Candidates, values: _Floats, links: NDArray[np.int32]
+) -> NDArray[np.bool_]:
+    """Let each claim its likeliest shape and its island, unless it is part of an earlier one.
+
+    On rough tissue, a clump's corner can stand out more than the whole; its shapes get the rest.
+    """
+    channels, signs, amplitudes, levels, _, _, shape_ratios, cores = candidates
+    distinct, claimed = np.zeros(len(signs), np.bool_), np.zeros(len(values) + 1, np.bool_)
+    for n in range(len(signs)):
+        channel, level, height = values[:, channels[n]], levels[n], signs[n] * amplitudes[n]
+        island = _island(links, channel, level, height, cores[n, 0, 0])
+        ring = links[island[0]][links[island[0]] >= 0]
+        if claimed[island].any() or claimed[ring[(channel[ring] - level) / height > 1]].any():
+            continue
+        distinct[n], claimed[island] = True, True
+        claimed[cores[n, shape_ratios[n].argmax()]] = True
+        top = island[(channel[island] - level) / height > 2 / 3]
+        if len(top) >= _MIN_CLUMP:
+            for members in cores[n]:
+                for core in top:
+                    if members[-1] < 0 and core not in members:
+                        members[members.argmin()] = core
+    return distinct
+
+
+@kernel
+def _island(
+    links: NDArray[np.int32], values: _Floats, level: float, height: float, peak: int
+) -> _Indices:
+    """Return the connected cores above half of a peak's height, or it alone if they are many."""
+    island, done, size = np.full(_MAX_ISLAND + links.shape[1], peak, np.intp), 0, 1
+    while done < size <= _MAX_ISLAND:
+        for other in links[island[done]]:
+            if other >= 0 and (values[other] - level) / height > 0.5 and other not in island:
+                island[size], size = other, size + 1
+        done += 1
+    return island[: size if size <= _MAX_ISLAND else 1]

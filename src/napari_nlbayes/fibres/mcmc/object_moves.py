@@ -1,0 +1,184 @@
+"""The Gibbs moves of the adaptive model, which add, remove and reshape whole objects.
+
+Each candidate is tissue, or an object of one of its shapes, and no object covers another's peak.
+Given the `Population`, the probability of such a state is the product, over its objects, of
+
+    rate(amplitude) / tissue density × the shape's share × the shape's ratio.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.mcmc.candidates import Candidates
+from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES, SHAPES
+from napari_nlbayes.jit import short_loop_kernel
+
+_Floats = NDArray[np.float64]
+_Indices = NDArray[np.intp]
+
+# The objects' density over log amplitude is linear between knots an octave apart.
+_KNOTS = 24
+# The bright and the dark objects that are expected at a knot before the frame is seen. A bundle
+# of fewer cores than this expects fewer in proportion.
+_RATE_PRIOR, _FULL_BUNDLE = np.array([7.0, 0.3]), 18_000
+# The counts of the Dirichlet prior of the shapes' shares.
+SHAPE_PRIOR = np.array([2.0] + [0.3] * (MAX_CORES - 1) + [3.0] * (SHAPES - MAX_CORES))
+# A candidate is clear if the tissue's density is less than this many times the prior's rate.
+_CLEAR = 4
+
+
+def rate_prior(cores: int) -> _Floats:
+    """Return the shape of the gamma prior of a bright and of a dark rate; its scale is 1."""
+    prior: _Floats = _RATE_PRIOR * min(cores / _FULL_BUNDLE, 1)
+    return prior
+
+
+class Population(NamedTuple):
+    """What is learnt of a frame's objects. The first index is 0 for bright, and 1 for dark.
+
+    Attributes
+    ----------
+    rates
+        (2, channels, knots): the expected number of objects at each knot.
+    shares
+        (2, shapes): the share of objects with each shape.
+    first_knot
+        Its amplitude, in the values' units.
+    """
+
+    rates: _Floats
+    shares: _Floats
+    first_knot: float
+
+    @classmethod
+    def prior(cls, cores: int, channels: int, first_knot: float) -> "Population":
+        rates = np.multiply.outer(rate_prior(cores), np.ones((channels, _KNOTS)))
+        return cls(rates, np.tile(SHAPE_PRIOR / SHAPE_PRIOR.sum(), (2, 1)), first_knot)
+
+
+class Sites(NamedTuple):
+    """The candidates as the moves read them. Named tuples pass into numba as they are.
+
+    Attributes
+    ----------
+    knot, weights
+        The knot below the amplitude, and (sites, 2): what the rates at that knot and the next
+        are multiplied by in the odds.
+    is_clear
+        Marks those that the tissue would hardly make. The population is learnt from these
+        alone, or it would grow until it took in the tissue's own tail.
+    """
+
+    kind: _Indices
+    channel: _Indices
+    knot: _Indices
+    weights: _Floats
+    is_clear: NDArray[np.bool_]
+    shape_ratio: _Floats
+    cores: NDArray[np.int32]
+    rate_prior: _Floats
+    channels_used: _Indices
+
+    @classmethod
+    def of(cls, candidates: Candidates, cores: int, first_knot: float) -> "Sites":
+        octaves = np.log2(np.maximum(candidates.amplitude / first_knot, 1))
+        knot, above = np.divmod(octaves.clip(max=_KNOTS - 1.001), 1)
+        tissue = np.exp(candidates.log_tissue.clip(-200))
+        kind = (candidates.sign < 0).astype(np.intp)
+        return cls(
+            kind,
+            candidates.channel,
+            knot.astype(np.intp),
+            np.column_stack([1 - above, above]) / (math.log(2) * tissue[:, None]),
+            tissue < _CLEAR * rate_prior(cores)[kind],
+            candidates.shape_ratio,
+            candidates.cores,
+            rate_prior(cores),
+            np.unique(candidates.channel),
+        )
+
+
+class State(NamedTuple):
+    """One chain's current draw.
+
+    Attributes
+    ----------
+    shape
+        Each site's, or −1 where it is tissue.
+    covering, is_peak
+        For each core: how many objects cover it, and whether one has its peak there.
+    """
+
+    shape: _Indices
+    covering: NDArray[np.int8]
+    is_peak: NDArray[np.bool_]
+    population: Population
+
+    @classmethod
+    def empty(cls, sites: Sites, cores: int, population: Population) -> "State":
+        rates, shares, first_knot = population
+        own = Population(rates.copy(), shares.copy(), first_knot)
+        return cls(
+            np.full(len(sites.kind), -1), np.zeros(cores, np.int8), np.zeros(cores, bool), own
+        )
+
+
+@short_loop_kernel
+def object_move(sites: Sites, state: State, rng: Generator, probabilities: _Floats) -> None:
+    """Draw each site's shape, or none, given the other objects. Add their chances to a sum."""
+    kinds, channels, knots, weights, _, ratios, cores, _, _ = sites
+    chosen, covering, is_peak, (rates, shares, _) = state
+    odds = np.empty(SHAPES)
+    for site in range(len(chosen)):
+        kind, channel, knot, peak = kinds[site], channels[site], knots[site], cores[site, 0, 0]
+        if chosen[site] >= 0:
+            for k in range(MAX_CORES):
+                if cores[site, chosen[site], k] >= 0:
+                    covering[cores[site, chosen[site], k]] -= 1
+            chosen[site], is_peak[peak] = -1, False
+        if covering[peak]:
+            continue
+        total, rate = 1.0, weights[site, 0] * rates[kind, channel, knot]
+        rate += weights[site, 1] * rates[kind, channel, knot + 1]
+        for shape in range(SHAPES):
+            odds[shape] = rate * shares[kind, shape] * ratios[site, shape]
+            for k in range(1, MAX_CORES if odds[shape] else 0):
+                if cores[site, shape, k] >= 0 and is_peak[cores[site, shape, k]]:
+                    odds[shape] = 0
+            total += odds[shape]
+        draw = rng.random() * total
+        for shape in range(SHAPES):
+            probabilities[site, shape] += odds[shape] / total
+            if 0 <= draw < odds[shape]:
+                chosen[site], is_peak[peak] = shape, True
+                for k in range(MAX_CORES):
+                    if cores[site, shape, k] >= 0:
+                        covering[cores[site, shape, k]] += 1
+            draw -= odds[shape]
+
+
+@short_loop_kernel
+def population_move(sites: Sites, state: State, rng: Generator) -> None:
+    """Assign each clear object to one of its two knots, and draw the population given those."""
+    kinds, channels, knots, weights, is_clear, _, _, prior, channels_used = sites
+    chosen, _, _, (rates, shares, _) = state
+    at_knot, with_shape = np.zeros_like(rates), np.zeros_like(shares)
+    for site in range(len(chosen)):
+        if chosen[site] >= 0 and is_clear[site]:
+            kind, channel, knot = kinds[site], channels[site], knots[site]
+            below = weights[site, 0] * rates[kind, channel, knot]
+            above = weights[site, 1] * rates[kind, channel, knot + 1]
+            at_knot[kind, channel, knot + (rng.random() * (below + above) < above)] += 1
+            with_shape[kind, chosen[site]] += 1
+    for kind in range(2):
+        for channel in channels_used:
+            for knot in range(_KNOTS):
+                count = prior[kind] + at_knot[kind, channel, knot]
+                rates[kind, channel, knot] = rng.standard_gamma(count)
+        for shape in range(SHAPES):
+            shares[kind, shape] = rng.standard_gamma(SHAPE_PRIOR[shape] + with_shape[kind, shape])
+        shares[kind] /= shares[kind].sum()

@@ -1,0 +1,167 @@
+"""What was found in a video, and what the user has decided about it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial import KDTree
+
+from napari_nlbayes.fibres import tables
+from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.images import checked_mask
+from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
+from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY, check_false_rate, check_threshold
+from napari_nlbayes.fibres.tables import Measurements, Members
+
+_Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class OutlierResults:
+    """Each frame's cores and objects, as tables for any threshold.
+
+    Attributes
+    ----------
+    threshold
+        The probability above which an object is counted, unless another is given.
+    control
+        The probabilities of the objects in each frame of a negative control.
+    region
+        The pixels to which the tables are limited, or None.
+    decisions
+        "accepted" or "rejected" by (frame, core), for the object on that core. They hold at any
+        threshold.
+    """
+
+    measured: Measurements
+    found: list[Objects]
+    threshold: float = 0.5
+    control: list[_Floats] = field(default_factory=list)
+    region: NDArray[np.bool_] | None = None
+    decisions: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    @property
+    def bundle(self) -> Bundle:
+        return self.measured.bundle
+
+    @property
+    def shifts(self) -> NDArray[np.float64]:
+        """(frames, 2): where each frame's cores lie, against the bundle's centres."""
+        return self.measured.shifts
+
+    @cached_property
+    def observed(self) -> _Floats:
+        """(frames, cores): the values after the corrections, with colours averaged."""
+        observed: _Floats = self.measured.values.mean(axis=2)
+        return observed
+
+    @cached_property
+    def probability(self) -> _Floats:
+        """(frames, cores): that an outlier covers the core."""
+        return np.array([objects.per_core(len(self.bundle.graph)) for objects in self.found])
+
+    def within(self, region: ArrayLike | None) -> "OutlierResults":
+        """Limit the tables to the objects whose centres lie in a mask. Decisions stay shared."""
+        mask = None if region is None else checked_mask(region, self.bundle.shape, "region")
+        return replace(self, region=mask)
+
+    def threshold_for(self, false_per_frame: float) -> float:
+        """Return the threshold at which frames like the control's give this many objects each.
+
+        Above the kth likeliest of the control's objects, as many new frames are expected to
+        give k. It cannot promise fewer than one in all.
+        """
+        check_false_rate(false_per_frame)
+        if not self.control:
+            raise ValueError("A number of false objects needs a negative control.")
+        chances = np.sort(np.concatenate(self.control))[::-1]
+        rank = max(int(false_per_frame * len(self.control) + 1e-9), 1)
+        return float(chances[rank - 1]) if rank <= len(chances) else MIN_PROBABILITY
+
+    def objects(self, threshold: float | None = None) -> pd.DataFrame:
+        """Return one row for each object of each frame."""
+        return tables.object_table(
+            self.measured, self._members(), self._chosen(threshold), self.region
+        )
+
+    def table(self, threshold: float | None = None) -> pd.DataFrame:
+        """Return one row for each flagged core and each dead core of each frame."""
+        return tables.core_table(
+            self.measured, self._members(), self._chosen(threshold), self.region
+        )
+
+    def counts(self, table: pd.DataFrame | None = None) -> pd.DataFrame:
+        """Count the objects and defects of each frame, in a result of `table`."""
+        table = self.table() if table is None else table
+        return tables.count_table(self.measured, self._members(), table, self.region)
+
+    def summary(self, counts: pd.DataFrame) -> str:
+        """Describe a result of `counts` in a sentence."""
+        bright, dark = counts["bright_objects"].mean(), counts["dark_objects"].mean()
+        objects = f"{bright:,.0f} bright and {dark:,.0f} dark objects"
+        if len(counts) > 1:
+            objects = f"{bright:,.1f} bright and {dark:,.1f} dark objects per frame"
+        dead, defects = self.bundle.is_dead, self.measured.is_defect.sum()
+        stayed = f", and {defects:,} stayed flagged while the scene moved" if defects else ""
+        where = "" if self.region is None else " in the region"
+        return f"{objects}{where}. {dead.sum():,} of {len(dead):,} cores are dead{stayed}."
+
+    def decide(self, frame: int, core: int, decision: str) -> None:
+        """Accept or reject the object on a core, which is made one if it is in none."""
+        # The latest decision on an object holds, so it has to come last.
+        self.decisions.pop((frame, core), None)
+        self.decisions[frame, core] = decision
+
+    def accept_at(self, frame: int, place: NDArray[np.float64]) -> None:
+        """Accept the object on the live core nearest to a row and column, if one is near."""
+        if 0 <= frame < len(self.found):
+            distances = np.hypot(*(self.measured.places(frame, slice(None)) - place).T)
+            distances[self.bundle.is_dead] = np.inf
+            if distances.min() < self.bundle.graph.spacing:
+                self.decide(frame, int(distances.argmin()), ACCEPTED)
+
+    def inherit_decisions(self, earlier: "OutlierResults") -> None:
+        """Take over the decisions on an earlier run of the same frames, matching cores by place."""
+        tree = KDTree(self.bundle.centres)
+        for (frame, core), decision in earlier.decisions.items():
+            distance, own = tree.query(earlier.bundle.centres[core])
+            if frame < len(self.found) and distance < self.bundle.graph.spacing / 2:
+                self.decide(frame, int(own), decision)
+
+    def scene_values(self, frame: int) -> _Floats:
+        """Return (cores, channels) as observed, with only the bundle's defects repaired."""
+        measured, (cores, review, is_defect) = self.measured, self._reviewed(frame)
+        is_repaired = measured.is_defect.copy()
+        is_repaired[cores] = is_defect | (is_repaired[cores] & (review != ACCEPTED))
+        values = measured.values[frame] - is_repaired[:, None] * measured.amplitudes[frame]
+        is_missing = self.bundle.is_dead | ~np.isfinite(values).all(axis=1)
+        scene: _Floats = np.where(is_missing[:, None], measured.intensities[frame], values)
+        return scene
+
+    def restored_values(self, frame: int) -> _Floats:
+        """Return (cores, channels) with accepted objects taken out, and rejected ones put back."""
+        cores, review, _ = self._reviewed(frame)
+        values: _Floats = self.measured.intensities[frame].copy()
+        own = self.measured.values[frame]
+        accepted, rejected = cores[review == ACCEPTED], cores[review == REJECTED]
+        values[accepted] = own[accepted] - self.measured.amplitudes[frame, accepted]
+        values[rejected] = own[rejected]
+        return values
+
+    def _reviewed(
+        self, frame: int
+    ) -> tuple[NDArray[np.intp], NDArray[np.object_], NDArray[np.bool_]]:
+        """Return the cores of a frame's objects, with each one's review and being a defect."""
+        members = Members.of(self.measured, {frame: self.found[frame]}, self.decisions)
+        return members.core, members.review[members.label], members.is_defect[members.label]
+
+    def _members(self) -> Members:
+        return Members.of(self.measured, dict(enumerate(self.found)), self.decisions)
+
+    def _chosen(self, threshold: float | None) -> np.float32:
+        threshold = self.threshold if threshold is None else threshold
+        check_threshold(threshold)
+        return np.float32(threshold)

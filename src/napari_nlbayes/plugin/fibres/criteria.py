@@ -1,0 +1,98 @@
+"""The controls that say which objects are counted: the threshold, the control and the region."""
+
+from typing import TYPE_CHECKING, Any
+
+from magicgui.widgets import ComboBox, FloatSlider, FloatSpinBox
+from napari.components import ViewerModel
+from napari.layers import Image, Shapes
+from qtpy.QtCore import QObject, Signal
+
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY
+from napari_nlbayes.plugin.controls import form, keep_narrow, refresh_choices
+from napari_nlbayes.plugin.region_layers import shapes_choices, shapes_mask
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.outliers import OutlierResults
+    from napari_nlbayes.fibres.restored import Restored
+
+
+class Criteria(QObject):
+    """`probability` is the threshold in force, which a control sets more finely than the slider.
+
+    `false_per_frame` is None unless the threshold comes from a control.
+    """
+
+    changed = Signal()
+
+    def __init__(self, viewer: ViewerModel, run: "Restored", source: Image) -> None:
+        super().__init__()
+        self._run, self._source, findings = run, source, run.findings
+        self.probability = findings.threshold
+        self.false_per_frame = run.record["false_per_frame"] if findings.control else None
+        self.threshold = FloatSlider(
+            label="Threshold",
+            value=min(self.probability, 0.99),
+            min=MIN_PROBABILITY,
+            max=0.99,
+            step=0.01,
+            tooltip="Count the objects whose probability is above this.",
+        )
+        self.false_objects = FloatSpinBox(
+            label="False objects",
+            value=run.record["false_per_frame"],
+            max=1000,
+            step=0.1,
+            tooltip="Set the threshold so that frames like the control give this many each.",
+        )
+        self.false_objects.native.setSuffix(" per frame")
+        self.region = ComboBox(
+            label="Count in",
+            choices=lambda _: [("The whole field", None), *shapes_choices(viewer)],
+            tooltip="A Shapes layer. Each shape counts in every frame.",
+        )
+        keep_narrow(self.region)
+        with_control = [self.false_objects] if findings.control else []
+        self.form = form(self.threshold, *with_control, self.region)
+        self._followed: Shapes | None = None
+        self.threshold.changed.connect(self._on_threshold)
+        self.false_objects.changed.connect(self._on_false_objects)
+        self.region.changed.connect(self._on_region)
+
+    def findings(self) -> "OutlierResults":
+        """Return the run's findings within the chosen region."""
+        if self._followed is None:
+            return self._run.findings
+        mask = shapes_mask(self._followed, self._source, self._run.frames.stack)
+        return self._run.findings.within(mask)
+
+    def refresh_layers(self) -> None:
+        refresh_choices(self.region)
+        self._on_region()
+
+    def retire(self) -> None:
+        self.blockSignals(True)
+        self.region.value = None
+
+    def _on_threshold(self, value: float) -> None:
+        self.probability, self.false_per_frame = value, None
+        self.changed.emit()
+
+    def _on_false_objects(self, value: float) -> None:
+        self.probability, self.false_per_frame = self._run.findings.threshold_for(value), value
+        with self.threshold.changed.blocked():
+            self.threshold.value = min(self.probability, self.threshold.max)
+        self.changed.emit()
+
+    def _on_region(self) -> None:
+        if self._followed is self.region.value:
+            return
+        if self._followed is not None:
+            self._followed.events.data.disconnect(self._on_shapes)
+        self._followed = self.region.value
+        if self._followed is not None:
+            self._followed.events.data.connect(self._on_shapes)
+        self.changed.emit()
+
+    def _on_shapes(self, event: Any) -> None:
+        if event.action in ("added", "removed", "changed"):
+            self.changed.emit()

@@ -1,0 +1,145 @@
+"""The tables: units, regions, intervals, decisions and the negative control."""
+
+import numpy as np
+import pytest
+
+import napari_nlbayes as nlb
+from napari_nlbayes.fibres.graph import CoreGraph
+from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.tables import Measurements
+
+GRID = np.indices((4, 8)).reshape(2, -1).T * 2.0
+
+
+@pytest.fixture
+def findings():
+    """Frame 0 has a sure pair, a doubtful core and a dark one. Frame 1 has one core."""
+    bundle = nlb.calibrate_bundle(np.ones((8, 16)), centres=GRID, is_flat=False)
+    values, amplitudes = np.full((2, 2, 32, 1), 10, np.float32)
+    amplitudes[0, [0, 1, 7], 0] = 30, 10, -5
+    draws = np.arange(100) < np.array([[100], [60], [90]])
+    found = [
+        Objects(
+            np.array([0, 1, 4, 7]),
+            np.array([0, 0, 1, 2]),
+            np.array([1, 1, 0.6, 0.9]),
+            np.array([True, True, False]),
+            draws,
+        ),
+        Objects(np.array([0]), np.array([0]), np.array([0.9]), np.array([True]), draws[2:]),
+    ]
+    measured = Measurements(
+        bundle, values + amplitudes, values, amplitudes, np.zeros((2, 2)), np.zeros(32, bool)
+    )
+    return OutlierResults(measured, found)
+
+
+def counted(findings, threshold=0.5, columns=("bright_objects", "dark_objects")):
+    return findings.counts(findings.table(threshold))[list(columns)].to_numpy().tolist()
+
+
+def test_an_object_is_one_row_at_its_centre_of_light(findings):
+    first = findings.objects().iloc[0]
+    assert first[["object", "kind", "y", "x", "cores", "amplitude"]].tolist() == [
+        1,
+        "bright",
+        0,
+        0.5,
+        2,
+        40,
+    ]
+    assert findings.table()["object"].tolist() == [1, 1, 2, 3, 4]
+
+
+def test_counts_follow_the_threshold_and_the_decisions(findings):
+    interval = ("bright_low", "bright_high")
+    assert counted(findings) == [[2, 1], [1, 0]]
+    assert counted(findings, 0.7) == [[1, 1], [1, 0]]
+    assert counted(findings, columns=interval) == [[1, 2], [0, 1]]
+    findings.decide(0, 4, "accepted")
+    findings.decide(1, 0, "rejected")
+    assert counted(findings, 0.7) == [[2, 1], [0, 0]]
+    assert counted(findings, columns=interval) == [[2, 2], [0, 0]]
+    assert findings.objects(0.95)["review"].tolist() == ["", "accepted", "rejected"]
+
+
+def test_a_decision_acts_on_the_whole_object_and_the_latest_holds(findings):
+    findings.decide(0, 1, "accepted")
+    findings.decide(0, 0, "rejected")
+    assert findings.table()["object"].tolist()[:2] == [0, 0]
+    assert findings.restored_values(0)[:2, 0].tolist() == [40, 20]
+    findings.decide(0, 1, "accepted")
+    assert counted(findings)[0] == [2, 1]
+    assert findings.restored_values(0)[:2, 0].tolist() == [10, 10]
+
+
+def test_the_published_model_s_objects_are_its_adjacent_outliers():
+    probability, is_bright = np.zeros(32), np.arange(32) != 7
+    probability[[0, 1, 2, 3, 6, 7]] = 0.9, 0.6, 0.9, 0.2, 0.9, 0.9
+    objects = Objects.of_cores(CoreGraph.of(GRID), probability, is_bright, np.random.default_rng(0))
+    assert objects.labels.tolist() == [0, 0, 0, 1, 2, 3]
+
+
+def test_units_densities_and_a_region(video, bundle):
+    stack = nlb.Stack(video.frames, "TYX", {"Y": 0.5, "X": 0.6}, frame_interval=0.08)
+    restored = nlb.restore_frames(stack, bundle)
+    objects, counts = restored.objects, restored.counts
+    np.testing.assert_allclose(
+        objects[["y_um", "x_um", "time_s"]], objects[["y", "x", "frame"]] * (0.5, 0.6, 0.08)
+    )
+    area = np.pi * (0.47 * 256 - 5.5) ** 2 * 0.5 * 0.6e-6
+    assert counts["area_mm2"].to_numpy() == pytest.approx(area, rel=0.02)
+    assert counts["bright_objects"].to_numpy() == pytest.approx(
+        list(map(len, video.bacteria)), abs=1
+    )
+    np.testing.assert_allclose(counts["bright_per_mm2"], counts["bright_objects"] / area, rtol=0.02)
+
+    left = nlb.restore_frames(stack, bundle, region=np.indices((256, 256))[1] < 128)
+    assert left.objects["x"].tolist() == objects["x"][objects["x"] < 127.5].tolist()
+    assert left.counts["area_mm2"].to_numpy() == pytest.approx(area / 2, rel=0.03)
+    assert not {"x_um", "time_s"} & set(nlb.restore_frames(video.frames[0], bundle).objects)
+
+
+def test_a_control_sets_the_threshold_for_its_number_of_false_objects(probe):
+    """The tissue has specks of its own, which count for more among many bacteria."""
+
+    def speckled(seed):
+        heights = np.random.default_rng(seed).exponential(110, 40)
+        return probe.spots(probe.places(40, seed, gap=4), heights)
+
+    control = np.stack([probe.frame(speckled(seed), seed) for seed in range(10, 18)])
+    places = probe.places(40)
+    bacteria = probe.spots(places, np.geomspace(150, 1500, 40))
+    frames = np.stack([probe.frame(speckled(seed) + bacteria, seed) for seed in range(20, 28)])
+
+    def false_per_frame(objects):
+        return np.mean([probe.match(own, places)[1] for _, own in objects.groupby("frame")])
+
+    restored = nlb.restore_frames(frames, probe.bundle, "TYX", control=control, outliers="bright")
+    findings = restored.findings
+    assert restored.record["threshold"] == findings.threshold == findings.threshold_for(1)
+    assert false_per_frame(findings.objects(0.5)) > 4
+    assert false_per_frame(restored.objects) == pytest.approx(1, abs=0.9)
+    assert false_per_frame(findings.objects(findings.threshold_for(4))) == pytest.approx(4, abs=2)
+
+
+def test_a_control_full_of_objects_is_named(video, bundle):
+    with pytest.warns(UserWarning, match="The control holds objects"):
+        restored = nlb.restore_frames(video.frames[0], bundle, control=video.frames[1:])
+    assert restored.objects.empty
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"region": np.ones((9, 9), bool)}, "region must be a mask of the frame's 256×256"),
+        ({"region": np.zeros((256, 256), bool)}, "region is empty"),
+        ({"control": np.ones((9, 9))}, "control cannot be used"),
+        ({"control": np.ones((256, 256, 3))}, "control has 3 channels"),
+        ({"false_per_frame": np.nan}, "0 or more"),
+    ],
+)
+def test_mistakes_name_their_cause(video, bundle, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        nlb.restore_frames(video.frames[0], bundle, **options)
