@@ -49,8 +49,8 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     assert points.text.values.tolist() == [f"{row.kind} {row.object}" for row in table.itertuples()]
     assert len(np.unique(points.border_color, axis=0)) == table["kind"].nunique()
 
-    review.threshold.value = 0.1
-    assert len(points.data) == len(expected.findings.objects(0.1)) > len(table)
+    review.threshold.value = 0.11
+    assert len(points.data) == len(expected.findings.objects(0.11)) > len(table)
 
     view = review.outliers
     view.sortByColumn(0, Qt.SortOrder.DescendingOrder)
@@ -63,7 +63,7 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
 
     click(review.reject_button)
     assert review.counts.model().table["bright_objects"][4] == (
-        expected.findings.counts(expected.findings.table(0.1))["bright_objects"][4] - 1
+        expected.findings.counts(expected.findings.table(0.11))["bright_objects"][4] - 1
     )
     place = 4, round(row["y"]), round(row["x"])
     shown = float(viewer.layers["lung restored"].data[place])
@@ -141,7 +141,7 @@ def test_a_control_sets_the_threshold(viewer, widget, run, video):
     assert review.criteria.probability == review.run.findings.threshold_for(1) != 0.5
     assert "The control sets the threshold" in review.summary.text()
     review.criteria.false_objects.value = 500
-    assert review.threshold.value == pytest.approx(0.05)
+    assert review.threshold.value == pytest.approx(0.1)
     review.threshold.value = 0.7
     assert "control" not in review.summary.text()
 

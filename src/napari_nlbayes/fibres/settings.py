@@ -9,7 +9,7 @@ READOUTS = ("spot", "pixel")
 INTERPOLATIONS = ("linear", "natural")
 
 # Objects that are less likely than this are not kept.
-MIN_PROBABILITY = 0.05
+MIN_PROBABILITY = 0.1
 
 _SWEEPS = {"adaptive": 125, "published": 1500}
 _MAX_SWEEPS = 100_000

@@ -76,7 +76,7 @@ def sampled(sites, population, is_learnt):
     state, rng = State.empty(sites, 6, population), np.random.default_rng(0)
     chosen, chances = np.zeros((2, 20_000, 4, SHAPES))
     for own, chance in zip(chosen, chances, strict=True):
-        object_move(sites, state, rng, chance)
+        object_move(sites, state, 1.0, rng, chance)
         if is_learnt:
             population_move(sites, state, rng)
         own[:] = state.shape[:, None] == np.arange(SHAPES)

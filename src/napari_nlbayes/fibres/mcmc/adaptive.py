@@ -33,6 +33,7 @@ _Signs = NDArray[np.int8]
 _ROUNDS, _PILOT = 3, SamplerSettings(chains=1, sweeps=20)
 # Candidates that the pilot gives less are left out of the chains, to save time.
 _NEGLIGIBLE = 0.002
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _SIGNS = {"both": (1, -1), "bright": (1,), "dark": (-1,), "none": ()}
 
 
@@ -133,6 +134,10 @@ class _Chain:
         self._rng, self._is_learnt, self._burn_in = rng, problem.is_learnt, settings.burn_in
         if problem.is_learnt:
             self._state.population.rates[:] *= 10 ** rng.uniform(-1, 1)
+        # The odds rest on two fitted tails, so each sweep scales them by a factor from 0 to 2.
+        # Otherwise the interval would take for certain the faint objects that the prior expects.
+        evenly = (np.arange(settings.length) * _GOLDEN_RATIO + rng.random()) % 1
+        self._factors = np.ones(settings.length) if settings is _PILOT else 2 * evenly
         self._kept = settings.length - settings.burn_in
         self._thinning = max(self._kept * settings.chains // DRAWS, 1)
         self._sizes = np.pad((candidates.cores >= 0).sum(axis=2), ((0, 0), (0, 1)))
@@ -151,7 +156,7 @@ class _Chain:
         state = self._state
         if number == self._burn_in:
             self._sums.fill(0)
-        object_move(self._sites, state, self._rng, self._sums)
+        object_move(self._sites, state, self._factors[number], self._rng, self._sums)
         if self._is_learnt:
             population_move(self._sites, state, self._rng)
         is_object = state.shape >= 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.interpolate import CubicSpline
 
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.mcmc.kriging import BATCH, WINDOW, Nearest, Process, precisions
@@ -12,7 +13,7 @@ from napari_nlbayes.fibres.mcmc.peaks import Channel
 _Floats = NDArray[np.float64]
 
 # The values that are tried.
-_NOISE_RATIOS = (0.005, 0.02, 0.08, 0.3, 1.2, 5.0)
+_NOISE_RATIOS = 0.005 * 4.0 ** np.arange(6)
 _LOCAL_WEIGHTS = np.linspace(0.25, 1, 16)
 # Taken off the fitted weight: a shape's misfit adds to its window's variance, unlike in clean ones.
 _MISFIT_ALLOWANCE = 0.08
@@ -54,15 +55,18 @@ class Background:
         cores, process = np.flatnonzero(clean), Process.along(graph, channel.smoothed)
         chosen = cores[:: -(-len(cores) // _WINDOWS_FITTED)]
         windows = Nearest(graph.positions, clean).to(chosen, WINDOW)
-        samples = [_Sample.of(process, ratio, channel, windows) for ratio in _NOISE_RATIOS]
-        sample = min(samples, key=lambda each: each.misfit)
+        misfits = [_Sample.of(process, ratio, channel, windows).misfit for ratio in _NOISE_RATIOS]
+        # Between the tried ratios, as a jump from one to the next would make a video's counts jump.
+        logs = np.linspace(*np.log(_NOISE_RATIOS[[0, -1]]), 100)
+        best = logs[CubicSpline(np.log(_NOISE_RATIOS), misfits)(logs).argmin()]
+        sample = _Sample.of(process, float(np.exp(best)), channel, windows)
 
         levels, shares = _roughness_by_level(graph, channel, clean)
         variances = np.maximum(np.median(sample.variances) * shares**2, sample.min_variance)
         floor = max(variances.min() / 2, sample.min_variance)
         tried = [cls(sample.process, levels, variances, weight, floor) for weight in _LOCAL_WEIGHTS]
-        best = min(tried, key=sample.misfit_under)
-        return replace(best, local_weight=best.local_weight - _MISFIT_ALLOWANCE)
+        fitted = min(tried, key=sample.misfit_under)
+        return replace(fitted, local_weight=fitted.local_weight - _MISFIT_ALLOWANCE)
 
     def variance(self, local: _Floats, level: _Floats, height: _Floats | float = 0) -> _Floats:
         """Return a geometric mean of a window's own variance and the one typical of its level.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import trim_mean
 
 from napari_nlbayes.fibres.mcmc.background import Background
 from napari_nlbayes.fibres.mcmc.peaks import Channel
@@ -23,11 +24,12 @@ _MIN_CONTRAST = 2.5
 # Even pure noise reaches it this often.
 _MIN_FEATURES_PER_CORE = 0.01
 # A shape's evidence is variance^−power × exp(−cost), if its contrast is this share of the best.
-_EVIDENCE_POWER, _COSTS, _MIN_SHARE = 11, 3 * np.append(_SIZES - 1, 2 * _SPOTS), 0.7
+_EVIDENCE_POWER, _COSTS, _MIN_SHARE = 11, np.append(4 * (_SIZES - 1), 7 * _SPOTS), 0.7
 # An island of more cores has run on into the tissue. One with this many at its top is a clump.
 _MAX_ISLAND, _MIN_CLUMP = 2 * MAX_CORES, 8
 # Twenty features of a rough tissue, and as many of each shape, steady the fits to a frame.
 _PRIOR_EXCESSES = -np.log(np.linspace(0.025, 0.975, 20))
+_INTERQUARTILE_MEAN = trim_mean(_PRIOR_EXCESSES, 0.25)
 
 
 class Candidates(NamedTuple):
@@ -98,7 +100,9 @@ class Candidates(NamedTuple):
         log_tissue, ratios = np.empty(len(self.sign)), self.shape_ratio.copy()
         for own in (self.sign > 0, self.sign < 0):
             log_tissue[own] = _log_tail(self.contrast[own], of_tissue[own], len(is_tissue))
-            counts = ratios[own & of_tissue].sum(axis=0) + len(_PRIOR_EXCESSES)
+            # Weighted, as it is the strong features that are taken for objects.
+            weights = (self.contrast - _MIN_CONTRAST).clip(max=3) * (own & of_tissue)
+            counts = weights @ ratios + len(_PRIOR_EXCESSES)
             ratios[own] /= counts / counts.sum()
         return self._replace(log_tissue=log_tissue, shape_ratio=ratios)
 
@@ -107,9 +111,9 @@ class Candidates(NamedTuple):
 
 
 def _log_tail(contrast: _Floats, of_tissue: NDArray[np.bool_], cores: int) -> _Floats:
-    """Fit an exponential tail by its median, which a few unnoticed objects hardly move."""
+    """Fit an exponential tail by its middle half, which a few unnoticed objects hardly move."""
     excess = contrast - _MIN_CONTRAST
-    decay = np.median(np.append(excess[of_tissue], _PRIOR_EXCESSES)) / np.log(2)
+    decay = trim_mean(np.append(excess[of_tissue], _PRIOR_EXCESSES), 0.25) / _INTERQUARTILE_MEAN
     count = max(of_tissue.sum() or len(contrast), _MIN_FEATURES_PER_CORE * cores)
     log_density: _Floats = np.log(count * contrast / decay) - excess / decay
     return log_density

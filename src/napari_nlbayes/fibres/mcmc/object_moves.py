@@ -24,7 +24,7 @@ _Indices = NDArray[np.intp]
 _KNOTS = 24
 # The bright and the dark objects that are expected at a knot before the frame is seen. A bundle
 # of fewer cores than this expects fewer in proportion.
-_RATE_PRIOR, _FULL_BUNDLE = np.array([7.0, 0.3]), 18_000
+_RATE_PRIOR, _FULL_BUNDLE = np.array([8.0, 0.3]), 18_000
 # The counts of the Dirichlet prior of the shapes' shares.
 SHAPE_PRIOR = np.array([2.0] + [0.3] * (MAX_CORES - 1) + [3.0] * (SHAPES - MAX_CORES))
 # A candidate is clear if the tissue's density is less than this many times the prior's rate.
@@ -128,8 +128,13 @@ class State(NamedTuple):
 
 
 @short_loop_kernel
-def object_move(sites: Sites, state: State, rng: Generator, probabilities: _Floats) -> None:
-    """Draw each site's shape, or none, given the other objects. Add their chances to a sum."""
+def object_move(
+    sites: Sites, state: State, factor: float, rng: Generator, probabilities: _Floats
+) -> None:
+    """Draw each site's shape, or none, given the other objects. Add their chances to a sum.
+
+    All odds are multiplied by `factor`.
+    """
     kinds, channels, knots, weights, _, ratios, cores, _, _ = sites
     chosen, covering, is_peak, (rates, shares, _) = state
     odds = np.empty(SHAPES)
@@ -145,7 +150,7 @@ def object_move(sites: Sites, state: State, rng: Generator, probabilities: _Floa
         total, rate = 1.0, weights[site, 0] * rates[kind, channel, knot]
         rate += weights[site, 1] * rates[kind, channel, knot + 1]
         for shape in range(SHAPES):
-            odds[shape] = rate * shares[kind, shape] * ratios[site, shape]
+            odds[shape] = factor * rate * shares[kind, shape] * ratios[site, shape]
             for k in range(1, MAX_CORES if odds[shape] else 0):
                 if cores[site, shape, k] >= 0 and is_peak[cores[site, shape, k]]:
                     odds[shape] = 0
