@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from napari_nlbayes.io.writing import write as write
     from napari_nlbayes.stack import Stack as Stack
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "Architecture": "denoising.architecture",

@@ -101,7 +101,7 @@ def _prepare(
                 channel, _fit(graph, channel, background, own, threads), background
             )
             parts.append(peaks.distinct(columns, graph.links).weighed(is_tissue))
-        candidates = Candidates.joined(parts).distinct(columns, graph.links)
+        candidates = Candidates.joined(parts, values.shape[1]).distinct(columns, graph.links)
         problem = _Problem(len(graph), candidates, population, given is None)
         pilot = _Chain(problem, _PILOT, rng)
         for sweep in range(_PILOT.length):

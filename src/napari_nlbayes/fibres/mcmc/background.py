@@ -57,7 +57,7 @@ class Background:
         windows = Nearest(graph.positions, clean).to(chosen, WINDOW)
         misfits = [_Sample.of(process, ratio, channel, windows).misfit for ratio in _NOISE_RATIOS]
         # Between the tried ratios, as a jump from one to the next would make a video's counts jump.
-        logs = np.linspace(*np.log(_NOISE_RATIOS[[0, -1]]), 100)
+        logs = np.log(np.geomspace(_NOISE_RATIOS[0], _NOISE_RATIOS[-1], 100))
         best = logs[CubicSpline(np.log(_NOISE_RATIOS), misfits)(logs).argmin()]
         sample = _Sample.of(process, float(np.exp(best)), channel, windows)
 

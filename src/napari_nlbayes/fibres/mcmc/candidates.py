@@ -25,6 +25,7 @@ _MIN_CONTRAST = 2.5
 _MIN_FEATURES_PER_CORE = 0.01
 # A shape's evidence is variance^−power × exp(−cost), if its contrast is this share of the best.
 _EVIDENCE_POWER, _COSTS, _MIN_SHARE = 11, np.append(4 * (_SIZES - 1), 7 * _SPOTS), 0.7
+_MEAN_HANDICAP = 2.0
 # An island of more cores has run on into the tissue. One with this many at its top is a clump.
 _MAX_ISLAND, _MIN_CLUMP = 2 * MAX_CORES, 8
 # Twenty features of a rough tissue, and as many of each shape, steady the fits to a frame.
@@ -84,10 +85,15 @@ class Candidates(NamedTuple):
         )
 
     @classmethod
-    def joined(cls, parts: "Sequence[Candidates]") -> "Candidates":
-        """Join several channels' candidates, strongest first."""
+    def joined(cls, parts: "Sequence[Candidates]", mean_channel: int) -> "Candidates":
+        """Join several channels' candidates, strongest first.
+
+        The mean of the channels has to be clearly better, or one dye's objects would be split
+        between two rates.
+        """
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
-        return joined.take(np.argsort(joined.log_tissue, kind="stable"))
+        order = joined.log_tissue + _MEAN_HANDICAP * (joined.channel == mean_channel)
+        return joined.take(np.argsort(order, kind="stable"))
 
     def distinct(self, values: _Floats, links: NDArray[np.int32]) -> "Candidates":
         """Keep the first of those that show one feature. `values` has a column for each channel."""
