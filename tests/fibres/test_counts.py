@@ -138,8 +138,31 @@ def test_a_control_full_of_objects_is_named(video, bundle):
         ({"control": np.ones((9, 9))}, "control cannot be used"),
         ({"control": np.ones((256, 256, 3))}, "control has 3 channels"),
         ({"false_per_frame": np.nan}, "0 or more"),
+        ({"false_per_frame": 2}, "needs a negative control"),
     ],
 )
 def test_mistakes_name_their_cause(video, bundle, options, cause):
     with pytest.raises(ValueError, match=cause):
         nlb.restore_frames(video.frames[0], bundle, **options)
+
+
+def test_what_was_not_seen_is_no_part_of_the_area(video, bundle):
+    frames = video.frames[:2].astype(float)
+    frames[1, :128] = np.inf
+    with pytest.warns(UserWarning, match=r"NaN pixels were filled in, in 1 of 2 frames \(1\)"):
+        counts = nlb.restore_frames(nlb.Stack(frames, "TYX", {"Y": 1, "X": 1}), bundle).counts
+    assert counts["area_mm2"][1] == pytest.approx(counts["area_mm2"][0] / 2, rel=0.05)
+
+
+def test_saturation_is_named(video, bundle):
+    with pytest.warns(UserWarning, match="saturated in the frame"):
+        nlb.restore_frames(video.frames[0].clip(max=np.quantile(video.frames, 0.9)), bundle)
+
+
+def test_an_added_object_is_bright_unless_clearly_dark(findings):
+    findings.measured.amplitudes[1, [10, 20], 0] = -1, -90
+    for core in (10, 20):
+        findings.decide(1, core, "accepted")
+    assert findings.objects()["kind"].tolist()[-2:] == ["bright", "dark"]
+    with pytest.raises(ValueError, match="not 'reject'"):
+        findings.decide(1, 10, "reject")

@@ -235,3 +235,24 @@ def test_a_dropped_video_opens(viewer, video, tmp_path):
     writer.release()
     (layer,) = viewer.open(tmp_path / "a.avi", plugin="napari-nlbayes")
     np.testing.assert_array_equal(layer.data, frames)
+
+
+def test_a_rerun_keeps_the_latest_decisions_the_threshold_and_the_region(
+    viewer, widget, run, click
+):
+    run(widget)
+    viewer.layers["lung scene"].name = "first"
+    run(widget)
+    region = draw_rectangle(viewer, widget.frames.value, [(0, 0), (255, 128)])
+    widget.review.criteria.region.value, widget.review.threshold.value = region, 0.8
+    widget.review.outliers.selectRow(0)
+    widget.review.layers.points.selected_data = {2}
+    click(widget.review.reject_button)
+    assert widget.review.outliers.selected_labels() == {2}
+    before = widget.review.table
+    viewer.layers.move(viewer.layers.index("first"), len(viewer.layers))
+    run(widget)
+    pd.testing.assert_frame_equal(widget.review.table, before)
+    assert widget.review.criteria.probability == pytest.approx(0.8)
+    region.translate = (0, 0, 500)
+    assert "draw a shape" in widget.review.summary.text()

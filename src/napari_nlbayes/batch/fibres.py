@@ -66,6 +66,9 @@ def restore_files(
 ) -> Job[str]:
     """Write the results for one video into a folder, and return a summary."""
     others = probe.flat, probe.dark, probe.field, counting.control, counting.region
+    references = [path.resolve() for path in (probe.flat, probe.dark, counting.control) if path]
+    if any(path.resolve() in references for path in files.inputs):
+        raise ValueError("The frames cannot be their own flat field, dark frame or control.")
     names = [*_PICTURES, *_TABLES, *([] if probe.bundle else [_BUNDLE])]
     _check_folder(replace(files, inputs=[*files.inputs, *filter(None, others)]), names)
     frames = yield from as_job(lambda: read_video(list(files.inputs), files.axes), "Reading")
@@ -95,7 +98,7 @@ def restore_files(
     if not probe.bundle:
         bundle.save(files.output / _BUNDLE)
     yield Written("Saving", path=files.output, notes=restored.notes)
-    chosen = f" The control sets the threshold to {threshold:.4g}." if control else ""
+    chosen = f" The control sets the threshold to {threshold:.7g}." if control else ""
     return f"{findings.summary(counts)}{chosen} {restored.verdict}"
 
 

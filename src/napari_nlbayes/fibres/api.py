@@ -30,7 +30,7 @@ def restore_frames(
     align: bool = True,
     region: ArrayLike | None = None,
     control: Any = None,
-    false_per_frame: float = FrameSettings.false_per_frame,
+    false_per_frame: float | None = None,
     **sampler: Any,
 ) -> Restored:
     """Restore a raw frame or video, and find and count each frame's objects.
@@ -54,13 +54,15 @@ def restore_frames(
         A mask of the frame's rows and columns, to which the tables are limited.
     control, false_per_frame
         A frame or video of like tissue with no objects, through the same probe. The threshold
-        is then set so that such frames give this many objects each, in place of 0.5.
+        is then set so that such frames give this many objects each, by default 1.
     **sampler
         `model`, `seed`, `outliers`, `clustered`, `chains` and `sweeps`, as in `restore_cores`.
     """
-    settings = FrameSettings(
-        SamplerSettings(**sampler), readout, interpolation, align, false_per_frame
-    )
+    settings = FrameSettings(SamplerSettings(**sampler), readout, interpolation, align)
+    if false_per_frame is not None:
+        settings = replace(settings, false_per_frame=false_per_frame)
+        if control is None:
+            raise ValueError("A number of false objects needs a negative control.")
     mask = None if region is None else checked_mask(region, bundle.shape, "region")
     stack = Stack.of(frames, axes)
     if control is not None:

@@ -111,6 +111,10 @@ class OutlierResults:
 
     def decide(self, frame: int, core: int, decision: str) -> None:
         """Accept or reject the object on a core, which is made one if it is in none."""
+        if decision not in (ACCEPTED, REJECTED):
+            raise ValueError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
+        if not (0 <= frame < len(self.found) and 0 <= core < len(self.bundle.graph)):
+            raise ValueError(f"There is no core {core} in frame {frame}.")
         # The latest decision on an object holds, so it has to come last.
         self.decisions.pop((frame, core), None)
         self.decisions[frame, core] = decision

@@ -26,6 +26,7 @@ from napari_nlbayes.fibres.video.defects import find_defects
 from napari_nlbayes.progress import Job, Progress, as_job, result_of
 from napari_nlbayes.stack import Stack
 
+_MAX_USEFUL_THRESHOLD = 0.999
 _NOTHING = np.zeros((0, 0))
 
 
@@ -57,9 +58,9 @@ def restore_job(
         yield from _each_frame(judge, len(negative.frames), "Measuring the control")
         findings = negative.as_control_of(findings)
         notes += [f"In the control: {n}" for n in reading_notes(negative.readings)]
-        if findings.threshold >= 1:
+        if findings.threshold > _MAX_USEFUL_THRESHOLD:
             notes.append(
-                "The control holds objects as clear as any can be, so none is counted; allow more "
+                "The control holds objects so clear that few or none are counted; allow more "
                 "false objects, or choose a cleaner control."
             )
     return video.result(image, findings, notes)
@@ -137,6 +138,10 @@ class _Video:
             )
         except ValueError as error:
             raise ValueError(f"{self._role.capitalize()} {frame}: {error}") from error
+        if self._settings.sampler.model == "adaptive":
+            # The posterior mean would leave half of a doubtful object in the picture.
+            counted = cores.objects.cores[cores.objects.probability > 0.5]
+            cores.intensity[counted] = (values - cores.amplitude_if_outlier)[counted]
         self._values[frame], self._intensities[frame] = reading.values, cores.intensity
         self._amplitudes[frame] = cores.amplitude_if_outlier
         self._readings[frame] = replace(reading, values=_NOTHING)
@@ -160,6 +165,7 @@ class _Video:
             self.frames.channel_names,
             self.frames.pixel_size,
             stack.frame_interval,
+            self._settings.sampler.outliers,
         )
         return OutlierResults(measured, found)
 
@@ -180,6 +186,10 @@ class _Video:
             "version": __version__,
             "axes": stack.axes,
             **asdict(self._settings),
+            # A short control cannot promise as few as were asked for.
+            "false_per_frame": max(
+                self._settings.false_per_frame, 1 / (len(findings.control) or np.inf)
+            ),
             "cores": len(self._bundle.graph),
             "flat_corrected": self._bundle.flat is not None,
             "dark_corrected": self._bundle.dark is not None,

@@ -30,6 +30,8 @@ class Measurements:
         Marks the cores that stayed outliers while the scene moved.
     pixel_size
         In µm, along the rows and the columns.
+    sought
+        The run's choice of `outliers`.
     """
 
     bundle: Bundle
@@ -41,6 +43,13 @@ class Measurements:
     channel_names: tuple[str, ...] = ()
     pixel_size: tuple[float, float] | None = None
     frame_interval: float | None = None
+    sought: str = "both"
+
+    def looks_dark(self, frame: int, core: int) -> bool:
+        """Tell the kind of an object that the user added, which is bright unless clearly not."""
+        amplitudes = self.amplitudes[frame].mean(axis=1)
+        is_low = bool(amplitudes[core] < -5 * np.median(np.abs(amplitudes)))
+        return self.sought == DARK or (self.sought != BRIGHT and is_low)
 
     def places(self, frame: _Indices | int, core: _Indices | slice) -> NDArray[np.float64]:
         places: NDArray[np.float64] = self.bundle.centres[core] + self.shifts[frame]
@@ -88,7 +97,7 @@ class Members:
         for (frame, core), decision in decisions.items():
             if frame in found and np.isfinite(measured.values[frame, core]).all():
                 if core not in found[frame].cores and decision == ACCEPTED:
-                    is_bright = bool(measured.amplitudes[frame, core].mean() > 0)
+                    is_bright = not measured.looks_dark(frame, core)
                     found[frame] = found[frame].with_single_core(core, is_bright)
                 for label in found[frame].labels[found[frame].cores == core]:
                     decided[frame, label] = decision
@@ -253,10 +262,12 @@ def count_table(
         table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
     if size := measured.pixel_size:
         cell = measured.bundle.graph.cell_area * size[0] * size[1] / 1e6
-        inside = [
-            _inside(region, measured.places(n, slice(None))).sum() for n in range(len(frames))
+        is_seen = np.asarray(np.isfinite(measured.values).all(axis=2))
+        seen = [
+            _inside(region, measured.places(n, np.flatnonzero(own)))
+            for n, own in enumerate(is_seen)
         ]
-        table["area_mm2"] = cell * np.array(inside)
+        table["area_mm2"] = [cell * inside.sum() for inside in seen]
         for kind in (BRIGHT, DARK):
             table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
     return table.assign(**measured.times(frames))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -163,12 +164,14 @@ class FibreRun(Run):
             missing.append("what you accepted and rejected")
         if self.review.criteria.region.value is not None:
             missing.append("the region")
+        if form == "command" and self._units():
+            missing.append("any scale that you set in napari")
         return (
             f"It does not repeat {' or '.join(missing)}." if missing and form != "methods" else ""
         )
 
     def python(self) -> Job[str]:
-        return self._call(calls.fibres_python)
+        return self._call(partial(calls.fibres_python, units=self._units()))
 
     def command(self) -> Job[str]:
         return self._call(calls.fibres_command)
@@ -183,6 +186,11 @@ class FibreRun(Run):
         )
         sweeps = self.settings.sampler.length
         return as_job(lambda: methods.fibre_methods(self.restored.record, sweeps, counting), _STAGE)
+
+    def _units(self) -> dict[str, Any]:
+        stack = self.frames.stack
+        units = {"pixel_size": dict(stack.pixel_size), "frame_interval": stack.frame_interval}
+        return {name: value for name, value in units.items() if value}
 
     def _call(self, write: Callable[..., str]) -> Job[str]:
         options = asdict(self.settings)

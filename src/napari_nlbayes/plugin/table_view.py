@@ -96,5 +96,14 @@ class TableView(QTableView):
     def label(self, row: int) -> int:
         return int(self._model.table.index[row])
 
+    def select_labels(self, labels: set[int]) -> None:
+        model, selection, selector = self._model, QItemSelection(), self.selectionModel()
+        assert selector is not None
+        for row in np.flatnonzero(model.table.index.isin(labels)).tolist():
+            selection.select(model.index(row, 0), model.index(row, model.columnCount() - 1))
+            # The arrow keys go on from here.
+            selector.setCurrentIndex(model.index(row, 0), selector.SelectionFlag.NoUpdate)
+        selector.select(selection, selector.SelectionFlag.ClearAndSelect)
+
     def selected_labels(self) -> set[int]:
         return {self.label(row) for row in {index.row() for index in self.selectedIndexes()}}

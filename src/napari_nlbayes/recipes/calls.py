@@ -83,11 +83,21 @@ def train_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
     return command_line(words("train", sources, PRIOR_NAME, options))
 
 
-def fibres_python(frames: Input, bundle: Path, options: Mapping[str, Any], threshold: float) -> str:
+def fibres_python(
+    frames: Input,
+    bundle: Path,
+    options: Mapping[str, Any],
+    threshold: float,
+    units: Mapping[str, Any],
+) -> str:
+    """`units` are the layer's, which may have been set in the viewer."""
+    calibration = [f"frames = dataclasses.replace({_arguments('frames', units)})"] if units else []
     return "\n".join(
         [
+            *(["import dataclasses"] if units else []),
             *_imports([frames]),
             f"frames = {frames.python()}",
+            *calibration,
             f"bundle = nlb.load_bundle({str(bundle)!r})",
             f"restored = nlb.restore_frames({_arguments('frames, bundle', options)})",
             f"objects = restored.findings.objects({threshold!r})",

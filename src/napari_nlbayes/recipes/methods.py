@@ -90,14 +90,14 @@ def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
         sentences.append(
             f"{model} was fitted by Gibbs sampling ({_GIBBS}) with {sampler['chains']} chains of "
             f"{sweeps:,} sweeps and seed {sampler['seed']}. Convergence was judged by R-hat "
-            f"({_R_HAT}). Objects with a posterior probability above {counting.threshold:.4g} were "
+            f"({_R_HAT}). Objects with a posterior probability above {counting.threshold:.7g} were "
             f"counted{' within a drawn region' if counting.in_region else ''}, and each frame's "
             "count has a 95% credible interval."
         )
         if counting.false_per_frame is not None:
             sentences.append(
                 f"That threshold was set on a negative control ({record['control_frames']} "
-                f"frames), for {counting.false_per_frame:g} false objects per frame."
+                f"frames), for {counting.false_per_frame:.2g} false objects per frame."
             )
     if counting.decisions:
         sentences.append(f"Calls that were then accepted or rejected by eye: {counting.decisions}.")

@@ -16,6 +16,8 @@ _Floats = NDArray[np.float64]
 
 # A smaller shift is within the error of finding it.
 _NOTABLE_SHIFT = 0.1
+# More than bright objects alone would cover.
+_SATURATED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Reading:
         (cores, channels), corrected for the dark frame and, at live cores, the flat field.
     shift
         The rows and columns by which the centres were moved to read them.
-    is_patternless, has_gaps, is_mismatched
-        No spots lie at the centres; some values are NaN; the flat field does not fit the frame.
+    is_patternless, has_gaps, is_mismatched, is_saturated
+        No spots lie at the centres; some values are NaN; the flat field does not fit the frame;
+        many cores are at the camera's limit.
     offset
         Each channel's level that was kept out of the division by the flat field. It is still in
         the values, and is zero if there is a dark frame.
@@ -40,6 +43,7 @@ class Reading:
     is_patternless: bool
     has_gaps: bool
     is_mismatched: bool
+    is_saturated: bool
     offset: _Floats
 
 
@@ -77,7 +81,8 @@ class FrameReader:
 
     def read(self, picture: Picture) -> Reading:
         centres, spacing = self._bundle.centres, self._bundle.graph.spacing
-        picture = mended(picture, spacing, self._dark)
+        is_saturated = _is_saturated(read_cores(picture, centres, spacing, "pixel"))
+        picture = mended(np.where(np.isinf(picture), np.nan, picture), spacing, self._dark)
         found = find_shift(picture, centres, spacing)
         shift = _notable(found if self._align else None)
         light = read_cores(picture, centres + shift, spacing, self._readout)
@@ -98,7 +103,8 @@ class FrameReader:
             shift,
             is_patternless=found is None,
             has_gaps=not np.isfinite(light).all(),
-            is_mismatched=is_mismatched,
+            is_mismatched=is_mismatched and not is_saturated,
+            is_saturated=is_saturated,
             offset=offset,
         )
 
@@ -106,28 +112,46 @@ class FrameReader:
 def reading_notes(readings: Sequence[Reading]) -> list[str]:
     """Return what the user should know about how a video's frames were read."""
 
-    def frames(count: int) -> str:
-        return "the frame" if len(readings) == 1 else f"{count} of {len(readings)} frames"
+    def frames(flags: list[bool]) -> str:
+        numbers = np.flatnonzero(flags).tolist()
+        listed = ", ".join(map(str, numbers[:5])) + (", ..." if len(numbers) > 5 else "")
+        return (
+            "the frame" if len(flags) == 1 else f"{len(numbers)} of {len(flags)} frames ({listed})"
+        )
 
     notes = []
-    if count := sum(reading.is_patternless for reading in readings):
+    if any(flags := [reading.is_patternless for reading in readings]):
         notes.append(
-            f"No core pattern shows at these centres in {frames(count)}; check "
+            f"No core pattern shows at these centres in {frames(flags)}; check "
             "that the frames are raw and that the centres belong to them."
         )
-    elif count := sum(reading.is_mismatched for reading in readings):
+    elif any(flags := [reading.is_mismatched for reading in readings]):
         notes.append(
-            f"The flat field made the cores less even in {frames(count)}; it may "
+            f"The flat field made the cores less even in {frames(flags)}; it may "
             "be noisy or of another probe, or the bundle moved by more than one core."
         )
-    if count := sum(reading.has_gaps for reading in readings):
-        notes.append(f"Cores on NaN pixels were filled in, in {frames(count)}.")
+    if any(flags := [reading.is_saturated for reading in readings]):
+        notes.append(
+            f"Many cores are saturated in {frames(flags)}, which hides objects, so those counts "
+            "are too low; film with less light."
+        )
+    if any(flags := [reading.has_gaps for reading in readings]):
+        notes.append(f"Cores on NaN pixels were filled in, in {frames(flags)}.")
     largest = max((np.hypot(*r.shift) for r in readings if not r.is_mismatched), default=0)
     if largest > 0.5:
         notes.append(
             f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
         )
     return notes
+
+
+def _is_saturated(pixels: _Floats) -> bool:
+    """Tell whether (cores, channels) pile up at their highest value, in any channel."""
+    for channel in pixels.T:
+        counts = np.unique(channel[np.isfinite(channel)], return_counts=True)[1]
+        if len(counts) > 1 and counts[-1] > max(_SATURATED_SHARE * len(channel), counts[-2]):
+            return True
+    return False
 
 
 def _notable(shift: _Floats | None) -> _Floats:

@@ -30,7 +30,7 @@ from napari_nlbayes.progress import Job, as_job
 _Floats = NDArray[np.float64]
 _Signs = NDArray[np.int8]
 
-_ROUNDS, _PILOT = 3, SamplerSettings(chains=1, sweeps=20)
+_ROUNDS, _PILOT = 3, SamplerSettings(chains=1, sweeps=50)
 # Candidates that the pilot gives less are left out of the chains, to save time.
 _NEGLIGIBLE = 0.002
 _GOLDEN_RATIO = (1 + 5**0.5) / 2

@@ -80,6 +80,8 @@ def _channel(
     for sign in (1, -1):
         is_peak = _is_highest(sign * residuals[0][:, 0], graph.links) & (sign * narrow > _PEAK)
         is_peak |= _is_highest(sign * residuals[1][:, 0], graph.nearest) & (sign * wide > _PEAK)
+        # Beside a bright object, ordinary cores lie below their prediction without being dark.
+        is_peak &= (sign > 0) | (lone < -_PEAK)
         peaks.append(np.flatnonzero(is_peak & np.isfinite(values)))
     return Channel(
         number,

@@ -1,6 +1,6 @@
 """The controls that say which objects are counted: the threshold, the control and the region."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magicgui.widgets import ComboBox, FloatSlider, FloatSpinBox
 from napari.components import ViewerModel
@@ -14,6 +14,12 @@ from napari_nlbayes.plugin.region_layers import shapes_choices, shapes_mask
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.outliers import OutlierResults
     from napari_nlbayes.fibres.restored import Restored
+
+
+class Choices(NamedTuple):
+    probability: float
+    false_per_frame: float | None
+    region: Shapes | None
 
 
 class Criteria(QObject):
@@ -40,6 +46,7 @@ class Criteria(QObject):
         self.false_objects = FloatSpinBox(
             label="False objects",
             value=run.record["false_per_frame"],
+            min=1 / max(len(findings.control), 1),
             max=1000,
             step=0.1,
             tooltip="Set the threshold so that frames like the control give this many each.",
@@ -65,13 +72,24 @@ class Criteria(QObject):
         mask = shapes_mask(self._followed, self._source, self._run.frames.stack)
         return self._run.findings.within(mask)
 
+    def chosen(self) -> Choices:
+        return Choices(self.probability, self.false_per_frame, self._followed)
+
+    def take_over(self, earlier: Choices) -> None:
+        """Count as the run before did, unless a control now sets the threshold or did then."""
+        self.region.value = earlier.region if earlier.region in self.region.choices else None
+        if self.false_per_frame is not None and earlier.false_per_frame is not None:
+            self.false_objects.value = max(earlier.false_per_frame, self.false_objects.min)
+        elif self.false_per_frame is None and earlier.false_per_frame is None:
+            self.threshold.value = earlier.probability
+
     def refresh_layers(self) -> None:
         refresh_choices(self.region)
         self._on_region()
 
     def retire(self) -> None:
         self.blockSignals(True)
-        self.region.value = None
+        self._follow(None)
 
     def _on_threshold(self, value: float) -> None:
         self.probability, self.false_per_frame = value, None
@@ -84,15 +102,18 @@ class Criteria(QObject):
         self.changed.emit()
 
     def _on_region(self) -> None:
-        if self._followed is self.region.value:
-            return
-        if self._followed is not None:
-            self._followed.events.data.disconnect(self._on_shapes)
-        self._followed = self.region.value
-        if self._followed is not None:
-            self._followed.events.data.connect(self._on_shapes)
-        self.changed.emit()
+        if self._followed is not self.region.value:
+            self._follow(self.region.value)
+            self.changed.emit()
+
+    def _follow(self, shapes: Shapes | None) -> None:
+        for name in ("data", "translate", "scale", "rotate", "affine"):
+            if self._followed is not None:
+                self._followed.events[name].disconnect(self._on_shapes)
+            if shapes is not None:
+                shapes.events[name].connect(self._on_shapes)
+        self._followed = shapes
 
     def _on_shapes(self, event: Any) -> None:
-        if event.action in ("added", "removed", "changed"):
+        if event.type != "data" or event.action in ("added", "removed", "changed"):
             self.changed.emit()

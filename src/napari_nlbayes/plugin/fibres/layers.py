@@ -1,5 +1,6 @@
 """The layers that show a bundle's centres and a run's results."""
 
+import itertools
 import secrets
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -28,13 +29,15 @@ _COLOURS = {BRIGHT: "#ffb000", DARK: "#56b4e9", DEAD: "#dc267f", REJECTED: "#808
 
 @dataclass(frozen=True)
 class _Origin:
-    """Where a result layer came from, and the name that it was given."""
+    """Where a result layer came from, the name that it was given, and its run's number."""
 
     source_id: Hashable
     findings: "OutlierResults"
     name: str
+    run: int
 
 
+_RUN_NUMBERS = itertools.count()
 # Outside the widget, so that a rerun finds the earlier one after the dock was closed.
 _ORIGINS: "weakref.WeakKeyDictionary[Layer, _Origin]" = weakref.WeakKeyDictionary()
 
@@ -69,7 +72,7 @@ class OutlierLayers:
     """The two pictures, the probability map and the points of one run."""
 
     def __init__(self, source: Image, run: "Restored") -> None:
-        self.source, self._run = source, run
+        self.source, self._run, self._number = source, run, next(_RUN_NUMBERS)
         self._axes, self._time_axis = run.frames.stack.axes, run.frames.time_axis
         self._spacing = run.findings.bundle.graph.spacing
         self.points, self.cores = self._points("outliers"), self._points("flagged cores")
@@ -87,7 +90,7 @@ class OutlierLayers:
             layer: own for layer, own in origins.items() if own.source_id == source.unique_id
         }
         if earlier:
-            run.findings.inherit_decisions(list(earlier.values())[-1].findings)
+            run.findings.inherit_decisions(max(earlier.values(), key=lambda own: own.run).findings)
         for layer, origin in earlier.items():
             if layer.name == origin.name:
                 viewer.layers.remove(layer)
@@ -122,7 +125,9 @@ class OutlierLayers:
         return frame, point[plane_axes(self._axes)]
 
     def _remember(self, layer: Layer) -> None:
-        _ORIGINS[layer] = _Origin(self.source.unique_id, self._run.findings, layer.name)
+        _ORIGINS[layer] = _Origin(
+            self.source.unique_id, self._run.findings, layer.name, self._number
+        )
 
     def _points(self, suffix: str) -> Points:
         points = Points(

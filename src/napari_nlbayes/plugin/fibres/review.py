@@ -102,7 +102,7 @@ class Review(QWidget):
         self.cores.show_table(_led_by(self._cores, _CORE_COLUMNS))
         self.counts.show_table(_led_by(self._counts, _COUNT_COLUMNS))
         if self.criteria.false_per_frame is not None:
-            remark += f"\nThe control sets the threshold to {threshold:.4g}."
+            remark += f"\nThe control sets the threshold to {threshold:.7g}."
         self.summary.setText(findings.summary(self._counts) + remark)
         self._is_refreshing = True
         self.layers.show(self.table, self._cores)
@@ -147,9 +147,8 @@ class Review(QWidget):
             self.summary.setText("First select rows of the table, or points in the viewer.")
             return
         self._decide(rows, decision)
-        scrolled = self.outliers.currentIndex().row()
         self.refresh()
-        self.outliers.selectRow(scrolled)
+        self.outliers.select_labels(rows)
 
     def _decide(self, rows: Any, decision: str) -> None:
         chosen = self.table.loc[list(rows), ["frame", "brightest_core"]]

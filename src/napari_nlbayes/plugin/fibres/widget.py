@@ -242,6 +242,8 @@ class FibreWidget(JobWidget):
     def _show_outliers(self, run: "Restored") -> Iterator[None]:
         frames, probe, settings = self._started
         (source,) = frames.layers
+        is_rerun = self.review is not None and self.review.layers.source == source
+        earlier = self.review.criteria.chosen() if self.review and is_rerun else None
         self._retire_review()
         if isinstance(self.centres.value, Points):
             self.centres.value.visible = False
@@ -249,6 +251,8 @@ class FibreWidget(JobWidget):
         yield from layers.add_to(self.viewer)
         yield
         self.review = Review(self.viewer, run, layers)
+        if earlier:
+            self.review.criteria.take_over(earlier)
         self.lay_out(self.review)
         finder = cache(partial(self._bundle_file, probe, run.findings.bundle))
         self.copy_button.offer(FibreRun(frames, settings, run, self.review, finder))
