@@ -140,7 +140,6 @@ class _Chain:
         self._factors = np.ones(settings.length) if settings is _PILOT else 2 * evenly
         self._kept = settings.length - settings.burn_in
         self._thinning = max(self._kept * settings.chains // DRAWS, 1)
-        self._sizes = np.pad((candidates.cores >= 0).sum(axis=2), ((0, 0), (0, 1)))
         self._sums = np.zeros(candidates.shape_ratio.shape)
         self.draws: list[NDArray[np.bool_]] = []
         self.populations: list[tuple[_Floats, _Floats]] = []

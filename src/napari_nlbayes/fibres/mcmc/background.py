@@ -18,7 +18,7 @@ _LOCAL_WEIGHTS = np.linspace(0.25, 1, 16)
 # Taken off the fitted weight: a shape's misfit adds to its window's variance, unlike in clean ones.
 _MISFIT_ALLOWANCE = 0.08
 # Tissue seldom peaks at a brightness where it is smooth, so that brightness counts too.
-_PEAK_WEIGHT = 0.15
+_PEAK_WEIGHT = 0.2
 _WINDOWS_FITTED = 6 * BATCH
 _MAX_LEVELS, _MIN_CORES_PER_LEVEL = 16, 200
 _RING = 6

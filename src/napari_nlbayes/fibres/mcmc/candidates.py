@@ -21,10 +21,13 @@ _SIZES, _SPOTS = np.arange(1, MAX_CORES + 1), np.ones(SHAPES - MAX_CORES)
 _TISSUE_SCALES = np.append(0.68 * _SIZES**0.42, _SPOTS)
 # The tissue's tail is fitted from this contrast up, and nothing fainter counts as an object.
 _MIN_CONTRAST = 2.5
+# No scene that was tried decays more slowly, so a longer tail is made of objects.
+_MAX_DECAY = 1.8
 # Even pure noise reaches it this often.
 _MIN_FEATURES_PER_CORE = 0.01
 # A shape's evidence is variance^−power × exp(−cost), if its contrast is this share of the best.
 _EVIDENCE_POWER, _COSTS, _MIN_SHARE = 11, np.append(4 * (_SIZES - 1), 7 * _SPOTS), 0.7
+# In log density; see `Candidates.joined`.
 _MEAN_HANDICAP = 2.0
 # An island of more cores has run on into the tissue. One with this many at its top is a clump.
 _MAX_ISLAND, _MIN_CLUMP = 2 * MAX_CORES, 8
@@ -120,6 +123,7 @@ def _log_tail(contrast: _Floats, of_tissue: NDArray[np.bool_], cores: int) -> _F
     """Fit an exponential tail by its middle half, which a few unnoticed objects hardly move."""
     excess = contrast - _MIN_CONTRAST
     decay = trim_mean(np.append(excess[of_tissue], _PRIOR_EXCESSES), 0.25) / _INTERQUARTILE_MEAN
+    decay = min(decay, _MAX_DECAY)
     count = max(of_tissue.sum() or len(contrast), _MIN_FEATURES_PER_CORE * cores)
     log_density: _Floats = np.log(count * contrast / decay) - excess / decay
     return log_density
