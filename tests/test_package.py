@@ -60,6 +60,18 @@ def test_the_widgets_import_nothing_slow_that_napari_has_not():
     assert "torch" not in slow_imports_after(napari)
 
 
+def test_the_fibre_job_runs_while_another_thread_is_importing_torch():
+    code = """
+import types
+sys.modules["torch"] = types.ModuleType("torch")
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+video = simulate.bundle_video(160, 3)
+assert len(nlb.restore_frames(video.frames, nlb.calibrate_bundle(video.flat), "TYX").objects)
+"""
+    assert "numba" in slow_imports_after(code)
+
+
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):

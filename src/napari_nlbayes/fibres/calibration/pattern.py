@@ -12,7 +12,7 @@ _Image = NDArray[np.float32]
 _PERIODS = (2.4, 40.0)
 _STEPS_AN_OCTAVE = 24
 # How many times the pattern's ring must exceed the spectrum on both sides of it.
-_LEAST_PROMINENCE = 2.5
+_MIN_PROMINENCE = 2.5
 
 
 class NoPatternError(ValueError):
@@ -58,7 +58,7 @@ def _ring_spacing(image: _Image) -> float:
             continue
         floor = max(around[:half_octave].min(), around[half_octave + 1 :].min())
         # A ring of few frequencies can stand out by chance.
-        needed = _LEAST_PROMINENCE * (1 + 8 / np.sqrt(count[step] + 1))
+        needed = _MIN_PROMINENCE * (1 + 8 / np.sqrt(count[step] + 1))
         if density[step] > needed * floor and total[step] > most:
             best, most = step, total[step]
     if best is None:

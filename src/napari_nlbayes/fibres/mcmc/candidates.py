@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import trim_mean
 
 from napari_nlbayes.fibres.mcmc.background import Background
 from napari_nlbayes.fibres.mcmc.peaks import Channel
@@ -33,7 +32,6 @@ _MEAN_HANDICAP = 2.0
 _MAX_ISLAND, _MIN_CLUMP = 2 * MAX_CORES, 8
 # Twenty features of a rough tissue, and as many of each shape, steady the fits to a frame.
 _PRIOR_EXCESSES = -np.log(np.linspace(0.025, 0.975, 20))
-_INTERQUARTILE_MEAN = trim_mean(_PRIOR_EXCESSES, 0.25)
 
 
 class Candidates(NamedTuple):
@@ -122,11 +120,17 @@ class Candidates(NamedTuple):
 def _log_tail(contrast: _Floats, of_tissue: NDArray[np.bool_], cores: int) -> _Floats:
     """Fit an exponential tail by its middle half, which a few unnoticed objects hardly move."""
     excess = contrast - _MIN_CONTRAST
-    decay = trim_mean(np.append(excess[of_tissue], _PRIOR_EXCESSES), 0.25) / _INTERQUARTILE_MEAN
+    middle = _interquartile_mean(np.append(excess[of_tissue], _PRIOR_EXCESSES))
+    decay = middle / _interquartile_mean(_PRIOR_EXCESSES)
     decay = min(decay, _MAX_DECAY)
     count = max(of_tissue.sum() or len(contrast), _MIN_FEATURES_PER_CORE * cores)
     log_density: _Floats = np.log(count * contrast / decay) - excess / decay
     return log_density
+
+
+def _interquartile_mean(values: _Floats) -> float:
+    # Not scipy.stats', whose import fails while another thread is importing torch.
+    return float(np.sort(values)[len(values) // 4 : len(values) - len(values) // 4].mean())
 
 
 def _shape_probabilities(variance: _Floats, explained: _Floats, contrasts: _Floats) -> _Floats:
