@@ -5,10 +5,10 @@ contributions:
   commands:
     - id: napari-nlbayes.denoise
       title: Denoise an image layer
-      python_name: napari_nlbayes.plugin.denoise_widget:DenoiseWidget
+      python_name: napari_nlbayes.plugin.denoise.widget:DenoiseWidget
     - id: napari-nlbayes.train
       title: Train a prior on noisy images
-      python_name: napari_nlbayes.plugin.train_widget:TrainWidget
+      python_name: napari_nlbayes.plugin.denoise.train_widget:TrainWidget
     - id: napari-nlbayes.confocal_sample
       title: Simulate a confocal stack
       python_name: napari_nlbayes.plugin.samples:confocal_stack
@@ -20,7 +20,7 @@ contributions:
       python_name: napari_nlbayes.plugin.samples:fibre_video
     - id: napari-nlbayes.batch
       title: Denoise a folder of images
-      python_name: napari_nlbayes.plugin.batch_widget:BatchWidget
+      python_name: napari_nlbayes.plugin.denoise.batch_widget:BatchWidget
     - id: napari-nlbayes.read_images
       title: Open a microscope's file, a video or a numbered series
       python_name: napari_nlbayes.plugin.reader:get_reader

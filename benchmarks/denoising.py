@@ -14,7 +14,7 @@ from peers import anscombe_bm3d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.denoising.devices import choose_precision
+from napari_nlbayes.denoising.hardware import choose_precision
 
 COLUMNS = ("raw", "bm3d", "bundled", "bundled, bfloat16", "trained")
 

@@ -17,8 +17,8 @@ from phantoms import BACKGROUND, expose, psnr
 from scipy.ndimage import gaussian_filter, label, uniform_filter
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.noise_fit import fit_noise
-from napari_nlbayes.denoising.prior import bundled_prior
+from napari_nlbayes.denoising.noise.fit import fit_noise
+from napari_nlbayes.denoising.priors.prior import bundled_prior
 
 SPOT_SDS = (2, 3, 4, 6, 8, 12, 16)
 TEST_FIELDS = [f"Confocal_{name}" for names in SETS.values() for name in names]

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from napari_nlbayes.denoising.paper.crops import CROPS_A_BATCH
-from napari_nlbayes.denoising.paper.dncnn import DnCNN
-from napari_nlbayes.denoising.paper.learner import learning_rate
-from napari_nlbayes.denoising.paper.network import CROP
+from napari_nlbayes.denoising.priors.paper.dncnn import DnCNN
+from napari_nlbayes.denoising.priors.paper.network import CROP
+from napari_nlbayes.denoising.training.crops import CROPS_A_BATCH
+from napari_nlbayes.denoising.training.paper_trainer import learning_rate
 
 # One pixel in each 3×3 cell is hidden at a time.
 GRID = 3

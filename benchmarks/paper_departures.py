@@ -18,16 +18,16 @@ from scipy.ndimage import uniform_filter
 from scipy.optimize import nnls
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.course import optimise
-from napari_nlbayes.denoising.dense import PlaneDenoiser
-from napari_nlbayes.denoising.devices import CPU
-from napari_nlbayes.denoising.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.paper.schedule import QUOTA, paper_course
-from napari_nlbayes.denoising.plane import PlaneTask
-from napari_nlbayes.denoising.presets import PRESETS
-from napari_nlbayes.denoising.training import first_prior
-from napari_nlbayes.denoising.training_settings import TrainingSettings
-from napari_nlbayes.progress import finish
+from napari_nlbayes.denoising.hardware import CPU
+from napari_nlbayes.denoising.inference.plane import PlaneTask
+from napari_nlbayes.denoising.inference.tiling import PlaneDenoiser
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.priors.kinds import PRESETS
+from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.training.job import first_prior
+from napari_nlbayes.denoising.training.loop import optimise
+from napari_nlbayes.denoising.training.paper import QUOTA, paper_course
+from napari_nlbayes.jobs import finish
 
 FIELDS = [f"TwoPhoton_{name}" for name in ("MICE", "BPAE_R", "BPAE_G", "BPAE_B")]
 # With the 2 pixels by which patches overhang, this is two crops wide.

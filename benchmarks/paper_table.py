@@ -21,12 +21,12 @@ from noise2self import Noise2Self
 from peers import anscombe_bm3d, anscombe_nl_means
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.devices import choose_device
-from napari_nlbayes.denoising.paper import schedule
-from napari_nlbayes.denoising.paper.crops import CROPS_A_BATCH
-from napari_nlbayes.denoising.paper.learner import EPOCHS
-from napari_nlbayes.denoising.training_settings import TrainingSettings
-from napari_nlbayes.progress import finish
+from napari_nlbayes.denoising.hardware import choose_device
+from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.training import paper as schedule
+from napari_nlbayes.denoising.training.crops import CROPS_A_BATCH
+from napari_nlbayes.denoising.training.paper_trainer import EPOCHS
+from napari_nlbayes.jobs import finish
 
 
 def untrained(restore):

@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.special import expit
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.spectrum import colour, mean_power
+from napari_nlbayes.denoising.noise.spectrum import colour, mean_power
 
 SIDE = 128
 _MARGIN = 12

@@ -12,18 +12,18 @@ from common import data_folder
 from specimens import Specimens
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.adjacent import read_with_adjacent
-from napari_nlbayes.denoising.channels import evenly_spaced, fit_channel
-from napari_nlbayes.denoising.course import optimise
-from napari_nlbayes.denoising.devices import CPU
-from napari_nlbayes.denoising.learner import compact_course
-from napari_nlbayes.denoising.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.hardware import CPU
+from napari_nlbayes.denoising.noise.channels import evenly_spaced, fit_channel
+from napari_nlbayes.denoising.patches.adjacent import read_with_adjacent
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.priors.compact.patch_set import TrainingSet
 from napari_nlbayes.denoising.reports import Validated
-from napari_nlbayes.denoising.sampling import Source
-from napari_nlbayes.denoising.training import first_prior
-from napari_nlbayes.denoising.training_set import TrainingSet
-from napari_nlbayes.denoising.training_settings import TrainingSettings
-from napari_nlbayes.progress import finish
+from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.training.compact import compact_course
+from napari_nlbayes.denoising.training.job import first_prior
+from napari_nlbayes.denoising.training.loop import optimise
+from napari_nlbayes.denoising.training.sampling import Source
+from napari_nlbayes.jobs import finish
 from napari_nlbayes.stack import PlaneCache
 
 # The widefield fields are left out, so that they can score correlated noise.

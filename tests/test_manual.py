@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from napari_nlbayes.arguments import parser
+from napari_nlbayes.cli.arguments import parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

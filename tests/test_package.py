@@ -13,7 +13,7 @@ from npe2 import PluginManifest
 from numba.extending import overload
 
 import napari_nlbayes as nlb
-from napari_nlbayes.progress import Progress
+from napari_nlbayes.jobs import Progress
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,7 +54,8 @@ def test_discovering_the_plugin_imports_nothing_slow():
 
 def test_the_widgets_import_nothing_slow_that_napari_has_not():
     napari = "import napari.components, napari.layers, napari.qt.threading\n"
-    names = ("denoise_widget", "train_widget", "fibres.widget", "batch_widget", "reader", "writer")
+    names = ("denoise.widget", "denoise.train_widget", "denoise.batch_widget", "fibres.widget")
+    names += ("reader", "writer")
     ours = "".join(f"import napari_nlbayes.plugin.{name}\n" for name in names)
     assert slow_imports_after(napari + ours) == slow_imports_after(napari)
     assert "torch" not in slow_imports_after(napari)

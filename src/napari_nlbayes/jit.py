@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
-from napari_nlbayes.progress import COMPILING
+from napari_nlbayes.jobs import COMPILING
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

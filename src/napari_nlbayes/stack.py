@@ -10,6 +10,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.errors import InputError
+
 AXES = {
     "T": "time points",
     "Z": "slices",
@@ -76,7 +78,7 @@ class Stack:
         if not isinstance(getattr(image, "dtype", None), np.dtype):
             image = np.asarray(image)
         if axes is None and len(image.shape) > 2:
-            raise ValueError(
+            raise InputError(
                 f"An array of shape {tuple(image.shape)} needs its axes named, "
                 f"such as axes={guess_axes(image.shape)!r}."
             )
@@ -112,7 +114,7 @@ class Stack:
     def with_channels(self, numbers: Sequence[int]) -> "Stack":
         """Return these entries along C, counted from 0."""
         if "C" not in self.axes or not numbers or not set(numbers) <= set(range(self.length("C"))):
-            raise ValueError(f"The axes {self.axes} of shape {self.shape} have no such channels.")
+            raise InputError(f"The axes {self.axes} of shape {self.shape} have no such channels.")
         return self._along_channels(list(numbers), list(numbers), self.axes)
 
     def split_channels(self) -> list["Stack"]:
@@ -222,20 +224,20 @@ def guess_axes(shape: tuple[int, ...], *, rgb: bool = False) -> str:
 
 
 def check_axes(axes: str, shape: tuple[int, ...]) -> None:
-    """Raise a `ValueError` that says why the letters cannot name the axes of this shape."""
+    """Raise a `InputError` that says why the letters cannot name the axes of this shape."""
     if unknown := [letter for letter in axes if letter not in AXES]:
-        raise ValueError(f"{unknown[0]!r} is not an axis; use {AXES_HELP}.")
+        raise InputError(f"{unknown[0]!r} is not an axis; use {AXES_HELP}.")
     if len(axes) != len(shape):
-        raise ValueError(
+        raise InputError(
             f"The axes {axes!r} name {len(axes)} dimensions, but the image of shape {shape} "
             f"has {len(shape)}."
         )
     if repeated := [a for a in axes if axes.count(a) > 1 and a not in _REPEATABLE]:
-        raise ValueError(f"The axes {axes!r} name {repeated[0]} more than once.")
+        raise InputError(f"The axes {axes!r} name {repeated[0]} more than once.")
     if "Y" not in axes or "X" not in axes:
-        raise ValueError(f"The axes {axes!r} must include Y and X, the two axes of a plane.")
+        raise InputError(f"The axes {axes!r} must include Y and X, the two axes of a plane.")
     if "S" in axes and shape[axes.index("S")] not in (3, 4):
-        raise ValueError(
+        raise InputError(
             f"The S axis holds RGB or RGBA samples, so it cannot have {shape[axes.index('S')]} "
             "entries; use C for channels."
         )
@@ -243,8 +245,8 @@ def check_axes(axes: str, shape: tuple[int, ...]) -> None:
 
 def _check_pixels(data: Any) -> None:
     if len(data.shape) < 2:
-        raise ValueError(f"An image needs at least two dimensions, not shape {tuple(data.shape)}.")
+        raise InputError(f"An image needs at least two dimensions, not shape {tuple(data.shape)}.")
     if 0 in data.shape:
-        raise ValueError(f"The image is empty: its shape is {tuple(data.shape)}.")
+        raise InputError(f"The image is empty: its shape is {tuple(data.shape)}.")
     if data.dtype.kind not in "uif":
-        raise ValueError(f"Pixels must be integers or real numbers, not {data.dtype}.")
+        raise InputError(f"Pixels must be integers or real numbers, not {data.dtype}.")

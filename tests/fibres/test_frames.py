@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
 from napari_nlbayes.fibres.calibration.readout import read_cores
-from napari_nlbayes.progress import finish
+from napari_nlbayes.jobs import finish
 
 
 def flagged(restored, video):

@@ -6,7 +6,7 @@ import pytest
 from qtpy.QtCore import Qt, QThreadPool
 from qtpy.QtWidgets import QFileDialog
 
-from napari_nlbayes.plugin.priors import SHELF
+from napari_nlbayes.plugin.denoise.priors import SHELF
 
 
 @pytest.fixture(scope="session")

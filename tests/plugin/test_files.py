@@ -10,8 +10,8 @@ from phantoms import phantom, pixels
 from qtpy.QtWidgets import QFileDialog, QProgressDialog
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.plan import Plan
-from napari_nlbayes.plugin.priors import FROM_FILE
+from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.plugin.denoise.priors import FROM_FILE
 
 PLUGIN = "napari-nlbayes"
 CELLS = nlb.Stack(

@@ -12,16 +12,16 @@ from napari_nlbayes.batch.files import Files, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
-from napari_nlbayes.denoising.cluster import cluster_runner
-from napari_nlbayes.denoising.plan import DenoiseSettings, on_this_computer, plan_job
-from napari_nlbayes.denoising.prior import Prior, bundled_prior
-from napari_nlbayes.denoising.runners import Runner, run_here
-from napari_nlbayes.denoising.training import train_job
-from napari_nlbayes.errors import explain
-from napari_nlbayes.io import png
-from napari_nlbayes.io.reading import read
-from napari_nlbayes.io.writing import check_free
-from napari_nlbayes.progress import Job, Progress, as_job, part_of
+from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
+from napari_nlbayes.denoising.run.cluster import cluster_runner
+from napari_nlbayes.denoising.run.executor import Runner, run_here
+from napari_nlbayes.denoising.run.plan import DenoiseSettings, on_this_computer, plan_job
+from napari_nlbayes.denoising.training.job import train_job
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.io.formats import png
+from napari_nlbayes.io.read import read
+from napari_nlbayes.io.write import check_free
+from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.stack import Stack
 
 
@@ -97,7 +97,7 @@ def _survey(
             ]
             sources.append(source)
             covered.update(file for stack in stacks for file in stack.files)
-        except (ValueError, OSError) as error:
+        except (InputError, OSError) as error:
             found = [_failure(source.name, error)]
         yield from (entry for entry in found if isinstance(entry, Outcome))
         entries += found
@@ -108,7 +108,7 @@ def _entry(batch: Batch, source: Path, scene: int, stack: Stack, target: Path) -
     job = job_id(stack, batch.prior, batch.settings, batch.keep_type)
     try:
         if is_png(target) and not png.can_hold(stack):
-            raise ValueError(f"A PNG holds one plane of 8 or 16 bits; save {source.name} as TIFF.")
+            raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {source.name} as TIFF.")
         if target.exists() and not batch.files.overwrite and _job_of(target) == job:
             return Outcome(
                 "Checking the files", image=stack.name, status=DONE_BEFORE, result=target
@@ -116,13 +116,13 @@ def _entry(batch: Batch, source: Path, scene: int, stack: Stack, target: Path) -
         if target.parent.exists() or target.parent != batch.files.output:
             inputs = [*batch.files.inputs, *stack.files] if target.exists() else stack.files
             check_free(target, inputs, batch.files.overwrite)
-    except ValueError as error:
+    except InputError as error:
         return _failure(stack.name, error)
     return _Item(source, scene, stack.name, target, job, stack.data.size)
 
 
 def _job_of(result: Path) -> str | None:
-    with suppress(ValueError):
+    with suppress(InputError):
         return read(result, lazy=True)[0].record.get("job")
     return None
 
@@ -130,7 +130,7 @@ def _job_of(result: Path) -> str | None:
 def _train(batch: Batch, sources: Sequence[Path]) -> Job[Prior]:
     def readable() -> Iterator[Stack]:
         for source in sources:
-            with suppress(ValueError, OSError):
+            with suppress(InputError, OSError):
                 yield from _open(batch, source)
 
     # On a cluster, the device that was asked for is the workers'.

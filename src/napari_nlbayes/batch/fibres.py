@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.atomic import check_writable
 from napari_nlbayes.batch.files import Files, Written, read_video
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
 from napari_nlbayes.fibres.images import as_picture, checked_mask
 from napari_nlbayes.fibres.run import restore_job
 from napari_nlbayes.fibres.settings import FrameSettings, check_threshold
-from napari_nlbayes.io.table import write_table
-from napari_nlbayes.io.writing import write
-from napari_nlbayes.progress import Job, as_job
+from napari_nlbayes.io.tables import write_table
+from napari_nlbayes.io.write import write
+from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import Stack
+from napari_nlbayes.storage import check_writable
 
 _PICTURES = ("restored.tif", "scene.tif", "probability.tif")
 _TABLES = ("objects.csv", "outliers.csv", "counts.csv")
@@ -36,7 +37,7 @@ class ProbeFiles:
     def calibrate(self, frames: Stack) -> Bundle:
         if self.bundle:
             if self.flat or self.dark or self.field or self.centres is not None:
-                raise ValueError(
+                raise InputError(
                     "A saved bundle holds its own flat field, dark frame, field and centres."
                 )
             return load_bundle(self.bundle)
@@ -58,7 +59,7 @@ class CountingFiles:
         if self.threshold is not None:
             check_threshold(self.threshold)
             if self.control:
-                raise ValueError("A control sets the threshold, so give only one of the two.")
+                raise InputError("A control sets the threshold, so give only one of the two.")
 
 
 def restore_files(
@@ -68,7 +69,7 @@ def restore_files(
     others = probe.flat, probe.dark, probe.field, counting.control, counting.region
     references = [path.resolve() for path in (probe.flat, probe.dark, counting.control) if path]
     if any(path.resolve() in references for path in files.inputs):
-        raise ValueError("The frames cannot be their own flat field, dark frame or control.")
+        raise InputError("The frames cannot be their own flat field, dark frame or control.")
     names = [*_PICTURES, *_TABLES, *([] if probe.bundle else [_BUNDLE])]
     _check_folder(replace(files, inputs=[*files.inputs, *filter(None, others)]), names)
     frames = yield from as_job(lambda: read_video(list(files.inputs), files.axes), "Reading")
@@ -107,7 +108,7 @@ def _check_folder(files: Files, names: list[str]) -> None:
         for name in names:
             files.check_free(files.output / name)
     elif files.output.exists():
-        raise ValueError(f"The output {files.output} must be a folder.")
+        raise InputError(f"The output {files.output} must be a folder.")
     else:
         check_writable(next(p for p in (files.output, *files.output.parents) if p.parent.exists()))
 

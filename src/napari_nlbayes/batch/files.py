@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import camera_axes
-from napari_nlbayes.io.formats import images_in, is_plain_folder
+from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.opening import open_stacks
-from napari_nlbayes.io.reading import read
-from napari_nlbayes.io.writing import check_free
-from napari_nlbayes.progress import Progress
+from napari_nlbayes.io.read import read
+from napari_nlbayes.io.write import check_free
+from napari_nlbayes.jobs import Progress
 from napari_nlbayes.stack import Stack, guess_axes
 
 
@@ -61,8 +62,8 @@ def _read_each(
             companions.update(stack.files[1:])
             try:
                 yield Stack.of(stack, axes)
-            except ValueError as error:
-                raise ValueError(f"{path.name}: {error}") from error
+            except InputError as error:
+                raise InputError(f"{path.name}: {error}") from error
 
 
 def read_video(paths: list[Path], axes: str | None = None) -> Stack:
@@ -74,7 +75,7 @@ def read_video(paths: list[Path], axes: str | None = None) -> Stack:
         return first
     for stack in stacks:
         if stack.shape != first.shape or set(stack.axes) - set("YXCS"):
-            raise ValueError(
+            raise InputError(
                 f"{stack.name} is not a single frame of {first.name}'s size; "
                 "give one video at a time."
             )

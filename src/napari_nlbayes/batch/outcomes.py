@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from napari_nlbayes.batch.files import Files
-from napari_nlbayes.progress import Progress
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.jobs import Progress
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
 COLUMNS = ["image", "status", "result", "seconds", "details"]
@@ -48,7 +49,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Any:
 def check_summary(path: Path, files: Files) -> None:
     """Refuse a name for the table that is taken, unless by the table of an earlier run."""
     if path.suffix.lower() != ".csv":
-        raise ValueError(f"The summary {path.name} must end in .csv.")
+        raise InputError(f"The summary {path.name} must end in .csv.")
     if path.exists() and not path.read_bytes().startswith(",".join(COLUMNS).encode()):
         files.check_free(path)
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from napari_nlbayes import __version__
 from napari_nlbayes.batch.targets import is_png
-from napari_nlbayes.denoising.plan import DenoiseSettings, Plan
-from napari_nlbayes.denoising.prior import Prior
-from napari_nlbayes.denoising.runners import Runner, run_here
-from napari_nlbayes.io import png
+from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.run.executor import Runner, run_here
+from napari_nlbayes.denoising.run.plan import DenoiseSettings, Plan
+from napari_nlbayes.io.formats import png
 from napari_nlbayes.io.layout import convert
-from napari_nlbayes.io.writing import open_output
-from napari_nlbayes.progress import Job
+from napari_nlbayes.io.write import open_output
+from napari_nlbayes.jobs import Job
 from napari_nlbayes.stack import Stack
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from napari_nlbayes.batch.files import Files
-from napari_nlbayes.io.formats import is_plain_folder, stem
-from napari_nlbayes.io.writing import format_named, suffix_of
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import is_plain_folder, stem
+from napari_nlbayes.io.write import format_named, suffix_of
 
 _MARK = "_denoised"
 
@@ -17,25 +18,25 @@ def name_targets(files: Files, kind: str | None, default_kind: str) -> dict[Path
     output = files.output
     if is_png(output) or (format_named(output) and not is_plain_folder(output)):
         if len(files.inputs) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{len(files.inputs)} images need a folder as output, not {output.name}."
             )
         if kind not in (None, format_named(output)):
-            raise ValueError(f"The name {output.name} does not fit the format {kind}.")
+            raise InputError(f"The name {output.name} does not fit the format {kind}.")
         return {files.inputs[0]: output}
     if not output.is_dir() and (output.exists() or output.suffix[1:].isalpha()):
-        raise ValueError(
+        raise InputError(
             f"The output {output.name} must be a TIFF file, an OME-Zarr, a PNG file or a folder."
         )
     if any(output.resolve() == path.resolve() for path in files.inputs):
-        raise ValueError(f"A result in {output} would join the series; choose another folder.")
+        raise InputError(f"A result in {output} would join the series; choose another folder.")
     inputs = [path for path in files.inputs if not _is_result(path, files)]
     ending = _MARK + suffix_of(kind or default_kind)
     targets = [output / (name + ending) for name in _distinct_names(inputs)]
     # Many file systems ignore letter case.
     for name, count in Counter(target.name.casefold() for target in targets).items():
         if count > 1:
-            raise ValueError(f"Two inputs would both be saved as {name}; rename one.")
+            raise InputError(f"Two inputs would both be saved as {name}; rename one.")
     return dict(zip(inputs, targets, strict=True))
 
 

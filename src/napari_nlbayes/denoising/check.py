@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from napari_nlbayes.denoising.channels import evenly_spaced
-from napari_nlbayes.denoising.noise import NoiseModel
-from napari_nlbayes.denoising.noise_curve import BLOCK
-from napari_nlbayes.denoising.noise_fit import Survey, survey_noise
-from napari_nlbayes.denoising.pipeline import Denoised
-from napari_nlbayes.denoising.plan import NOTABLE_SATURATION
-from napari_nlbayes.denoising.spectrum import whiten
+from napari_nlbayes.denoising.api import Denoised
+from napari_nlbayes.denoising.noise.channels import evenly_spaced
+from napari_nlbayes.denoising.noise.curve import BLOCK
+from napari_nlbayes.denoising.noise.fit import Survey, survey_noise
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.spectrum import whiten
+from napari_nlbayes.denoising.run.plan import NOTABLE_SATURATION
+from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.lazy import lazy_planes
-from napari_nlbayes.progress import Job, Progress, as_job, finish
 from napari_nlbayes.stack import PlaneIndex, middle_of
 
 _Floats = NDArray[np.float64]

@@ -18,8 +18,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.ndimage import find_objects, gaussian_filter
 
-from napari_nlbayes.denoising.pipeline import Denoised
-from napari_nlbayes.progress import Job, Progress, as_job, finish
+from napari_nlbayes.denoising.api import Denoised
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # The bump is a narrow and a broad Gaussian: this share of its volume is in the broad one.
@@ -51,7 +52,7 @@ class Regions:
         choices = [list(range(len(stack.axes))), *(spatial[n:] for n in range(len(spatial) - 1))]
         fitting = [axes for axes in choices if [stack.shape[n] for n in axes] == list(labels.shape)]
         if not fitting or labels.dtype.kind not in "bui":
-            raise ValueError(
+            raise InputError(
                 f"Labels must be whole numbers in the image's shape {stack.shape}, or in that of "
                 f"its last axes without channels, not {labels.dtype} of shape {labels.shape}."
             )
@@ -97,7 +98,7 @@ def measure_regions(result: Denoised, labels: Any) -> pd.DataFrame:
 
 def measure_job(result: Denoised, regions: Regions) -> Job[pd.DataFrame]:
     if result.std is None:
-        raise ValueError("Standard errors need a result that was denoised with its uncertainty.")
+        raise InputError("Standard errors need a result that was denoised with its uncertainty.")
     stack = result.stack
     apart = [n for n, a in enumerate(stack.axes) if a not in "YX" + "Z" * regions.spans_depth]
     parts: dict[tuple[Any, ...], list[_Sums]] = defaultdict(list)

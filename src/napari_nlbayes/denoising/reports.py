@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.progress import Progress
+from napari_nlbayes.jobs import Progress
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.prior import Prior
+    from napari_nlbayes.denoising.priors.prior import Prior
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import as_frames, checked_mask
@@ -16,7 +17,7 @@ from napari_nlbayes.fibres.mcmc.posterior import Cores
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.run import restore_job
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.progress import finish
+from napari_nlbayes.jobs import finish
 from napari_nlbayes.stack import Stack
 
 
@@ -62,7 +63,7 @@ def restore_frames(
     if false_per_frame is not None:
         settings = replace(settings, false_per_frame=false_per_frame)
         if control is None:
-            raise ValueError("A number of false objects needs a negative control.")
+            raise InputError("A number of false objects needs a negative control.")
     mask = None if region is None else checked_mask(region, bundle.shape, "region")
     stack = Stack.of(frames, axes)
     if control is not None:
@@ -117,7 +118,7 @@ def restore_cores(
     settings = SamplerSettings(model, outliers, clustered, seed, chains, sweeps)
     graph, given = CoreGraph.of(centres), np.asarray(values, np.float64)
     if given.ndim not in (1, 2) or len(given) != len(graph):
-        raise ValueError(f"Values of shape {given.shape} do not fit {len(graph)} centres.")
+        raise InputError(f"Values of shape {given.shape} do not fit {len(graph)} centres.")
     cores = finish(sample(graph, given.reshape(len(graph), -1), Schedule(settings)))
     return replace(
         cores,

@@ -10,6 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.jit import kernel
 
 MIN_CORES = 4
@@ -55,7 +56,7 @@ class CoreGraph:
         spacing = np.median(distances[:, -1])
         if (coincident := np.flatnonzero(distances[:, 1] <= 1e-6 * spacing)).size:
             first, second = sorted(nearest[coincident[0], :2])
-            raise ValueError(f"Centres {first} and {second} are at the same place; delete one.")
+            raise InputError(f"Centres {first} and {second} are at the same place; delete one.")
         triangles = _triangulate(points, tree.indices)
         sides = triangles.ravel(), np.roll(triangles, 1, axis=1).ravel()
         links = coo_array((np.ones(triangles.size, bool), sides), (len(points),) * 2)
@@ -149,7 +150,7 @@ def _triangulate(points: NDArray[np.float64], order: NDArray[np.intp]) -> NDArra
     centred = points - points.mean(axis=0)
     length, breadth = np.linalg.svd(centred, compute_uv=False)
     if breadth < 1e-6 * length:
-        raise ValueError("The centres lie on one line, so they cover no area.")
+        raise InputError("The centres lie on one line, so they cover no area.")
     mesh = startinpy.DT()
     mesh.snap_tolerance = 1e-30
     mesh.insert(np.column_stack([centred[order], np.zeros(len(points))]))
@@ -175,13 +176,13 @@ def _colour(
 def checked_centres(centres: ArrayLike) -> NDArray[np.float64]:
     points = np.array(centres, np.float64)
     if points.ndim != 2 or points.shape[1] != 2:
-        raise ValueError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
+        raise InputError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
     if len(points) < MIN_CORES:
-        raise ValueError(f"{len(points)} centres are too few; it takes at least {MIN_CORES}.")
+        raise InputError(f"{len(points)} centres are too few; it takes at least {MIN_CORES}.")
     if len(points) > MAX_CORES:
-        raise ValueError(f"{len(points):,} centres are past the limit of {MAX_CORES:,}.")
+        raise InputError(f"{len(points):,} centres are past the limit of {MAX_CORES:,}.")
     if (bad := np.flatnonzero(~np.isfinite(points).all(axis=1))).size:
-        raise ValueError(f"Centre {bad[0]} has a coordinate that is NaN or infinite.")
+        raise InputError(f"Centre {bad[0]} has a coordinate that is NaN or infinite.")
     return points
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 Picture = NDArray[np.float32]
@@ -23,7 +24,7 @@ class Frames:
         ]
         time, colour = ([n for n, axis in long if axis in letters] for letters in ("TZN", "CS"))
         if len(time) > 1 or len(colour) > 1:
-            raise ValueError(
+            raise InputError(
                 f"Fibre frames can have one time axis and one colour axis, not {stack.axes!r}."
             )
         self.time_axis = time[0] if time else None
@@ -96,14 +97,14 @@ def as_frames(image: Any) -> Stack:
 def checked_mask(mask: Any, shape: tuple[int, ...], role: str) -> NDArray[np.bool_]:
     marked = np.asarray(mask)
     if marked.shape != shape[:2]:
-        raise ValueError(
+        raise InputError(
             f"The {role} must be a mask of the frame's {shape[0]}×{shape[1]} pixels, "
             f"not of shape {marked.shape}."
         )
     if not np.isin(marked, (0, 1)).all():
-        raise ValueError(f"The {role} must be a mask of True and False, such as labels > 0.")
+        raise InputError(f"The {role} must be a mask of True and False, such as labels > 0.")
     if not marked.any():
-        raise ValueError(f"The {role} is empty; mark an area of the frame.")
+        raise InputError(f"The {role} is empty; mark an area of the frame.")
     return marked.astype(bool)
 
 
@@ -111,8 +112,8 @@ def as_picture(image: Any, role: str) -> Picture:
     """Average a grey or colour image, or a stack of them, into one picture."""
     try:
         return Frames(as_frames(image)).mean()
-    except ValueError as error:
-        raise ValueError(f"The {role} cannot be used: {error}") from error
+    except InputError as error:
+        raise InputError(f"The {role} cannot be used: {error}") from error
 
 
 def camera_axes(shape: tuple[int, ...], *, rgb: bool) -> str:

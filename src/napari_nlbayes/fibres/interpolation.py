@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.jit import kernel
-from napari_nlbayes.progress import Job, Progress
+from napari_nlbayes.jobs import Job, Progress
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.uint32]

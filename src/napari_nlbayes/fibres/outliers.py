@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres import tables
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.images import checked_mask
@@ -76,7 +77,7 @@ class OutlierResults:
         """
         check_false_rate(false_per_frame)
         if not self.control:
-            raise ValueError("A number of false objects needs a negative control.")
+            raise InputError("A number of false objects needs a negative control.")
         chances = np.sort(np.concatenate(self.control))[::-1]
         rank = max(int(false_per_frame * len(self.control) + 1e-9), 1)
         return float(chances[rank - 1]) if rank <= len(chances) else MIN_PROBABILITY
@@ -112,9 +113,9 @@ class OutlierResults:
     def decide(self, frame: int, core: int, decision: str) -> None:
         """Accept or reject the object on a core, which is made one if it is in none."""
         if decision not in (ACCEPTED, REJECTED):
-            raise ValueError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
+            raise InputError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
         if not (0 <= frame < len(self.found) and 0 <= core < len(self.bundle.graph)):
-            raise ValueError(f"There is no core {core} in frame {frame}.")
+            raise InputError(f"There is no core {core} in frame {frame}.")
         # The latest decision on an object holds, so it has to come last.
         self.decisions.pop((frame, core), None)
         self.decisions[frame, core] = decision

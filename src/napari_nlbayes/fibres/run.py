@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.calibration.frame_reader import FrameReader, Reading, reading_notes
 from napari_nlbayes.fibres.images import Frames
@@ -23,7 +24,7 @@ from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.fibres.tables import Measurements
 from napari_nlbayes.fibres.video.defects import find_defects
-from napari_nlbayes.progress import Job, Progress, as_job, result_of
+from napari_nlbayes.jobs import Job, Progress, as_job, result_of
 from napari_nlbayes.stack import Stack
 
 _MAX_USEFUL_THRESHOLD = 0.999
@@ -116,10 +117,10 @@ class _Video:
     def control(self, stack: Stack) -> "_Video":
         try:
             control = _Video(stack, self._bundle, self._settings, "control frame")
-        except ValueError as error:
-            raise ValueError(f"The control cannot be used: {error}") from error
+        except InputError as error:
+            raise InputError(f"The control cannot be used: {error}") from error
         if control._shape[2] != self._shape[2]:
-            raise ValueError(
+            raise InputError(
                 f"The control has {control._shape[2]} channels, "
                 f"but the frames have {self._shape[2]}."
             )
@@ -136,8 +137,8 @@ class _Video:
             cores = yield from sample(
                 self._bundle.graph, values, schedule, self._reader.step, population
             )
-        except ValueError as error:
-            raise ValueError(f"{self._role.capitalize()} {frame}: {error}") from error
+        except InputError as error:
+            raise InputError(f"{self._role.capitalize()} {frame}: {error}") from error
         if self._settings.sampler.model == "adaptive":
             # The posterior mean would leave half of a doubtful object in the picture.
             counted = cores.objects.cores[cores.objects.probability > 0.5]

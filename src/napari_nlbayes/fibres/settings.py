@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from napari_nlbayes.errors import InputError
+
 MODELS = ("adaptive", "published", "median")
 OUTLIERS = ("both", "bright", "dark", "none")
 READOUTS = ("spot", "pixel")
@@ -30,11 +32,11 @@ class SamplerSettings:
         _check_choice("model", self.model, MODELS)
         _check_choice("outliers", self.outliers, OUTLIERS)
         if self.seed < 0:
-            raise ValueError("The seed cannot be negative.")
+            raise InputError("The seed cannot be negative.")
         if not 1 <= self.chains <= 64:
-            raise ValueError("The number of chains must be from 1 to 64.")
+            raise InputError("The number of chains must be from 1 to 64.")
         if not 20 <= self.length <= _MAX_SWEEPS:
-            raise ValueError(f"The number of sweeps must be from 20 to {_MAX_SWEEPS:,}.")
+            raise InputError(f"The number of sweeps must be from 20 to {_MAX_SWEEPS:,}.")
 
     @property
     def length(self) -> int:
@@ -65,14 +67,14 @@ class FrameSettings:
 
 def check_threshold(threshold: float) -> None:
     if not 0 <= threshold <= 1:
-        raise ValueError("The threshold is a probability, from 0 to 1.")
+        raise InputError("The threshold is a probability, from 0 to 1.")
 
 
 def check_false_rate(false_per_frame: float) -> None:
     if not 0 <= false_per_frame < math.inf:
-        raise ValueError("The number of false objects per frame must be 0 or more.")
+        raise InputError("The number of false objects per frame must be 0 or more.")
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

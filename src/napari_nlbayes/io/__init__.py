@@ -1,1 +1,1 @@
-"""Image files, one module a format. `reading` and `writing` are the ways in."""
+"""Image files and tables. `read` and `write` are the ways in."""

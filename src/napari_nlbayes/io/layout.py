@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 DESCRIPTION_KEY = "napari_nlbayes"
@@ -92,7 +93,7 @@ def convert(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Change the number type; for integers, by rounding and clipping."""
     if dtype.kind in "ui" and not np.can_cast(pixels.dtype, dtype):
         if np.isnan(pixels).any():
-            raise ValueError(f"The image has NaN pixels, which {dtype} cannot hold; use float32.")
+            raise InputError(f"The image has NaN pixels, which {dtype} cannot hold; use float32.")
         limits = np.iinfo(dtype)
         # The top of a 64-bit type rounds up to a float that is outside it.
         top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.io.formats import format_of
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import format_of
 from napari_nlbayes.io.layout import as_described
 from napari_nlbayes.io.scene import AxesGuess, Scene
 from napari_nlbayes.lazy import lazy_array
@@ -26,7 +27,7 @@ _DISK_FAULTS = (errno.EIO, errno.EMFILE, errno.ESTALE, errno.ENOTCONN, errno.ETI
 
 def open_stacks(path: Path, lazy: bool | None, guess: AxesGuess = guess_axes) -> list[Stack]:
     if not path.exists():
-        raise ValueError(f"There is no file at {path}.")
+        raise InputError(f"There is no file at {path}.")
     file = _OpenFile(path.absolute())
     if lazy is None:
         lazy = sum(scene.nbytes for scene in file.scenes) > LAZY_ABOVE_BYTES
@@ -50,10 +51,10 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, Lock()
         with _naming(path.name), ExitStack() as resources:
-            module = import_module(f"napari_nlbayes.io.{format_of(path).module}")
+            module = import_module(f"napari_nlbayes.io.formats.{format_of(path).module}")
             self.scenes = [_as_numbers(scene) for scene in module.scenes(path, resources)]
             if not self.scenes:
-                raise ValueError("it holds no image")
+                raise InputError("it holds no image")
             weakref.finalize(self, resources.pop_all().close)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,7 +80,7 @@ class _OpenFile:
 
 def _as_numbers(scene: Scene) -> Scene:
     if scene.dtype.kind not in "buif":
-        raise ValueError(f"its pixels are {scene.dtype}, not integers or real numbers")
+        raise InputError(f"its pixels are {scene.dtype}, not integers or real numbers")
     return replace(scene, dtype=np.dtype(np.uint8)) if scene.dtype.kind == "b" else scene
 
 
@@ -99,8 +100,8 @@ def _naming(name: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             raise
         cause = str(error).partition("\n")[0].rstrip(".")
-        if not (isinstance(error, ValueError) and cause.startswith(("it ", "its "))):
+        if not (isinstance(error, InputError) and cause.startswith(("it ", "its "))):
             cause = (
                 f"it is cut short, damaged or of an unusual kind ({cause or type(error).__name__})"
             )
-        raise ValueError(f"{name} cannot be read: {cause}.") from error
+        raise InputError(f"{name} cannot be read: {cause}.") from error

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.lazy import BlockReader
 from napari_nlbayes.stack import Stack, guess_axes
 
@@ -139,12 +140,12 @@ class Scene:
 def check_size(rows: int, columns: int, pixels: int) -> None:
     """Refuse what a header claims, before anything of that size is made."""
     if rows * columns > LARGEST_PLANE:
-        raise ValueError(
+        raise InputError(
             f"its header claims planes of {rows:,}×{columns:,} pixels, "
             f"over the limit of {LARGEST_PLANE:,} pixels a plane"
         )
     if pixels > MOST_PLANES * rows * columns:
-        raise ValueError(f"its header claims more planes than the limit of {MOST_PLANES:,}")
+        raise InputError(f"its header claims more planes than the limit of {MOST_PLANES:,}")
 
 
 def _is_kept(axis: str, size: int, plane: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks
 from napari_nlbayes.io.scene import POSITION, Scene
 from napari_nlbayes.lazy import is_lazy, lazy_array
@@ -54,14 +55,14 @@ def _numbered_axes(paths: Sequence[Path]) -> list[tuple[str, int]]:
         axis = _AXIS_BY_WORD.get(word, "")
         if len(set(steps)) > 1 and axis not in ("C", POSITION):
             gap = values[steps.index(max(steps))]
-            raise ValueError(
+            raise InputError(
                 f"The series of {paths[0].name} has a gap after number {gap}; "
                 "restore the missing file, or select the files and open them as a stack."
             )
         axes += [(axis, len(values))] if steps else []
     expected = math.prod(length for _, length in axes)
     if len(set(numbers)) != expected or len(paths) != expected:
-        raise ValueError(
+        raise InputError(
             f"The numbers in the series of {paths[0].name} call for {expected} files, "
             f"but there are {len(paths)}."
         )
@@ -91,15 +92,15 @@ def _join(
     def member(number: int) -> Any:
         stack, *rest = open_stacks(paths[number], lazy=None)
         if rest:
-            raise ValueError(f"{paths[number].name} holds several scenes, so it joins no series.")
+            raise InputError(f"{paths[number].name} holds several scenes, so it joins no series.")
         if (stack.shape, stack.data.dtype) != (first.shape, first.data.dtype):
-            raise ValueError(
+            raise InputError(
                 f"{paths[number].name} holds {stack.data.dtype} of shape {stack.shape}, but "
                 f"{paths[0].name} holds {first.data.dtype} of shape {first.shape}, "
                 "so they are not one series."
             )
         if _meaning(stack) != _meaning(first):
-            raise ValueError(
+            raise InputError(
                 f"{paths[number].name} and {paths[0].name} differ in axes, pixel size or channels, "
                 "so they are not one series; open them one by one."
             )

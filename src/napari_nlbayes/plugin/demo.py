@@ -2,7 +2,7 @@
 
 import napari
 
-from napari_nlbayes.plugin.denoise_widget import DenoiseWidget
+from napari_nlbayes.plugin.denoise.widget import DenoiseWidget
 from napari_nlbayes.plugin.fibres.widget import FibreWidget
 
 _PLUGIN = "napari-nlbayes"

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from napari_nlbayes.array_file import PRIOR_FORMAT
-from napari_nlbayes.io.formats import images_in, is_plain_folder
-from napari_nlbayes.io.reading import read
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import images_in, is_plain_folder
+from napari_nlbayes.io.read import read
 from napari_nlbayes.lazy import is_lazy
-from napari_nlbayes.plugin.layers import MOST_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
+from napari_nlbayes.plugin.layers.stacks import MOST_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
 from napari_nlbayes.stack import Stack
+from napari_nlbayes.storage import PRIOR_FORMAT
 
 _LayerData = tuple[Any, dict[str, Any], str]
 
@@ -26,7 +27,7 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[_LayerData]] | Non
     if isinstance(path, str) and is_plain_folder(Path(path)):
         try:
             images_in(Path(path))
-        except ValueError:
+        except InputError:
             return None
     return read_layers
 
@@ -121,7 +122,7 @@ def _middle_range(stack: Stack) -> tuple[float, float] | None:
 def _select_prior(path: str) -> list[tuple[None]]:
     import napari
 
-    from napari_nlbayes.plugin.priors import SHELF
+    from napari_nlbayes.plugin.denoise.priors import SHELF
 
     PRIOR_FORMAT.read(path)
     SHELF.choose_file(Path(path).absolute())

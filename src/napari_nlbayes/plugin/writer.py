@@ -8,10 +8,10 @@ from typing import Any
 import napari
 from napari.utils.notifications import show_warning
 
-from napari_nlbayes.io.writing import check_free, format_named, suffix_of, write_job
-from napari_nlbayes.plugin.joining import can_join, join_channels
-from napari_nlbayes.plugin.layers import saved_stack, source_files
-from napari_nlbayes.progress import Job, Progress, finish
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.write import check_free, format_named, suffix_of, write_job
+from napari_nlbayes.jobs import Job, Progress, finish
+from napari_nlbayes.plugin.layers.stacks import can_join, join_channels, saved_stack, source_files
 
 _Layers = Sequence[tuple[Any, dict[str, Any], str]]
 
@@ -37,7 +37,7 @@ def _write(path: Path, layers: _Layers, kind: str) -> list[str]:
     try:
         stacks = [saved_stack(data, state) for data, state, _ in layers]
         if not can_join(stacks):
-            raise ValueError(
+            raise InputError(
                 "Layers are saved as the channels of one image, so they need the same shape, axes "
                 "and scale, and no channel axis; select fewer, and save the selected layers."
             )
@@ -45,7 +45,7 @@ def _write(path: Path, layers: _Layers, kind: str) -> list[str]:
         # napari tells a writer nothing of the files that its own reader opened.
         check_free(target, _source_files(viewer, {s.name for s in stacks}), overwrite=True)
         _run(write_job(target, stack, None, overwrite=target == path))
-    except ValueError as error:
+    except InputError as error:
         # napari takes a ValueError for "no writer was found", and drops its message.
         raise OSError(str(error)) from error
     if not stack.pixel_size and any(step != 1 for step in layers[0][1].get("scale", ())[-2:]):
@@ -77,7 +77,7 @@ def _run(job: Job[None]) -> None:
         dialog.setValue(int((progress.fraction or 0) * _BAR_STEPS))
         application.processEvents()
         if dialog.wasCanceled():
-            raise ValueError("Saving was cancelled, so no file was written.")
+            raise InputError("Saving was cancelled, so no file was written.")
 
     try:
         finish(job, show)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from napari_nlbayes.denoising.noise import NoiseModel
-from napari_nlbayes.io.formats import is_plain_folder, stem
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.recipes.sources import Source
 
 PRIOR_NAME = "prior.safetensors"
@@ -40,12 +41,12 @@ class Input:
     def file(self, *, exactly: bool) -> Source:
         """Return the source for a command, which reads every scene and channel of a file."""
         if self.source is None:
-            raise ValueError(
+            raise InputError(
                 f"A command needs a file, and {self.layers[0]} is not one as it stands. "
                 "Save the layer and open that file, or copy the Python call."
             )
         if exactly and (self.source.channels is not None or self.source.scenes > 1):
-            raise ValueError(
+            raise InputError(
                 f"A command would use every channel and scene of {self.source.path.name}, "
                 "so its result would differ. Copy the Python call."
             )
@@ -79,7 +80,7 @@ def train_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
 def train_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
     sources = [image.file(exactly=True) for image in inputs]
     if len({(source.axes, is_plain_folder(source.path)) for source in sources}) > 1:
-        raise ValueError("One command cannot read these images alike. Copy the Python call.")
+        raise InputError("One command cannot read these images alike. Copy the Python call.")
     return command_line(words("train", sources, PRIOR_NAME, options))
 
 

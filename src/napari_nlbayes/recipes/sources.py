@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_nlbayes.io.reading import read
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.read import read
 from napari_nlbayes.stack import Stack
 
 _MOST_PIXELS_COMPARED = 2**26
@@ -36,7 +37,7 @@ class Source:
 def locate(stack: Stack, paths: Sequence[Path]) -> Source | None:
     """Look for the stack in these files. Pixels are compared, as a layer may have been edited."""
     for path in paths:
-        with suppress(ValueError, OSError):
+        with suppress(InputError, OSError):
             scenes = read(path, lazy=True)
             for number, scene in enumerate(scenes):
                 if found := _within(stack, scene):

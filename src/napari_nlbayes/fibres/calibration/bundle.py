@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from napari_nlbayes.array_file import ArrayFormat
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.defects import mended
 from napari_nlbayes.fibres.calibration.field import is_inside
 from napari_nlbayes.fibres.calibration.finding import locate_cores
@@ -18,6 +18,7 @@ from napari_nlbayes.fibres.calibration.readout import find_shift, read_cores
 from napari_nlbayes.fibres.graph import MIN_CORES, CoreGraph, checked_centres, local_median
 from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
 from napari_nlbayes.fibres.interpolation import Interpolator
+from napari_nlbayes.storage import ArrayFormat
 
 _Floats = NDArray[np.float64]
 
@@ -91,7 +92,7 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
             for name in ("flat", "dark")
         )
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{Path(path).name} is damaged: its parts do not fit together.") from error
+        raise InputError(f"{Path(path).name} is damaged: its parts do not fit together.") from error
     return Bundle(graph, is_dead, (height, width), flat, dark)
 
 
@@ -134,14 +135,14 @@ def calibrate_bundle(
     picture = mended(picture, graph.spacing, own_offset)
     is_dead = _dead_cores(picture, graph)
     if is_dead.mean() > 0.9:
-        raise ValueError("The flat field is dark at nearly every centre.")
+        raise InputError("The flat field is dark at nearly every centre.")
     return Bundle(graph, is_dead, shape, picture, offset)
 
 
 def matched(correction: Picture, picture: Picture, role: str, other_role: str) -> Picture:
     """Return a correction that can be applied to a picture, or say why there is none."""
     if correction.shape[:2] != picture.shape[:2]:
-        raise ValueError(
+        raise InputError(
             f"The {role} has {correction.shape[0]}×{correction.shape[1]} pixels, but the "
             f"{other_role} has {picture.shape[0]}×{picture.shape[1]}."
         )
@@ -149,7 +150,7 @@ def matched(correction: Picture, picture: Picture, role: str, other_role: str) -
         return correction
     if picture.shape[2] == 1:
         return grey(correction)[..., None]
-    raise ValueError(
+    raise InputError(
         f"The {role} has {correction.shape[2]} channels, "
         f"but the {other_role} has {picture.shape[2]}."
     )
@@ -163,14 +164,14 @@ def _graph_inside(
         outside := np.flatnonzero(((points < -0.5) | (points > np.add(shape, -0.5))).any(axis=1))
     ).size:
         row, column = points[outside[0]]
-        raise ValueError(
+        raise InputError(
             f"Centre {outside[0]} (row {row:.1f}, column {column:.1f}) lies outside the frame of "
             f"{shape[0]}×{shape[1]} pixels; check the axis order and the units."
         )
     if field is not None:
         points = points[is_inside(field, points.clip(0, np.subtract(shape, 1)))]
         if len(points) < MIN_CORES:
-            raise ValueError(
+            raise InputError(
                 f"The field holds {len(points)} of the centres; it takes at least {MIN_CORES}."
             )
     return CoreGraph.of(points)

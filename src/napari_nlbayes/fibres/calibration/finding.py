@@ -12,6 +12,7 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull, KDTree, QhullError
 from skimage.filters import threshold_otsu
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.defects import mended
 from napari_nlbayes.fibres.calibration.field import (
     MIN_CORES_PER_PATCH,
@@ -59,7 +60,7 @@ def find_cores(flat: Any, *, field: ArrayLike | None = None, is_flat: bool = Fal
 
     Raises
     ------
-    ValueError
+    InputError
         If the image shows no core pattern.
     """
     picture = as_picture(flat, "flat field" if is_flat else "frame")
@@ -161,7 +162,7 @@ def _cores_in_field(peaks: _Peaks, field: _Mask) -> tuple[_Points, float]:
     parts = ndimage.label(field)[0][tuple(np.rint(peaks.points).astype(np.intp).T)]
     is_live = peaks.distinct(is_clear | (in_field & ~np.isin(parts, parts[is_clear])))
     if (is_live & in_field).sum() < MIN_CORES:
-        raise ValueError("The field holds too few cores; mark the area that the bundle fills.")
+        raise InputError("The field holds too few cores; mark the area that the bundle fills.")
     sure = is_live & in_lattice
     spacing = _measured_spacing(
         peaks.points[sure if sure.sum() >= MIN_CORES_PER_PATCH else is_live]

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
+from napari_nlbayes.errors import InputError
+
 _Image = NDArray[np.float32]
 
 _PERIODS = (2.4, 40.0)
@@ -15,7 +17,7 @@ _STEPS_AN_OCTAVE = 24
 _MIN_PROMINENCE = 2.5
 
 
-class NoPatternError(ValueError):
+class NoPatternError(InputError):
     def __init__(self) -> None:
         super().__init__(
             "The image shows no core pattern; use a raw frame or a flat field in which the "
@@ -104,5 +106,5 @@ def grey(image: NDArray[np.float32]) -> _Image:
     mean: _Image = image.mean(axis=2)
     finite = np.isfinite(mean)
     if not finite.any():
-        raise ValueError("Every pixel of the image is NaN or infinite.")
+        raise InputError("Every pixel of the image is NaN or infinite.")
     return mean if finite.all() else np.where(finite, mean, np.median(mean[finite]))

@@ -25,7 +25,7 @@ from napari_nlbayes.fibres.mcmc.peaks import Channel, channels_of
 from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Cores, Objects
 from napari_nlbayes.fibres.mcmc.shapes import Fits, fit_shapes
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SamplerSettings
-from napari_nlbayes.progress import Job, as_job
+from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 _Signs = NDArray[np.int8]

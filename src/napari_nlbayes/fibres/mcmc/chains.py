@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.progress import Job, Progress, as_job
+from napari_nlbayes.jobs import Job, Progress, as_job
 
 # Updates of a core between two yields: about a twentieth of a second.
 _UPDATES_PER_YIELD = 1_200_000

@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.graph import CoreGraph, local_median
 from napari_nlbayes.fibres.mcmc.adaptive import sample_adaptive
 from napari_nlbayes.fibres.mcmc.chains import Schedule
 from napari_nlbayes.fibres.mcmc.object_moves import Population
 from napari_nlbayes.fibres.mcmc.posterior import Cores
 from napari_nlbayes.fibres.mcmc.published import sample_published
-from napari_nlbayes.progress import Job
+from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float64]
 
@@ -25,10 +26,10 @@ def sample(
 ) -> Job[Cores]:
     """Fit the chosen model to (cores, channels). The rest is as in `sample_adaptive`."""
     if not 1 <= values.shape[1] <= _MAX_CHANNELS:
-        raise ValueError(f"A core can have 1 to {_MAX_CHANNELS} channels, not {values.shape[1]}.")
+        raise InputError(f"A core can have 1 to {_MAX_CHANNELS} channels, not {values.shape[1]}.")
     observed = np.isfinite(values).all(axis=1, keepdims=True)
     if observed.sum() < 2:
-        raise ValueError("Nearly every core's value is missing (NaN, infinite or a dead core).")
+        raise InputError("Nearly every core's value is missing (NaN, infinite or a dead core).")
     values, model = np.where(observed, values, np.nan), schedule.settings.model
     if model == "median" or np.nanstd(values, axis=0).max() <= 1e-9 * np.nanmax(np.abs(values)):
         return Cores.without_outliers(_delaunay_median(graph, values))

@@ -23,7 +23,7 @@ from napari_nlbayes.fibres.mcmc.published_moves import (
 )
 from napari_nlbayes.fibres.mcmc.units import Units
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.progress import Job, as_job
+from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 

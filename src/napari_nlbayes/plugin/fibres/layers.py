@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
-from napari_nlbayes.plugin.coordinates import data_coordinates, plane_axes
-from napari_nlbayes.plugin.layers import METADATA_KEY
-from napari_nlbayes.plugin.results import add_result, placement, stand_in
+from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
+from napari_nlbayes.plugin.layers.results import add_result, placement, stand_in
+from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.outliers import OutlierResults

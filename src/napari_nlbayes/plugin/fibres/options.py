@@ -3,8 +3,14 @@
 from magicgui.widgets import CheckBox, ComboBox, Widget
 
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.io.centres_csv import ORIGINS
-from napari_nlbayes.plugin.controls import Advanced, automatic_count, form, keep_narrow, seed_field
+from napari_nlbayes.io.centres import ORIGINS
+from napari_nlbayes.plugin.common.controls import (
+    Advanced,
+    automatic_count,
+    form,
+    keep_narrow,
+    seed_field,
+)
 
 
 class FibreOptions(Advanced):

@@ -10,13 +10,14 @@ from napari.layers import Points
 from qtpy.QtCore import QModelIndex, QTimer
 from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QTabWidget, QVBoxLayout, QWidget
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
-from napari_nlbayes.io.table import write_table
-from napari_nlbayes.plugin.controls import PlotSlot, plain_label
-from napari_nlbayes.plugin.dialogs import ask_and_save
+from napari_nlbayes.io.tables import write_table
+from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
+from napari_nlbayes.plugin.common.dialogs import ask_and_save
+from napari_nlbayes.plugin.common.table_view import TableView
 from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
-from napari_nlbayes.plugin.table_view import TableView
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
@@ -93,7 +94,7 @@ class Review(QWidget):
     def refresh(self) -> None:
         try:
             findings, remark = self.criteria.findings(), ""
-        except ValueError as error:
+        except InputError as error:
             findings, remark = self.run.findings, f"\n{error} The whole field is counted."
         threshold = self.criteria.probability
         self.table, self._cores = findings.objects(threshold), findings.table(threshold)

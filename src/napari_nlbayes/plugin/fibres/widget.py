@@ -12,10 +12,11 @@ from napari.components import ViewerModel
 from napari.layers import Image, Points
 from qtpy.QtWidgets import QFileDialog
 
-from napari_nlbayes.errors import explain
+from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.images import camera_axes
-from napari_nlbayes.io.centres_csv import read_centres
-from napari_nlbayes.plugin.controls import (
+from napari_nlbayes.io.centres import read_centres
+from napari_nlbayes.jobs import Job
+from napari_nlbayes.plugin.common.controls import (
     BUSY,
     SAFETENSORS,
     AxesField,
@@ -26,17 +27,22 @@ from napari_nlbayes.plugin.controls import (
     keep_narrow,
     refresh_choices,
 )
-from napari_nlbayes.plugin.coordinates import centres_on
-from napari_nlbayes.plugin.dialogs import ask_and_save, ask_for_file
+from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
+from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.denoise.runs import FibreRun
 from napari_nlbayes.plugin.fibres import jobs
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers, add_centres
 from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.review import Review
-from napari_nlbayes.plugin.job_widget import JobWidget
-from napari_nlbayes.plugin.layers import METADATA_KEY, guess_layer_axes, pick, raw_layers, stack_of
-from napari_nlbayes.plugin.region_layers import shapes_choices, shapes_mask
-from napari_nlbayes.plugin.runs import FibreRun
-from napari_nlbayes.progress import Job
+from napari_nlbayes.plugin.layers.coordinates import centres_on
+from napari_nlbayes.plugin.layers.regions import shapes_choices, shapes_mask
+from napari_nlbayes.plugin.layers.stacks import (
+    METADATA_KEY,
+    guess_layer_axes,
+    pick,
+    raw_layers,
+    stack_of,
+)
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
@@ -182,7 +188,7 @@ class FibreWidget(JobWidget):
         self._inputs = [self.frames.value]
         if points == SAVED:
             if not (name := self.bundle_file.line_edit.value.strip()):
-                raise ValueError("Choose a calibration file first.")
+                raise InputError("Choose a calibration file first.")
             return Path(name)
         flat, dark = _stack_in(self.flat), _stack_in(self.dark)
         outline = self.field.value
@@ -202,9 +208,9 @@ class FibreWidget(JobWidget):
 
     def _make_run(self) -> "Job[Restored]":
         if self.centres.value != SAVED and self.frames.value in (self.flat.value, self.dark.value):
-            raise ValueError("The frames cannot be their own flat field or dark frame.")
+            raise InputError("The frames cannot be their own flat field or dark frame.")
         if self.control.value is self.frames.value:
-            raise ValueError("The frames cannot be their own control.")
+            raise InputError("The frames cannot be their own control.")
         (frames,), settings = pick([self.frames.value], [self.axes.value]), self.options.chosen()
         self._started = frames, self._probe(), settings
         return jobs.find_outliers(frames.stack, *self._started[1:], _stack_in(self.control))
@@ -218,7 +224,7 @@ class FibreWidget(JobWidget):
                 name, self.options.csv_order.value, self.options.csv_origin.value
             )
             axes = self._frames().axes
-        except (ValueError, OSError) as error:
+        except (InputError, OSError) as error:
             self.options.toggle.setChecked(True)
             self.panel.say(explain(error))
             return
@@ -263,7 +269,7 @@ class FibreWidget(JobWidget):
             return probe.expanduser().absolute()
         if saved := ask_for_file(self, _BUNDLE_NAME, bundle.save):
             return saved
-        raise ValueError("The run can be repeated only with its calibration, so save that first.")
+        raise InputError("The run can be repeated only with its calibration, so save that first.")
 
     def _retire_review(self) -> None:
         self.copy_button.offer(None)

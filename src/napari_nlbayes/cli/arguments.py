@@ -1,0 +1,123 @@
+"""The options of the `nlbayes` command."""
+
+import argparse
+from pathlib import Path
+
+from napari_nlbayes import __version__
+from napari_nlbayes.denoising.priors.kinds import DEFAULT, PRESETS
+from napari_nlbayes.fibres.settings import INTERPOLATIONS, MODELS, OUTLIERS, READOUTS
+from napari_nlbayes.io.centres import ORDERS
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nlbayes", description="Restore microscopy images.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("demo", help="open napari and restore the samples")
+
+    denoise = commands.add_parser("denoise", help="denoise image files of any size")
+    _add_denoising_options(denoise, "a folder, or a .tif, .ome.tif, .ome.zarr or .png name")
+    _add_batch_options(denoise)
+
+    train = commands.add_parser("train", help="train a prior on noisy images")
+    _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
+    _add_training_options(train)
+
+    _add_fibre_options(commands.add_parser("fibres", help="count objects in fibre-bundle frames"))
+    return parser
+
+
+def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, type=Path, help=output_help)
+    add("--axes", help="one letter a dimension from TZCYXSN, such as ZYX; default: from the file")
+    add("--overwrite", action="store_true", help="replace an existing output")
+    add("--seed", type=int, default=0, help="default: 0")
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--preset", type=str.lower, choices=PRESETS, default=DEFAULT, help=f"default: {DEFAULT}")
+    add("--patch", type=int, help="the side of a patch; default: the preset's")
+    add("--neighbours", type=int, help="the number of similar patches; default: the preset's")
+    add("--from-scratch", action="store_true", help="do not start from the bundled prior")
+    add(
+        "--checkpoints",
+        type=Path,
+        metavar="FOLDER",
+        help="where the paper's networks save their state to resume; default: the user's cache",
+    )
+
+
+def _add_batch_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prior", type=Path, metavar="FILE", help="default: the bundled prior")
+    add("--train", action="store_true", help="first adapt the bundled prior to INPUT")
+    add(
+        "--precision",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="of the network on the CPU; default: the faster one here",
+    )
+    add(
+        "--format",
+        choices=("tiff", "ome-tiff", "ome-zarr"),
+        help="of the results in a folder; default: tiff (ImageJ's), or ome-zarr on a cluster",
+    )
+    add("--keep-type", action="store_true", help="save in the input's number type, not float32")
+    add("--summary", type=Path, metavar="FILE", help="also save the summary table as CSV")
+    add("--scheduler", metavar="ADDRESS", help="denoise on this dask.distributed cluster")
+
+
+def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="FRAMES",
+        help="an image or video file, or a folder of frames",
+    )
+    _add_file_options(parser, "a folder")
+
+    add = parser.add_argument_group("counting").add_argument
+    add("--threshold", type=float, help="the probability above which to count; default: 0.5")
+    add("--control", type=Path, metavar="FILE", help="frames with no objects, to set the threshold")
+    add("--false-per-frame", type=float, metavar="N", help="that the control may give; default: 1")
+    add("--region", type=Path, metavar="FILE", help="an image that is not 0 where to count")
+
+    add = parser.add_argument_group("calibration", "default: cores found in FRAMES").add_argument
+    add("--flat", type=Path, metavar="FILE", help="an evenly lit field")
+    add("--dark", type=Path, metavar="FILE", help="a frame with no light")
+    add("--centres", type=Path, metavar="FILE", help="a CSV file of core centres")
+    add("--field", type=Path, metavar="FILE", help="an image that is not 0 where the bundle is")
+    add("--order", choices=ORDERS, help="of the CSV's coordinates; default: from its header")
+    add("--origin", type=float, help="the CSV's first pixel: 0, 0.5 for ImageJ or 1 for MATLAB")
+    add("--bundle", type=Path, metavar="FILE", help="a saved calibration, in place of the above")
+
+    add = parser.add_argument_group("method", "the first choice is the default").add_argument
+    for name, choices in (
+        ("--model", MODELS),
+        ("--outliers", OUTLIERS),
+        ("--readout", READOUTS),
+        ("--interpolation", INTERPOLATIONS),
+    ):
+        add(name, choices=choices, default=choices[0])
+    add("--clustered", action="store_true", help="make the published model expect clusters")
+    add("--sweeps", type=int, help="of each chain")
+    add("--no-align", dest="align", action="store_false", help="do not follow a shifted bundle")
+
+
+def _add_denoising_options(parser: argparse.ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="image files, or folders of them")
+    add("--series", action="store_true", help="read each folder's numbered images as one stack")
+    _add_file_options(parser, output_help)
+    add("--steps", type=int, help="training steps; default: as many as the data supports")
+    add("--device", default="auto", help="auto, cpu, cuda or mps; default: auto")
+    add = parser.add_argument_group(
+        "known detector", "default: fitted to each channel"
+    ).add_argument
+    add("--gain", type=float, help="grey levels a photon")
+    add("--offset", type=float, help="the grey level with no light")
+    add("--read-noise", type=float, help="the standard deviation with no light, in grey levels")

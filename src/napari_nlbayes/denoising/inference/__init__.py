@@ -1,0 +1,1 @@
+"""Denoising one plane: its tiles, the non-local pass and the error bars."""

@@ -1,0 +1,1 @@
+"""The detector's noise: its model, and the blind fit of it."""

@@ -1,0 +1,114 @@
+"""The Poisson-Gaussian noise model, and the noise-normalised units that it defines."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from napari_nlbayes.denoising.noise.spectrum import Spectrum, lag_one, mean_power
+from napari_nlbayes.errors import InputError
+
+_Float = TypeVar("_Float", bound=np.floating[Any])
+
+# A photon counter has no read noise, yet the likelihood needs some variance in the dark.
+_LEAST_DARK_VARIANCE = 0.02
+
+
+@dataclass(frozen=True)
+class UnitNoise:
+    """Noise in normalised units: the variance is ``slope * max(signal, 0) + dark``."""
+
+    slope: float
+    dark: float
+
+    def variance(self, signal: NDArray[_Float]) -> NDArray[_Float]:
+        variance: NDArray[_Float] = self.slope * signal.clip(0) + self.dark
+        return variance
+
+    def stabilise(self, values: NDArray[_Float]) -> NDArray[_Float]:
+        """Return the integral of 1 / SD over intensity, in which the noise is about even."""
+        dark = self.dark + self.slope**2 / 25
+        even: NDArray[_Float] = (
+            2 * values / ((self.slope * values.clip(0) + dark) ** 0.5 + dark**0.5)
+        )
+        return even
+
+    def repeated(self, count: int) -> NDArray[np.float32]:
+        """Return the slope and the dark variance as a row for each of `count` patches."""
+        return np.full((count, 2), (self.slope, self.dark), np.float32)
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """A detector's noise, in the image's units.
+
+    The variance at a true intensity ``x`` is ``gain * max(x - offset, 0) + read_noise**2``.
+
+    Attributes
+    ----------
+    gain
+        Variance added by one unit of signal. For an ideal detector, grey levels a photon.
+    offset
+        The intensity with no light. A blind fit cannot tell it from a uniform background.
+    read_noise
+        The standard deviation at the offset.
+    clipped_low, clipped_high
+        The shares of pixels that a fit found piled up at the lowest and highest value.
+    spectrum
+        For noise that is correlated between pixels, the terms ``c[m][n]`` of its log power,
+        ``Σ c[m][n] cos(m ω_y) cos(n ω_x)``. `correlation` is the summary to read.
+    """
+
+    gain: float
+    offset: float = 0.0
+    read_noise: float = 0.0
+    clipped_low: float = 0.0
+    clipped_high: float = 0.0
+    spectrum: Spectrum = ()
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.gain, self.offset, self.read_noise))):
+            raise InputError("The gain, offset and read noise must be finite numbers.")
+        if self.gain < 0 or self.read_noise < 0:
+            raise InputError("The gain and the read noise cannot be negative.")
+        if self.unit == 0:
+            raise InputError("The gain or the read noise must be above zero.")
+
+    def variance(self, intensity: ArrayLike) -> NDArray[np.float64]:
+        """Return the noise variance at each true intensity."""
+        signal = np.maximum(np.asarray(intensity, np.float64) - self.offset, 0)
+        return self.gain * signal + self.read_noise**2
+
+    @property
+    def correlation(self) -> tuple[float, float]:
+        """The correlation of adjacent pixels' noise down a column and along a row."""
+        return lag_one(self.spectrum) if self.spectrum else (0.0, 0.0)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the fields as plain JSON types."""
+        return {**asdict(self), "spectrum": [list(row) for row in self.spectrum]}
+
+    def whitened(self) -> "NoiseModel":
+        """Return the white noise that this is a filtered form of."""
+        if not self.spectrum:
+            return self
+        share = mean_power(self.spectrum)
+        return replace(
+            self, gain=self.gain / share, read_noise=self.read_noise / share**0.5, spectrum=()
+        )
+
+    @property
+    def unit(self) -> float:
+        """Grey levels in one normalised unit: a photon, or an SD if read noise dominates."""
+        return self.gain + self.read_noise
+
+    def normalised(self) -> UnitNoise:
+        """Return this model in the units of `normalise`."""
+        dark = max((self.read_noise / self.unit) ** 2, _LEAST_DARK_VARIANCE)
+        return UnitNoise(self.gain / self.unit, dark)
+
+    def normalise(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
+        """Return pixels in units that do not depend on bit depth, gain or offset."""
+        return ((pixels.astype(np.float64) - self.offset) / self.unit).astype(np.float32)

@@ -1,0 +1,142 @@
+"""Finding correlated noise in the flattest blocks of an image, without taking texture for it.
+
+Optics pass next to nothing at the highest frequencies of one axis, so those show the noise's
+spectrum along the other. Only if both axes are correlated, as after a camera's smoothing, are
+the middle frequencies trusted too.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft
+from scipy.optimize import least_squares
+
+from napari_nlbayes.denoising.noise.curve import BLOCK, stable_order
+from napari_nlbayes.denoising.noise.spectrum import Spectrum, frequencies, lag_one, power
+
+_Floats = NDArray[np.float64]
+_Mask = NDArray[np.bool_]
+
+_COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
+_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
+_COARSE = (_VERTICAL + _HORIZONTAL > 0) & (_VERTICAL + _HORIZONTAL <= 2)
+# Offsets of whole rows or columns fall on the two axes alone.
+_OFF_AXIS = (_VERTICAL > 0) & (_HORIZONTAL > 0)
+_FINE = _OFF_AXIS & (np.maximum(_VERTICAL, _HORIZONTAL) >= 6)
+_MIDDLE = _OFF_AXIS & ~_FINE & ~_COARSE
+
+_FEWEST_BLOCKS = 100
+_GROUPS = 4
+_FLAT_SHARE = 0.5
+_LEAST_CORRELATION, _LEAST_SIGNIFICANCE = 0.025, 4.0
+# Sharp detail that leaks into the fine band looks like this much correlation along both axes.
+_LEAST_ALONG_BOTH = 0.15
+_LEAST_EDGE = 1.5
+_STEEPEST = 60.0
+# The largest share of an image's variance that may be called such noise.
+_MOST_OF_IMAGE, _MOST_OF_UNEVEN_IMAGE = 0.6, 0.15
+_MOST_UNEVENNESS = 1.15
+_ORDERS_ALONG_ONE, _ORDERS_ALONG_BOTH = 4, 5
+
+
+def expected_energy(spectrum: Spectrum | list[list[float]], basis: _Floats) -> _Floats:
+    """Return the variance of each coefficient of a block, for noise of unit variance."""
+    omega = frequencies()
+    response = np.abs(np.exp(1j * np.outer(omega, np.arange(BLOCK))) @ basis) ** 2
+    shares = power(spectrum, omega, omega)
+    energy: _Floats = response.T @ (shares / shares.sum()) @ response
+    return energy
+
+
+def fit_spectrum(blocks: _Floats) -> Spectrum:
+    """Fit the noise's spectrum to unclipped blocks. It is empty unless clearly not white."""
+    if len(blocks) < _FEWEST_BLOCKS:
+        return ()
+    energy, count, by_roughness, by_brightness = _noise_energy(blocks)
+    terms = _fit(energy, _FINE, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]], bool), count)
+    along_y, along_x = lag_one(terms.tolist())
+    # Overlapping blocks hold about 20 independent fine coefficients each, of which half count.
+    least = max(_LEAST_CORRELATION, _LEAST_SIGNIFICANCE / np.sqrt(5 * count))
+    # A sharp low-pass filter leaves a floor in the fine band, with a slope only at its edge.
+    edge = min(energy[6, 1:3].mean(), energy[1:3, 6].mean()) / np.median(energy[_FINE])
+    if min(along_y, along_x) > max(least, _LEAST_ALONG_BOTH) or edge > _LEAST_EDGE + 4 * least:
+        if by_roughness > _MOST_UNEVENNESS:
+            return ()
+        spectrum = _along_both(energy, count)
+        share = _MOST_OF_IMAGE if by_brightness <= _MOST_UNEVENNESS else _MOST_OF_UNEVEN_IMAGE
+        return spectrum if _is_plausible(spectrum, blocks, share) else ()
+    weaker, stronger = sorted((abs(along_y), abs(along_x)))
+    if stronger - weaker < least or weaker > least + stronger / 4:
+        return ()
+    is_along_x = abs(along_x) > abs(along_y)
+    free = np.arange(_ORDERS_ALONG_ONE)[None] > 0
+    band = _OFF_AXIS & (_VERTICAL >= 5)
+    terms = _fit(energy, band, free, count) if is_along_x else _fit(energy, band.T, free.T, count)
+    return _as_spectrum(terms) if max(map(abs, lag_one(terms.tolist()))) >= least else ()
+
+
+def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:
+    """Return the mean energy of the blocks most like pure noise, and how many there are.
+
+    Then come the factors by which their middle frequencies grow with their coarse ones, and
+    with brightness. Those of noise do not, and those of a specimen's texture do.
+    """
+    energy = (_COSINES.T @ blocks @ _COSINES) ** 2
+    groups = []
+    for group in np.array_split(stable_order(blocks.mean(axis=(1, 2))), _GROUPS):
+        by_flatness = group[stable_order(np.sqrt(energy[group][:, _COARSE].sum(axis=1)))]
+        flat = energy[by_flatness[: int(_FLAT_SHARE * len(group))]]
+        groups.append(flat / (flat[:, _FINE].mean() or 1))
+    detail = np.array([group[:, _MIDDLE].mean() for group in groups])
+    tolerance = 1.03 + 2 / np.sqrt(len(groups[0]))
+    kept = [
+        group for group, own in zip(groups, detail, strict=True) if own <= tolerance * detail.min()
+    ]
+    flatter, rougher = (
+        np.concatenate([np.array_split(group, 2)[half] for group in kept]) for half in (0, 1)
+    )
+    ratios = [half[:, _MIDDLE].mean() / (half[:, _FINE].mean() or 1) for half in (flatter, rougher)]
+    pooled = np.concatenate([flatter, rougher])
+    growths = ratios[1] / (ratios[0] or 1), np.median(detail) / (detail.min() or 1)
+    return pooled.mean(axis=0) + 1e-9, len(pooled), *growths
+
+
+def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
+    """Tell smoothed noise from a bright, even texture, which it would be worse to erase.
+
+    Optics blur more steeply than a camera's processing, and an image holds more than its noise.
+    """
+    expected = expected_energy(spectrum, _COSINES)
+    fine = ((_COSINES.T @ blocks @ _COSINES)[:, _FINE] ** 2).mean()
+    variance = fine / expected[_FINE].mean()
+    is_gentle = expected[_COARSE].mean() < _STEEPEST * np.quantile(expected[_FINE], 0.25)
+    return bool(is_gentle and variance < share * blocks.var())
+
+
+def _along_both(energy: _Floats, count: int) -> Spectrum:
+    # The coarse coefficients chose the blocks, so they are taken to continue their neighbours.
+    energy = np.where(
+        _VERTICAL + _HORIZONTAL <= 2, energy[_VERTICAL + _HORIZONTAL == 3].mean(), energy
+    )
+    free = np.indices((_ORDERS_ALONG_BOTH,) * 2).sum(axis=0) > 0
+    return _as_spectrum(_fit(energy, np.ones_like(_FINE), free, count))
+
+
+def _fit(energy: _Floats, band: _Mask, free: _Mask, count: int) -> _Floats:
+    """Fit the free terms of a spectrum, with a prior under which high orders are small."""
+    orders = np.indices(free.shape).sum(axis=0)[free]
+    error = np.hypot(2 / np.sqrt(count), 0.01)
+
+    def terms_of(values: _Floats) -> _Floats:
+        terms = np.zeros(free.shape)
+        terms[free] = values
+        return terms
+
+    def residuals(values: _Floats) -> _Floats:
+        misfit = np.log(expected_energy(terms_of(values).tolist(), _COSINES) / energy)[band]
+        return np.concatenate([(misfit - misfit.mean()) / error, values * orders**2 / 2])
+
+    return terms_of(least_squares(residuals, np.zeros(len(orders)), bounds=(-4, 4)).x)
+
+
+def _as_spectrum(terms: _Floats) -> Spectrum:
+    return tuple(map(tuple, terms.round(3).tolist()))

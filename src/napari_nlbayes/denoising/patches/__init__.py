@@ -1,0 +1,1 @@
+"""A plane cut into tiles, and each patch's context in it and in adjacent planes."""

@@ -1,0 +1,76 @@
+"""How sharp and how busy the image is, well beyond a patch's ring.
+
+A ring holds too few photons to tell how finely the specimen is resolved. The power of a wider
+area in a few bands of frequency does, so one network can serve any lens and any pixel size.
+"""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import correlate1d
+
+from napari_nlbayes.denoising.noise.model import UnitNoise
+from napari_nlbayes.denoising.patches.geometry import Geometry
+
+_Floats = NDArray[np.float32]
+
+_FILTER_REACH = 6
+_BLURS = (1, 2, 2)
+_WIDTHS = (2.0, 7.0)
+# The power of each band for white noise of unit variance.
+_NOISE_POWER = np.array([0.14, 0.64, 0.042, 0.0048, 0.0096], np.float32)
+TRAITS = len(_WIDTHS) * len(_NOISE_POWER)
+
+
+def cell_side(geometry: Geometry) -> int:
+    """A patch's cell and the eight around it are left out, so none of its own noise gets in."""
+    return geometry.hole + _FILTER_REACH
+
+
+def describe_cells(pixels: _Floats, noise: UnitNoise, side: int) -> _Floats:
+    """Return (rows, columns, `TRAITS`): each band's log power over the noise's, near and far."""
+    cell_sums = partial(_cell_sums, side=side)
+    across = pixels - _blur(pixels, 1, 1)
+    powers, smooth = [cell_sums(np.square(across - _blur(across, 1, 0)))], pixels
+    for steps in _BLURS:
+        sharper, smooth = smooth, _blur(_blur(smooth, steps, 0), steps, 1)
+        powers.append(cell_sums(np.square(sharper - smooth)))
+    slopes = (correlate1d(smooth, [-0.5, 0, 0.5], axis) for axis in (0, 1))
+    powers.append(cell_sums(sum(map(np.square, slopes))))
+    cells = np.stack([*powers, cell_sums(noise.variance(smooth))], axis=-1)
+
+    traits = []
+    for width in _WIDTHS:
+        around = _around(cells, width)
+        # With no cell far enough away, the surroundings count as plain noise.
+        ratios = (around[..., :-1] / _NOISE_POWER + 1e-9) / (around[..., -1:] + 1e-9)
+        traits.append(np.log(ratios + 0.05))
+    return np.concatenate(traits, axis=-1).astype(np.float32)
+
+
+def _blur(plane: _Floats, steps: int, axis: int) -> _Floats:
+    weights = [0.25, 0.5, 0.25] if steps == 1 else np.array([1, 4, 6, 4, 1]) / 16
+    blurred: _Floats = correlate1d(plane, weights, axis)
+    return blurred
+
+
+def _cell_sums(plane: _Floats, side: int) -> NDArray[np.float64]:
+    plane = np.pad(plane, [(0, -size % side) for size in plane.shape])
+    rows = plane.reshape(-1, side, plane.shape[1]).sum(axis=1)
+    sums: NDArray[np.float64] = rows.reshape(len(rows), -1, side).sum(axis=2, dtype=np.float64)
+    return sums
+
+
+def _around(cells: NDArray[np.float64], width: float) -> NDArray[np.float64]:
+    """Sum with Gaussian weights over all but the nearest cells, in two separable parts."""
+    steps = np.arange(-round(2.5 * width), round(2.5 * width) + 1)
+    weights = np.exp(-(steps**2) / (2 * width**2))
+    near, far = weights * (abs(steps) <= 1), weights * (abs(steps) > 1)
+
+    def spread(down: NDArray[np.float64], along: NDArray[np.float64]) -> NDArray[np.float64]:
+        columns = correlate1d(cells, down, 0, mode="constant")
+        sums: NDArray[np.float64] = correlate1d(columns, along, 1, mode="constant")
+        return sums
+
+    return spread(far, weights) + spread(near, far)

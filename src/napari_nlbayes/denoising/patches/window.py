@@ -1,0 +1,71 @@
+"""Tiles of a plane, and the window of normalised pixels that each tile needs."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.noise.model import UnitNoise
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A rectangle of patch centres, in the plane's coordinates. It may overhang the plane."""
+
+    rows: range
+    columns: range
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tile with a margin of `Geometry.reach` on every side.
+
+    Attributes
+    ----------
+    pixels
+        Noise-normalised, mirrored beyond the plane's edges, with missing pixels filled in.
+    measured
+        False for the mirrored and the filled pixels.
+    lenders, encloses
+        The same window of each plane in `Lenders`, stacked, and that class's flag.
+    traits, cells
+        The rows of `describe_cells` that the tile needs, and which of them each patch takes.
+    """
+
+    pixels: NDArray[np.float32]
+    measured: NDArray[np.bool_]
+    margin: int
+    noise: UnitNoise
+    lenders: NDArray[np.float32]
+    encloses: bool
+    traits: NDArray[np.float32]
+    cells: NDArray[np.intp]
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        height, width = self.pixels.shape
+        return height - 2 * self.margin, width - 2 * self.margin
+
+    def crop(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Cut the margin off an array of the window's shape."""
+        return array[self.margin : -self.margin, self.margin : -self.margin]
+
+    def alone(self) -> "Window":
+        return replace(self, lenders=self.lenders[:0], encloses=False)
+
+    def lending(self) -> NDArray[np.int32]:
+        """Return the number of lenders, and `encloses`, for each row."""
+        return np.full((len(self.pixels), 2), (len(self.lenders), self.encloses), np.int32)
+
+    def centres(self) -> NDArray[np.int64]:
+        """Return the flat index of each patch centre, row by row."""
+        flat = np.arange(self.pixels.size, dtype=np.int64).reshape(self.pixels.shape)
+        return self.crop(flat).ravel()
+
+
+def split(start: int, stop: int, longest: int) -> list[range]:
+    edges = np.linspace(start, stop, math.ceil((stop - start) / longest) + 1).round().astype(int)
+    return [range(*pair) for pair in pairwise(edges.tolist())]

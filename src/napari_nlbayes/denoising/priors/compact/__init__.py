@@ -1,0 +1,1 @@
+"""The default kind of prior: a small perceptron, with compiled kernels for the CPU."""

@@ -1,0 +1,81 @@
+"""The state of a long training on disk, so that the same training resumes where it stopped."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import platformdirs
+import torch
+
+from napari_nlbayes.denoising.priors.prior import Network
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.storage import ArrayFormat, check_writable
+
+_FORMAT = ArrayFormat("checkpoint", 1)
+_SECONDS_APART = 30
+_BEST = "best."
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A learner that a checkpoint can hold."""
+
+    def state(self) -> dict[str, torch.Tensor]: ...
+
+    def restore(self, state: Mapping[str, torch.Tensor]) -> None: ...
+
+    def snapshot(self) -> Network: ...
+
+
+@dataclass(frozen=True)
+class Best:
+    """The network with the least validation loss so far."""
+
+    network: Network
+    step: int
+    loss: float
+
+
+class CheckpointFile:
+    """It is named by a digest of the data and the settings, so no other training can take it up."""
+
+    def __init__(self, folder: Path | None, digest: str) -> None:
+        folder = folder or platformdirs.user_cache_path("napari-nlbayes", appauthor=False)
+        # Now, so that a folder which cannot be written does not end a run later.
+        folder.expanduser().mkdir(parents=True, exist_ok=True)
+        self.path = folder.expanduser() / f"{digest[:24]}.checkpoint"
+        check_writable(self.path)
+        self._saved = time.monotonic()
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved >= _SECONDS_APART
+
+    def save(self, learner: object, best: Best) -> None:
+        assert isinstance(learner, Resumable)
+        tensors = {**learner.state(), **best.network.state_dict(prefix=_BEST)}
+        arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        _FORMAT.write(self.path, arrays, {"step": str(best.step), "loss": repr(best.loss)})
+        self._saved = time.monotonic()
+
+    def resume(self, learner: object) -> Best | None:
+        """Bring a learner to the saved state, if there is one."""
+        assert isinstance(learner, Resumable)
+        if not self.path.exists():
+            return None
+        try:
+            arrays, metadata = _FORMAT.read(self.path)
+        except InputError as error:
+            raise InputError(
+                f"{error} Delete it from {self.path.parent} to start afresh."
+            ) from error
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        learner.restore(tensors)
+        network = learner.snapshot()
+        network.load_state_dict({name: tensors[_BEST + name] for name in network.state_dict()})
+        return Best(network, int(metadata["step"]), float(metadata["loss"]))
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""The folder NAME.partial, in which a result lies until it is complete."""
+
+import json
+import shutil
+from pathlib import Path
+from types import TracebackType
+
+from filelock import FileLock, Timeout
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.storage import atomic_file
+
+
+class Draft:
+    """Moves `path` to the target on success. Otherwise it is deleted, or kept to be continued.
+
+    Attributes
+    ----------
+    planes_done
+        How many planes an earlier run of the same job left in it.
+    """
+
+    def __init__(self, target: Path, job: str) -> None:
+        self._target, self._job = target, job
+        self._folder = target.with_name(f"{target.name}.partial")
+        self.path, self._journal = self._folder / "unfinished", self._folder / "progress.json"
+        self._lock = FileLock(self._folder / "lock", blocking=False, thread_local=False)
+        self.planes_done = 0
+
+    def __enter__(self) -> "Draft":
+        ours = (self.path.name, self._journal.name, "lock", "replaced")
+        if any(entry.name not in ours for entry in self._folder.glob("[!.]*")):
+            raise InputError(f"The folder {self._folder} is in the way; move or rename it.")
+        self._folder.mkdir(exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout as error:
+            raise InputError(f"Another run is writing {self._target.name}.") from error
+        if self._job and self._journal.exists() and self.path.exists():
+            self.planes_done = json.loads(self._journal.read_bytes()).get(self._job, 0)
+        if not self.planes_done:
+            _remove(self._journal)
+            _remove(self.path)
+        return self
+
+    def note_progress(self, planes_done: int) -> None:
+        self.planes_done = planes_done
+        with atomic_file(self._journal) as file:
+            file.write(json.dumps({self._job: planes_done}).encode())
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                # A folder cannot take the place of another in one step.
+                if self._target.is_dir():
+                    _remove(self._folder / "replaced")
+                    self._target.rename(self._folder / "replaced")
+                self.path.replace(self._target)
+        except PermissionError as refusal:
+            raise InputError(
+                f"{self._target.name} cannot be replaced; close it in other programs. "
+                f"The new result is {self.path}."
+            ) from refusal
+        finally:
+            self._lock.release()
+        if error is None or not (self._job and self.planes_done):
+            shutil.rmtree(self._folder)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,154 @@
+"""Writing a stack plane by plane, so that the file is either whole or absent."""
+
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import is_zarr
+from napari_nlbayes.io.partial_output import Draft
+from napari_nlbayes.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.storage import check_writable
+
+# The first that fits a name decides its format.
+SUFFIXES = {
+    ".ome.tif": "ome-tiff",
+    ".ome.tiff": "ome-tiff",
+    ".tif": "tiff",
+    ".tiff": "tiff",
+    ".ome.zarr": "ome-zarr",
+    ".zarr": "ome-zarr",
+}
+_SECONDS_BETWEEN_CHECKPOINTS = 2.0
+
+
+class _Writer(Protocol):
+    def put(self, index: PlaneIndex, plane: NDArray[Any]) -> None: ...
+
+    def sync(self) -> None:
+        """Make the planes so far outlast the process."""
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Output:
+    """A file being filled. `done` counts its planes, those of an interrupted run included."""
+
+    def __init__(self, writer: _Writer, draft: Draft) -> None:
+        self._writer, self._draft = writer, draft
+        self.done, self._checkpoint = draft.planes_done, time.monotonic()
+
+    def put(self, index: PlaneIndex, plane: NDArray[Any]) -> None:
+        self._writer.put(index, plane)
+        self.done += 1
+        if time.monotonic() - self._checkpoint >= _SECONDS_BETWEEN_CHECKPOINTS:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        self._writer.sync()
+        self._draft.note_progress(self.done)
+        self._checkpoint = time.monotonic()
+
+
+def write(
+    path: str | os.PathLike[str],
+    stack: Stack,
+    *,
+    dtype: DTypeLike | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Save a stack with its axes, calibration, channels and record, one plane at a time.
+
+    Parameters
+    ----------
+    path
+        Its ending chooses the format: ``.ome.tif``, ``.tif`` for ImageJ, or ``.ome.zarr``.
+    dtype
+        By default, the stack's own. Values are rounded and clipped to fit an integer type.
+    overwrite
+        Replace an existing file. The file that the stack was read from is never replaced.
+    """
+    finish(write_job(Path(path).expanduser(), stack, dtype, overwrite))
+
+
+def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool) -> Job[None]:
+    check_free(path, stack.files, overwrite)
+    planes = list(stack.planes())
+    with open_output(path, stack, stack.data.dtype if dtype is None else dtype) as output:
+        for index in planes:
+            progress = Progress("Saving", output.done / len(planes))
+            yield progress
+            output.put(index, (yield from as_job(partial(stack.read_plane, index), progress)))
+
+
+@contextmanager
+def open_output(path: Path, stack: Stack, dtype: DTypeLike, job: str = "") -> Iterator[Output]:
+    """Make a file shaped and described like `stack`, which takes its name once the block ends.
+
+    If `job` identifies the work, an interrupted file is kept for the same job to continue.
+    """
+    kind, dtype = format_named(path), np.dtype(dtype).newbyteorder("=")
+    if kind is None:
+        raise InputError(f"{path.name} must end in .ome.tif, .tif or .ome.zarr.")
+    if dtype.kind not in "uif":
+        raise InputError(f"Pixels must be saved as integers or real numbers, not {dtype}.")
+    with Draft(path, job) as draft:
+        if kind == "ome-zarr":
+            from napari_nlbayes.io.formats.ome_zarr import ZarrWriter
+
+            writer: _Writer = ZarrWriter(draft.path, stack, dtype)
+        else:
+            from napari_nlbayes.io.formats.tiff_writer import TiffWriter
+
+            if not draft.planes_done:
+                _check_room(path, math.prod(stack.shape) * dtype.itemsize)
+            writer = TiffWriter(draft.path, stack, dtype, ome=kind == "ome-tiff")
+        with closing(writer):
+            output = Output(writer, draft)
+            try:
+                yield output
+            except BaseException:
+                if job:
+                    output.checkpoint()
+                raise
+            writer.finish()
+
+
+def format_named(path: Path) -> str | None:
+    return next((kind for end, kind in SUFFIXES.items() if path.name.lower().endswith(end)), None)
+
+
+def suffix_of(kind: str) -> str:
+    return next(end for end, own in SUFFIXES.items() if own == kind)
+
+
+def check_free(target: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Raise a `InputError` unless writing `target` is possible and destroys nothing unasked."""
+    if not (is_zarr(target) and format_named(target) == "ome-zarr"):
+        check_writable(target)
+    resolved, exists = target.resolve(), target.exists()
+    for source in (path.resolve() for path in inputs if path.exists()):
+        is_nested = resolved in source.parents or (source in resolved.parents and is_zarr(source))
+        if is_nested or (exists and target.samefile(source)):
+            raise InputError(f"{target} is one of the inputs; choose another output.")
+    if exists and not overwrite:
+        raise InputError(f"{target} already exists; choose another name, or ask to overwrite it.")
+
+
+def _check_room(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise InputError(
+            f"{path.name} needs {size / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free."
+        )

@@ -1,0 +1,1 @@
+"""What the widgets share: the worker, the job panel and controls."""

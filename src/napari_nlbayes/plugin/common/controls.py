@@ -1,0 +1,166 @@
+"""Small controls that several widgets use."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, SpinBox, Widget
+from napari.layers import Image, Layer
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import (
+    QCheckBox,
+    QComboBox,
+    QHBoxLayout,
+    QLabel,
+    QVBoxLayout,
+    QWidget,
+)
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.plugin.layers.stacks import stack_of
+from napari_nlbayes.stack import AXES, AXES_HELP
+
+_NO_IMAGE = "Drag an image into napari, or try File > Open Sample > NL-Bayes."
+BUSY = "Wait for the running job, or cancel it."
+SAFETENSORS = "*.safetensors;;All files (*)"
+
+
+def plain_label() -> QLabel:
+    """Return a wrapping label that never takes a layer's or file's name for markup."""
+    label = QLabel()
+    label.setTextFormat(Qt.TextFormat.PlainText)
+    label.setWordWrap(True)
+    return label
+
+
+def form(*fields: Widget) -> Container[Widget]:
+    """Stack labelled fields with no margin, so that they line up with the rest of the dock."""
+    container = Container[Widget](widgets=fields)
+    labels = container.native.findChildren(QLabel)
+    widest = max((label.sizeHint().width() for label in labels), default=0)
+    for label in labels:
+        # napari's theme makes the text a little larger.
+        label.setMinimumWidth(round(1.1 * widest))
+    for field in fields:
+        if isinstance(field, FileEdit):
+            field.choose_btn.text = "Browse…"
+    container.margins = (0, 0, 0, 0)
+    return container
+
+
+def block(control: Widget, reason: str) -> None:
+    """Disable a control and make the reason its tooltip. With no reason, enable it again."""
+    if control.native.property("purpose") is None:
+        control.native.setProperty("purpose", control.tooltip or "")
+    control.enabled, control.tooltip = not reason, reason or control.native.property("purpose")
+
+
+def button_row(*buttons: Widget) -> QHBoxLayout:
+    row = QHBoxLayout()
+    for button in buttons:
+        row.addWidget(button.native)
+    return row
+
+
+def automatic_count(label: str, most: int, tooltip: str) -> SpinBox:
+    """Return a field for a length of run, in which zero leaves it to the method."""
+    return SpinBox(label=label, min=0, max=most, step=100, tooltip=f"0 is automatic. {tooltip}")
+
+
+def seed_field() -> SpinBox:
+    tooltip = "The method uses chance. The same number gives the same result."
+    return SpinBox(label="Seed", min=0, max=999_999, tooltip=tooltip)
+
+
+def by_name(layers: Iterable[Layer]) -> list[tuple[str, Any]]:
+    return [(layer.name, layer) for layer in layers]
+
+
+def refresh_choices(*boxes: ComboBox) -> None:
+    """List layers afresh. magicgui alone would drop a chosen one that was renamed."""
+    for box in boxes:
+        chosen = box.value
+        with box.changed.blocked():
+            box.reset_choices()
+            if chosen in box.choices:
+                box.value = chosen
+
+
+def keep_narrow(*boxes: ComboBox) -> None:
+    """Stop a long name from widening the dock."""
+    for box in boxes:
+        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        box.native.setSizeAdjustPolicy(policy)
+        box.native.setMinimumContentsLength(14)
+
+
+def optional_axes() -> LineEdit:
+    field = LineEdit(label="Axes", tooltip=f"Leave empty to use each image's own. {AXES_HELP}.")
+    field.native.setPlaceholderText("Automatic")
+    return field
+
+
+class Advanced(QWidget):
+    """Controls that stay hidden until the user asks for them."""
+
+    def __init__(self, *parts: QWidget) -> None:
+        super().__init__()
+        self.toggle = QCheckBox("Advanced")
+        self.toggle.setToolTip("Settings that a first run does not need.")
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.toggle)
+        for part in parts:
+            layout.addWidget(part)
+            part.hide()
+            self.toggle.toggled.connect(part.setVisible)
+
+
+class PlotSlot(QWidget):
+    """The place for one of `plots`' classes, which are slow to import and seldom needed."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    @cached_property
+    def content(self) -> Any:
+        plot = getattr(import_module("napari_nlbayes.plugin.common.plots"), self._kind)()
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(plot)
+        return plot
+
+
+class AxesField(LineEdit):
+    """A layer's guessed axes, for the user to correct. `summary` spells them out."""
+
+    def __init__(self, guess: Callable[[Image], str]) -> None:
+        super().__init__(label="Axes", tooltip=f"One letter for each dimension: {AXES_HELP}.")
+        self.summary = plain_label()
+        self.summary.setToolTip("If this is wrong, correct the Axes under Advanced.")
+        self._guess, self._hint = guess, _NO_IMAGE
+        self._subject: tuple[Image, tuple[int, ...]] | None = None
+        self.changed.connect(self._describe)
+
+    def follow(self, layer: Image | None, has_choice: bool = False) -> None:
+        """Guess afresh if the layer or its shape has changed."""
+        subject = None if layer is None else (layer, tuple(layer.data.shape))
+        self._hint = "Tick an image." if has_choice else _NO_IMAGE
+        if subject != self._subject:
+            self._subject = subject
+            self.value = "" if layer is None else self._guess(layer)
+        self._describe()
+
+    def _describe(self) -> None:
+        if self._subject is None:
+            self.summary.setText(self._hint)
+            return
+        try:
+            stack = stack_of(self._subject[0], self.value)
+        except InputError as error:
+            self.summary.setText(str(error))
+            return
+        sizes = zip(stack.shape, stack.axes, strict=True)
+        self.summary.setText(" × ".join(f"{size} {AXES[axis]}" for size, axis in sizes))

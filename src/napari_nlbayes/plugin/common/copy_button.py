@@ -1,0 +1,43 @@
+"""The button that copies the latest run as Python, as a command or as a methods paragraph."""
+
+from functools import partial
+
+from magicgui.widgets import PushButton
+from qtpy.QtWidgets import QApplication, QMenu
+
+from napari_nlbayes.plugin.common.controls import BUSY, block
+from napari_nlbayes.plugin.common.job_panel import JobPanel
+from napari_nlbayes.plugin.denoise.runs import Run
+
+_FORMS = {"python": "Python call", "command": "Command", "methods": "Methods paragraph"}
+
+
+class CopyButton(PushButton):
+    """Shows once there is a run. Its jobs, which may read files, run in the widget's panel."""
+
+    def __init__(self, panel: JobPanel) -> None:
+        super().__init__(
+            text="Copy as", tooltip="Copy this run, to repeat it or to describe it in a paper."
+        )
+        self._panel = panel
+        self._run: Run | None = None
+        menu = QMenu(self.native)
+        for name, label in _FORMS.items():
+            menu.addAction(label, partial(self.copy, name))
+        self.native.setMenu(menu)
+        panel.busy_changed.connect(lambda is_busy: block(self, BUSY * is_busy))
+        self.offer(None)
+
+    def offer(self, run: Run | None) -> None:
+        self._run, self.visible = run, run is not None
+
+    def copy(self, form: str) -> None:
+        assert self._run is not None
+        message = f"{_FORMS[form]} copied. {self._run.left_out(form)}".strip()
+        self._panel.start(getattr(self._run, form), partial(self._deliver, message))
+
+    def _deliver(self, message: str, text: str) -> None:
+        clipboard = QApplication.clipboard()
+        assert clipboard is not None
+        clipboard.setText(text)
+        self._panel.say(message)

@@ -1,0 +1,92 @@
+"""A job's progress, time remaining, Cancel button and errors."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QHBoxLayout, QProgressBar, QPushButton, QVBoxLayout, QWidget
+
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.plugin.common.controls import plain_label
+from napari_nlbayes.plugin.common.worker import Presenter, Runner
+
+_BAR_STEPS = 1000
+_SECONDS_BEFORE_ESTIMATE = 1.0
+
+
+class JobPanel(QWidget):
+    """Shows one job at a time. `progressed` and `busy_changed` are its runner's signals."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bar = QProgressBar()
+        self.cancel_button = QPushButton("Cancel")
+        self.cancel_button.setToolTip("Stop the work. Nothing unfinished is added.")
+        self.cancel_button.clicked.connect(lambda: self.cancel())
+        self.message = plain_label()
+        self.message.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        row = QHBoxLayout()
+        row.addWidget(self.bar)
+        row.addWidget(self.cancel_button)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addLayout(row)
+        layout.addWidget(self.message)
+        self._runner = Runner(self)
+        self.progressed, self.busy_changed = self._runner.progressed, self._runner.busy_changed
+        self.progressed.connect(self._show_progress)
+        self.busy_changed.connect(self._show_controls)
+        self._runner.failed.connect(self.say)
+        self._stage: tuple[str, float, float] | None = None
+        self._show_controls(False)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._runner.is_busy
+
+    def start(self, make_job: Callable[[], Job[Any]], on_success: Presenter) -> None:
+        """Start a job. If `make_job` refuses its input, show why instead."""
+        if self.is_busy:
+            return
+        try:
+            job = make_job()
+        except (InputError, OSError) as error:
+            self.say(explain(error))
+            return
+        self._stage = None
+        self._show_progress(Progress("Starting"))
+        self._runner.start(job, on_success)
+
+    def cancel(self, message: str = "Cancelled.") -> None:
+        if self._runner.cancel():
+            self.cancel_button.setEnabled(False)
+            self.say(message)
+
+    def say(self, message: str) -> None:
+        self.message.setText(message)
+
+    def _show_controls(self, shown: bool) -> None:
+        self.bar.setVisible(shown)
+        self.cancel_button.setVisible(shown)
+        self.cancel_button.setEnabled(shown)
+
+    def _show_progress(self, progress: Progress) -> None:
+        text, fraction, now = f"{progress.activity}…", progress.fraction, time.monotonic()
+        self.bar.setRange(0, 0 if fraction is None else _BAR_STEPS)
+        if fraction is not None:
+            self.bar.setValue(round(fraction * _BAR_STEPS))
+            # The clock starts at the first real advance, after any one-off compilation.
+            if self._stage is None or self._stage[0] != progress.stage or self._stage[2] == 0:
+                self._stage = (progress.stage, now, fraction)
+            elapsed, advance = now - self._stage[1], fraction - self._stage[2]
+            if elapsed >= _SECONDS_BEFORE_ESTIMATE and advance > 0:
+                text += f" about {duration(elapsed * (1 - fraction) / advance)} left"
+        self.say(text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

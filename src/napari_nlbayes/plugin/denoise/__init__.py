@@ -1,0 +1,1 @@
+"""The Denoise, Train prior and Batch widgets, with their panels and jobs."""

@@ -1,0 +1,127 @@
+"""The Batch widget."""
+
+from functools import partial
+from pathlib import Path
+
+from magicgui.types import FileDialogMode
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, PushButton
+from napari.components import ViewerModel
+
+from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.tables import write_table
+from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.plugin.common.controls import (
+    BUSY,
+    block,
+    button_row,
+    form,
+    keep_narrow,
+    optional_axes,
+)
+from napari_nlbayes.plugin.common.dialogs import ask_and_save
+from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.common.table_view import TableView
+from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise.options import Options, keep_type_box
+from napari_nlbayes.plugin.denoise.priors import SHELF, TRAIN, PriorPicker
+from napari_nlbayes.plugin.denoise.runs import BatchRun
+
+_FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
+_TABLE_HEIGHT = 180
+_MOST_FAILURES_QUOTED = 3
+
+
+class BatchWidget(JobWidget):
+    """Pick a folder of images; get a folder of results and a table of what became of each."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        super().__init__(napari_viewer)
+        folder = FileDialogMode.EXISTING_DIRECTORY
+        self.images = FileEdit(label="Images", mode=folder, tooltip="A folder of raw images.")
+        self.results = FileEdit(
+            label="Results",
+            mode=folder,
+            tooltip="Left empty, it is a folder named denoised inside the folder of images.",
+        )
+        self.results.line_edit.native.setPlaceholderText("denoised")
+        self.prior = PriorPicker()
+        self.format = ComboBox(
+            label="Save as", choices=_FORMATS, tooltip="Fiji opens both kinds of TIFF."
+        )
+        self.axes, self.keep_type = optional_axes(), keep_type_box()
+        self.series = CheckBox(
+            text="The files are one numbered series", tooltip="Read the folder as one stack."
+        )
+        self.overwrite = CheckBox(
+            text="Replace earlier results",
+            tooltip="Otherwise, images that were denoised with these settings are skipped.",
+        )
+        self.options = Options(self.format, self.keep_type, self.axes, self.series, self.overwrite)
+        self.run_button = PushButton(
+            text="Denoise the folder", tooltip="Save a denoised copy of each image in it."
+        )
+        self.save_button = PushButton(text="Save table…", tooltip="As a CSV file.")
+        self.table = TableView()
+        self.table.setMinimumHeight(_TABLE_HEIGHT)
+        self._form = form(self.images, self.results, self.prior, self.prior.file)
+        keep_narrow(self.prior)
+        self.lay_out(self._form, self.options, self.run_button, self.panel, self.table)
+        self.lay_out(button_row(self.save_button, self.copy_button))
+
+        self.outcomes: list[Outcome] = []
+        self.prior.follow_shelf(self)
+        self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
+        self.save_button.changed.connect(self._save_table)
+        self.panel.busy_changed.connect(self._update)
+        self.panel.progressed.connect(self._on_progress)
+        self._update()
+
+    def _update(self) -> None:
+        idle = not self.panel.is_busy
+        self._form.enabled = idle
+        for button in (self.run_button, self.save_button):
+            block(button, "" if idle else BUSY)
+        self.options.setEnabled(idle)
+        self.table.setVisible(bool(self.outcomes))
+        self.save_button.visible = bool(self.outcomes)
+        if self.outcomes:
+            self.table.show_table(as_table(self.outcomes))
+
+    def _make_job(self) -> Job[list[Outcome]]:
+        images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
+        if not images:
+            raise InputError("Choose a folder of images first.")
+        folder = Path(images).expanduser()
+        request = denoising_jobs.FolderRequest(
+            folder,
+            Path(results).expanduser() if results else folder / "denoised",
+            self.axes.value.strip() or None,
+            self.format.value,
+            self.series.value,
+            self.keep_type.value,
+            self.overwrite.value,
+        )
+        prior, chosen, self.outcomes = self.prior.chosen(), self.options.chosen(), []
+        self._started = request, prior, chosen
+        return denoising_jobs.denoise_folder(request, prior, chosen)
+
+    def _on_progress(self, progress: Progress) -> None:
+        if isinstance(progress, Outcome):
+            self.outcomes.append(progress)
+            self._update()
+
+    def _summarise(self, outcomes: list[Outcome]) -> None:
+        self.outcomes = outcomes
+        self._update()
+        self.table.resizeColumnsToContents()
+        request, prior, chosen = self._started
+        finder = partial(SHELF.file_of, prior, self)
+        self.copy_button.offer(BatchRun(request, outcomes, finder, chosen, prior is TRAIN))
+        failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
+        self.panel.say("\n".join([totals(outcomes), *failures[:_MOST_FAILURES_QUOTED]]))
+
+    def _save_table(self) -> None:
+        table = as_table(self.outcomes)
+        if message := ask_and_save(self, "summary.csv", lambda path: write_table(path, table)):
+            self.panel.say(message)

@@ -1,0 +1,98 @@
+"""The part of the Denoise widget that checks a result without ground truth."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from magicgui.widgets import PushButton
+from napari.components import ViewerModel
+from napari.layers import Image
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_nlbayes.plugin.common.controls import BUSY, PlotSlot, block, plain_label
+from napari_nlbayes.plugin.common.job_panel import JobPanel
+from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise.lazy_view import LazyView
+from napari_nlbayes.plugin.layers.results import add_result
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.api import Denoised
+    from napari_nlbayes.denoising.check import Check
+
+_SDS_SHOWN = 2
+
+
+class CheckPanel(QWidget):
+    """The verdict and the plot. The owner places `button`, and the job runs in its panel."""
+
+    def __init__(self, viewer: ViewerModel, panel: JobPanel) -> None:
+        super().__init__()
+        self._viewer, self._panel = viewer, panel
+        self._results: dict[Image, Denoised] = {}
+        self._residuals: list[Image] = []
+        self.button = PushButton(
+            text="Check the result",
+            tooltip="Show what was removed, and look for signs of trouble in it.",
+        )
+        self.verdict, self.plot = plain_label(), PlotSlot("NoisePlot")
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.verdict)
+        layout.addWidget(self.plot)
+        self.button.changed.connect(self._run)
+        panel.busy_changed.connect(self.refresh)
+        self.offer({})
+
+    def offer(self, results: "dict[Image, Denoised]", layers: Sequence[Image] = ()) -> None:
+        """Take the latest run's results, by their sources, for as long as any of `layers` lasts."""
+        self._results, self._layers, self._residuals = results, layers, []
+        self.refresh()
+
+    def refresh(self) -> None:
+        if not any(layer in self._viewer.layers for layer in self._layers):
+            self._results, self._layers, self._residuals = {}, (), []
+        self.button.visible = bool(self._results)
+        done = "This result has been checked." * any(
+            x in self._viewer.layers for x in self._residuals
+        )
+        block(self.button, BUSY if self._panel.is_busy else done)
+        self.setVisible(bool(self._residuals))
+
+    def _run(self) -> None:
+        results = self._results
+        self._panel.start(
+            lambda: denoising_jobs.check(list(results.values())), partial(self._show, results)
+        )
+
+    def _show(self, results: "dict[Image, Denoised]", checks: "list[Check]") -> Iterator[None]:
+        pairs = list(zip(results.items(), checks, strict=True))
+        # The worst comes last, and so lies on top.
+        ranked = sorted(pairs, key=lambda pair: pair[1].worst.severity)
+        worst = ranked[-1][1]
+        for (source, result), check in ranked:
+            layer = self._add_residual(source, result, check)
+            self._residuals.append(layer)
+            yield
+            if result.on_demand:
+                LazyView(self._viewer, layer, result.on_demand, is_wanted=check is worst)
+            else:
+                layer.visible = check is worst
+            yield
+        if len({check.explanation for check in checks}) == 1:
+            self.verdict.setText(worst.explanation)
+        else:
+            lines = (f"{source.name}: {check.explanation}" for (source, _), check in pairs)
+            self.verdict.setText("\n".join(lines))
+        self.plot.content.show_noise([channel for check in checks for channel in check.channels])
+        self._panel.say("Added the residual, which should look like noise alone.")
+        self.refresh()
+
+    def _add_residual(self, source: Image, result: "Denoised", check: "Check") -> Image:
+        limit = _SDS_SHOWN * max(np.quantile(own.variance, 0.75) for own in check.channels) ** 0.5
+        look = {"colormap": "gray", "gamma": 1, "blending": "translucent", "opacity": 1}
+        record = {**result.record, "quantity": "residual"}
+        return add_result(
+            self._viewer, source, check.residual, record, "residual",
+            contrast_limits=(-limit, limit), **look,
+        )  # fmt: skip

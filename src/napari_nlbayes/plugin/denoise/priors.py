@@ -1,0 +1,129 @@
+"""The priors trained or dropped since napari started, and the field that picks one."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from magicgui.widgets import ComboBox, FileEdit, PushButton
+from qtpy.QtCore import QObject, Signal
+from qtpy.QtWidgets import QWidget
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.plugin.common.controls import SAFETENSORS
+from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
+from napari_nlbayes.recipes.calls import PRIOR_NAME
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.priors.prior import Prior
+
+BUNDLED, TRAIN, FROM_FILE = "Built-in", "Train one on this data", "Load from a file"
+
+# A prior, its file, `TRAIN`, or None for the bundled one.
+PriorChoice: TypeAlias = "Prior | Path | str | None"
+
+
+class Shelf(QObject):
+    """Trained priors by name, and the latest prior file. They outlast the docks."""
+
+    # Qt's own signal, because it forgets a receiver once that has been deleted.
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.priors: dict[str, Prior] = {}
+        self.latest: str | Path | None = None
+        self._files: list[Path] = []
+
+    def add(self, prior: "Prior") -> str:
+        first, *others = [image["name"] for image in prior.provenance["images"]] or ["NL-Bayes"]
+        name = f"Prior {len(self.priors) + 1}: {first}" + (f" +{len(others)}" if others else "")
+        self.priors[name], self.latest = prior, name
+        self.changed.emit()
+        return name
+
+    def ask_and_save(self, prior: "Prior", parent: QWidget) -> str | None:
+        return ask_and_save(parent, PRIOR_NAME, partial(self._save, prior))
+
+    def file_of(
+        self, choice: PriorChoice, parent: QWidget, used: "Prior | None" = None
+    ) -> Path | None:
+        """Return the file of a chosen prior, asking the user to save one if need be.
+
+        The built-in prior has none. Given the prior that was `used`, a file must still hold it.
+        """
+        if choice is None:
+            return None
+        named = [choice.expanduser().absolute()] if isinstance(choice, Path) else []
+        prior = used or (None if isinstance(choice, Path | str) else choice)
+        if prior is None:
+            return named[0] if named else None
+        from napari_nlbayes.denoising.priors.prior import load_prior
+
+        for path in (*named, *self._files):
+            with suppress(InputError):
+                if load_prior(path).summary() == prior.summary():
+                    return path
+        if saved := ask_for_file(parent, PRIOR_NAME, partial(self._save, prior)):
+            return saved
+        raise InputError("The run can be repeated only with its prior, so save that first.")
+
+    def _save(self, prior: "Prior", path: Path) -> None:
+        prior.save(path)
+        self._files.append(path)
+
+    def choose_file(self, path: Path) -> None:
+        self.latest = path
+        self.changed.emit()
+
+
+SHELF = Shelf()
+
+
+def save_prior_button() -> PushButton:
+    return PushButton(text="Save prior…", tooltip="Keep this prior after napari closes.")
+
+
+class PriorPicker(ComboBox):
+    """A choice of prior, with the `file` field that shows when it is needed."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            label="Prior",
+            choices=lambda _: [BUNDLED, TRAIN, FROM_FILE, *SHELF.priors],
+            tooltip="What clean images look like. The built-in prior needs no training. Training "
+            "adapts it to your specimen in a minute or two, for a slightly cleaner result.",
+        )
+        self.file = FileEdit(label="File", filter=SAFETENSORS, tooltip="A prior that you saved.")
+        self.changed.connect(self._show_file)
+
+    def follow_shelf(self, owner: QObject) -> None:
+        """Select the shelf's latest prior, now and for as long as `owner` exists."""
+        relay = _Relay(owner)
+        relay.changed.connect(self._select_latest)
+        SHELF.changed.connect(relay.changed)
+        self._select_latest()
+
+    def chosen(self) -> PriorChoice:
+        if self.value == TRAIN:
+            return TRAIN
+        if self.value != FROM_FILE:
+            return SHELF.priors.get(self.value)
+        if not (name := self.file.line_edit.value.strip()):
+            raise InputError("Choose a prior file first.")
+        return Path(name)
+
+    def _select_latest(self) -> None:
+        self.reset_choices()
+        if isinstance(SHELF.latest, Path):
+            self.value, self.file.value = FROM_FILE, SHELF.latest
+        elif SHELF.latest in SHELF.priors:
+            self.value = SHELF.latest
+        self._show_file()
+
+    def _show_file(self) -> None:
+        self.file.visible = self.value == FROM_FILE
+
+
+class _Relay(QObject):
+    changed = Signal()

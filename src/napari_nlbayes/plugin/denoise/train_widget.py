@@ -1,0 +1,207 @@
+"""The Train prior widget."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from magicgui.types import FileDialogMode
+from magicgui.widgets import ComboBox, FileEdit, PushButton, RadioButtons, SpinBox
+from napari.components import ViewerModel
+
+from napari_nlbayes.denoising.priors.kinds import PRESETS
+from napari_nlbayes.denoising.priors.model import PaperArchitecture
+from napari_nlbayes.denoising.reports import Validated
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.plugin.common.controls import (
+    BUSY,
+    PlotSlot,
+    block,
+    button_row,
+    form,
+    optional_axes,
+    plain_label,
+)
+from napari_nlbayes.plugin.common.job_panel import duration
+from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.common.layer_picker import LayerPicker
+from napari_nlbayes.plugin.common.worker import Runner
+from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise.options import Options
+from napari_nlbayes.plugin.denoise.priors import SHELF, save_prior_button
+from napari_nlbayes.plugin.denoise.runs import TrainRun
+from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, pick
+
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.priors.prior import Prior
+
+LAYERS, FOLDER = "Layers", "A folder"
+
+
+class TrainWidget(JobWidget):
+    """Pick noisy layers or a folder; get a prior."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        super().__init__(napari_viewer)
+        self.source = RadioButtons(
+            [LAYERS, FOLDER],
+            "horizontal",
+            label="Train on",
+            tooltip="Raw, noisy images like those to denoise.",
+        )
+        self.source.value = LAYERS
+        self.layers = LayerPicker(napari_viewer)
+        self.folder = FileEdit(
+            label="Folder",
+            mode=FileDialogMode.EXISTING_DIRECTORY,
+            tooltip="The images in it are used.",
+        )
+        self.axes = optional_axes()
+        self.method = ComboBox(
+            label="Method",
+            choices=[(preset.label, name) for name, preset in PRESETS.items()],
+            tooltip="The compact network is the fastest and the best. The others reproduce "
+            "published methods, and are much slower.",
+        )
+        self.patch = ComboBox(
+            label="Patch size", choices=[1, 3, 5, 7], tooltip="The side of a patch, in pixels."
+        )
+        self.neighbours = SpinBox(
+            label="Similar patches", min=0, max=128, tooltip="The number k that inform each patch."
+        )
+        self.options = Options(self.axes, self.method, self.patch, self.neighbours)
+        self.forecast, self._forecaster = plain_label(), Runner(self)
+        self.run_button = PushButton(
+            text="Train",
+            tooltip="Learn what your specimen looks like, from its noisy images alone.",
+        )
+        self.stop_button = PushButton(text="Stop and keep", tooltip="Keep the best prior so far.")
+        self.save_button = save_prior_button()
+        self.plot = PlotSlot("LossPlot")
+        self._form = form(self.source, self.folder)
+        self.lay_out(
+            self._form,
+            self.layers,
+            self.options,
+            self.forecast,
+            button_row(self.run_button, self.stop_button),
+            self.panel,
+            button_row(self.save_button, self.copy_button),
+            self.plot,
+        )
+
+        self.prior: Prior | None = None
+        self._losses: list[tuple[int, float, float]] = []
+        self._best_so_far: Prior | None = None
+        self.method.changed.connect(self._take_preset)
+        self.layers.changed.connect(self._forecast)
+        for field in (
+            self.source,
+            self.folder,
+            self.axes,
+            self.patch,
+            self.neighbours,
+            *self.options.shared,
+        ):
+            field.changed.connect(self._forecast)
+        self._forecaster.busy_changed.connect(self._update)
+        self._forecaster.failed.connect(self.forecast.setText)
+        self.run_button.changed.connect(self._run)
+        self.stop_button.changed.connect(self._stop_and_keep)
+        self.save_button.changed.connect(self._save)
+        self.panel.busy_changed.connect(self._update)
+        self.panel.progressed.connect(self._on_progress)
+        self._take_preset()
+
+    def refresh_layers(self) -> None:
+        self._update()
+
+    def stop_work(self) -> None:
+        super().stop_work()
+        self._forecaster.cancel()
+
+    def _take_preset(self) -> None:
+        geometry = PRESETS[self.method.value].geometry
+        self.patch.value, self.neighbours.value = geometry.patch, geometry.neighbours
+        self._forecast()
+
+    def _forecast(self) -> None:
+        """Say how long one of the paper's networks will take, before it can be started."""
+        if self.panel.is_busy:
+            return
+        self._forecaster.cancel()
+        is_long = isinstance(PRESETS[self.method.value].architecture, PaperArchitecture)
+        self.forecast.setVisible(is_long)
+        if is_long:
+            try:
+                self._forecaster.start(
+                    denoising_jobs.time_training(self._request()), self._show_forecast
+                )
+                self.forecast.setText("Timing this computer…")
+            except InputError as error:
+                self.forecast.setText(explain(error))
+        self._update()
+
+    def _show_forecast(self, forecast: tuple[int, float]) -> None:
+        steps, seconds = forecast
+        self.forecast.setText(
+            f"This takes about {duration(seconds)} on this computer, for {steps:,} steps. "
+            "If it is stopped, the same images and settings resume it."
+        )
+
+    def _update(self) -> None:
+        idle, uses_layers = not self.panel.is_busy, self.source.value == LAYERS
+        self.layers.setVisible(uses_layers and self.layers.count() > 0)
+        self.folder.visible = not uses_layers
+        self._form.enabled = idle
+        self.layers.setEnabled(idle)
+        self.options.setEnabled(idle)
+        timing = "Wait until this computer has been timed." * self._forecaster.is_busy
+        block(self.run_button, timing if idle else BUSY)
+        self.stop_button.visible = not idle
+        block(self.stop_button, "" if self._best_so_far else "There is nothing to keep yet.")
+        self.save_button.visible = idle and self.prior is not None
+
+    def _run(self) -> None:
+        self.panel.start(self._make_job, self._keep)
+
+    def _request(self) -> denoising_jobs.TrainingRequest:
+        axes = self.axes.value.strip() or None
+        self._inputs = self.layers.value if self.source.value == LAYERS else []
+        images = pick(self._inputs, [axes or guess_layer_axes(layer) for layer in self._inputs])
+        folder = self.folder.line_edit.value.strip() if self.source.value == FOLDER else ""
+        if not images and not folder:
+            raise InputError("Pick at least one image layer, or a folder, to train on.")
+        method = self.method.value, self.patch.value, self.neighbours.value
+        return denoising_jobs.TrainingRequest(
+            images or Path(folder).expanduser(), axes, *method, self.options.chosen()
+        )
+
+    def _make_job(self) -> "Job[Prior]":
+        self._started, self._best_so_far = self._request(), None
+        self._losses = []
+        self.plot.hide()
+        return denoising_jobs.train(self._started)
+
+    def _on_progress(self, progress: Progress) -> None:
+        if isinstance(progress, Validated):
+            self._best_so_far = progress.best
+            self._losses.append((progress.step, progress.loss, progress.validation_loss))
+            self.plot.content.show_losses(self._losses)
+            self.plot.show()
+            self._update()
+
+    def _stop_and_keep(self) -> None:
+        if (best := self._best_so_far) is not None:
+            self.panel.cancel()
+            self._keep(best, is_whole=False)
+
+    def _keep(self, prior: "Prior", is_whole: bool = True) -> None:
+        self.prior, self._best_so_far = prior, None
+        self.copy_button.offer(TrainRun(self._started, prior, is_whole))
+        ready = f"{SHELF.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
+        self.panel.say("\n".join([ready, *prior.provenance["notes"]]))
+        self._update()
+
+    def _save(self) -> None:
+        if self.prior and (message := SHELF.ask_and_save(self.prior, self)):
+            self.panel.say(message)

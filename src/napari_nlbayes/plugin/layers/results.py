@@ -1,0 +1,86 @@
+"""Layers for results, drawn over their sources and displayed like them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from napari.components import ViewerModel
+from napari.layers import Image
+
+from napari_nlbayes.plugin.layers.stacks import (
+    METADATA_KEY,
+    ORIGIN_KEY,
+    guess_layer_axes,
+    origin_of,
+    stack_of,
+)
+
+_PLACEMENT = ("scale", "translate", "rotate", "shear", "units", "axis_labels")
+_DISPLAY = ("colormap", "contrast_limits", "gamma", "blending", "opacity", "interpolation2d")
+
+_SOURCES: WeakKeyDictionary[Image, Image] = WeakKeyDictionary()
+
+
+def placement(layer: Image) -> dict[str, Any]:
+    """Return the settings that put another layer exactly over this one."""
+    settings = {name: getattr(layer, name) for name in _PLACEMENT}
+    return settings | {"affine": layer.affine.affine_matrix}
+
+
+def display(layer: Image) -> dict[str, Any]:
+    return {name: getattr(layer, name) for name in _DISPLAY}
+
+
+def add_result(
+    viewer: ViewerModel,
+    source: Image,
+    pixels: Any,
+    record: Mapping[str, Any],
+    suffix: str,
+    **look: Any,
+) -> Image:
+    """Add a layer that overlays its source and is displayed in the same way.
+
+    It starts hidden, as napari fetches a plane of a visible layer at once.
+    """
+    inherited = display(source) | placement(source)
+    guessed = guess_layer_axes(source)
+    origin = origin_of(stack_of(source, guessed), source.name)
+    if record.get("axes", guessed) != guessed and source.rgb == ("S" in record["axes"]):
+        inherited["axis_labels"] = tuple(record["axes"].removesuffix("S"))
+    layer = Image(
+        pixels,
+        name=f"{source.name} {suffix}",
+        metadata={METADATA_KEY: {**record, "source": source.name}, ORIGIN_KEY: origin},
+        rgb=source.rgb,
+        multiscale=False,
+        visible=False,
+        cache=False,
+        **(inherited | look),
+    )
+    viewer.add_layer(layer)
+    return layer
+
+
+def stand_in(viewer: ViewerModel, result: Image, source: Image) -> None:
+    """Show a result and an additive source by turns, as on screen they would be summed."""
+    if source.blending == "additive":
+        _SOURCES[result] = source
+        result.events.visible.connect(partial(_take_turns, source))
+        viewer.layers.events.removed.connect(_give_way)
+
+
+def _take_turns(source: Image, event: Any) -> None:
+    results = [result for result, own in _SOURCES.items() if own is source]
+    if event.source.visible:
+        for other in results:
+            if other.visible and other is not event.source:
+                other.visible = False
+    source.visible = not any(result.visible for result in results)
+
+
+def _give_way(event: Any) -> None:
+    if event.value in _SOURCES and event.value.visible:
+        event.value.visible = False
+    _SOURCES.pop(event.value, None)

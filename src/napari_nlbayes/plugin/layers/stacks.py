@@ -1,0 +1,184 @@
+"""From napari's layers to stacks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.units import hex_colour, micrometres, seconds
+from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
+
+# In a layer's metadata: the record of the run that made it, and what its file said of it.
+METADATA_KEY, ORIGIN_KEY = "nlbayes", "nlbayes_origin"
+# More channels than this add up to white.
+MOST_CHANNELS_SHOWN = 6
+
+_AXIS_NAMES = {"time": "T", "frame": "T", "depth": "Z", "slice": "Z", "channel": "C", "ch": "C"}
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Layers that are the channels of one image, each as a stack and all as one."""
+
+    layers: tuple[Image, ...]
+    channels: tuple[Stack, ...]
+    stack: Stack
+
+
+def raw_layers(viewer: ViewerModel) -> list[Image]:
+    """List the image layers, except our own results."""
+    images = (layer for layer in viewer.layers if isinstance(layer, Image))
+    return [layer for layer in images if METADATA_KEY not in layer.metadata]
+
+
+def are_channels(first: Image, second: Image) -> bool:
+    """Tell whether our reader made both layers from one scene."""
+    origins = [layer.metadata.get(ORIGIN_KEY, {}) for layer in (first, second)]
+    scenes = [(origin.get("files"), origin.get("scene")) for origin in origins]
+    return all(origins) and scenes[0] == scenes[1]
+
+
+def pick(layers: Sequence[Image], axes: Sequence[str]) -> list[Picked]:
+    """Group layers into images, so that a run on them is the run on their file."""
+    groups: list[dict[Image, Stack]] = []
+    for layer, own_axes in zip(layers, axes, strict=True):
+        stack = stack_of(layer, own_axes)
+        for group in groups:
+            if are_channels(layer, next(iter(group))) and can_join([stack, *group.values()]):
+                group[layer] = stack
+                break
+        else:
+            groups.append({layer: stack})
+    return [Picked(tuple(g), tuple(g.values()), _as_one_image(g)) for g in groups]
+
+
+def _as_one_image(group: Mapping[Image, Stack]) -> Stack:
+    joined, first = join_channels(list(group.values())), next(iter(group))
+    return replace(joined, name=first.metadata[ORIGIN_KEY]["scene"]) if len(group) > 1 else joined
+
+
+def guess_layer_axes(layer: Image, by_shape: Callable[..., str] = guess_axes) -> str:
+    return _guess_axes(*_as_saved(layer), by_shape)
+
+
+def stack_of(layer: Image, axes: str) -> Stack:
+    stack = saved_stack(*_as_saved(layer), axes)
+    return replace(stack, files=stack.files or source_files(layer))
+
+
+def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) -> Stack:
+    """Make a stack of a layer as napari hands it to a writer."""
+    pixels, metadata = _full_resolution(data, state), state.get("metadata", {})
+    origin, record = metadata.get(ORIGIN_KEY, {}), metadata.get(METADATA_KEY, {})
+    if pixels.dtype == np.bool_:
+        pixels = pixels.astype(np.uint8)
+    axes = _guess_axes(data, state, guess_axes) if axes is None else axes
+    stack = Stack(pixels, axes.strip().upper(), name=state.get("name", ""))
+    steps = dict(zip(stack.axes, _steps(state), strict=False))
+    # A layer that was renamed gives its new name to its channel.
+    keeps_name = bool(origin) and stack.name.startswith(origin["layer"])
+    names = origin["channel_names"] if keeps_name else [stack.name]
+    is_one_channel = stack.length("C") == 1 and "S" not in stack.axes
+    return replace(
+        stack,
+        pixel_size={a: size for a in "ZYX" if a in steps and (size := micrometres(*steps[a]))},
+        frame_interval=seconds(*steps["T"]) if "T" in steps else None,
+        channel_names=tuple(names) if len(names) == stack.length("C") else (),
+        channel_colours=_colour(state.get("colormap", {})) if is_one_channel else (),
+        record=record or origin.get("record", {}),
+        files=tuple(map(Path, origin.get("files", ()))),
+    )
+
+
+def origin_of(stack: Stack, layer_name: str) -> dict[str, Any]:
+    return {
+        "layer": layer_name,
+        "scene": stack.name,
+        "channel_names": list(stack.channel_names),
+        "files": [str(file) for file in stack.files],
+        "record": dict(stack.record),
+    }
+
+
+def _as_saved(layer: Image) -> tuple[Any, dict[str, Any]]:
+    data, state, _ = layer.as_layer_data_tuple()
+    return data, state
+
+
+def _full_resolution(data: Any, state: Mapping[str, Any]) -> Any:
+    return data[0] if state.get("multiscale") else data
+
+
+def _guess_axes(data: Any, state: Mapping[str, Any], by_shape: Callable[..., str]) -> str:
+    """Go by the layer's axis labels, then by its units and scale, and last by its shape."""
+    shape, rgb = tuple(_full_resolution(data, state).shape), bool(state.get("rgb"))
+    fallback = by_shape(shape, rgb=rgb)
+    labels = [_AXIS_NAMES.get(text.lower(), text.upper()) for text in state.get("axis_labels", ())]
+    known = [label if label in AXES else "" for label in labels] + ["S"] * rgb
+    for number, (step, unit) in reversed(list(enumerate(_steps(state)))):
+        hint = "T" if seconds(1, unit) else "Z" if step != 1 else ""
+        if not known[number] and hint not in known and fallback[number] not in "YX":
+            known[number] = hint
+    axes = ""
+    for letter, guess in zip(known, fallback, strict=False):
+        spare = (guess, "T" if guess == "Z" else "N")
+        axes += letter or next((a for a in spare if a not in [*known, *axes]), "N")
+    try:
+        check_axes(axes, shape)
+    except InputError:
+        return fallback
+    return axes
+
+
+def _steps(state: Mapping[str, Any]) -> list[tuple[float, Any]]:
+    return list(zip(state.get("scale", ()), state.get("units", ()), strict=False))
+
+
+def source_files(layer: Image) -> tuple[Path, ...]:
+    return (Path(layer.source.path),) if layer.source.path else ()
+
+
+def _colour(colormap: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the colour of a map that runs from black to it; other maps have none."""
+    colours = colormap.get("colors", ())
+    is_ramp = len(colours) == 2 and not any(colours[0][:3])
+    return (hex_colour(round(255 * level) for level in colours[1]),) if is_ramp else ()
+
+
+def can_join(stacks: Sequence[Stack]) -> bool:
+    grids = [(stack.shape, stack.axes, stack.pixel_size, stack.frame_interval) for stack in stacks]
+    return len(stacks) == 1 or ("C" not in stacks[0].axes and grids.count(grids[0]) == len(grids))
+
+
+def join_channels(stacks: Sequence[Stack]) -> Stack:
+    """Return stacks of one grid as the channels of one, without copying their pixels."""
+    import dask.array
+
+    first = stacks[0]
+    if len(stacks) == 1:
+        return first
+    names = tuple(name for stack in stacks for name in stack.channel_names)
+    colours = tuple(colour for stack in stacks for colour in stack.channel_colours)
+    records = [dict(stack.record) for stack in stacks]
+    chunks = tuple(-1 if axis in "YXS" else 1 for axis in first.axes)
+    arrays = [
+        s.data
+        if isinstance(s.data, dask.array.Array)
+        else dask.array.from_array(s.data, chunks, name=False)
+        for s in stacks
+    ]
+    place = min(map(first.axes.index, "YX"))
+    return replace(
+        first,
+        data=dask.array.stack(arrays, axis=place),
+        axes=f"{first.axes[:place]}C{first.axes[place:]}",
+        channel_names=names if len(set(names)) == len(stacks) else tuple(s.name for s in stacks),
+        channel_colours=colours if len(colours) == len(stacks) else (),
+        record={**next(filter(None, records)), "channels": records} if any(records) else {},
+        files=tuple(file for stack in stacks for file in stack.files),
+    )

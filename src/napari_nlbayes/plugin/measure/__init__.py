@@ -1,0 +1,1 @@
+"""Measuring regions of a result."""

@@ -1,0 +1,94 @@
+"""Storing files so that they are whole or absent, and the safetensors files that are ours."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from napari_nlbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class ArrayFormat:
+    """Arrays and text under a named, versioned format. Such a file holds no code."""
+
+    kind: str
+    version: int
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        arrays: Mapping[str, NDArray[Any]],
+        metadata: Mapping[str, str],
+    ) -> None:
+        header = {"format": self._name, "format_version": str(self.version), **metadata}
+        contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        with atomic_file(Path(path).expanduser()) as file:
+            file.write(safetensors.numpy.save(contiguous, header))
+
+    def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+        """Return the arrays and the metadata, or raise a `InputError` that says why not."""
+        path = Path(path).expanduser()
+        if not path.is_file():
+            raise InputError(f"There is no {self.kind} file at {path}.")
+        try:
+            with safetensors.safe_open(path, framework="np") as file:
+                metadata = file.metadata() or {}
+                self._check(path, metadata)
+                names = file.keys()
+                return {name: file.get_tensor(name).copy() for name in names}, metadata
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise InputError(
+                f"{path.name} is cut short, damaged or not a {self.kind} file."
+            ) from error
+
+    @property
+    def _name(self) -> str:
+        return f"napari-nlbayes {self.kind}"
+
+    def _check(self, path: Path, metadata: Mapping[str, str]) -> None:
+        version = metadata.get("format_version", "")
+        if metadata.get("format") != self._name or not version.isdecimal():
+            raise InputError(f"{path.name} holds something other than a {self._name}.")
+        if int(version) > self.version:
+            raise InputError(
+                f"{path.name} has the newer {self.kind} format {version}; "
+                "update napari-nlbayes to use it."
+            )
+
+
+# Here, so that a dropped prior can be checked without importing torch.
+PRIOR_FORMAT = ArrayFormat("prior", 3)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it has been written in full."""
+    check_writable(path)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise a `InputError` that says why `path` cannot be written."""
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: the folder is read-only.")
