@@ -5,7 +5,7 @@ import torch
 
 from napari_nlbayes.denoising.priors.paper.dncnn import DnCNN
 from napari_nlbayes.denoising.priors.paper.network import CROP
-from napari_nlbayes.denoising.training.crops import CROPS_A_BATCH
+from napari_nlbayes.denoising.training.crops import CROPS_PER_BATCH
 from napari_nlbayes.denoising.training.paper_trainer import learning_rate
 
 # One pixel in each 3×3 cell is hidden at a time.
@@ -24,7 +24,7 @@ class Noise2Self:
         self._rng = np.random.default_rng(0)
 
     def step(self, number, steps):
-        noisy = torch.stack([self._crop() for _ in range(CROPS_A_BATCH)])
+        noisy = torch.stack([self._crop() for _ in range(CROPS_PER_BATCH)])
         masked, hidden = _mask(noisy, number)
         loss = (self._predict(masked) - noisy)[hidden].square().mean()
         self._optimiser.param_groups[0]["lr"] = learning_rate(number, steps)

@@ -8,7 +8,6 @@ Usage: NLBAYES_DATA=folder python benchmarks/paper_departures.py [VARIANT...] [-
 
 import argparse
 import tempfile
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,14 +18,15 @@ from scipy.optimize import nnls
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.inference.plane import PlaneTask
-from napari_nlbayes.denoising.inference.tiling import PlaneDenoiser
+from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
+from napari_nlbayes.denoising.inference.tiling import average_patches
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.priors.kinds import PRESETS
-from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.patches.planes import NormalisedPlane
+from napari_nlbayes.denoising.priors.kinds import presets
+from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import first_prior
 from napari_nlbayes.denoising.training.loop import optimise
-from napari_nlbayes.denoising.training.paper import QUOTA, paper_course
+from napari_nlbayes.denoising.training.paper import RECIPE, paper_stage
 from napari_nlbayes.jobs import finish
 
 FIELDS = [f"TwoPhoton_{name}" for name in ("MICE", "BPAE_R", "BPAE_G", "BPAE_B")]
@@ -66,32 +66,38 @@ def without_offset(noise, frame):
 
 
 def train(variant, fields, models, steps):
-    geometry = PRESETS["nlbnn-p"].geometry.sized(None, variant.neighbours)
+    geometry = presets()["nlbnn-p"].geometry.sized(None, variant.neighbours)
     planes = [
-        NoisyPlane(frame, noise, geometry)
+        NoisyPlane(NormalisedPlane(frame, noise), geometry)
         for own, noise in zip(fields, models, strict=True)
         for frame in own.frames
     ]
-    windows = [plane.window(tile) for plane in planes for tile in plane.tiles(QUOTA.tile_side)]
+    windows = [
+        plane.window(tile) for plane in planes for tile in plane.tiles(RECIPE.quota.tile_side)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingSettings(
-            steps, geometry=geometry, architecture=variant.architecture, checkpoints=Path(folder)
+            steps=steps,
+            geometry=geometry,
+            architecture=variant.architecture,
+            checkpoints=Path(folder),
         )
-        return finish(optimise(first_prior(settings), [paper_course(windows, settings)], CPU))
+        return finish(optimise(first_prior(settings), [paper_stage(windows, settings)], CPU))
 
 
-def as_shipped(pixels, noise, prior):
-    return PlaneTask(pixels, noise, False).run(prior, "cpu", "float32").image
+def as_shipped(pixels, noise, prior, known=None):
+    denoiser = PlaneDenoiser(prior, DenoiseSettings(device="cpu", noise=known))
+    return finish(denoiser.job(PlaneTask(NormalisedPlane(pixels, noise)))).image
 
 
 def with_blind_fit(pixels, noise, prior):
-    return as_shipped(pixels, noise, prior.for_known_noise())
+    return as_shipped(pixels, noise, prior, known=noise)
 
 
 def with_mean_left_free(pixels, noise, prior):
-    plane = NoisyPlane(pixels, noise, prior.geometry)
-    with closing(PlaneDenoiser.on("cpu", prior, "float32")) as denoiser:
-        return pixels - finish(denoiser.average(plane, False))[0] * plane.unit
+    plane = NoisyPlane(NormalisedPlane(pixels, noise), prior.geometry)
+    solver = prior.model.solver(prior.geometry, CPU, "float32", is_noise_known=False)
+    return pixels - finish(average_patches(solver, prior.geometry, plane, False))[0] * plane.unit
 
 
 def report(name, restore, prior, fields, models):

@@ -2,7 +2,7 @@
 
 Each network is trained from scratch on the twelve noisy BPAE test frames, and scored on the
 first frame of each colour.
-Nothing else lends context: no surroundings, no adjacent planes and no non-local pass.
+There is no other context: no texture features, no adjacent planes and no non-local pass.
 
 Usage: NLBAYES_DATA=folder python benchmarks/paper_figure.py FIGURE.png [--steps N]
 """

@@ -23,8 +23,8 @@ from peers import anscombe_bm3d, anscombe_nl_means
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.settings import TrainingSettings
-from napari_nlbayes.denoising.training import paper as schedule
-from napari_nlbayes.denoising.training.crops import CROPS_A_BATCH
+from napari_nlbayes.denoising.training import paper
+from napari_nlbayes.denoising.training.crops import CROPS_PER_BATCH
 from napari_nlbayes.denoising.training.paper_trainer import EPOCHS
 from napari_nlbayes.jobs import finish
 
@@ -75,13 +75,13 @@ METHODS = {
 def planned_steps(frames, options, seconds_a_step):
     """Fill the budget or, with none, take one crop of each frame in each of the paper's epochs."""
     if options.minutes is None:
-        return EPOCHS * math.ceil(len(frames) / CROPS_A_BATCH)
+        return EPOCHS * math.ceil(len(frames) / CROPS_PER_BATCH)
     return max(int(60 * options.minutes / seconds_a_step()), 1)
 
 
 def seconds_a_step(preset, device):
-    settings = TrainingSettings(400, device=device).with_preset(preset, None, None)
-    steps, seconds = finish(schedule.forecast_job([], settings))
+    settings = TrainingSettings(preset=preset, steps=400, device=device)
+    steps, seconds = finish(paper.RECIPE.forecast([], settings))
     return seconds / steps
 
 
@@ -93,7 +93,7 @@ def runs(options):
         yield [frame for field in fields.values() for frame in field.frames], fields
         return
     # Users' trainings sample 64 frames. All 950 of a set take about 4 GB.
-    schedule.QUOTA = replace(schedule.QUOTA, pixels=2**28)
+    paper.RECIPE = replace(paper.RECIPE, quota=replace(paper.RECIPE.quota, pixels=2**28))
     for name in names:
         paths, field = load_released(options.fmd, f"Confocal_{name}")
         yield [read_grey(path) for path in paths], {name: field}
@@ -132,7 +132,7 @@ def main():
         print("Trained on the noisy test frames, where the paper trains on 19 other fields.")
     if options.minutes:
         print(f"Each training has {options.minutes:g} minutes, not the paper's whole schedule.")
-    columns = ["PSNR ± SEM, dB (SSIM)", *options.sets, "s a frame", "training"]
+    columns = ["PSNR ± SEM, dB (SSIM)", *options.sets, "s per frame", "training"]
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for method in options.methods:
         measure(method, options)

@@ -34,7 +34,7 @@ def nyquist_stack(slices=12, side=192):
 
 
 def moving(frames=6, side=192, together=True):
-    """Return cells that move 3 pixels a frame: as one, or as two layers in opposite directions."""
+    """Return cells that move 3 pixels per frame: as one, or as two opposing layers."""
     layers = [cells((side + 48,) * 2, seed=seed) for seed in range(1 if together else 2)]
     film = [
         sum(

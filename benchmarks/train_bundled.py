@@ -13,18 +13,16 @@ from specimens import Specimens
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.noise.channels import evenly_spaced, fit_channel
-from napari_nlbayes.denoising.patches.adjacent import read_with_adjacent
+from napari_nlbayes.denoising.noise.channels import NoisyStack, evenly_spaced
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.priors.compact.patch_set import TrainingSet
-from napari_nlbayes.denoising.reports import Validated
+from napari_nlbayes.denoising.patches.planes import PlaneReader
+from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
 from napari_nlbayes.denoising.settings import TrainingSettings
-from napari_nlbayes.denoising.training.compact import compact_course
+from napari_nlbayes.denoising.training.compact import compact_stage
 from napari_nlbayes.denoising.training.job import first_prior
 from napari_nlbayes.denoising.training.loop import optimise
-from napari_nlbayes.denoising.training.sampling import Source
+from napari_nlbayes.denoising.training.sampling import image_summary
 from napari_nlbayes.jobs import finish
-from napari_nlbayes.stack import PlaneCache
 
 # The widefield fields are left out, so that they can score correlated noise.
 FIELDS = [f"TwoPhoton_{name}" for name in ("BPAE_R", "BPAE_G", "BPAE_B", "MICE")] + [
@@ -41,15 +39,16 @@ LICENCE = (
     "and on NEUBIAS training-resources (CC BY 4.0)."
 )
 SETTINGS = TrainingSettings(from_scratch=True)
+GEOMETRY = SETTINGS.geometry_to_train()
 
 
 def windows_of(stack, known=None):
-    cache = PlaneCache(stack)
-    for channel in stack.channels():
-        noise = known or finish(fit_channel(stack, channel)).overall
+    image = finish(NoisyStack(stack, known).fit_job())
+    reader = PlaneReader(stack, GEOMETRY.adjacent_planes)
+    for channel, noise in zip(stack.channels(), image.models, strict=True):
         for index in evenly_spaced(channel, 12):
-            pixels, adjacent = read_with_adjacent(cache, index, SETTINGS.geometry.adjacent_planes)
-            plane = NoisyPlane(pixels, noise, SETTINGS.geometry, adjacent)
+            own, adjacent = reader.read(index, noise)
+            plane = NoisyPlane(own, GEOMETRY, adjacent)
             yield from (plane.window(tile) for tile in plane.tiles(128))
 
 
@@ -58,17 +57,17 @@ def fmd_stack(name):
     return nlb.Stack(np.stack([nlb.read(path)[0].data for path in paths]), "TYX", name=name)
 
 
-def course(simulated, real, real_shares, steps):
+def stage(simulated, real, real_shares, steps):
     """Each simulated window counts alike; a real one by its noise, as in a user's training."""
     windows, shares = list(simulated), [1.0] * len(simulated)
     for images, share in zip(real, real_shares, strict=True):
         for own in images:
-            spread = np.array([max(window.pixels.mean(), 0.1) ** 0.5 for window in own])
+            sd = np.array([max(window.pixels.mean(), 0.1) ** 0.5 for window in own])
             areas = np.array([np.prod(window.tile_shape) / 128**2 for window in own])
             whole = share / (1 - sum(real_shares)) * len(simulated) / len(images)
             windows += own
-            shares += list(whole * spread / (spread @ areas))
-    return compact_course(finish(TrainingSet.job(windows, SETTINGS.geometry, shares)), steps)
+            shares += list(whole * sd / (sd @ areas))
+    return compact_stage(finish(PatchSet.job(windows, GEOMETRY, shares)), steps)
 
 
 def main():
@@ -89,32 +88,28 @@ def main():
 
     planes = [w for _ in range(int(PLANES * amount)) for w in windows_of(*specimens.plane())]
     alone = [[[window.alone() for window in own] for own in images] for images in cut]
-    courses = [course(planes, alone, PLANE_SHARES, int(PLANE_STEPS * options.length))]
+    stages = [stage(planes, alone, PLANE_SHARES, int(PLANE_STEPS * options.length))]
     films = [w for _ in range(int(FILMS * amount)) for w in windows_of(*specimens.stack())]
-    lent = [[own for own in map(with_lenders, images) if own] for images in cut]
-    courses.append(
-        course(with_lenders(films), lent, STACK_SHARES, int(STACK_STEPS * options.length))
+    adjacent = [[own for own in map(with_adjacent, images) if own] for images in cut]
+    stages.append(
+        stage(with_adjacent(films), adjacent, STACK_SHARES, int(STACK_STEPS * options.length))
     )
     del planes, films
 
-    sources = [Source("simulated specimens", (128, 128), "YX")]
-    sources += [Source(stack.name, stack.shape, stack.axes) for stacks in real for stack in stacks]
-    first = first_prior(SETTINGS).with_provenance(images=[source.summary() for source in sources])
-    prior = finish(optimise(first, courses, CPU), report)
+    images = [{"name": "simulated specimens", "shape": [128, 128], "axes": "YX"}]
+    images += [image_summary(stack) for stacks in real for stack in stacks]
+    first = first_prior(SETTINGS).with_provenance(images=images)
+    prior = finish(optimise(first, stages, CPU, report))
     replace(prior, provenance={**prior.provenance, "licence": LICENCE}).save(options.output)
     print(f"{time.process_time() / 60:.0f} minutes of CPU")
 
 
-def with_lenders(windows):
-    return [window for window in windows if len(window.lenders)]
+def with_adjacent(windows):
+    return [window for window in windows if len(window.adjacent)]
 
 
-def report(progress):
-    if isinstance(progress, Validated):
-        print(
-            f"{progress.step}: {progress.loss:.4f}, held out {progress.validation_loss:.4f}",
-            flush=True,
-        )
+def report(state):
+    print(f"{state.step}: {state.loss:.4f}, held out {state.validation_loss:.4f}", flush=True)
 
 
 if __name__ == "__main__":

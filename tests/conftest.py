@@ -2,6 +2,7 @@ import os
 import secrets
 from pathlib import Path
 
+import dask.system
 import platformdirs
 import pytest
 from hypothesis import settings
@@ -20,6 +21,13 @@ def checkpoints(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / f"cache-{secrets.token_hex(8)}"
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda *args, **kwargs: folder)
     return folder
+
+
+@pytest.fixture
+def use_cores(monkeypatch):
+    """Makes the pool as large as on a computer with this many cores."""
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    return lambda count: monkeypatch.setattr(dask.system, "CPU_COUNT", count)
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +60,15 @@ def real_data():
     if not folder:
         pytest.skip("NLBAYES_DATA does not point to the real microscopy data")
     return Path(folder)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Makes "auto" torch's meta device, which holds no data and so lacks most operations."""
+    import torch
+
+    for module in ("inference.plane", "training.job"):
+        monkeypatch.setattr(
+            f"napari_nlbayes.denoising.{module}.choose_device",
+            lambda name: torch.device("meta" if name == "auto" else name),
+        )

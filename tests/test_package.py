@@ -3,17 +3,13 @@ import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
-from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 
-import numba
 import pytest
 from npe2 import PluginManifest
-from numba.extending import overload
 
 import napari_nlbayes as nlb
-from napari_nlbayes.jobs import Progress
 
 ROOT = Path(__file__).parents[1]
 
@@ -87,17 +83,23 @@ MODULES = {
     for path in SOURCE.rglob("*.py")
     if path.stem != "__init__"
 }
-# A part may import those on a lower level only. Any other module is on level 0.
+# Within each package, from the bottom up. A part may import those on a lower level only, and
+# parts that are not named share the level of "*", where they may import each other.
 LEVELS = {
-    "cli": 5,
-    "plugin": 4,
-    "arguments": 4,
-    "recipes": 3,
-    "batch": 2,
-    "denoising": 1,
-    "fibres": 1,
-    "io": 1,
+    "": ["*", "denoising fibres io", "batch", "recipes", "plugin", "cli"],
+    "denoising": [
+        *("hardware", "noise", "patches", "priors", "settings"),
+        *("training inference", "run", "api check regions"),
+    ],
+    "io": ["scene units layout detection", "formats", "*"],
+    "plugin": ["layers", "common", "measure", "denoise fibres", "*"],
 }
+
+
+def level_of(package, part):
+    levels = [names.split() for names in LEVELS[package]]
+    name = part if any(part in names for names in levels) else "*"
+    return name, next(n for n, names in enumerate(levels) if name in names)
 
 
 def our_imports(module):
@@ -107,9 +109,12 @@ def our_imports(module):
 
 def test_imports_point_one_way():
     for module in MODULES:
-        own = module.split(".")[0]
-        for other in {name.split(".")[0] for name in our_imports(module)} - {own}:
-            assert LEVELS.get(other, -1) < LEVELS.get(own, 0), f"{module} imports {other}"
+        for other in our_imports(module):
+            path, other_path = module.split("."), other.split(".")
+            depth = next(n for n, part in enumerate(path) if part != other_path[n])
+            if (package := ".".join(path[:depth])) in LEVELS:
+                own, imported = (level_of(package, parts[depth]) for parts in (path, other_path))
+                assert imported[1] < own[1] or own[0] == imported[0] == "*", f"{module}: {other}"
     # This raises CycleError on a cycle.
     assert set(TopologicalSorter({m: our_imports(m) for m in MODULES}).static_order()) == set(
         MODULES
@@ -124,18 +129,13 @@ def test_only_the_plugin_knows_of_the_viewer():
         assert not used & {"PyQt6", "PySide6"}, module
 
 
-def test_the_user_is_told_of_compiling():
-    import_module("napari_nlbayes.jit")
-    told = []
+def test_bad_input_is_never_a_bare_value_error():
+    assert [
+        name for name, path in MODULES.items() if b"raise ValueError" in path.read_bytes()
+    ] == []
 
-    def two():
-        pass
 
-    @overload(two)
-    def while_compiling():
-        told.append(Progress("Denoising").activity)
-        return lambda: 2
-
-    assert numba.njit(lambda: two())() == 2
-    assert told[0].startswith("Compiling")
-    assert Progress("Denoising").activity == "Denoising"
+def test_we_leave_the_host_process_as_it_is():
+    for module, path in MODULES.items():
+        assert not {"gc", "ctypes", "atexit", "numba.core.event"} & set(imports_of(path)), module
+        assert b"setswitchinterval" not in path.read_bytes(), module

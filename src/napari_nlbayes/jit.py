@@ -4,26 +4,17 @@ Kernels release the GIL and run on our own threads: numba's ``parallel=True`` ab
 on some installs when two threads enter it.
 """
 
+import ast
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
-
-import numba
-from numba.core import event
-
-from napari_nlbayes.jobs import COMPILING
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-class _CompileWatcher(event.Listener):
-    def on_start(self, started: object) -> None:
-        COMPILING.append(started)
-
-    def on_end(self, ended: object) -> None:
-        COMPILING.pop()
-
-
-event.register("numba:compile", _CompileWatcher())  # type: ignore[no-untyped-call]
+_KERNELS: list[Any] = []
 
 
 def kernel(function: _Function) -> _Function:
@@ -35,6 +26,37 @@ def short_loop_kernel(function: _Function) -> _Function:
     return _compile(function, {"contract", "nsz"})
 
 
+def is_compiling() -> bool:
+    """Say whether a kernel was not in the cache and is not ready yet, as on a first run."""
+    return any(
+        len(each.stats.cache_misses) + len(each.stats.cache_hits) > len(each.overloads)
+        for each in _KERNELS
+    )
+
+
 def _compile(function: _Function, fastmath: set[str]) -> _Function:
-    compile_ = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath=fastmath)
-    return cast(_Function, compile_(function))
+    import numba
+
+    # numba notices changes to a kernel's own file alone, but names its cache after the kernel.
+    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename))}"
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
+    # With no folder to write to, each process compiles for itself.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    _KERNELS.append(compiled)
+    return cast(_Function, compiled)
+
+
+@cache
+def _source_digest(path: Path) -> str:
+    """Digest a module with all of ours that it imports, from which a kernel may take constants."""
+    source = path.read_bytes()
+    digest = hashlib.sha256(source)
+    for line in ast.parse(source).body:
+        if isinstance(line, ast.ImportFrom) and line.module:
+            # What is imported may be a module itself.
+            for name in (line.module, *(f"{line.module}.{each.name}" for each in line.names)):
+                file = Path(__file__).parents[1] / f"{name.replace('.', '/')}.py"
+                if name.startswith(f"{__package__}.") and file.is_file():
+                    digest.update(_source_digest(file).encode())
+    return digest.hexdigest()[:8]

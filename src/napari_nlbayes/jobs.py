@@ -1,17 +1,16 @@
 """Long work as generators, so that every front end can show it and stop it."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
+from napari_nlbayes.threads import in_background
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-
-# One entry for each kernel that is being compiled, which only a first run waits for.
-COMPILING: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,6 @@ class Progress:
 
     stage: str
     fraction: float | None = None
-
-    @property
-    def activity(self) -> str:
-        """What to tell the user now."""
-        return "Compiling for this computer, just this once" if COMPILING else self.stage
 
 
 # Closing a job stops its work.
@@ -59,13 +53,6 @@ def as_job(call: Callable[[], T], stage: str | Progress) -> Job[T]:
     """Make a job of one blocking call. If the job is closed, the call ends unobserved."""
     meanwhile = Progress(stage) if isinstance(stage, str) else stage
     return (yield from result_of(in_background(call), meanwhile))
-
-
-def in_background(call: Callable[[], T]) -> Future[T]:
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(call)
-    pool.shutdown(wait=False)
-    return future
 
 
 def result_of(future: Future[T], meanwhile: Progress) -> Job[T]:

@@ -1,15 +1,19 @@
 """Arrays whose planes are read or computed only when they are asked for."""
 
 import secrets
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from threading import Lock
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.stack import LAZY_PREFIX, PlaneIndex, Stack
 
+K = TypeVar("K")
+V = TypeVar("V")
 BlockReader = Callable[[tuple[int, ...]], NDArray[Any]]
 
 
@@ -23,7 +27,7 @@ def lazy_array(shape: tuple[int, ...], dtype: DTypeLike, split: int, read: Block
         chunks=chunks,
         meta=np.empty((0,) * len(shape), dtype),
         dtype=dtype,
-        name=f"planes-{secrets.token_hex(16)}",
+        name=LAZY_PREFIX + secrets.token_hex(16),
     )
 
 
@@ -33,6 +37,26 @@ def lazy_planes(like: Stack, compute: Callable[[PlaneIndex], NDArray[np.float32]
     shape = tuple(like.shape[n] for n in order)
     planes = lazy_array(shape, np.float32, len(shape) - 2, lambda at: compute(like.index_at(at)))
     return planes.transpose(np.argsort(order).tolist())
+
+
+class RecentlyUsed(Generic[K, V]):
+    """Keeps the values that were used last, for any number of threads."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._lock = capacity, Lock()
+        self._values: OrderedDict[K, V] = OrderedDict()
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def put(self, key: K, value: V) -> None:
+        with self._lock:
+            self._values[key] = value
+            if len(self._values) > self.capacity:
+                self._values.popitem(last=False)
 
 
 def is_lazy(data: Any) -> bool:

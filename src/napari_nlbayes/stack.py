@@ -1,9 +1,8 @@
 """Pixels together with the meaning of their axes."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,7 +23,8 @@ AXES = {
 AXES_HELP = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
 _REPEATABLE = "N"
 _ALPHA = 3
-_CACHED_PLANES, _CACHED_BYTES = 20, 2**27
+# The dask arrays that this package makes are named so.
+LAZY_PREFIX = "nlbayes-planes-"
 
 PlaneIndex = tuple[int | slice, ...]
 
@@ -171,29 +171,12 @@ class Stack:
     def read_plane(self, index: PlaneIndex) -> NDArray[Any]:
         """Load one plane. Masked pixels become NaN."""
         plane = self.data[index]
-        if self.files and hasattr(plane, "compute"):
-            # A file is read here, whichever dask cluster the program has made its default.
+        if _is_our_lazy_array(plane):
+            # Here, whichever dask cluster the program has made its default.
             plane = plane.compute(scheduler="synchronous")
         if np.ma.is_masked(plane):
             plane = plane.astype(np.float64).filled(np.nan)
         return np.asarray(plane)
-
-
-class PlaneCache:
-    """Reads a stack's planes, keeping the latest few, as each is also its neighbours' context."""
-
-    def __init__(self, stack: Stack) -> None:
-        self.stack = stack
-        plane_bytes = math.prod(stack.plane_shape) * stack.data.dtype.itemsize
-        self._load = lru_cache(min(_CACHED_PLANES, _CACHED_BYTES // plane_bytes))(
-            lambda position: stack.read_plane(stack.index_at(position))
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PlaneCache, (self.stack,)
-
-    def read(self, index: PlaneIndex) -> NDArray[Any]:
-        return self._load(position_of(index))
 
 
 def middle_of(plane: NDArray[Any], longest: int) -> NDArray[Any]:
@@ -241,6 +224,15 @@ def check_axes(axes: str, shape: tuple[int, ...]) -> None:
             f"The S axis holds RGB or RGBA samples, so it cannot have {shape[axes.index('S')]} "
             "entries; use C for channels."
         )
+
+
+def _is_our_lazy_array(data: Any) -> bool:
+    """Recognise planes that we read or denoise on demand, unless a cluster holds them already."""
+    layers = getattr(getattr(data, "dask", None), "layers", {})
+    return any(
+        name.startswith(LAZY_PREFIX) and not layer.is_materialized()
+        for name, layer in layers.items()
+    )
 
 
 def _check_pixels(data: Any) -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,12 @@ from phantoms import CountingStack, phantom
 import napari_nlbayes as nlb
 from napari_nlbayes.batch.streaming import denoise_to_file
 from napari_nlbayes.cli import main
-from napari_nlbayes.denoising.inference.plane import PlaneTask
-from napari_nlbayes.denoising.run.plan import DenoiseSettings, Plan, plan_job
+from napari_nlbayes.denoising.inference.plane import PlaneDenoiser
+from napari_nlbayes.denoising.noise import channels
+from napari_nlbayes.denoising.run.plan import Plan, plan_job
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io import write as writing
+from napari_nlbayes.io.formats import tiff
 from napari_nlbayes.jobs import finish
 
 
@@ -31,8 +35,8 @@ def denoise(tmp_path, monkeypatch, prior_file):
 
 @pytest.fixture
 def planes_run(monkeypatch):
-    tasks, job = [], PlaneTask.job
-    monkeypatch.setattr(PlaneTask, "job", lambda *args: tasks.append(1) or job(*args))
+    tasks, job = [], PlaneDenoiser.job
+    monkeypatch.setattr(PlaneDenoiser, "job", lambda *args: tasks.append(1) or job(*args))
     return tasks
 
 
@@ -161,12 +165,12 @@ main(["denoise", "raw/a.tif", "-o", {name!r}, "--prior", {str(prior_file)!r}])
 
 def test_a_long_lazy_stack_streams_in_bounded_memory(prior, tmp_path):
     source = CountingStack(2000, 512)
-    plan = finish(plan_job(nlb.Stack(source, "TYX"), prior, DenoiseSettings()))
+    plan = finish(plan_job(nlb.Stack(source, "TYX"), DenoiseSettings(prior=prior)))
     assert len(source.reads) <= 8
 
     def peak_bytes(length):
         stack = nlb.Stack(CountingStack(length, 64), "TYX")
-        own = finish(plan_job(stack, prior, DenoiseSettings(noise=plan.models)))
+        own = finish(plan_job(stack, DenoiseSettings(prior=prior, noise=plan.image.models)))
         tracemalloc.start()
         finish(denoise_to_file(own, tmp_path / f"{length}.tif", keep_type=False))
         peak = tracemalloc.get_traced_memory()[1]
@@ -208,7 +212,7 @@ def test_a_read_error_keeps_the_planes_that_are_done(denoise, planes_run, monkey
 
     def fail_late(plan, index):
         if index[0] == 3:
-            raise ValueError("a.tif cannot be read")
+            raise nlb.InputError("a.tif cannot be read")
         return task(plan, index)
 
     with monkeypatch.context() as patch:
@@ -216,3 +220,18 @@ def test_a_read_error_keeps_the_planes_that_are_done(denoise, planes_run, monkey
         assert denoise("raw -o out") == 1
     planes_run.clear()
     assert (denoise("raw -o out"), len(planes_run)) == (0, 1)
+
+
+@pytest.mark.parametrize(("options", "openings"), [("", [1, 1, 1]), ("--steps 1", [1, 2, 2])])
+def test_each_file_is_opened_and_fitted_once_and_training_adds_one_opening(
+    options, openings, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("raw").mkdir()
+    for name in "abc":
+        save(f"raw/{name}.tif", (48, 48), "YX")
+    opened, fits, scenes, fit = Counter(), [], tiff.scenes, channels.fit_noise
+    monkeypatch.setattr(tiff, "scenes", lambda path, r: opened.update([path]) or scenes(path, r))
+    monkeypatch.setattr(channels, "fit_noise", lambda planes: fits.append(1) or fit(planes))
+    assert main(f"denoise raw -o out {options}".split()) == 0
+    assert (list(opened.values()), len(fits)) == (openings, 3)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from phantoms import f1
@@ -34,10 +32,10 @@ def test_each_frame_has_its_own_outliers_over_the_true_scene(video):
     assert np.mean(at_points == bright["probability"]) > 0.9
 
 
-def test_a_video_does_not_depend_on_the_number_of_threads(video, bundle, monkeypatch):
+def test_a_video_does_not_depend_on_the_number_of_threads(video, bundle, use_cores):
     images = []
     for threads in (1, 3):
-        monkeypatch.setattr(os, "cpu_count", lambda threads=threads: threads)
+        use_cores(threads)
         images.append(nlb.restore_frames(video.frames, bundle, "TYX").image)
     np.testing.assert_array_equal(*images)
 

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 import skimage.data
@@ -71,10 +69,10 @@ def test_units_do_not_matter(model, scale, shift):
     np.testing.assert_allclose((scaled.intensity - shift) / scale, plain.intensity, atol=1e-3)
 
 
-def test_the_seed_alone_decides_the_result(monkeypatch):
+def test_the_seed_alone_decides_the_result(use_cores):
     results = []
     for threads, seed in ((1, 5), (3, 5), (3, 6)):
-        monkeypatch.setattr(os, "cpu_count", lambda threads=threads: threads)
+        use_cores(threads)
         results.append(nlb.restore_cores(CENTRES, VALUES, seed=seed).intensity)
     np.testing.assert_array_equal(results[0], results[1])
     assert (results[1] != results[2]).any()

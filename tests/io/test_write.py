@@ -1,4 +1,5 @@
 import json
+import uuid
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from phantoms import pixels
 
 import napari_nlbayes as nlb
 from napari_nlbayes.io.formats import tiff_writer
-from napari_nlbayes.io.write import write_job
+from napari_nlbayes.io.write import open_output, write_job
 
 SUFFIXES = [".tif", ".ome.tif", ".ome.zarr"]
 CELLS = nlb.Stack(
@@ -64,7 +65,7 @@ def test_what_is_written_reads_back(tmp_path_factory, suffix, stack):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_other_programs_see_the_calibration(tmp_path, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr(tiff_writer, "_LARGEST_CLASSIC_BYTES", 100)
+        monkeypatch.setattr(tiff_writer, "_MAX_CLASSIC_BYTES", 100)
     for suffix in SUFFIXES:
         nlb.write(tmp_path / f"a{suffix}", CELLS)
         np.testing.assert_array_equal(nlb.read(tmp_path / f"a{suffix}")[0].data, CELLS.data)
@@ -159,3 +160,27 @@ def test_a_channel_renamed_by_another_program_keeps_its_new_name(tmp_path):
     edited = tifffile.tiffcomment(path).replace('Name="=GFP"', 'Name="mCherry"')
     tifffile.tiffcomment(path, edited.encode())
     assert nlb.read(path)[0].channel_names == (CELLS.channel_names[0], "mCherry")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_markup_in_names_and_records_stays_text(tmp_path, suffix):
+    names = ('a "b" <c> {d}', "&amp; &quot; '&")
+    nlb.write(tmp_path / f"a{suffix}", replace(CELLS, channel_names=names, record={"of": names[1]}))
+    (loaded,) = nlb.read(tmp_path / f"a{suffix}")
+    assert (loaded.channel_names, loaded.record["of"]) == (names, names[1])
+
+
+def test_an_ome_tiff_does_not_name_the_computer(tmp_path):
+    nlb.write(tmp_path / "a.ome.tif", CELLS)
+    ome = ome_types.from_xml(tifffile.tiffcomment(tmp_path / "a.ome.tif"), validate=True)
+    assert uuid.UUID(ome.uuid).version == 4
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".ome.tif"])
+def test_a_record_that_grows_takes_no_room_after_the_pixels(tmp_path, suffix):
+    """In a large ImageJ file, that room could not be addressed."""
+    with open_output(tmp_path / f"a{suffix}", CELLS, np.uint16) as output:
+        size = (tmp_path / f"a{suffix}.partial/unfinished").stat().st_size
+        output.record = {**CELLS.record, "notes": ["A device failed. " * 100]}
+    assert (tmp_path / f"a{suffix}").stat().st_size == size
+    assert nlb.read(tmp_path / f"a{suffix}")[0].record["notes"] == output.record["notes"]

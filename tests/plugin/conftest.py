@@ -6,7 +6,7 @@ import pytest
 from qtpy.QtCore import Qt, QThreadPool
 from qtpy.QtWidgets import QFileDialog
 
-from napari_nlbayes.plugin.denoise.priors import SHELF
+from napari_nlbayes.plugin.denoise.priors import PRIORS
 
 
 @pytest.fixture(scope="session")
@@ -23,8 +23,8 @@ def qapp_args():
 
 @pytest.fixture
 def viewer(qapp, qtbot):
-    SHELF.priors.clear()
-    SHELF.latest = None
+    PRIORS.priors.clear()
+    PRIORS.latest = None
     viewer = napari.Viewer()
     yield viewer
     viewer.close()

@@ -1,22 +1,27 @@
 """Denoising many files, carrying on past a bad one and skipping those that are done."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby
+from functools import lru_cache, partial
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
-from napari_nlbayes.batch.files import Files, read_stacks
+import numpy as np
+
+from napari_nlbayes.batch.files import Files, files_in, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
-from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
-from napari_nlbayes.denoising.run.cluster import cluster_runner
-from napari_nlbayes.denoising.run.executor import Runner, run_here
-from napari_nlbayes.denoising.run.plan import DenoiseSettings, on_this_computer, plan_job
-from napari_nlbayes.denoising.training.job import train_job
+from napari_nlbayes.denoising.noise.channels import ChannelNoise, NoisyStack
+from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.run.cluster import cluster_at
+from napari_nlbayes.denoising.run.executor import Computer, this_computer
+from napari_nlbayes.denoising.run.plan import Plan, prior_job
+from napari_nlbayes.denoising.run.result import reported_entries
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.io.formats import png
 from napari_nlbayes.io.read import read
@@ -24,101 +29,148 @@ from napari_nlbayes.io.write import check_free
 from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.stack import Stack
 
+_STAGE = "Denoising"
+_PNG_NOTE = "PNG rounds to whole grey levels; use TIFF for measurements."
+
 
 @dataclass(frozen=True)
-class Batch:
-    """A request to denoise files.
+class BatchRequest:
+    """Files to denoise. If the settings ask for training, it is on all of them.
 
     Attributes
     ----------
-    prior
-        With none, the bundled one, which the settings may ask to train on all the inputs first.
-    kind
-        The format of the results in a folder: "tiff", "ome-tiff" or "ome-zarr".
+    file_format
+        Of the results in a folder: "tiff", "ome-tiff" or "ome-zarr".
     scheduler
         The address of a dask cluster that does the denoising.
     """
 
     files: Files
-    prior: Prior | None
     settings: DenoiseSettings
-    kind: str | None = None
+    file_format: str | None = None
     keep_type: bool = False
     scheduler: str | None = None
 
 
-@dataclass(frozen=True)
-class _Item:
-    """One scene that has yet to be denoised."""
-
-    source: Path
-    scene: int
-    name: str
-    target: Path
-    job: str
-    pixels: int
-
-
-def denoise_files(batch: Batch) -> Job[list[Outcome]]:
-    """Yield each image's `Outcome` as it is known, and return them all in the inputs' order."""
-    targets = name_targets(batch.files, batch.kind, "ome-zarr" if batch.scheduler else "tiff")
-    if not (batch.prior or batch.settings.trains):
-        batch = replace(batch, prior=bundled_prior())
-    if not batch.scheduler:
-        batch = replace(batch, settings=on_this_computer(batch.settings))
-    entries, sources = yield from _survey(batch, targets)
-    items = [entry for entry in entries if isinstance(entry, _Item)]
+def denoise_files(
+    request: BatchRequest, announce: Callable[[Outcome], object]
+) -> Job[list[Outcome]]:
+    """Announce each image's outcome as it is known, and return them all in the inputs' order."""
+    default_format = "ome-zarr" if request.scheduler else "tiff"
+    targets = name_targets(request.files, request.file_format, default_format)
+    sizes = [sum(file.stat().st_size for file in files_in(source)) or 1 for source in targets]
+    edges = [done / sum(sizes) for done in accumulate(sizes, initial=0)]
+    spans = dict(zip(targets, pairwise(edges), strict=True))
     outcomes: list[Outcome] = []
-    if items:
-        with cluster_runner(batch.scheduler) if batch.scheduler else nullcontext(run_here) as run:
-            prior = batch.prior or (yield from _train(batch, sources))
-            outcomes = yield from _denoise_all(batch, items, prior, run)
-    return [outcomes.pop(0) if isinstance(entry, _Item) else entry for entry in entries]
+
+    def conclude(outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        announce(outcome)
+
+    with ExitStack() as resources:
+        batch = _BatchRun(request, list(targets), resources)
+        yield from batch.start()
+        opened, progress = batch.open_each(), Progress(_STAGE, 0)
+        while entry := (yield from as_job(lambda: next(opened, None), progress)):
+            source, images = entry
+            start, end = spans[source]
+            progress = Progress(_STAGE, end)
+            if isinstance(images, Outcome):
+                conclude(images)
+                continue
+            steps = np.linspace(start, end, len(images) + 1).tolist()
+            for scene, image in enumerate(images):
+                target = for_scene(targets[source], scene, len(images))
+                conclude((yield from batch.denoise(image, target, *steps[scene : scene + 2])))
+    return outcomes
 
 
-def _survey(
-    batch: Batch, targets: dict[Path, Path]
-) -> Job[tuple[list[_Item | Outcome], list[Path]]]:
-    """Sort out what is done or unreadable, and which files open distinct images."""
-    sources: list[Path] = []
-    entries: list[_Item | Outcome] = []
-    covered: set[Path] = set()
-    for done, (source, target) in enumerate(targets.items()):
-        progress = Progress("Checking the files", done / len(targets))
-        yield progress
-        # Any file of an OME or Micro-Manager set opens the whole set.
-        if source.resolve() in covered:
-            continue
-        try:
-            stacks = yield from as_job(partial(_open, batch, source), progress)
-            found = [
-                _entry(batch, source, number, stack, for_scene(target, number, len(stacks)))
-                for number, stack in enumerate(stacks)
-            ]
-            sources.append(source)
+class _BatchRun:
+    """Opens each file when its turn comes. Training and the cluster wait for the first need."""
+
+    def __init__(self, request: BatchRequest, sources: list[Path], resources: ExitStack) -> None:
+        self._request, self._sources, self._resources = request, sources, resources
+        self._prior: Prior | None = None
+        self._computer: Computer | None = None
+        # Training sees every file before any is denoised. They are closed meanwhile, as there
+        # may be thousands, and their noise fits are kept.
+        self._fits = defaultdict[tuple[Path, int], dict[int, ChannelNoise]](dict)
+        self._open = lru_cache(1)(partial(_open, request.files.axes))
+
+    def start(self) -> Job[None]:
+        if not self._request.settings.training:
+            self._prior = yield from self._prior_job()
+
+    def open_each(self) -> Iterator[tuple[Path, list[NoisyStack] | Outcome]]:
+        noise, covered = self._request.settings.noise, set[Path]()
+        for source in self._sources:
+            # Any file of an OME or Micro-Manager set opens the whole set.
+            if source.resolve() in covered:
+                continue
+            try:
+                stacks = self._open(source)
+            except Exception as error:  # Whatever one file does, the rest are still wanted.
+                yield source, _failure(source.name, error)
+                continue
             covered.update(file for stack in stacks for file in stack.files)
-        except (InputError, OSError) as error:
-            found = [_failure(source.name, error)]
-        yield from (entry for entry in found if isinstance(entry, Outcome))
-        entries += found
-    return entries, sources
-
-
-def _entry(batch: Batch, source: Path, scene: int, stack: Stack, target: Path) -> _Item | Outcome:
-    job = job_id(stack, batch.prior, batch.settings, batch.keep_type)
-    try:
-        if is_png(target) and not png.can_hold(stack):
-            raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {source.name} as TIFF.")
-        if target.exists() and not batch.files.overwrite and _job_of(target) == job:
-            return Outcome(
-                "Checking the files", image=stack.name, status=DONE_BEFORE, result=target
+            yield (
+                source,
+                [NoisyStack(s, noise, self._fits[source, n]) for n, s in enumerate(stacks)],
             )
-        if target.parent.exists() or target.parent != batch.files.output:
-            inputs = [*batch.files.inputs, *stack.files] if target.exists() else stack.files
-            check_free(target, inputs, batch.files.overwrite)
-    except InputError as error:
-        return _failure(stack.name, error)
-    return _Item(source, scene, stack.name, target, job, stack.data.size)
+
+    def denoise(self, image: NoisyStack, target: Path, start: float, end: float) -> Job[Outcome]:
+        request, name = self._request, image.stack.name
+        given = None if request.settings.training else self._prior
+        try:
+            job = job_id(image.stack, given, request.settings, request.keep_type)
+            if target.exists() and not request.files.overwrite and _job_of(target) == job:
+                return Outcome(name, DONE_BEFORE, target)
+            _check_target(request.files, image.stack, target)
+        except (InputError, OSError) as error:
+            return _failure(name, error)
+        # What fails here would fail for every file, and so ends the batch.
+        self._computer = computer = self._computer or self._connect()
+        self._prior = prior = self._prior or (yield from self._prior_job())
+
+        def write() -> Job[list[str]]:
+            plan = Plan((yield from image.fit_job()), prior, request.settings)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            report = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
+            notes: list[str] = reported_entries(plan, report)["notes"]
+            return [*notes, _PNG_NOTE] if is_png(target) else notes
+
+        began = time.monotonic()
+        try:
+            notes = yield from part_of(write(), _STAGE, start, end)
+            outcome = Outcome(name, DENOISED, target, tuple(notes))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            outcome = _failure(name, error)
+        return replace(outcome, seconds=time.monotonic() - began)
+
+    def _connect(self) -> Computer:
+        address = self._request.scheduler
+        return self._resources.enter_context(cluster_at(address)) if address else this_computer
+
+    def _prior_job(self) -> Job[Prior]:
+        settings = self._request.settings
+        # On a cluster, the device that was asked for is the workers'.
+        here = replace(settings, device="auto") if self._request.scheduler else settings
+        readable = (own for _, own in self.open_each() if not isinstance(own, Outcome))
+        return prior_job(here, chain.from_iterable(readable), skip_bad=True)
+
+
+def _open(axes: str | None, source: Path) -> list[Stack]:
+    return list(read_stacks([source], axes, lazy=True))
+
+
+def _check_target(files: Files, stack: Stack, target: Path) -> None:
+    if is_png(target) and not png.can_hold(stack):
+        raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {stack.name} as TIFF.")
+    if target.parent.exists() or target.parent != files.output:
+        inputs = [*files.inputs, *stack.files] if target.exists() else stack.files
+        check_free(target, inputs, files.overwrite)
 
 
 def _job_of(result: Path) -> str | None:
@@ -127,52 +179,5 @@ def _job_of(result: Path) -> str | None:
     return None
 
 
-def _train(batch: Batch, sources: Sequence[Path]) -> Job[Prior]:
-    def readable() -> Iterator[Stack]:
-        for source in sources:
-            with suppress(InputError, OSError):
-                yield from _open(batch, source)
-
-    # On a cluster, the device that was asked for is the workers'.
-    settings = replace(batch.settings, device="auto") if batch.scheduler else batch.settings
-    return train_job(readable(), settings.training(), skip_bad=True)
-
-
-def _denoise_all(batch: Batch, items: list[_Item], prior: Prior, run: Runner) -> Job[list[Outcome]]:
-    outcomes: list[Outcome] = []
-    done, total = 0, sum(item.pixels for item in items)
-    for source, own_items in groupby(items, lambda item: item.source):
-        stacks: list[Stack] = []
-        for item in own_items:
-            start, span = time.monotonic(), (done / total, (done + item.pixels) / total)
-            try:
-                stacks = stacks or _open(batch, source)
-                job = _denoise_one(batch, item, stacks[item.scene], prior, run)
-                notes = yield from part_of(job, "Denoising", *span)
-                outcome = Outcome(
-                    "Denoising", image=item.name, status=DENOISED, result=item.target, details=notes
-                )
-            except ConnectionError:
-                raise
-            except Exception as error:  # Whatever one file does, the rest are still wanted.
-                outcome = _failure(item.name, error)
-            done += item.pixels
-            outcomes.append(replace(outcome, fraction=span[1], seconds=time.monotonic() - start))
-            yield outcomes[-1]
-    return outcomes
-
-
-def _denoise_one(
-    batch: Batch, item: _Item, stack: Stack, prior: Prior, run: Runner
-) -> Job[tuple[str, ...]]:
-    plan = yield from plan_job(stack, prior, batch.settings)
-    item.target.parent.mkdir(parents=True, exist_ok=True)
-    return tuple((yield from denoise_to_file(plan, item.target, batch.keep_type, item.job, run)))
-
-
-def _open(batch: Batch, source: Path) -> list[Stack]:
-    return list(read_stacks([source], batch.files.axes, lazy=True))
-
-
 def _failure(name: str, error: Exception) -> Outcome:
-    return Outcome("Denoising", image=name, status=FAILED, details=(explain(error),))
+    return Outcome(name, FAILED, details=(explain(error),))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.batch.files import Files, Written, read_video
+from napari_nlbayes.batch.files import Files, read_video
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
 from napari_nlbayes.fibres.images import as_picture, checked_mask
@@ -64,8 +64,8 @@ class CountingFiles:
 
 def restore_files(
     files: Files, probe: ProbeFiles, settings: FrameSettings, counting: CountingFiles
-) -> Job[str]:
-    """Write the results for one video into a folder, and return a summary."""
+) -> Job[tuple[str, tuple[str, ...]]]:
+    """Write the results for one video into a folder, and return a summary and the notes."""
     others = probe.flat, probe.dark, probe.field, counting.control, counting.region
     references = [path.resolve() for path in (probe.flat, probe.dark, counting.control) if path]
     if any(path.resolve() in references for path in files.inputs):
@@ -98,9 +98,8 @@ def restore_files(
         write_table(files.output / name, table)
     if not probe.bundle:
         bundle.save(files.output / _BUNDLE)
-    yield Written("Saving", path=files.output, notes=restored.notes)
     chosen = f" The control sets the threshold to {threshold:.7g}." if control else ""
-    return f"{findings.summary(counts)}{chosen} {restored.verdict}"
+    return f"{findings.summary(counts)}{chosen} {restored.verdict}", restored.notes
 
 
 def _check_folder(files: Files, names: list[str]) -> None:

@@ -13,16 +13,7 @@ from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.opening import open_stacks
 from napari_nlbayes.io.read import read
 from napari_nlbayes.io.write import check_free
-from napari_nlbayes.jobs import Progress
 from napari_nlbayes.stack import Stack, guess_axes
-
-
-@dataclass(frozen=True, kw_only=True)
-class Written(Progress):
-    """Progress that announces a finished file."""
-
-    path: Path
-    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +32,12 @@ class Files:
 def list_images(paths: Iterable[Path]) -> list[Path]:
     """Replace each folder by the images inside it."""
     return [file for p in paths for file in (images_in(p) if is_plain_folder(p) else [p])]
+
+
+def files_in(path: Path) -> list[Path]:
+    """Return a file, or those in a folder without what a Mac adds to any that is looked at."""
+    entries = (path, *sorted(path.rglob("*")))
+    return [p for p in entries if p.is_file() and not p.name.startswith((".DS_Store", "._"))]
 
 
 def read_stacks(

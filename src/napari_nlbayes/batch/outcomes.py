@@ -8,21 +8,20 @@ from typing import Any
 
 from napari_nlbayes.batch.files import Files
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Progress
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
 COLUMNS = ["image", "status", "result", "seconds", "details"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome(Progress):
-    """Progress that announces the end of one image. `details` are notes, or why it failed."""
+@dataclass(frozen=True)
+class Outcome:
+    """`details` are the notes on a result, or why there is none."""
 
     image: str
     status: str
     result: Path | None = None
-    seconds: float = 0.0
     details: tuple[str, ...] = ()
+    seconds: float = 0.0
 
     @property
     def explanation(self) -> str:

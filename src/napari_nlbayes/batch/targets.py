@@ -13,7 +13,7 @@ from napari_nlbayes.io.write import format_named, suffix_of
 _MARK = "_denoised"
 
 
-def name_targets(files: Files, kind: str | None, default_kind: str) -> dict[Path, Path]:
+def name_targets(files: Files, file_format: str | None, default_format: str) -> dict[Path, Path]:
     """Pair each input with its result, and refuse an output that could not serve them."""
     output = files.output
     if is_png(output) or (format_named(output) and not is_plain_folder(output)):
@@ -21,8 +21,8 @@ def name_targets(files: Files, kind: str | None, default_kind: str) -> dict[Path
             raise InputError(
                 f"{len(files.inputs)} images need a folder as output, not {output.name}."
             )
-        if kind not in (None, format_named(output)):
-            raise InputError(f"The name {output.name} does not fit the format {kind}.")
+        if file_format not in (None, format_named(output)):
+            raise InputError(f"The name {output.name} does not fit the format {file_format}.")
         return {files.inputs[0]: output}
     if not output.is_dir() and (output.exists() or output.suffix[1:].isalpha()):
         raise InputError(
@@ -31,7 +31,7 @@ def name_targets(files: Files, kind: str | None, default_kind: str) -> dict[Path
     if any(output.resolve() == path.resolve() for path in files.inputs):
         raise InputError(f"A result in {output} would join the series; choose another folder.")
     inputs = [path for path in files.inputs if not _is_result(path, files)]
-    ending = _MARK + suffix_of(kind or default_kind)
+    ending = _MARK + suffix_of(file_format or default_format)
     targets = [output / (name + ending) for name in _distinct_names(inputs)]
     # Many file systems ignore letter case.
     for name, count in Counter(target.name.casefold() for target in targets).items():

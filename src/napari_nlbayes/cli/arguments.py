@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from napari_nlbayes import __version__
-from napari_nlbayes.denoising.priors.kinds import DEFAULT, PRESETS
+from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, presets
 from napari_nlbayes.fibres.settings import INTERPOLATIONS, MODELS, OUTLIERS, READOUTS
 from napari_nlbayes.io.centres import ORDERS
 
@@ -30,14 +30,20 @@ def parser() -> argparse.ArgumentParser:
 def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None:
     add = parser.add_argument
     add("-o", "--output", required=True, type=Path, help=output_help)
-    add("--axes", help="one letter a dimension from TZCYXSN, such as ZYX; default: from the file")
+    add("--axes", help="one letter per dimension from TZCYXSN, such as ZYX; default: from the file")
     add("--overwrite", action="store_true", help="replace an existing output")
     add("--seed", type=int, default=0, help="default: 0")
 
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--preset", type=str.lower, choices=PRESETS, default=DEFAULT, help=f"default: {DEFAULT}")
+    add(
+        "--preset",
+        type=str.lower,
+        choices=presets(),
+        default=DEFAULT_PRESET,
+        help="default: %(default)s",
+    )
     add("--patch", type=int, help="the side of a patch; default: the preset's")
     add("--neighbours", type=int, help="the number of similar patches; default: the preset's")
     add("--from-scratch", action="store_true", help="do not start from the bundled prior")
@@ -118,6 +124,6 @@ def _add_denoising_options(parser: argparse.ArgumentParser, output_help: str) ->
     add = parser.add_argument_group(
         "known detector", "default: fitted to each channel"
     ).add_argument
-    add("--gain", type=float, help="grey levels a photon")
+    add("--gain", type=float, help="grey levels per photon")
     add("--offset", type=float, help="the grey level with no light")
     add("--read-noise", type=float, help="the standard deviation with no light, in grey levels")

@@ -4,23 +4,18 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Never, TypeVar
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING
 
 from napari_nlbayes.cli.arguments import parser
+from napari_nlbayes.cli.bars import ProgressBars
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.jobs import Job, Progress, finish
 
 if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
-    from napari_nlbayes.denoising.run.plan import DenoiseSettings
-
-T = TypeVar("T")
+    from napari_nlbayes.denoising.noise.model import NoiseModel
 
 _INTERRUPTED = 130
 
@@ -52,21 +47,40 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _denoise(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.denoise import Batch, denoise_files
-    from napari_nlbayes.batch.outcomes import FAILED, as_table, check_summary, totals
-    from napari_nlbayes.denoising.priors.prior import load_prior
+    from napari_nlbayes.batch.denoise import BatchRequest, denoise_files
+    from napari_nlbayes.batch.outcomes import (
+        DENOISED,
+        FAILED,
+        Outcome,
+        as_table,
+        check_summary,
+        totals,
+    )
+    from napari_nlbayes.denoising.settings import DenoiseSettings
     from napari_nlbayes.io.tables import write_table
 
-    files, prior = _files(options), load_prior(options.prior) if options.prior else None
+    settings = DenoiseSettings(
+        prior=options.prior,
+        train=options.train,
+        training_steps=options.steps,
+        seed=options.seed,
+        noise=_known_noise(options),
+        device=options.device,
+        precision=options.precision,
+    )
+    files, bars = _files(options), ProgressBars()
     if options.summary:
         check_summary(options.summary, files)
-    settings = replace(_settings(options), train=options.train, precision=options.precision)
-    if prior and options.train:
-        raise InputError("Give --prior or --train, not both.")
-    if prior and options.steps:
-        print("nlbayes: --steps has no effect with --prior.", file=sys.stderr)
-    batch = Batch(files, prior, settings, options.format, options.keep_type, options.scheduler)
-    outcomes = _watch(denoise_files(batch))
+
+    def announce(outcome: Outcome) -> None:
+        bars.close()
+        if outcome.status == DENOISED and outcome.result:
+            _report(outcome.result, outcome.details)
+        elif outcome.details:
+            print(f"nlbayes: {outcome.explanation}", file=sys.stderr)
+
+    request = BatchRequest(files, settings, options.format, options.keep_type, options.scheduler)
+    outcomes = bars.watch(denoise_files(request, announce))
     table = as_table(outcomes)
     print(f"\n{table.drop(columns='details').to_string(index=False)}\n{totals(outcomes)}")
     if options.summary:
@@ -91,19 +105,32 @@ def _fibres(options: argparse.Namespace) -> None:
     centres = options.centres and read_centres(options.centres, options.order, options.origin)
     probe = ProbeFiles(options.flat, options.dark, centres, options.field, options.bundle)
     counting = CountingFiles(options.threshold, options.control, options.region)
-    print(_watch(restore_files(_files(options), probe, settings, counting)))
+    summary, notes = ProgressBars().watch(restore_files(_files(options), probe, settings, counting))
+    _report(options.output, notes)
+    print(summary)
 
 
 def _train(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.files import read_stacks
+    from napari_nlbayes.denoising.noise.channels import NoisyStack
+    from napari_nlbayes.denoising.settings import TrainingSettings
     from napari_nlbayes.denoising.training.job import train_job
 
     files = _files(options)
     files.check_free(files.output)
-    settings = _settings(options).training()
-    settings = settings.with_preset(options.preset, options.patch, options.neighbours)
-    settings = replace(settings, from_scratch=options.from_scratch, checkpoints=options.checkpoints)
-    prior = _watch(train_job(read_stacks(files.inputs, files.axes), settings))
+    settings = TrainingSettings(
+        preset=options.preset,
+        patch=options.patch,
+        neighbours=options.neighbours,
+        steps=options.steps,
+        seed=options.seed,
+        noise=_known_noise(options),
+        device=options.device,
+        from_scratch=options.from_scratch,
+        checkpoints=options.checkpoints,
+    )
+    images = (NoisyStack(stack, settings.noise) for stack in read_stacks(files.inputs, files.axes))
+    prior = ProgressBars().watch(train_job(images, settings))
     prior.save(files.output)
     _report(files.output, prior.provenance["notes"])
 
@@ -115,66 +142,16 @@ def _files(options: argparse.Namespace) -> "Files":
     return Files(inputs, options.output, options.axes, options.overwrite)
 
 
-def _settings(options: argparse.Namespace) -> "DenoiseSettings":
+def _known_noise(options: argparse.Namespace) -> "NoiseModel | None":
     from napari_nlbayes.denoising.noise.model import NoiseModel
-    from napari_nlbayes.denoising.run.plan import DenoiseSettings
 
     detector = (options.gain, options.offset, options.read_noise)
     if 0 < detector.count(None) < len(detector):
         raise InputError("Give --gain, --offset and --read-noise together, or none of them.")
-    return DenoiseSettings(
-        noise=None if None in detector else NoiseModel(*detector),
-        device=options.device,
-        seed=options.seed,
-        training_steps=options.steps,
-    )
-
-
-def _watch(job: Job[T]) -> T:
-    from napari_nlbayes.batch.files import Written
-    from napari_nlbayes.batch.outcomes import DENOISED, Outcome
-
-    with closing(_Bars()) as bars:
-
-        def show(progress: Progress) -> None:
-            if isinstance(progress, Written):
-                bars.close()
-                _report(progress.path, progress.notes)
-            elif isinstance(progress, Outcome):
-                bars.close()
-                if progress.status == DENOISED and progress.result:
-                    _report(progress.result, progress.details)
-                elif progress.details:
-                    print(f"nlbayes: {progress.explanation}", file=sys.stderr)
-            else:
-                bars.show(progress)
-
-        return finish(job, show)
+    return None if None in detector else NoiseModel(*detector)
 
 
 def _report(path: Path, notes: Sequence[str]) -> None:
     print(f"Wrote {path}")
     for note in notes:
         print(f"  {note}", file=sys.stderr)
-
-
-class _Bars:
-    """One progress bar for each stage, cleared when the stage ends."""
-
-    def __init__(self) -> None:
-        self._bar: tqdm[Never] | None = None
-        self._showing: tuple[str, bool] | None = None
-
-    def show(self, progress: Progress) -> None:
-        timed = progress.fraction is not None
-        if self._bar is None or self._showing != (progress.stage, timed):
-            self.close()
-            layout = "{l_bar}{bar}| {remaining} left" if timed else "{desc}..."
-            self._bar = tqdm(desc=progress.stage, total=1000, bar_format=layout, leave=False)
-            self._showing = (progress.stage, timed)
-        self._bar.update(round(1000 * (progress.fraction or 0)) - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None

@@ -1,66 +1,25 @@
-"""Denoising a whole stack, at once or lazily."""
+"""The Python functions that denoise and train."""
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from napari_nlbayes.denoising.inference.plane import DenoisedPlane
-from napari_nlbayes.denoising.noise.channels import KnownNoise
-from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.priors.prior import Prior, load_prior
-from napari_nlbayes.denoising.run.executor import run_here
-from napari_nlbayes.denoising.run.lazy import OnDemand
-from napari_nlbayes.denoising.run.plan import DenoiseSettings, Plan, on_this_computer, plan_job
-from napari_nlbayes.jobs import Job, finish
-from napari_nlbayes.stack import PlaneIndex, Stack
-
-
-@dataclass(frozen=True, eq=False)
-class Denoised:
-    """The result of `denoise`.
-
-    Attributes
-    ----------
-    stack
-        The image with the input's calibration and the record, ready for `write`.
-    std
-        The posterior standard deviation of each pixel, if it was asked for.
-    plan, on_demand
-        The input with its noise and prior, and what computes the planes of a lazy result.
-    """
-
-    stack: Stack = field(repr=False)
-    std: Any = field(repr=False)
-    plan: Plan = field(repr=False)
-    on_demand: OnDemand | None = field(default=None, repr=False)
-
-    @property
-    def image(self) -> Any:
-        """float32, in the input's shape and units."""
-        return self.stack.data
-
-    @property
-    def noise(self) -> tuple[NoiseModel | None, ...]:
-        """The model of each channel, in the array's order; None for a constant channel."""
-        return self.plan.models
-
-    @property
-    def prior(self) -> Prior:
-        return self.plan.prior
-
-    @property
-    def record(self) -> Mapping[str, Any]:
-        """The version, settings, prior and noise fit, as plain JSON types."""
-        return self.stack.record
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What the user should know about this run, in plain sentences."""
-        return tuple(self.record["notes"])
+from napari_nlbayes.denoising.noise.channels import KnownNoise, NoisyStack
+from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET
+from napari_nlbayes.denoising.priors.model import BaseArchitecture
+from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.run.executor import into_memory
+from napari_nlbayes.denoising.run.lazy import LazyPlanes
+from napari_nlbayes.denoising.run.plan import plan_job
+from napari_nlbayes.denoising.run.result import Denoised
+from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
+from napari_nlbayes.denoising.training.job import train_job
+from napari_nlbayes.jobs import finish
+from napari_nlbayes.stack import Stack
 
 
 def denoise(
@@ -87,10 +46,10 @@ def denoise(
     image
         An array of any real type, or a `Stack`. NaN and infinite pixels stay as they are.
     axes
-        One letter a dimension, from T, Z, C, Y, X, S (RGB samples) and N (unrelated images).
+        One letter per dimension, from T, Z, C, Y, X, S (RGB samples) and N (unrelated images).
         Noise is fitted separately along C, S and N. Optional for a 2-D array or a `Stack`.
     prior
-        A prior or the path of one. By default, the bundled one.
+        A prior (a trained model) or the path of one. By default, the bundled one.
     uncertainty
         Also return the posterior standard deviation of each pixel. For the error of a region's
         mean, use `measure_regions`.
@@ -102,7 +61,7 @@ def denoise(
     precision
         Of the network on the CPU: "float32", "bfloat16", or "auto" for the faster of them here.
     train, seed, training_steps
-        With no `prior`, first adapt the bundled one to `image`. Giving `training_steps` does too.
+        In place of a `prior`, adapt the bundled one to `image`. `training_steps` implies `train`.
     lazy
         Return dask arrays, whose planes are denoised when they are used. `write` then streams
         a result of any size to disk.
@@ -110,38 +69,108 @@ def denoise(
     Raises
     ------
     InputError
-        If the input is not an image with these axes, or holds no noise.
+        If the input is not an image with these axes, or holds no noise, or if options
+        contradict each other.
     """
-    stack = Stack.of(image, axes)
-    if prior is not None and not isinstance(prior, Prior):
-        prior = load_prior(prior)
-    settings = DenoiseSettings(uncertainty, noise, device, seed, training_steps, train, precision)
-    result = finish((lazy_job if lazy else denoise_job)(stack, prior, settings))
+    settings = DenoiseSettings(
+        prior=prior if prior is None or isinstance(prior, Prior) else Path(prior),
+        train=train,
+        training_steps=training_steps,
+        seed=seed,
+        uncertainty=uncertainty,
+        noise=noise,
+        device=device,
+        precision=precision,
+    )
+    plan = finish(plan_job(Stack.of(image, axes), settings))
+    result = LazyPlanes(plan).result() if lazy else finish(into_memory(plan))
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return result
 
 
-def denoise_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Denoised]:
-    """Denoise into memory."""
-    # Before the long work, so that a result too large for memory is refused at once.
-    image = np.empty(stack.shape, np.float32)
-    std = np.empty(stack.shape, np.float32) if settings.uncertainty else None
+def train(
+    images: Any,
+    axes: str | None = None,
+    *,
+    preset: str = DEFAULT_PRESET,
+    seed: int = 0,
+    steps: int | None = None,
+    noise: KnownNoise = None,
+    device: str = "auto",
+    patch: int | None = None,
+    neighbours: int | None = None,
+    geometry: Geometry | None = None,
+    architecture: BaseArchitecture | None = None,
+    from_scratch: bool = False,
+    checkpoints: str | os.PathLike[str] | None = None,
+) -> Prior:
+    """Train a prior on noisy images; no clean ones are needed.
 
-    outcome: dict[str, Any] = {}
+    The default preset samples at most two million pixels, and takes about a minute on two cores.
+    Stacks take twice that, as they also train the network that uses adjacent planes. The paper's
+    networks take about a quarter of an hour for each 512×512 frame, up to 64 frames.
 
-    def keep(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        image[index], outcome["device"] = plane.image, plane.device or outcome.get("device")
-        if std is not None:
-            std[index] = plane.std
+    Parameters
+    ----------
+    images
+        An array or a `Stack`, or a list of them, which may differ in size and gain.
+    axes
+        The axes of the array, or of each one in the list. ``"NYX"`` also describes a list of
+        2-D images.
+    preset
+        "compact"; the paper's "nlbnn-p", "nlbnn-s" or "nlbnn-local"; or "nl-bayes", which has no
+        network and so does not look at the images.
+    seed
+        The same seed gives the same prior on the same computer.
+    steps
+        For each network. By default, as many as the amount of data supports, or the paper's
+        100 epochs. Its schedule is stretched to any other number.
+    noise
+        The detector's noise, if known: one model, or one for each channel.
+    device
+        "auto", "cpu", "cuda" or "mps".
+    patch, neighbours
+        The side of a patch and the number k of similar ones, in place of the preset's.
+    geometry, architecture
+        The patch's whole context and the network, in place of the preset's, for experiments.
+        A network that differs from the bundled prior's is trained from scratch.
+    from_scratch
+        Start from random weights instead of the bundled prior, and so inherit no licence.
+    checkpoints
+        The folder in which the paper's networks save their state; by default, the user's cache.
+        The same call resumes from it, and removes it at the end.
 
-    plan = yield from plan_job(stack, prior, on_this_computer(settings))
-    notes = yield from run_here(plan, list(stack.planes()), 0, keep)
-    return Denoised(plan.result(image, notes=[*plan.notes, *notes], **outcome), std, plan)
+    References
+    ----------
+    Izadi and Hamarneh, Patch-based non-local Bayesian networks for blind confocal microscopy
+    denoising, arXiv:2003.11177.
+    """
+    settings = TrainingSettings(
+        preset=preset,
+        patch=patch,
+        neighbours=neighbours,
+        geometry=geometry,
+        architecture=architecture,
+        steps=steps,
+        seed=seed,
+        noise=noise,
+        device=device,
+        from_scratch=from_scratch,
+        checkpoints=Path(checkpoints) if checkpoints else None,
+    )
+    stacks = [NoisyStack(stack, noise) for stack in _as_stacks(images, axes)]
+    prior = finish(train_job(stacks, settings))
+    for note in prior.provenance["notes"]:
+        warnings.warn(note, stacklevel=2)
+    return prior
 
 
-def lazy_job(stack: Stack, prior: Prior | None, settings: DenoiseSettings) -> Job[Denoised]:
-    plan = yield from plan_job(stack, prior, on_this_computer(settings))
-    planes = OnDemand(plan)
-    std = planes.array("std") if settings.uncertainty else None
-    return Denoised(plan.result(planes.array("image")), std, plan, planes)
+def _as_stacks(images: Any, axes: str | None) -> list[Stack]:
+    if not isinstance(images, list | tuple):
+        return [Stack.of(images, axes)]
+    if axes and images and len(axes) == len(np.shape(images[0])) + 1:
+        if axes[0].upper() != "N":
+            return [Stack.of(images, axes)]
+        axes = axes[1:]
+    return [Stack.of(image, axes) for image in images]

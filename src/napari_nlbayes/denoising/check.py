@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from napari_nlbayes.denoising.api import Denoised
-from napari_nlbayes.denoising.noise.channels import evenly_spaced
+from napari_nlbayes.denoising.noise.channels import NOTABLE_SATURATION, evenly_spaced
 from napari_nlbayes.denoising.noise.curve import BLOCK
 from napari_nlbayes.denoising.noise.fit import Survey, survey_noise
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import whiten
-from napari_nlbayes.denoising.run.plan import NOTABLE_SATURATION
+from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.lazy import lazy_planes
 from napari_nlbayes.stack import PlaneIndex, middle_of
@@ -30,10 +29,10 @@ FINE, STRUCTURE_REMOVED, SATURATED, PROCESSED = VERDICTS = (
 )
 
 _PLANES = 3
-_LARGEST_SIDE = 2048
+_MAX_SIDE = 2048
 # Most raw images are near 1. Sharp, bright ones on a clipped background reach 1.6.
-_STEEPEST_RAW_SPECTRUM = 1.8
-_PLAIN_SHARE, _FEWEST_BLOCKS = 0.15, 120
+_MAX_RAW_STEEPNESS = 1.8
+_PLAIN_SHARE, _MIN_BLOCKS = 0.15, 120
 _NOTABLE_CORRELATION = 0.3
 _WINDOW = 16
 # The share of white noise's power that a blur of σ = 1 keeps.
@@ -63,7 +62,7 @@ class Check:
     Attributes
     ----------
     residual
-        The input less the result, as a dask array. It should look like noise alone.
+        The input minus the result, as a dask array. It should look like noise alone.
     channels
         A verdict for each channel that was denoised.
     """
@@ -95,29 +94,31 @@ def check(result: Denoised) -> Check:
 
 
 def check_job(result: Denoised) -> Job[Check]:
-    raw, checks = result.plan.stack, []
-    channels = [own for own in raw.channels() if result.plan.model(own[0])]
+    image, checks = input_of(result), []
+    raw = image.stack
+    channels = [own for own in raw.channels() if image.model(own[0])]
     for done, channel in enumerate(channels):
         progress = Progress("Checking", done / len(channels))
         yield progress
         checks.append((yield from as_job(partial(_check_channel, result, channel), progress)))
 
     def residual(index: PlaneIndex) -> NDArray[np.float32]:
-        removed: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
-        removed -= result.stack.read_plane(index)
-        return removed
+        difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
+        difference -= result.stack.read_plane(index)
+        return difference
 
     return Check(lazy_planes(raw, residual), tuple(checks))
 
 
 def _check_channel(result: Denoised, channel: list[PlaneIndex]) -> ChannelCheck:
-    plan, stack = result.plan, result.plan.stack
+    image = input_of(result)
+    stack = image.stack
     # A gain that was ramped with depth makes each slice a detector of its own.
-    used = plan.model(channel[len(channel) // 2])
+    used = image.model(channel[len(channel) // 2])
     assert used is not None
-    indices = evenly_spaced([index for index in channel if plan.model(index) == used], _PLANES)
+    indices = evenly_spaced([index for index in channel if image.model(index) == used], _PLANES)
     planes = [stack.read_plane(index) for index in indices]
-    is_fitted = plan.settings.noise is None
+    is_fitted = not image.is_noise_known
     survey = survey_noise(planes, spectrum=used.spectrum if is_fitted else None)
     areas = [
         _area_with_structure(plane, result.stack.read_plane(index), survey.model)
@@ -129,7 +130,7 @@ def _check_channel(result: Denoised, channel: list[PlaneIndex]) -> ChannelCheck:
 
 
 def _judge(survey: Survey, saturated: float, area: float, is_fitted: bool) -> tuple[str, str]:
-    if _steepness(survey) > _STEEPEST_RAW_SPECTRUM:
+    if _steepness(survey) > _MAX_RAW_STEEPNESS:
         return PROCESSED, (
             "This image looks already processed or deconvolved: its noise is not a detector's. "
             "Denoise the raw data instead."
@@ -158,21 +159,21 @@ def _steepness(survey: Survey) -> float:
     """
     # A background that was clipped to zero leaves specks, which look like white noise.
     unclipped = survey.energy[~survey.is_clipped]
-    energy = unclipped if len(unclipped) >= _FEWEST_BLOCKS else survey.energy
+    energy = unclipped if len(unclipped) >= _MIN_BLOCKS else survey.energy
     order = np.indices((BLOCK, BLOCK)).max(axis=0) // 2
     coarse, fine, finest = (energy[:, order == band].mean(axis=1) + 1e-300 for band in (1, 2, 3))
     # Choosing by the sum of the two bands favours neither.
     busyness = coarse / (fine + finest)
-    plainest = np.argsort(busyness)[: max(int(_PLAIN_SHARE * len(energy)), _FEWEST_BLOCKS // 4)]
+    plainest = np.argsort(busyness)[: max(int(_PLAIN_SHARE * len(energy)), _MIN_BLOCKS // 4)]
     return float(np.median((fine / finest)[plainest]))
 
 
 def _area_with_structure(raw: NDArray[Any], denoised: NDArray[Any], noise: NoiseModel) -> float:
     """Return the share of a plane where more coarse detail was removed than its noise holds."""
-    raw, denoised = middle_of(raw, _LARGEST_SIDE), middle_of(denoised, _LARGEST_SIDE)
+    raw, denoised = middle_of(raw, _MAX_SIDE), middle_of(denoised, _MAX_SIDE)
     white, finite = noise.whitened(), np.isfinite(raw)
     residual = np.subtract(raw, denoised, where=finite, out=np.zeros(raw.shape), dtype=np.float64)
-    removed = gaussian_filter(whiten(residual / white.unit, noise.spectrum), 1) ** 2
+    power = gaussian_filter(whiten(residual / white.unit, noise.spectrum), 1) ** 2
     expected = white.normalised().variance(white.normalise(np.where(finite, denoised, 0)))
-    ratio = uniform_filter(removed, _WINDOW) / uniform_filter(expected * _KEPT_BY_BLUR, _WINDOW)
+    ratio = uniform_filter(power, _WINDOW) / uniform_filter(expected * _KEPT_BY_BLUR, _WINDOW)
     return float(np.mean(ratio > _TOO_MUCH_POWER))

@@ -2,8 +2,9 @@
 
 Neighbouring pixels' errors are correlated, because denoising trades a pixel's own noise for that
 of the area around it. What it cannot remove is the noise in the total light of a large area. The
-errors' covariance is therefore modelled as a bump that has the posterior variance for its height
-and the raw noise's power at zero frequency for its volume.
+errors' covariance at a distance r is therefore ``σ² (G(r; s) + G(r; √6 s)) / 2``. Here σ² is the
+raw noise's power at zero frequency, G is a 2-D Gaussian density, and its SD s is such that the
+covariance at r = 0 is the posterior variance.
 """
 
 import math
@@ -18,14 +19,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.ndimage import find_objects, gaussian_filter
 
-from napari_nlbayes.denoising.api import Denoised
+from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.stack import PlaneIndex, Stack
 
-# The bump is a narrow and a broad Gaussian: this share of its volume is in the broad one.
+# The broad Gaussian's weight, and its variance over the narrow one's.
 _BROAD_SHARE, _BROAD_AREA = 0.5, 6.0
-_WIDEST_BUMP = 12.0
+_MAX_KERNEL_SD = 12.0
 _SHARED_WITH_A_SLICE, _SLICES_SHARING = 0.4, 3
 
 
@@ -100,7 +101,9 @@ def measure_job(result: Denoised, regions: Regions) -> Job[pd.DataFrame]:
     if result.std is None:
         raise InputError("Standard errors need a result that was denoised with its uncertainty.")
     stack = result.stack
-    apart = [n for n, a in enumerate(stack.axes) if a not in "YX" + "Z" * regions.spans_depth]
+    apart = [
+        n for n, a in enumerate(stack.axes) if a not in ("ZYX" if regions.spans_depth else "YX")
+    ]
     parts: dict[tuple[Any, ...], list[_Sums]] = defaultdict(list)
     planes = [index for index in stack.planes() if not stack.is_alpha(index)]
     for done, index in enumerate(planes):
@@ -132,7 +135,8 @@ def _measure_plane(
     if not (present := list(regions.in_plane(index))):
         return []
     image, std = np.asarray(result.image[index]), np.asarray(result.std[index])
-    raw, model = result.plan.stack.read_plane(index), result.plan.model(index)
+    source = input_of(result)
+    raw, model = source.stack.read_plane(index), source.model(index)
     found = []
     for region in present:
         mask = region.mask & np.isfinite(image[region.box])
@@ -149,7 +153,7 @@ def _measure_plane(
 
 def _variance_of_sum(mask: NDArray[np.bool_], posterior: float, noise: float) -> float:
     height = 1 - _BROAD_SHARE + _BROAD_SHARE / _BROAD_AREA
-    width = min(math.sqrt(height * noise / (posterior or noise) / (2 * math.pi)), _WIDEST_BUMP)
+    width = min(math.sqrt(height * noise / (posterior or noise) / (2 * math.pi)), _MAX_KERNEL_SD)
     narrow, broad = (
         gaussian_filter(mask.astype(np.float32), sd, mode="constant")[mask].sum(dtype=np.float64)
         for sd in (width, width * _BROAD_AREA**0.5)
@@ -160,7 +164,7 @@ def _variance_of_sum(mask: NDArray[np.bool_], posterior: float, noise: float) ->
 def _combine(parts: list[_Sums]) -> tuple[int, float, float, float]:
     pixels, denoised, raw, variance, raw_variance = np.sum([astuple(p) for p in parts], axis=0)
     left = variance / raw_variance if raw_variance else 0.0
-    # Slices that lend to each other share the error of what was smoothed.
+    # Adjacent slices share the error of what was smoothed.
     variance *= 1 + _SHARED_WITH_A_SLICE * (1 - left) * min(len(parts) - 1, _SLICES_SHARING)
     variance = min(variance, raw_variance)
     # Where little noise was averaged away, a change from the raw total is mostly lost light.

@@ -1,25 +1,34 @@
-"""What a user decides about a training."""
+"""What a user decides about a run or a training. Nothing here needs torch."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.priors.kinds import preset_named
-from napari_nlbayes.denoising.priors.model import AnyArchitecture, Architecture, PaperArchitecture
+from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, KINDS, PriorKind, preset_named
 from napari_nlbayes.errors import InputError
 
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.priors.model import BaseArchitecture
+    from napari_nlbayes.denoising.priors.prior import Prior
 
-@dataclass(frozen=True)
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
     """How to train. `train` describes the fields."""
 
+    preset: str = DEFAULT_PRESET
+    patch: int | None = None
+    neighbours: int | None = None
+    geometry: Geometry | None = None
+    architecture: "BaseArchitecture | None" = None
     steps: int | None = None
     seed: int = 0
-    device: str = "auto"
     noise: KnownNoise = None
-    geometry: Geometry = field(default_factory=Geometry)
-    architecture: AnyArchitecture = field(default_factory=Architecture)
+    device: str = "auto"
     from_scratch: bool = False
     checkpoints: Path | None = None
 
@@ -28,17 +37,47 @@ class TrainingSettings:
             raise InputError("Training takes at least one step.")
         if not 0 <= self.seed < 2**63:
             raise InputError("The seed must be a whole number from 0 to 2⁶³ − 1.")
-
-    def with_preset(
-        self, name: str, patch: int | None, neighbours: int | None
-    ) -> "TrainingSettings":
-        preset = preset_named(name)
-        geometry = preset.geometry.sized(patch, neighbours)
-        return replace(self, geometry=geometry, architecture=preset.architecture)
+        self.geometry_to_train()
 
     @property
-    def architecture_to_train(self) -> AnyArchitecture:
-        """The architecture, without a noise network if the noise is known."""
-        if isinstance(self.architecture, PaperArchitecture) and self.noise is not None:
-            return replace(self.architecture, noise_input="none")
-        return self.architecture
+    def kind(self) -> PriorKind:
+        return KINDS[self.architecture.kind] if self.architecture else preset_named(self.preset)[0]
+
+    def geometry_to_train(self) -> Geometry:
+        _, preset = preset_named(self.preset)
+        return (self.geometry or preset.geometry).sized(self.patch, self.neighbours)
+
+    def architecture_to_train(self) -> "BaseArchitecture":
+        architecture = self.architecture or self.kind.model_type().architecture_type()
+        return architecture if self.noise is None else architecture.for_known_noise()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiseSettings:
+    """How to denoise. `denoise` describes the fields."""
+
+    prior: "Prior | Path | None" = None
+    train: bool = False
+    training_steps: int | None = None
+    seed: int = 0
+    uncertainty: bool = False
+    noise: KnownNoise = None
+    device: str = "auto"
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.prior is not None and self.training:
+            raise InputError("Give a prior or ask to train one, not both.")
+        if self.precision not in PRECISIONS:
+            raise InputError(
+                f"The precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}."
+            )
+
+    @property
+    def training(self) -> TrainingSettings | None:
+        """The settings for a prior that is trained on the spot, if one is."""
+        if not self.train and self.training_steps is None:
+            return None
+        return TrainingSettings(
+            steps=self.training_steps, seed=self.seed, noise=self.noise, device=self.device
+        )

@@ -48,7 +48,7 @@ def restore_frames(
     readout
         "spot" for a weighted mean over each core's spot, or "pixel" for its nearest pixel.
     interpolation
-        "linear", or "natural" for natural neighbours, which takes seconds a frame.
+        "linear", or "natural" for natural neighbours, which takes seconds per frame.
     align
         Follow a shift of the bundle on the camera, of up to about one core spacing.
     region

@@ -1,8 +1,7 @@
 """The job that takes a video from raw frames to its result."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from threading import Event
@@ -14,7 +13,7 @@ from napari_nlbayes import __version__
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.calibration.frame_reader import FrameReader, Reading, reading_notes
-from napari_nlbayes.fibres.images import Frames
+from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.mcmc.chains import Schedule
 from napari_nlbayes.fibres.mcmc.models import sample
 from napari_nlbayes.fibres.mcmc.object_moves import Population
@@ -26,6 +25,7 @@ from napari_nlbayes.fibres.tables import Measurements
 from napari_nlbayes.fibres.video.defects import find_defects
 from napari_nlbayes.jobs import Job, Progress, as_job, result_of
 from napari_nlbayes.stack import Stack
+from napari_nlbayes.threads import in_order
 
 _MAX_USEFUL_THRESHOLD = 0.999
 _NOTHING = np.zeros((0, 0))
@@ -41,22 +41,22 @@ def restore_job(
         negative = yield from as_job(partial(video.control, control), "Preparing")
     image = video.frames.blank()
 
-    def restore(frame: int) -> Job[None]:
-        intensity = yield from video.sample(frame)
+    def restore(frame: int, pixels: Picture) -> Job[None]:
+        intensity = yield from video.sample(frame, pixels)
         if settings.interpolation == "natural":
             picture = yield from bundle.interpolator.natural(intensity)
         else:
             picture = yield from as_job(lambda: bundle.interpolator.linear(intensity), "Restoring")
         video.frames.write(image, frame, picture)
 
-    yield from _each_frame(restore, len(video.frames), "Restoring frames")
+    yield from _each_frame(restore, video.frames, "Restoring frames")
     findings = yield from as_job(video.findings, "Restoring frames")
     notes = reading_notes(video.readings)
     if negative:
         # A feature is likelier an object among many, so the control is judged as the fullest frame.
         fullest = max(video.cores, key=lambda cores: cores.objects.draws.sum())
         judge = partial(negative.sample, population=fullest.population)
-        yield from _each_frame(judge, len(negative.frames), "Measuring the control")
+        yield from _each_frame(judge, negative.frames, "Measuring the control")
         findings = negative.as_control_of(findings)
         notes += [f"In the control: {n}" for n in reading_notes(negative.readings)]
         if findings.threshold > _MAX_USEFUL_THRESHOLD:
@@ -67,25 +67,28 @@ def restore_job(
     return video.result(image, findings, notes)
 
 
-def _each_frame(work: Callable[[int], Job[object]], count: int, stage: str) -> Job[None]:
+def _each_frame(
+    work: Callable[[int, Picture], Job[object]], frames: Frames, stage: str
+) -> Job[None]:
     """Work on the first frame with its own progress, and then share out the others."""
-    yield from work(0)
-    pool, stop = ThreadPoolExecutor(os.cpu_count() or 1), Event()
+    yield from work(0, (yield from as_job(partial(frames.read, 0), "Preparing")))
+    stop = Event()
 
-    def work_unless_stopped(frame: int) -> None:
-        for _ in work(frame):
+    def work_unless_stopped(numbered: tuple[int, Picture]) -> None:
+        for _ in work(*numbered):
             if stop.is_set():
                 return
 
-    try:
-        futures = [pool.submit(work_unless_stopped, frame) for frame in range(1, count)]
-        for done, future in enumerate(futures, 1):
-            progress = Progress(stage, done / count)
-            yield progress
-            yield from result_of(future, progress)
-    finally:
-        stop.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+    # Read on this thread, as the frames of a lazy result need the pool themselves.
+    later = ((frame, frames.read(frame)) for frame in range(1, len(frames)))
+    with closing(in_order(work_unless_stopped, later)) as futures:
+        try:
+            for done, future in enumerate(futures, 1):
+                progress = Progress(stage, done / len(frames))
+                yield progress
+                yield from result_of(future, progress)
+        finally:
+            stop.set()
 
 
 class _Video:
@@ -126,13 +129,13 @@ class _Video:
             )
         return control
 
-    def sample(self, frame: int, population: Population | None = None) -> Job[NDArray[np.float64]]:
+    def sample(
+        self, frame: int, pixels: Picture, population: Population | None = None
+    ) -> Job[NDArray[np.float64]]:
         """Keep what is found in a frame, and return its cores' intensities."""
-        reading = yield from as_job(lambda: self._reader.read(self.frames.read(frame)), "Preparing")
+        reading = yield from as_job(partial(self._reader.read, pixels), "Preparing")
         values = np.where(self._bundle.is_dead[:, None], np.nan, reading.values)
         schedule = Schedule(self._settings.sampler, frame)
-        # Later frames run side by side, so each takes one thread.
-        schedule = replace(schedule, threads=1) if frame else schedule
         try:
             cores = yield from sample(
                 self._bundle.graph, values, schedule, self._reader.step, population

@@ -82,6 +82,9 @@ class Layout:
             "record": {"version": __version__, **stack.record},
         }
 
+    def with_record(self, record: Mapping[str, Any]) -> "Layout":
+        return replace(self, stack=replace(self.stack, record=record))
+
     def description_text(self) -> str:
         return json.dumps({DESCRIPTION_KEY: self.description()}, indent=1)
 

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -11,13 +13,13 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.storage import atomic_file
 
 
-class Draft:
+class PartialOutput:
     """Moves `path` to the target on success. Otherwise it is deleted, or kept to be continued.
 
     Attributes
     ----------
-    planes_done
-        How many planes an earlier run of the same job left in it.
+    planes_done, report
+        How many planes an earlier run of the same job left in it, and what it said of them.
     """
 
     def __init__(self, target: Path, job: str) -> None:
@@ -26,8 +28,9 @@ class Draft:
         self.path, self._journal = self._folder / "unfinished", self._folder / "progress.json"
         self._lock = FileLock(self._folder / "lock", blocking=False, thread_local=False)
         self.planes_done = 0
+        self.report: Mapping[str, Any] = {}
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "PartialOutput":
         ours = (self.path.name, self._journal.name, "lock", "replaced")
         if any(entry.name not in ours for entry in self._folder.glob("[!.]*")):
             raise InputError(f"The folder {self._folder} is in the way; move or rename it.")
@@ -37,16 +40,17 @@ class Draft:
         except Timeout as error:
             raise InputError(f"Another run is writing {self._target.name}.") from error
         if self._job and self._journal.exists() and self.path.exists():
-            self.planes_done = json.loads(self._journal.read_bytes()).get(self._job, 0)
+            journal = json.loads(self._journal.read_bytes())
+            self.planes_done, self.report = journal.get(self._job, (0, {}))
         if not self.planes_done:
             _remove(self._journal)
             _remove(self.path)
         return self
 
-    def note_progress(self, planes_done: int) -> None:
-        self.planes_done = planes_done
+    def note_progress(self, planes_done: int, report: Mapping[str, Any]) -> None:
+        self.planes_done, self.report = planes_done, report
         with atomic_file(self._journal) as file:
-            file.write(json.dumps({self._job: planes_done}).encode())
+            file.write(json.dumps({self._job: (planes_done, report)}).encode())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None

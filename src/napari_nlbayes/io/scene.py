@@ -14,8 +14,8 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.lazy import BlockReader
 from napari_nlbayes.stack import Stack, guess_axes
 
-LARGEST_PLANE = 2**30
-MOST_PLANES = 2**24
+MAX_PLANE = 2**30
+MAX_PLANES = 2**24
 CUT_SHORT = "it is cut short, so some planes are missing"
 
 # Letters for the axes that a `Stack` lacks.
@@ -139,13 +139,13 @@ class Scene:
 
 def check_size(rows: int, columns: int, pixels: int) -> None:
     """Refuse what a header claims, before anything of that size is made."""
-    if rows * columns > LARGEST_PLANE:
+    if rows * columns > MAX_PLANE:
         raise InputError(
             f"its header claims planes of {rows:,}×{columns:,} pixels, "
-            f"over the limit of {LARGEST_PLANE:,} pixels a plane"
+            f"over the limit of {MAX_PLANE:,} pixels per plane"
         )
-    if pixels > MOST_PLANES * rows * columns:
-        raise InputError(f"its header claims more planes than the limit of {MOST_PLANES:,}")
+    if pixels > MAX_PLANES * rows * columns:
+        raise InputError(f"its header claims more planes than the limit of {MAX_PLANES:,}")
 
 
 def _is_kept(axis: str, size: int, plane: str) -> bool:

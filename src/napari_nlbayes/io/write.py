@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_zarr
-from napari_nlbayes.io.partial_output import Draft
+from napari_nlbayes.io.partial_output import PartialOutput
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.stack import PlaneIndex, Stack
 from napari_nlbayes.storage import check_writable
@@ -38,27 +38,40 @@ class _Writer(Protocol):
     def sync(self) -> None:
         """Make the planes so far outlast the process."""
 
-    def finish(self) -> None: ...
+    def finish(self, record: Mapping[str, Any]) -> None: ...
 
     def close(self) -> None: ...
 
 
 class Output:
-    """A file being filled. `done` counts its planes, those of an interrupted run included."""
+    """A file being filled.
 
-    def __init__(self, writer: _Writer, draft: Draft) -> None:
-        self._writer, self._draft = writer, draft
-        self.done, self._checkpoint = draft.planes_done, time.monotonic()
+    Attributes
+    ----------
+    done, report
+        Its count of planes, and the caller's JSON about them. Both outlast an interruption.
+    record
+        It is written last, so it may change until then.
+    """
 
-    def put(self, index: PlaneIndex, plane: NDArray[Any]) -> None:
+    def __init__(
+        self, writer: _Writer, unfinished: PartialOutput, record: Mapping[str, Any]
+    ) -> None:
+        self._writer, self._unfinished, self.record = writer, unfinished, record
+        self.done, self.report = unfinished.planes_done, unfinished.report
+        self._checkpoint = time.monotonic()
+
+    def put(
+        self, index: PlaneIndex, plane: NDArray[Any], report: Mapping[str, Any] | None = None
+    ) -> None:
         self._writer.put(index, plane)
-        self.done += 1
+        self.done, self.report = self.done + 1, report or {}
         if time.monotonic() - self._checkpoint >= _SECONDS_BETWEEN_CHECKPOINTS:
             self.checkpoint()
 
     def checkpoint(self) -> None:
         self._writer.sync()
-        self._draft.note_progress(self.done)
+        self._unfinished.note_progress(self.done, self.report)
         self._checkpoint = time.monotonic()
 
 
@@ -99,39 +112,42 @@ def open_output(path: Path, stack: Stack, dtype: DTypeLike, job: str = "") -> It
 
     If `job` identifies the work, an interrupted file is kept for the same job to continue.
     """
-    kind, dtype = format_named(path), np.dtype(dtype).newbyteorder("=")
-    if kind is None:
+    file_format, dtype = format_named(path), np.dtype(dtype).newbyteorder("=")
+    if file_format is None:
         raise InputError(f"{path.name} must end in .ome.tif, .tif or .ome.zarr.")
     if dtype.kind not in "uif":
         raise InputError(f"Pixels must be saved as integers or real numbers, not {dtype}.")
-    with Draft(path, job) as draft:
-        if kind == "ome-zarr":
+    with PartialOutput(path, job) as unfinished:
+        if file_format == "ome-zarr":
             from napari_nlbayes.io.formats.ome_zarr import ZarrWriter
 
-            writer: _Writer = ZarrWriter(draft.path, stack, dtype)
+            writer: _Writer = ZarrWriter(unfinished.path, stack, dtype)
         else:
             from napari_nlbayes.io.formats.tiff_writer import TiffWriter
 
-            if not draft.planes_done:
+            if not unfinished.planes_done:
                 _check_room(path, math.prod(stack.shape) * dtype.itemsize)
-            writer = TiffWriter(draft.path, stack, dtype, ome=kind == "ome-tiff")
+            writer = TiffWriter(unfinished.path, stack, dtype, ome=file_format == "ome-tiff")
         with closing(writer):
-            output = Output(writer, draft)
+            output = Output(writer, unfinished, stack.record)
             try:
                 yield output
             except BaseException:
                 if job:
                     output.checkpoint()
                 raise
-            writer.finish()
+            writer.finish(output.record)
 
 
 def format_named(path: Path) -> str | None:
-    return next((kind for end, kind in SUFFIXES.items() if path.name.lower().endswith(end)), None)
+    return next(
+        (file_format for end, file_format in SUFFIXES.items() if path.name.lower().endswith(end)),
+        None,
+    )
 
 
-def suffix_of(kind: str) -> str:
-    return next(end for end, own in SUFFIXES.items() if own == kind)
+def suffix_of(file_format: str) -> str:
+    return next(end for end, own in SUFFIXES.items() if own == file_format)
 
 
 def check_free(target: Path, inputs: Iterable[Path], overwrite: bool) -> None:

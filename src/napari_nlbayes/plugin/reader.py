@@ -12,14 +12,14 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.read import read
 from napari_nlbayes.lazy import is_lazy
-from napari_nlbayes.plugin.layers.stacks import MOST_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
+from napari_nlbayes.plugin.layers.stacks import MAX_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.storage import PRIOR_FORMAT
 
 _LayerData = tuple[Any, dict[str, Any], str]
 
 # Beyond this many layers, like scenes and then channels go on a slider.
-_MOST_LAYERS = 40
+_MAX_LAYERS = 40
 _COLOURS = ("magenta", "green", "blue", "yellow", "cyan", "red")
 
 
@@ -39,13 +39,13 @@ def get_prior_reader(path: str | list[str]) -> Callable[[str], list[tuple[None]]
 def read_layers(path: str | list[str]) -> list[_LayerData]:
     """Return one layer for each channel of each scene, with the first scene visible."""
     stacks = read(path)
-    if sum(stack.length("C") for stack in stacks) > _MOST_LAYERS:
+    if sum(stack.length("C") for stack in stacks) > _MAX_LAYERS:
         stacks = [_on_a_slider(list(alike)) for _, alike in groupby(stacks, _likeness)]
     layers = []
     for stack in stacks:
         channels = _channels(stack)
         for number, channel in enumerate(channels):
-            is_chosen = len(channels) <= MOST_CHANNELS_SHOWN or number == len(channels) // 2
+            is_chosen = len(channels) <= MAX_CHANNELS_SHOWN or number == len(channels) // 2
             settings = _calibration(channel) | _look(channel, number, len(channels))
             if not (is_chosen and stack is stacks[0]):
                 settings["visible"] = False
@@ -74,7 +74,7 @@ def _channels(stack: Stack) -> list[Stack]:
     axes = "".join(stack.axes[n] for n in order)
     if axes != stack.axes:
         stack = replace(stack, data=stack.data.transpose(order), axes=axes)
-    return [stack] if stack.length("C") > _MOST_LAYERS else stack.split_channels()
+    return [stack] if stack.length("C") > _MAX_LAYERS else stack.split_channels()
 
 
 def _calibration(stack: Stack) -> dict[str, Any]:
@@ -122,10 +122,10 @@ def _middle_range(stack: Stack) -> tuple[float, float] | None:
 def _select_prior(path: str) -> list[tuple[None]]:
     import napari
 
-    from napari_nlbayes.plugin.denoise.priors import SHELF
+    from napari_nlbayes.plugin.denoise.priors import PRIORS
 
     PRIOR_FORMAT.read(path)
-    SHELF.choose_file(Path(path).absolute())
+    PRIORS.choose_file(Path(path).absolute())
     if viewer := napari.current_viewer():
         viewer.window.add_plugin_dock_widget("napari-nlbayes", "Denoise")[0].raise_()
     # napari's sign that a file was read but holds no layer.

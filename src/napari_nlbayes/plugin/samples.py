@@ -7,7 +7,7 @@ import numpy as np
 from napari_nlbayes import simulate
 
 _PIXEL_MICROMETRES = 0.1
-# Cores 3.3 µm apart, at ten frames a second.
+# Cores 3.3 µm apart, at ten frames per second.
 _FIBRE_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 0.1
 
 

@@ -31,9 +31,9 @@ def write_ome_zarr(path: str, layers: _Layers) -> list[str]:
     return _write(Path(path), layers, "ome-zarr")
 
 
-def _write(path: Path, layers: _Layers, kind: str) -> list[str]:
+def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
     # The dialog has asked about replacing the name that was typed, but not about a longer one.
-    target = path if format_named(path) else path.with_name(path.name + suffix_of(kind))
+    target = path if format_named(path) else path.with_name(path.name + suffix_of(file_format))
     try:
         stacks = [saved_stack(data, state) for data, state, _ in layers]
         if not can_join(stacks):

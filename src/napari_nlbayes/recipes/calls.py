@@ -27,7 +27,7 @@ class Input:
 
     def python(self) -> str:
         if (source := self.source) is None:
-            level = "[0]" * self.is_multiscale
+            level = "[0]" if self.is_multiscale else ""
             arrays = [f"viewer.layers[{name!r}].data{level}" for name in self.layers]
             if len(arrays) == 1:
                 return f"nlb.Stack({arrays[0]}, {self.axes!r})"
@@ -56,7 +56,7 @@ class Input:
 def denoise_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
     lines = _imports(inputs)
     for number, image in enumerate(inputs, 1):
-        suffix = f"_{number}" * (len(inputs) > 1)
+        suffix = f"_{number}" if len(inputs) > 1 else ""
         lines.append(f"image{suffix} = {image.python()}")
         lines.append(f"result{suffix} = nlb.denoise({_arguments(f'image{suffix}', options)})")
     return "\n".join(lines)
@@ -137,7 +137,7 @@ def command_line(arguments: Sequence[str]) -> str:
     if sys.platform != "win32":
         return shlex.join(["nlbayes", *arguments])
     # Windows' shells know no single quotes, and its file names hold no double ones.
-    escaped = (word + "\\" * word.endswith("\\") for word in arguments)
+    escaped = (word + "\\" if word.endswith("\\") else word for word in arguments)
     return " ".join(["nlbayes", *(w if shlex.quote(w) == w else f'"{w}"' for w in escaped)])
 
 
@@ -147,8 +147,8 @@ def command_in_python(arguments: Sequence[str]) -> str:
 
 def _imports(inputs: Sequence[Input]) -> list[str]:
     in_viewer = [image for image in inputs if image.source is None]
-    note = ["# For napari's console, as an image is not in a file."] * bool(in_viewer)
-    numpy = ["import numpy as np"] * any(len(image.layers) > 1 for image in in_viewer)
+    note = ["# For napari's console, as an image is not in a file."] if in_viewer else []
+    numpy = ["import numpy as np"] if any(len(image.layers) > 1 for image in in_viewer) else []
     return [*note, *numpy, _IMPORT]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from napari_nlbayes.denoising.priors.kinds import KINDS
+
 _Record = Mapping[str, Any]
 
 _PAPER = "Izadi and Hamarneh, 2020"
@@ -23,7 +25,7 @@ _REFERENCES = {
     _R_HAT: "Gelman A, Rubin DB (1992). Inference from iterative simulation using multiple "
     "sequences. Stat Sci 7(4):457-472.",
 }
-_MOST_NOISE_MODELS = 6
+_MAX_NOISE_MODELS = 6
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,12 @@ class Counting:
 def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty: bool) -> str:
     """Describe runs that share their prior and settings."""
     prior = records[0]["prior"]
-    geometry, is_classical = prior["geometry"], prior["architecture"]["kind"] == "classical"
+    geometry, kind = prior["geometry"], KINDS[prior["architecture"]["kind"]]
     patch = geometry["patch"]
     sentences = [
         f"Images were denoised with napari-nlbayes {records[0]['version']}, by averaging "
         f"Bayesian estimates of all overlapping {patch}×{patch} patches "
-        f"({_NL_BAYES if is_classical else _PAPER}).",
+        f"({_PAPER if kind.recipe else _NL_BAYES}).",
         _bundled_sentence(prior) if is_bundled else _prior_sentence(prior),
     ]
     if "stack_validation_loss" in prior["provenance"] or _is_adapted(prior):
@@ -117,20 +119,15 @@ def _bundled_sentence(prior: _Record) -> str:
 
 def _prior_sentence(prior: _Record) -> str:
     provenance, architecture = prior["provenance"], prior["architecture"]
-    neighbours = prior["geometry"]["neighbours"]
-    if architecture["kind"] == "classical":
-        return (
-            f"Each patch's prior was the mean and covariance of its {neighbours} most similar "
-            f"patches ({_NL_BAYES})."
-        )
-    network = "a compact network"
-    if architecture["kind"] == "dncnn":
-        network = f"a {architecture['layers']}-layer DnCNN with {neighbours} non-local neighbours"
-    start = f", starting from the built-in one ({_FMD})" * _is_adapted(prior)
+    kind = KINDS[architecture["kind"]]
+    model = kind.description.format(**prior["geometry"], **architecture)
+    if not kind.recipe:
+        return f"Each patch's prior was {model} ({_NL_BAYES})."
+    start = f", starting from the built-in one ({_FMD})" if _is_adapted(prior) else ""
     count = len(provenance["images"])
     return (
-        f"The prior was {network} (checksum {prior['checksum'][:12]}), trained without clean data "
-        f"on {count} noisy image{'s' * (count > 1)} with seed {provenance['seed']}{start}. "
+        f"The prior was {model} (checksum {prior['checksum'][:12]}), trained without clean data "
+        f"on {count} noisy image{'s' if count > 1 else ''} with seed {provenance['seed']}{start}. "
         f"The weights of step {provenance['step']:,} of {provenance['planned_steps']:,} were kept."
     )
 
@@ -142,9 +139,9 @@ def _noise_sentence(records: Sequence[_Record]) -> str:
         f"gain {m['gain']:.3g}, offset {m['offset']:.4g}, read noise {m['read_noise']:.3g}"
         for m in models
     )
-    figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MOST_NOISE_MODELS else ""
+    figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MAX_NOISE_MODELS else ""
     how = "set to the detector's" if is_given else "estimated from each channel"
-    kind = "Spatially correlated " * any(model["spectrum"] for model in models)
+    kind = "Spatially correlated " if any(model["spectrum"] for model in models) else ""
     return f"{kind}Poisson-Gaussian noise was {how}{figures}."
 
 

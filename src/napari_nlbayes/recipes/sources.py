@@ -12,7 +12,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.read import read
 from napari_nlbayes.stack import Stack
 
-_MOST_PIXELS_COMPARED = 2**26
+_MAX_PIXELS_COMPARED = 2**26
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _within(stack: Stack, scene: Stack) -> tuple[tuple[int, ...] | None, str | N
 def _is_same(first: Stack, second: Stack) -> bool:
     """Compare every plane. A stack too large for that is lazy, and so hardly edited in part."""
     planes = list(first.planes())
-    indices = planes[:: math.ceil(math.prod(first.shape) / _MOST_PIXELS_COMPARED)]
+    indices = planes[:: math.ceil(math.prod(first.shape) / _MAX_PIXELS_COMPARED)]
     return all(
         np.array_equal(first.read_plane(index), second.read_plane(index), equal_nan=True)
         for index in indices

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,13 +9,16 @@ import torch
 from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising import api as pipeline
-from napari_nlbayes.denoising import hardware as devices
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.inference.tiling import PlaneDenoiser
+from napari_nlbayes.denoising.inference.tiling import average_patches
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.priors.compact.solvers import CompiledBackend, TorchBackend
+from napari_nlbayes.denoising.patches.planes import NormalisedPlane
+from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
+from napari_nlbayes.denoising.run.executor import into_memory
+from napari_nlbayes.denoising.run.plan import plan_job
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.jobs import finish
+from napari_nlbayes.threads import core_count, in_parallel
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -27,24 +29,26 @@ GPUS = [
 ]
 
 
-def average(backend, frames):
-    first, *others = phantom((frames, 200, 333))[1]
-    adjacent = [(("T", 1), other) for other in others]
-    plane = NoisyPlane(first, nlb.NoiseModel(4, 100, 2), backend.prior.geometry, adjacent)
-    with closing(PlaneDenoiser(backend)) as denoiser:
-        return finish(denoiser.average(plane, uncertainty=True))
+def solver_of(solver_type, prior, *rest):
+    return solver_type((prior.model.network, prior.model.stack_network), prior.geometry, *rest)
 
 
 @pytest.mark.parametrize("frames", [1, 3])
 def test_tiled_and_compiled_equals_untiled_and_plain(prior, frames):
-    untiled = average(TorchBackend(prior, CPU, tile_side=400), frames)
-    # In normalised units the noise SD is 0.4 at the least.
-    np.testing.assert_allclose(
-        average(CompiledBackend(prior, tile_side=64), frames), untiled, rtol=1e-3, atol=1e-3
+    first, *others = (
+        NormalisedPlane(p, nlb.NoiseModel(4, 100, 2)) for p in phantom((frames, 200, 333))[1]
     )
-    np.testing.assert_allclose(
-        average(CompiledBackend(prior), frames), untiled, rtol=1e-3, atol=1e-3
-    )
+    plane = NoisyPlane(first, prior.geometry, [(("T", 1), other) for other in others])
+
+    def average(solver, tile_side):
+        solver.tile_side = tile_side
+        return finish(average_patches(solver, prior.geometry, plane, uncertainty=True))
+
+    untiled = average(solver_of(TorchSolver, prior, CPU), 400)
+    for side in (64, 128):
+        # In normalised units the noise SD is 0.4 at the least.
+        tiled = average(solver_of(CompiledSolver, prior), side)
+        np.testing.assert_allclose(tiled, untiled, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -60,25 +64,19 @@ def test_a_gpu_trains_and_agrees_with_the_cpu(device):
     np.testing.assert_allclose(result.std, on_cpu.std, atol=0.02)
 
 
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    """torch's meta device, which holds no data and so lacks most operations."""
-    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("meta"))
-
-
+@pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize(("largest", "note"), [(140, "smaller tiles"), (10, "CPU took over")])
 def test_running_out_of_memory(prior, monkeypatch, largest, note):
     _, noisy = phantom((150, 150))
     expected = nlb.denoise(noisy, prior=prior, device="cpu", precision="float32").image
-    solve = TorchBackend.sum_patches
+    solve = TorchSolver.sum_patches
 
-    def solve_if_small(self, window, uncertainty):
+    def solve_if_small(self, network, window, uncertainty):
         if max(window.tile_shape) > largest:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return solve(TorchBackend(prior, CPU), window, uncertainty)
+        return solve(solver_of(TorchSolver, prior, CPU), network, window, uncertainty)
 
-    monkeypatch.setattr(TorchBackend, "sum_patches", solve_if_small)
-    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(TorchSolver, "sum_patches", solve_if_small)
     with pytest.warns(UserWarning, match=note):
         result = nlb.denoise(noisy, prior=prior)
     np.testing.assert_allclose(result.image, expected, atol=0.01)
@@ -118,19 +116,26 @@ def test_concurrent_runs_agree_and_leave_torch_s_threads_alone(prior):
         assert pool.submit(torch.get_num_threads).result() == threads
 
 
-def test_closing_a_job_stops_its_threads_within_a_tile_each(prior, monkeypatch):
-    solved, solve = [], CompiledBackend.sum_patches
+def test_closing_a_job_stops_its_work_within_a_tile_each(prior, monkeypatch):
+    solved, solve = [], CompiledSolver.sum_patches
     monkeypatch.setattr(
-        CompiledBackend, "sum_patches", lambda *args: solved.append(1) or solve(*args)
+        CompiledSolver, "sum_patches", lambda *args: solved.append(1) or solve(*args)
     )
-    before = set(threading.enumerate())
     stack = nlb.Stack(np.tile(phantom((128, 128))[1], (16, 16)), "YX")
-    job = pipeline.denoise_job(stack, prior, pipeline.DenoiseSettings(device="cpu"))
+    job = into_memory(finish(plan_job(stack, DenoiseSettings(prior=prior, device="cpu"))))
     while not next(job).fraction:
         pass
     job.close()
-    at_close = len(solved)
-    for thread in set(threading.enumerate()) - before:
-        thread.join(30)
-        assert not thread.is_alive()
-    assert len(solved) <= at_close + torch.get_num_threads()
+    at_close, all_are_free = len(solved), threading.Barrier(core_count())
+    in_parallel(all_are_free.wait, [30] * core_count())
+    assert len(solved) <= at_close + core_count()
+
+
+def test_the_number_of_cores_changes_nothing(use_cores):
+    _, noisy = phantom((2, 150, 150))
+    results = []
+    for cores in (1, 3):
+        use_cores(cores)
+        results.append(nlb.denoise(noisy, "TYX", training_steps=3))
+    assert results[0].prior.checksum == results[1].prior.checksum
+    np.testing.assert_array_equal(results[0].image, results[1].image)

@@ -3,43 +3,39 @@
 import numpy as np
 import pytest
 import torch
+import windows
 from phantoms import phantom
 
-from napari_nlbayes import Geometry, NoiseModel
-from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.patches import compiled_matching, context, matching
-from napari_nlbayes.denoising.patches.adjacent import Lenders
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes import Geometry
+from napari_nlbayes.denoising.patches import context, matching
+from napari_nlbayes.denoising.patches.holdout import usable_centres
 from napari_nlbayes.denoising.priors.compact.compiled_context import Gatherer
 from napari_nlbayes.denoising.priors.compact.network import describe
-from napari_nlbayes.denoising.priors.compact.patch_set import draw_weights, usable_centres
+from napari_nlbayes.denoising.priors.compact.patch_set import draw_weights
 
 SEARCHING = Geometry(neighbours=8)
 GEOMETRIES = [SEARCHING, Geometry(patch=3, gap=1, ring=3, neighbours=4, search_radius=9)]
 
 
-def whole_window(pixels, geometry, lenders=()):
-    plane = NoisyPlane(pixels, NoiseModel(4, 100, 2), geometry)
-    plane.lenders = Lenders(tuple(map(NoiseModel(4, 100, 2).normalise, lenders)))
-    (tile,) = plane.tiles(128)
-    return plane.window(tile)
+def whole_window(pixels, geometry, adjacent=()):
+    return windows.whole_window(windows.noisy_plane(pixels, geometry, adjacent))
 
 
 def compiled_patches(window, geometry, orientation=0):
-    steps, centres = compiled_matching.find_neighbours(window, geometry), window.centres()
+    steps, centres = matching.find_neighbours(window, geometry), window.centres()
     noise = window.noise.repeated(len(centres))
     orientations = np.full(len(centres), orientation)
-    traits = window.traits[window.cells]
-    return steps, Gatherer.of(window, geometry).gather(centres, steps, noise, traits, orientations)
+    texture = window.texture[window.cells]
+    return steps, Gatherer.of(window, geometry).gather(centres, steps, noise, texture, orientations)
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 @pytest.mark.parametrize("with_holes", [False, True])
 def test_a_training_patch_s_own_pixels_never_reach_its_context(geometry, with_holes):
-    pixels, *lenders = phantom((3, 44, 44))[1]
+    pixels, *adjacent = phantom((3, 44, 44))[1]
     if with_holes:
         pixels[17:26, 30:] = pixels[8, 9] = np.nan
-    window = whole_window(pixels, geometry, lenders)
+    window = whole_window(pixels, geometry, adjacent)
     steps, patches = compiled_patches(window, geometry)
     weights = draw_weights(window, geometry)
     usable = usable_centres(window, geometry)
@@ -50,14 +46,14 @@ def test_a_training_patch_s_own_pixels_never_reach_its_context(geometry, with_ho
     for row, column in chosen:
         changed, hole = pixels.copy(), geometry.hole
         changed[row - hole : row + hole + 1, column - hole : column + hole + 1] += 300
-        new_window = whole_window(changed, geometry, lenders)
+        new_window = whole_window(changed, geometry, adjacent)
         new_steps, new = compiled_patches(new_window, geometry)
         index = row * 44 + column
         assert not torch.equal(new.noisy[index], patches.noisy[index])
         np.testing.assert_array_equal(new_steps[index], steps[index])
         assert torch.equal(new.features[index], patches.features[index])
-        assert new.frame.level[index] == patches.frame.level[index]
-        assert new.frame.scale[index] == patches.frame.scale[index]
+        assert new.normalisation.level[index] == patches.normalisation.level[index]
+        assert new.normalisation.scale[index] == patches.normalisation.scale[index]
         new_weight = draw_weights(new_window, geometry)[row, column]
         assert new_weight == pytest.approx(weights[row, column], rel=1e-9)
 
@@ -66,22 +62,40 @@ def test_the_search_finds_the_repeats_of_a_pattern():
     rng = np.random.default_rng(0)
     pattern = np.tile(rng.uniform(200, 2000, (11, 11)), (6, 6))
     window = whole_window(pattern + rng.normal(0, 10, pattern.shape), SEARCHING)
-    steps = compiled_matching.find_neighbours(window, SEARCHING).reshape(66, 66, 8)
+    steps = matching.find_neighbours(window, SEARCHING).reshape(66, 66, 8)
     width = window.pixels.shape[1]
     repeats = sorted(y * width + x for y in (-11, 0, 11) for x in (-11, 0, 11) if x or y)
     assert (np.sort(steps[17:-17, 17:-17]) == repeats).all()
 
 
+def plain_search(window, geometry):
+    """Rank every candidate by its ring's distance, of which the leading 12 bits count."""
+    search, width = matching.Search.of(window, geometry), window.pixels.shape[1]
+    centres, guide = window.centres()[:, None], search.guide.ravel()
+    side = 2 * search.outer + 1
+    square = np.indices((side, side)).reshape(2, -1).T - search.outer
+    ring = square[np.abs(square).max(1) > search.inner] @ (width, 1)
+    steps = geometry.search_offsets() @ (width, 1) if geometry.neighbours else np.zeros(0, int)
+    distances = np.zeros((len(centres), len(steps)), np.int64)
+    for offset in ring:
+        gaps = np.abs(guide[centres + steps + offset] - guide[centres + offset])
+        distances += gaps.clip(max=matching.MAX_DIFFERENCE) ** 2
+    rounded = distances.astype(np.float32).view(np.int32) >> 12
+    ranks = np.where(search.barred.ravel()[centres + steps], np.inf, rounded)
+    best = np.argsort(ranks, kind="stable")[:, : geometry.neighbours]
+    return np.where(np.isfinite(np.take_along_axis(ranks, best, 1)), steps[best], 0)
+
+
 @pytest.mark.parametrize("geometry", [*GEOMETRIES, Geometry(neighbours=0)])
 @pytest.mark.parametrize("shape", [(37, 53), (14, 20)])
-@pytest.mark.parametrize("lenders", [0, 1, 4])
-def test_the_compiled_context_equals_the_plain_one(geometry, shape, lenders):
-    others = [np.roll(phantom((4, *shape), 3000)[1][-n], n // 2) for n in range(1, lenders + 1)]
+@pytest.mark.parametrize("adjacent", [0, 1, 4])
+def test_the_compiled_context_equals_the_plain_one(geometry, shape, adjacent):
+    others = [np.roll(phantom((4, *shape), 3000)[1][-n], n // 2) for n in range(1, adjacent + 1)]
     window = whole_window(phantom(shape, 3000)[1], geometry, others)
     steps, patches = compiled_patches(window, geometry)
-    plain_steps = matching.find_neighbours(window, geometry, CPU)
+    plain_steps = plain_search(window, geometry)
     np.testing.assert_array_equal(steps, plain_steps)
-    noisy, around = context.gather(window, plain_steps, geometry)
+    noisy, around = context.gather(window, torch.from_numpy(plain_steps), geometry)
     np.testing.assert_allclose(patches.noisy, noisy, atol=1e-4)
     np.testing.assert_allclose(patches.features, describe(around), atol=1e-3)
 

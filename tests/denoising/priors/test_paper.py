@@ -6,27 +6,26 @@ import numpy as np
 import pytest
 import torch
 from phantoms import phantom
+from windows import noisy_plane, whole_window
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.priors.kinds import PRESETS
+from napari_nlbayes.denoising.priors.kinds import presets
 from napari_nlbayes.denoising.priors.paper.classical import ClassicalPrior
 from napari_nlbayes.denoising.priors.paper.dncnn import DnCNN
 from napari_nlbayes.denoising.priors.paper.n3 import N3Block, pick_in_turn
 from napari_nlbayes.denoising.priors.paper.network import PaperNetwork
 from napari_nlbayes.denoising.priors.paper.search import nearest
 from napari_nlbayes.denoising.priors.posterior import negative_log_likelihood, posterior
-from napari_nlbayes.denoising.training import paper_trainer as learner
+from napari_nlbayes.denoising.training import paper_trainer
 from napari_nlbayes.denoising.training.crops import Crops
 
+PRESETS = presets()
 GEOMETRY = PRESETS["nlbnn-p"].geometry
 SMALL = nlb.PaperArchitecture(layers=3, features=16)
-NOISE = nlb.NoiseModel(4, 100, 2)
 
 
 def whole(pixels, geometry=GEOMETRY):
-    plane = NoisyPlane(pixels, NOISE, geometry)
-    return plane.window(plane.tiles(512)[0])
+    return whole_window(noisy_plane(pixels, geometry))
 
 
 def shaken(network):
@@ -38,7 +37,7 @@ def shaken(network):
 
 
 def test_the_preset_has_the_paper_s_sizes():
-    network = PaperNetwork(GEOMETRY, PRESETS["nlbnn-p"].architecture)
+    network = PaperNetwork(GEOMETRY, nlb.PaperArchitecture())
     for part, layers in ((network.n3, 3), (network.prior, 17), (network.noise, 5)):
         assert [(len(k), *k.shape[2:]) for k in part.kernels] == [(64, 3, 3)] * layers
     assert [weight.shape for weight in network.prior.tail_weights] == [(25, 64), (325, 64)]
@@ -114,18 +113,18 @@ def test_the_embedding_learns_to_pick_better_neighbours():
 def test_the_paper_s_loss_reaches_every_weight():
     network = shaken(PaperNetwork(GEOMETRY, SMALL)).requires_grad_().train()
     batch = Crops([whole(phantom((64, 64))[1])], GEOMETRY).draw(np.random.default_rng(0))
-    loss, _ = learner.losses(network, batch)
+    loss, _ = paper_trainer.losses(network, batch)
     loss.backward()
     assert all(weight.grad.abs().max() > 0 for weight in network.parameters())
 
-    belief = network(batch.crops)
-    likelihood = negative_log_likelihood(belief.noisy, belief.mean, belief.factor, belief.noise)
-    sigma, beta = belief.sigma[:, 0], belief.beta[:, 0]
+    prior = network(batch.crops)
+    likelihood = negative_log_likelihood(prior.noisy, prior.mean, prior.factor, prior.noise)
+    sigma, beta = prior.sigma[:, 0], prior.beta[:, 0]
     torch.testing.assert_close(loss, (likelihood - 0.1 * (sigma + beta))[batch.counted].mean())
     assert [len(crop.unique()) for crop in sigma.view(4, -1)] == [1] * 4
     assert len(beta.unique()) > 0.9 * len(beta)
     rows, columns = torch.tril_indices(25, 25)
-    assert (belief.factor[:, rows == columns] > 0).all()
+    assert (prior.factor[:, rows == columns] > 0).all()
 
 
 def change_from_redrawing_one_patch(architecture, patch):
@@ -138,9 +137,14 @@ def change_from_redrawing_one_patch(architecture, patch):
     centre = (rows.start + patch // 2) * (changed.shape[1] + 1)
     outputs = []
     for pixels in (window.pixels, changed):
-        belief = network([replace(window, pixels=pixels)])
-        own = belief.centres == centre
-        parts = (belief.mean, belief.factor, belief.beta, belief.frame.level)
+        prior = network([replace(window, pixels=pixels)])
+        own = prior.centres == centre
+        parts = (
+            prior.mean,
+            prior.factor,
+            prior.beta,
+            prior.normalisation.level,
+        )
         outputs.append(torch.cat([part[own] for part in parts], dim=1))
     return (outputs[0] - outputs[1]).abs().max().item()
 
@@ -162,16 +166,16 @@ def test_the_local_variant_sees_the_eight_adjacent_patches_whole():
     network, shown = PaperNetwork(geometry, SMALL).eval(), []
     network.prior.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
     window = whole(phantom((30, 30))[1], geometry)
-    belief = network([window])
-    frame, pixels = belief.frame, window.crop(window.pixels)
-    channels = shown[0][0, 1, 1, :-2] * frame.scale[7] + frame.level[7]
+    prior = network([window])
+    normalisation, pixels = prior.normalisation, window.crop(window.pixels)
+    channels = shown[0][0, 1, 1, :-2] * normalisation.scale[7] + normalisation.level[7]
     adjacent = np.delete(pixels[:15, :15].reshape(3, 5, 3, 5).swapaxes(1, 2).reshape(9, 25), 4, 0)
     np.testing.assert_allclose(np.sort(channels), np.sort(adjacent), atol=1e-4)
 
 
 def test_the_schedule_halves_the_rate_every_40_of_100_epochs():
-    steps = learner.scheduled_steps(3 * 4 * 90 * 90)
-    rates = [learner.learning_rate(step, steps) for step in range(steps)]
+    steps = paper_trainer.scheduled_steps(3 * 4 * 90 * 90)
+    rates = [paper_trainer.learning_rate(step, steps) for step in range(steps)]
     assert rates == [3e-4] * 120 + [1.5e-4] * 120 + [7.5e-5] * 60
 
 
@@ -197,8 +201,8 @@ def test_crops_are_four_of_90_by_90_and_keep_the_held_out_pixels_apart():
 def test_classical_nl_bayes_is_the_paper_s_equations_4_to_6():
     geometry = PRESETS["nl-bayes"].geometry.sized(3, 20)
     window = whole(phantom((24, 24), 40)[1], geometry)
-    (belief,) = ClassicalPrior(geometry).beliefs(window, 0)
-    removed = posterior(belief.noisy, belief.mean, belief.factor, belief.noise)[0]
+    (prior,) = ClassicalPrior(geometry).patch_priors(window, 0)
+    residual = posterior(prior.noisy, prior.mean, prior.factor, prior.noise)[0]
     views = np.lib.stride_tricks.sliding_window_view(window.pixels.astype(float), (3, 3))
     for row, column in [(3, 4), (12, 12), (23, 0)]:
         top, left = (window.margin + at - 1 for at in (row, column))
@@ -210,5 +214,5 @@ def test_classical_nl_bayes_is_the_paper_s_equations_4_to_6():
         values, axes = np.linalg.eigh(np.cov(group.T) / np.outer(sd, sd))
         clean = (axes * (values - 1).clip(0)) @ axes.T * np.outer(sd, sd)
         expected = mean + clean @ np.linalg.solve(clean + np.diag(sd**2), noisy - mean)
-        own = (removed * belief.frame.scale)[row * 24 + column].numpy()
+        own = (residual * prior.normalisation.scale)[row * 24 + column].numpy()
         np.testing.assert_allclose(noisy - own, expected, atol=0.02 * sd.max())

@@ -6,10 +6,10 @@ import torch
 from scipy.stats import multivariate_normal
 
 from napari_nlbayes import Geometry
-from napari_nlbayes.denoising.patches.context import Frame
+from napari_nlbayes.denoising.patches.context import PatchNormalisation
 from napari_nlbayes.denoising.priors import posterior as plain
 from napari_nlbayes.denoising.priors.compact import compiled_posterior as compiled
-from napari_nlbayes.denoising.priors.compact.heavy_tail import Solution, Surprise
+from napari_nlbayes.denoising.priors.compact.heavy_tail import HeavyTailMixture, PatchPosterior
 
 # Not a multiple of the compiled path's lanes.
 PATCHES = 70
@@ -51,18 +51,18 @@ def test_the_posterior_and_the_loss(problem):
             compiled.loss_and_gradient(*columns(*problem))[0],
         ),
     ]
-    for removed, own_variance, own_determinant, own_loss in answers:
+    for residual, own_variance, own_determinant, own_loss in answers:
         np.testing.assert_allclose(own_determinant, determinant, atol=1e-3)
-        np.testing.assert_allclose(problem[0].numpy() - np.asarray(removed), estimate, atol=1e-4)
+        np.testing.assert_allclose(problem[0].numpy() - np.asarray(residual), estimate, atol=1e-4)
         np.testing.assert_allclose(own_variance, variance, atol=1e-4)
         np.testing.assert_allclose(own_loss, loss, atol=1e-3)
 
 
 def test_the_compiled_gradient_equals_autograd_s(problem):
-    _, by_residual, by_factor = compiled.loss_and_gradient(*columns(*problem))
+    _, by_deviation, by_factor = compiled.loss_and_gradient(*columns(*problem))
     noisy, mean, factor, noise = (tensor.double().requires_grad_() for tensor in problem)
     plain.negative_log_likelihood(noisy, mean, factor, noise).sum().backward()
-    np.testing.assert_allclose(by_residual.T, noisy.grad, atol=1e-4)
+    np.testing.assert_allclose(by_deviation.T, noisy.grad, atol=1e-4)
     np.testing.assert_allclose(by_factor.T, factor.grad, atol=1e-4)
 
 
@@ -85,8 +85,10 @@ def test_the_mixture_with_the_broad_components():
 
     y, ones = torch.tensor(noisy).float(), torch.ones(PATCHES, 25)
     factor = 0.2 * torch.eye(25)[*torch.tril_indices(25, 25)].expand(PATCHES, -1)
-    solution = Solution(y, 0 * y, ones, *plain.posterior(y, 0 * y, factor, ones))
+    solution = PatchPosterior(y, 0 * y, ones, *plain.posterior(y, 0 * y, factor, ones))
     zero, one = torch.zeros(PATCHES, 1), torch.ones(PATCHES, 1)
-    removed, _, own_variance = Surprise(Geometry()).mix(solution, Frame(zero, one, zero, one))
-    np.testing.assert_allclose(y - removed.T, estimate, atol=5e-3)
+    residual, _, own_variance = HeavyTailMixture(Geometry()).mix(
+        solution, PatchNormalisation(zero, one, zero, one)
+    )
+    np.testing.assert_allclose(y - residual.T, estimate, atol=5e-3)
     np.testing.assert_allclose(own_variance.T, variance, atol=5e-3)

@@ -12,15 +12,13 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from phantoms import decibels_gained, phantom
+from windows import noisy_plane, whole_window
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.patches.adjacent import Lenders
 from napari_nlbayes.denoising.patches.context import gather
 from napari_nlbayes.denoising.patches.matching import find_neighbours
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.priors.compact.network import describe
-from napari_nlbayes.denoising.priors.compact.solvers import backend_for
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -62,8 +60,8 @@ def test_a_file_of_format_2_still_means_the_same():
 def test_files_of_format_3_still_mean_the_same(kind):
     prior = nlb.load_prior(FIXTURES / f"prior_format_3_{kind}.safetensors")
     expected = safetensors.numpy.load_file(FIXTURES / "prior_format_3_expected.safetensors")
-    plane = NoisyPlane(expected["noisy"], nlb.NoiseModel(4, 100, 2), prior.geometry)
-    solve = backend_for(prior, CPU).solver(plane)
+    plane = noisy_plane(expected["noisy"], prior.geometry)
+    solve = prior.model.solver(prior.geometry, CPU, "float32", False).for_plane(plane)
     sums = solve(plane.window(plane.tiles(128)[0]), False)
     # Another processor's rounding may swap two neighbours that are almost equally near.
     assert np.quantile(np.abs(sums - expected[kind]), 0.9) < 1e-3 * expected[kind].std()
@@ -78,25 +76,26 @@ def test_the_bundled_prior_is_small_and_credits_its_data():
     ]
 
 
-def predict(prior, noisy, *lenders):
+def predict(prior, noisy, *adjacent):
     """Run the network on the contexts of a few patches of a plane."""
-    plane = NoisyPlane(noisy, nlb.NoiseModel(4, 100, 2), prior.geometry)
-    plane.lenders = Lenders(tuple(map(nlb.NoiseModel(4, 100, 2).normalise, lenders)), True)
-    window = plane.window(plane.tiles(128)[0])
-    steps = find_neighbours(window, prior.geometry, CPU)
-    return prior.network_for(window)(describe(gather(window, steps, prior.geometry)[1])[::171])
+    window = replace(
+        whole_window(noisy_plane(noisy, prior.geometry, adjacent)), has_both_sides=True
+    )
+    steps = torch.from_numpy(find_neighbours(window, prior.geometry)).long()
+    network = prior.model.stack_network if adjacent else prior.model.network
+    return network(describe(gather(window, steps, prior.geometry)[1])[::171])
 
 
 @pytest.mark.parametrize("kept", [0, 5, 200, -1000])
 def test_a_truncated_file(prior_file, tmp_path, kept):
     (tmp_path / "cut").write_bytes(prior_file.read_bytes()[:kept])
-    with pytest.raises(ValueError, match="cut is cut short"):
+    with pytest.raises(nlb.InputError, match="cut is cut short"):
         nlb.load_prior(tmp_path / "cut")
 
 
 def test_a_file_with_altered_weights(prior_file, tmp_path):
     (tmp_path / "rotten").write_bytes(prior_file.read_bytes()[:-4] + bytes(4))
-    with pytest.raises(ValueError, match="weights have changed"):
+    with pytest.raises(nlb.InputError, match="weights have changed"):
         nlb.load_prior(tmp_path / "rotten")
 
 
@@ -106,11 +105,11 @@ def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
             return os.mkdir, (str(tmp_path / "executed"),)
 
     torch.save({"model": MakesAFolder()}, tmp_path / "pickle.pt")
-    with pytest.raises(ValueError, match="not a prior"):
+    with pytest.raises(nlb.InputError, match="not a prior"):
         nlb.load_prior(tmp_path / "pickle.pt")
     assert not (tmp_path / "executed").exists()
     safetensors.torch.save_file({"weight": torch.ones(3)}, tmp_path / "other.safetensors")
-    with pytest.raises(ValueError, match="something other than a napari-nlbayes prior"):
+    with pytest.raises(nlb.InputError, match="something other than a napari-nlbayes prior"):
         nlb.load_prior(tmp_path / "other.safetensors")
 
 
@@ -123,6 +122,8 @@ def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
         ({"geometry": json.dumps({"patch": 3})}, "settings do not fit"),
         ({"architecture": json.dumps({"widths": [8], "components": 2})}, "one component"),
         ({"architecture": json.dumps({"widths": [10**9]})}, "layers of width"),
+        ({"architecture": json.dumps({"kind": "unet"})}, "no prior of the kind 'unet'"),
+        ({"geometry": "{"}, "damaged"),
         ({"provenance": "3"}, "damaged"),
     ],
 )
@@ -130,15 +131,15 @@ def test_settings_that_this_version_cannot_honour(prior_file, tmp_path, changes,
     with safetensors.safe_open(prior_file, "pt") as file:
         metadata = {**file.metadata(), **changes}
     safetensors.torch.save_file(safetensors.torch.load_file(prior_file), tmp_path / "p", metadata)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(nlb.InputError, match=cause):
         nlb.load_prior(tmp_path / "p")
 
 
 def test_a_diverged_prior_is_never_saved(prior, tmp_path):
-    network = copy.deepcopy(prior.network)
-    network.head_bias[0] = torch.nan
-    with pytest.raises(ValueError, match="diverged"):
-        replace(prior, network=network).save(tmp_path / "p")
+    model = copy.deepcopy(prior.model)
+    model.network.head_bias[0] = torch.nan
+    with pytest.raises(nlb.InputError, match="diverged"):
+        replace(prior, model=model).save(tmp_path / "p")
     assert not list(tmp_path.iterdir())
 
 

@@ -8,10 +8,10 @@ import torch
 from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.priors.compact.patch_set import TrainingSet
-from napari_nlbayes.denoising.reports import Validated
+from napari_nlbayes.denoising.noise.channels import NoisyStack
+from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
 from napari_nlbayes.denoising.settings import TrainingSettings
-from napari_nlbayes.denoising.training import compact as learner
+from napari_nlbayes.denoising.training import compact
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.denoising.training.sampling import Quota, sample_windows
 from napari_nlbayes.jobs import finish
@@ -53,13 +53,11 @@ def test_a_list_of_planes_equals_their_stack():
 
 def test_stopping_early_keeps_the_best_prior_so_far():
     truth, noisy = phantom((128, 128))
-    checkpoints = []
-    with closing(
-        train_job([nlb.Stack(noisy, "YX")], TrainingSettings(1200, from_scratch=True))
-    ) as job:
+    checkpoints, image = [], NoisyStack(nlb.Stack(noisy, "YX"), None)
+    settings = TrainingSettings(steps=1200, from_scratch=True)
+    with closing(train_job([image], settings, checkpoints.append)) as job:
         while len(checkpoints) < 4:
-            if isinstance(progress := next(job), Validated):
-                checkpoints.append(progress)
+            next(job)
     losses = [checkpoint.validation_loss for checkpoint in checkpoints]
     best = checkpoints[-1].best
     assert best.provenance["validation_loss"] == min(losses) < losses[0]
@@ -71,11 +69,14 @@ def test_validation_patches_share_no_pixel_with_training_patches():
     numbers = np.arange(150 * 200, dtype=np.float64).reshape(150, 200)
     rng = np.random.default_rng(0)
     job = sample_windows(
-        [nlb.Stack(numbers, "YX")], nlb.NoiseModel(0, 0, 1), nlb.Geometry(), rng, Quota()
+        [NoisyStack(nlb.Stack(numbers, "YX"), nlb.NoiseModel(0, 0, 1))],
+        nlb.Geometry(),
+        rng,
+        Quota(),
     )
-    patches = finish(TrainingSet.job(finish(job)[0], nlb.Geometry()))
+    patches = finish(PatchSet.job(finish(job)[0], nlb.Geometry()))
     learnt, held = (
-        set((p.noisy * p.frame.scale + p.frame.level).round().flatten().tolist())
+        set((p.noisy * p.normalisation.scale + p.normalisation.level).round().flatten().tolist())
         for p in (patches.draw(50_000, rng), patches.draw_validation(8000, rng))
     )
     assert len(learnt) > 20_000
@@ -97,8 +98,8 @@ def test_training_reads_a_bounded_sample_of_a_lazy_stack():
 
 
 def test_divergence_is_an_error_not_a_prior(monkeypatch):
-    loss = learner.mean_loss
-    monkeypatch.setattr(learner, "mean_loss", lambda *args: loss(*args) * np.nan)
+    loss = compact.mean_loss
+    monkeypatch.setattr(compact, "mean_loss", lambda *args: loss(*args) * np.nan)
     with pytest.raises(ValueError, match="diverged"):
         nlb.train(phantom((48, 48))[1])
 

@@ -1,5 +1,6 @@
 """Training, saving, resuming and using each preset."""
 
+import copy
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,12 +12,14 @@ from phantoms import decibels_gained, phantom, rmse
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
-from napari_nlbayes.denoising.priors.kinds import PRESETS
+from napari_nlbayes.denoising.noise.channels import NoisyStack
+from napari_nlbayes.denoising.priors.kinds import presets
 from napari_nlbayes.denoising.priors.paper import network
+from napari_nlbayes.denoising.priors.paper.model import NoNetwork
 from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training import checkpoints as checkpoint_files
 from napari_nlbayes.denoising.training.job import train_job
-from napari_nlbayes.denoising.training.paper_trainer import PaperLearner
+from napari_nlbayes.denoising.training.paper_trainer import PaperTrainer
 
 SMALL = nlb.PaperArchitecture(layers=3, features=16)
 TRUTH, NOISY = phantom((48, 52))
@@ -31,7 +34,7 @@ def small_prior(tmp_path_factory):
 
 def test_training_improves_on_the_untrained_network(small_prior):
     truth, noisy = phantom((64, 64), seed=1)
-    untrained = replace(small_prior, network=network.PaperNetwork(small_prior.geometry, SMALL))
+    untrained = nlb.Prior.build(small_prior.geometry, SMALL, {})
     before, after = (nlb.denoise(noisy, prior=prior).image for prior in (untrained, small_prior))
     assert decibels_gained(after, before, truth) > 0.3
     assert decibels_gained(after, noisy, truth) > 6
@@ -44,7 +47,8 @@ def test_the_command_trains_each_preset_at_full_size(preset, tmp_path, checkpoin
     tifffile.imwrite(raw, noisy)
     assert main(["train", raw, "-o", file, "--preset", preset.upper(), "--steps", "3"]) == 0
     loaded = nlb.load_prior(file)
-    assert (loaded.geometry, loaded.architecture) == tuple(vars(PRESETS[preset]).values())[1:]
+    assert loaded.geometry == presets()[preset].geometry
+    assert loaded.architecture == (NoNetwork() if preset == "nl-bayes" else nlb.PaperArchitecture())
     assert not list(checkpoints.glob("*"))
     assert main(["denoise", raw, "-o", result, "--prior", file]) == 0
     assert decibels_gained(tifffile.imread(result), noisy, truth) > 1.5
@@ -104,16 +108,16 @@ def test_a_nan_does_not_spread_and_images_may_differ_in_size():
 
 def test_known_noise_takes_the_place_of_the_noise_network(small_prior):
     detector = nlb.estimate_noise(NOISY)
-    silenced = replace(small_prior, network=network.PaperNetwork(small_prior.geometry, SMALL))
-    silenced.network.load_state_dict(small_prior.network.state_dict())
-    for weight in (*silenced.network.noise.tail_weights, *silenced.network.noise.tail_biases):
+    silenced = copy.deepcopy(small_prior)
+    noise_network = silenced.model.network.noise
+    for weight in (*noise_network.tail_weights, *noise_network.tail_biases):
         torch.nn.init.zeros_(weight)
     expected = nlb.denoise(NOISY, prior=silenced).image
     given = nlb.denoise(NOISY, prior=small_prior, noise=detector).image
     np.testing.assert_allclose(given, expected, atol=1e-3)
     assert np.abs(nlb.denoise(NOISY, prior=small_prior).image - expected).max() > 0.01
     trained = nlb.train(NOISY, preset="nlbnn-p", architecture=SMALL, steps=1, noise=detector)
-    assert trained.network.noise is None
+    assert trained.model.network.noise is None
 
 
 def train_briefly(noisy=NOISY, seed=0):
@@ -121,16 +125,16 @@ def train_briefly(noisy=NOISY, seed=0):
 
 
 def stop_after(steps):
-    settings = TrainingSettings(14, geometry=PRESETS["nlbnn-p"].geometry, architecture=SMALL)
-    with closing(train_job([nlb.Stack(NOISY, "YX")], settings)) as job:
+    settings = TrainingSettings(preset="nlbnn-p", steps=14, architecture=SMALL)
+    with closing(train_job([NoisyStack(nlb.Stack(NOISY, "YX"), None)], settings)) as job:
         while (next(job).fraction or 0) < steps / 14:
             pass
 
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    taken, step = [], PaperLearner.step
-    monkeypatch.setattr(PaperLearner, "step", lambda self: taken.append(self.taken) or step(self))
+    taken, step = [], PaperTrainer.step
+    monkeypatch.setattr(PaperTrainer, "step", lambda self: taken.append(self.taken) or step(self))
     return taken
 
 
@@ -146,14 +150,14 @@ def test_a_stopped_training_resumes_and_ends_as_an_unbroken_one(checkpoints, ste
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(monkeypatch, steps_taken):
-    def crash(learner):
-        if learner.taken:
+    def crash(trainer):
+        if trainer.taken:
             raise KeyboardInterrupt
         return 0.0
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_files, "_SECONDS_APART", 0)
-        patch.setattr(PaperLearner, "validation_loss", crash)
+        patch.setattr(PaperTrainer, "validation_loss", crash)
         with pytest.raises(KeyboardInterrupt):
             train_briefly()
     steps_taken.clear()

@@ -30,7 +30,7 @@ def test_few_controls_at_first_and_all_with_tooltips(viewer, dock, name, qtbot):
     widget = dock(name)
     qtbot.waitUntil(widget.isVisible)
     at_first = len(controls(widget))
-    widget.options.toggle.click()
+    widget.options.toggleButton().click()
     assert at_first <= 7 < len(controls(widget))
     assert [each for each in controls(widget) if not tooltip(each)] == []
 

@@ -9,16 +9,16 @@ import pytest
 from phantoms import phantom
 from qtpy.QtCore import QThreadPool
 
-from napari_nlbayes.denoising.priors.compact.solvers import CompiledBackend
+from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver
 from napari_nlbayes.plugin.denoise.priors import FROM_FILE
 
 
 @pytest.fixture
 def tile_threads(monkeypatch):
     """The thread that solved each tile."""
-    threads, solve = [], CompiledBackend.sum_patches
+    threads, solve = [], CompiledSolver.sum_patches
     monkeypatch.setattr(
-        CompiledBackend,
+        CompiledSolver,
         "sum_patches",
         lambda *args: threads.append(threading.current_thread()) or solve(*args),
     )

@@ -3,7 +3,7 @@ import pytest
 from phantoms import phantom, rmse
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.inference.plane import PlaneTask
+from napari_nlbayes.denoising.inference.plane import PlaneDenoiser
 
 TRUTH, NOISY = phantom((2, 400, 600))
 
@@ -31,9 +31,9 @@ def settle(qtbot, widget):
 @pytest.fixture
 def tiles(monkeypatch):
     """The first pixel of each tile that is denoised."""
-    firsts, job = [], PlaneTask.job
+    firsts, job = [], PlaneDenoiser.job
     monkeypatch.setattr(
-        PlaneTask, "job", lambda task, *rest: firsts.append(task.pixels[0, 0]) or job(task, *rest)
+        PlaneDenoiser, "job", lambda self, task: firsts.append(task.raw[0, 0]) or job(self, task)
     )
     return firsts
 

@@ -16,7 +16,7 @@ PLACEMENT = {"scale": (2, 0.5, 0.7), "translate": (0, 10, -4), "rotate": 20, "un
 @pytest.fixture
 def widget(viewer, dock, video):
     widget = dock("Fibre outliers")
-    widget.options.toggle.setChecked(True)
+    widget.options.expand(animate=False)
     viewer.add_image(video.flat, name="probe_flat", units="µm")
     viewer.add_image(video.frames, name="lung", **PLACEMENT)
     return widget

@@ -1,4 +1,4 @@
-"""Comparing, reading and adding up the blocks that `denoising.grouping` filters."""
+"""Comparing, reading and adding up the blocks that `grouping` filters."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,7 @@ def block_distances(guide: _Floats, top: int, left: int, rows: int, columns: int
 def read_deviations(
     estimate: _Floats, noisy: _Floats, corners: _Corners
 ) -> tuple[_Floats, _Floats, _Floats]:
-    """Return each group's estimated and noisy blocks less the estimates' mean, and that mean."""
+    """Return each group's estimated and noisy blocks minus the estimates' mean, and that mean."""
     groups, members = corners.shape
     clean = np.empty((groups, members, BLOCK * BLOCK), np.float32)
     raw, means = np.empty_like(clean), np.zeros((groups, BLOCK * BLOCK), np.float32)
@@ -94,10 +94,10 @@ def noise_shares(scatters: _Floats, variances: _Floats, members: int) -> None:
 
 
 @kernel
-def add_removed(
-    removed: _Floats, lost: _Floats, variances: _Floats, corners: _Corners, sums: _Floats
+def add_residual(
+    residual: _Floats, lost: _Floats, variances: _Floats, corners: _Corners, sums: _Floats
 ) -> None:
-    """Add the blocks' removed noise to `sums[0]`, and count them in `sums[1]`.
+    """Add the blocks' residual to `sums[0]`, and count them in `sums[1]`.
 
     `lost` is what the same filter takes from the first estimate. Where that exceeds the noise it
     is a detail that the group lacks, such as a spot, and is given back.
@@ -107,10 +107,10 @@ def add_removed(
     for group in range(len(corners)):
         limit = variances[group] ** 2
         for member in range(corners.shape[1]):
-            own_removed, own_lost = removed[group, member], lost[group, member]
+            own_residual, own_lost = residual[group, member], lost[group, member]
             for i in range(BLOCK * BLOCK):
                 fourth = own_lost[i] ** 2 * own_lost[i] ** 2
-                block[i] = own_removed[i] - own_lost[i] * fourth / (fourth + limit)
+                block[i] = own_residual[i] - own_lost[i] * fourth / (fourth + limit)
             for y in range(BLOCK):
                 start = corners[group, member] + y * width
                 for x in range(BLOCK):

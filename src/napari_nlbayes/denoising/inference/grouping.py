@@ -17,7 +17,7 @@ from napari_nlbayes.denoising.inference.compiled_grouping import (
     BLOCK,
     RADIUS,
     SPAN,
-    add_removed,
+    add_residual,
     block_distances,
     noise_shares,
     read_deviations,
@@ -60,7 +60,7 @@ class Grouping:
 
     @torch.inference_mode()
     def sum_blocks(self, tile: Tile) -> _Floats:
-        """Return the sum of the blocks' removed noise over `span`, and their count."""
+        """Return the sum of the blocks' residual over `span`, and their count."""
         span = self.span(tile)
         height, width = self.noisy[span].shape
         # The last blocks may overhang the plane.
@@ -76,8 +76,8 @@ class Grouping:
             variances = self.noise.variance(means.numpy().mean(axis=1))
             shares = clean.mT @ clean
             noise_shares(shares.numpy(), variances, self.size)
-            removed, lost = ((blocks @ shares).numpy() for blocks in (raw, clean))
-            add_removed(removed, lost, variances, groups, sums)
+            residual, lost = ((blocks @ shares).numpy() for blocks in (raw, clean))
+            add_residual(residual, lost, variances, groups, sums)
         return sums[:, :height, :width]
 
     def _groups(

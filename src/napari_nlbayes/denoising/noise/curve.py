@@ -10,8 +10,8 @@ _Floats = NDArray[np.float64]
 
 BLOCK = 8
 # With a larger share of clipped pixels, the correction rests too much on Gaussian tails.
-MOST_CLIPPING = 0.3
-_FEWEST_BINS = 3
+MAX_CLIPPING = 0.3
+_MIN_BINS = 3
 _BORDER_VARIANCE = 4
 
 
@@ -42,8 +42,8 @@ def fit_curve(bins: Bins) -> tuple[float, float, float]:
     bins = bins.where(np.arange(len(bins.level)) >= first)
     bins = _unclip(bins, bins.clipped_high, side=1)
     gain, intercept = _fit_line(bins)
-    mild = bins.where(bins.clipped_low <= MOST_CLIPPING)
-    if bins.clipped_low.any() and len(mild.level) >= _FEWEST_BINS:
+    mild = bins.where(bins.clipped_low <= MAX_CLIPPING)
+    if bins.clipped_low.any() and len(mild.level) >= _MIN_BINS:
         # A photon counter's zeros are no clipping: there the variance itself falls to zero.
         mild_gain, variance_at_zero = _fit_line(mild)
         if variance_at_zero > mild_gain**2 / 8:
@@ -77,18 +77,18 @@ def _unclip(bins: Bins, share: _Floats, side: int) -> Bins:
 def _fit_line(bins: Bins) -> tuple[float, float]:
     """Fit a rising line robustly; return its slope and its intercept."""
     level, variance = bins.level, bins.variance
-    expected, trust = variance, np.ones(len(level))
+    expected, inlier_probability = variance, np.ones(len(level))
     for _ in range(10):
         # The darkest bins have almost no variance, and must not outweigh all the others.
         error = bins.relative_error * (expected + 0.1 * np.median(variance))
-        weight = trust / error**2
+        weight = inlier_probability / error**2
         mean_level = np.average(level, weights=weight)
         mean_variance = np.average(variance, weights=weight)
         covariance = np.average((level - mean_level) * (variance - mean_variance), weights=weight)
-        spread = np.average((level - mean_level) ** 2, weights=weight)
-        slope = max(covariance, 0) / max(spread, 1e-20)
+        level_variance = np.average((level - mean_level) ** 2, weights=weight)
+        slope = max(covariance, 0) / max(level_variance, 1e-20)
         intercept = mean_variance - slope * mean_level
         line = slope * level + intercept
         expected = np.maximum(line, variance.min())
-        trust = 1 / (1 + ((variance - line) / (2.4 * error)) ** 2)
+        inlier_probability = 1 / (1 + ((variance - line) / (2.4 * error)) ** 2)
     return slope, intercept

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, logit
 
-from napari_nlbayes.denoising.noise.curve import BLOCK, MOST_CLIPPING, Bins, fit_curve, stable_order
+from napari_nlbayes.denoising.noise.curve import BLOCK, MAX_CLIPPING, Bins, fit_curve, stable_order
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
 from napari_nlbayes.denoising.noise.spectrum_fit import expected_energy, fit_spectrum
@@ -23,9 +23,9 @@ from napari_nlbayes.stack import Stack
 
 _Floats = NDArray[np.float64]
 
-_MOST_BLOCKS = 40_000
-_FEWEST_BLOCKS_A_BIN, _BLOCKS_A_BIN = 12, 48
-_BINS_WANTED, _MOST_BINS = 6, 32
+_MAX_BLOCKS = 40_000
+_MIN_BLOCKS_PER_BIN, _BLOCKS_PER_BIN = 12, 48
+_BINS_WANTED, _MAX_BINS = 6, 32
 # No detector follows the line better than this, however many blocks a bin holds.
 _MODEL_ERROR = 0.02
 
@@ -81,19 +81,19 @@ def estimate_noise(plane: ArrayLike) -> NoiseModel:
 
 def fit_noise(
     planes: Sequence[NDArray[Any]],
-    most_blocks: int = _MOST_BLOCKS,
+    max_blocks: int = _MAX_BLOCKS,
     spectrum: Spectrum | None = None,
 ) -> NoiseModel:
     """Fit one noise model to several planes from one detector, and its spectrum unless given."""
-    return survey_noise(planes, most_blocks, spectrum).model
+    return survey_noise(planes, max_blocks, spectrum).model
 
 
 def survey_noise(
     planes: Sequence[NDArray[Any]],
-    most_blocks: int = _MOST_BLOCKS,
+    max_blocks: int = _MAX_BLOCKS,
     spectrum: Spectrum | None = None,
 ) -> Survey:
-    blocks = np.concatenate([_blocks(plane, most_blocks // len(planes)) for plane in planes])
+    blocks = np.concatenate([_blocks(plane, max_blocks // len(planes)) for plane in planes])
     blocks = blocks[np.isfinite(blocks).all(axis=(1, 2))]
     if len(blocks) == 0:
         raise NoNoiseError("There are too few finite pixels (not NaN) to measure the noise.")
@@ -105,7 +105,7 @@ def survey_noise(
     span = highest - lowest
     low_share, high_share = is_low.mean(axis=(1, 2)), is_high.mean(axis=(1, 2))
     # Constant blocks are padding or masks, and say nothing about the detector.
-    usable = (np.ptp(blocks, axis=(1, 2)) > 0) & (high_share <= MOST_CLIPPING)
+    usable = (np.ptp(blocks, axis=(1, 2)) > 0) & (high_share <= MAX_CLIPPING)
     if not usable.any():
         raise NoNoiseError("The image is made of constant areas, so there is no noise to remove.")
     blocks, low_share, high_share = (
@@ -114,7 +114,7 @@ def survey_noise(
         high_share[usable],
     )
     if spectrum is None:
-        spectrum = fit_spectrum(blocks[(high_share == 0) & (low_share <= MOST_CLIPPING)])
+        spectrum = fit_spectrum(blocks[(high_share == 0) & (low_share <= MAX_CLIPPING)])
     energy = (_BASIS.T @ blocks @ _BASIS) ** 2 / expected_energy(spectrum, _BASIS)
     bins = _bin_by_brightness(blocks, energy, low_share, high_share)
     gain, offset, dark_variance = fit_curve(bins)
@@ -184,8 +184,8 @@ def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
 def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
     """Split blocks into bins, with small bins at both ends so that the rare levels count."""
     # A tiny image gets smaller bins, since one bin would tell no gain at all.
-    size = min(_BLOCKS_A_BIN, max(len(level) // _BINS_WANTED, _FEWEST_BLOCKS_A_BIN))
-    count = min(len(level) // size, _MOST_BINS)
+    size = min(_BLOCKS_PER_BIN, max(len(level) // _BINS_WANTED, _MIN_BLOCKS_PER_BIN))
+    count = min(len(level) // size, _MAX_BINS)
     end = logit(min(max(size / 2 / len(level), 0.005), 0.5))
     cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
     return np.split(stable_order(level), np.unique(cuts.astype(int)))

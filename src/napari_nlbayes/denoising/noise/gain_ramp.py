@@ -12,13 +12,13 @@ from napari_nlbayes.denoising.noise.fit import fit_noise
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
 
-_BLOCKS_A_DEPTH = 6000
-_FEWEST_FITS = 3
+_BLOCKS_PER_DEPTH = 6000
+_MIN_FITS = 3
 # With fewer in its bright parts, the gain of a slice comes out too low.
-_FEWEST_PHOTONS = 3
+_MIN_PHOTONS = 3
 # A smaller change costs next to nothing to ignore, and a blind fit can drift as much.
-_LEAST_RAMP = 1.3
-_LEAST_CORRELATION = 0.8
+_MIN_RAMP = 1.3
+_MIN_CORRELATION = 0.8
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,25 @@ class DepthFit:
 
     @classmethod
     def of(cls, planes: Sequence[NDArray[Any]], depth: float, spectrum: Spectrum) -> "DepthFit":
-        model = fit_noise(planes, _BLOCKS_A_DEPTH, spectrum)
+        model = fit_noise(planes, _BLOCKS_PER_DEPTH, spectrum)
         stride = max(1, round(planes[0].size ** 0.5 / 512))
         sample = np.nan_to_num(planes[0][::stride, ::stride].astype(np.float64), posinf=0, neginf=0)
         bright = np.quantile(uniform_filter(sample, 4), 0.98)
         shot_variance = model.variance(bright) - model.read_noise**2
-        tells_gain = shot_variance > max(model.read_noise**2, _FEWEST_PHOTONS * model.gain**2)
+        tells_gain = shot_variance > max(model.read_noise**2, _MIN_PHOTONS * model.gain**2)
         return cls(depth, model, bool(tells_gain))
 
 
 def follow_ramp(fits: Sequence[DepthFit], slices: int) -> tuple[NoiseModel, ...]:
     """Return one model for each slice, or none unless the gain clearly rises or falls."""
     telling = [fit for fit in fits if fit.tells_gain]
-    if len(telling) < _FEWEST_FITS:
+    if len(telling) < _MIN_FITS:
         return ()
     depths = np.array([fit.depth for fit in telling])
     log_gains = np.log([fit.model.gain for fit in telling])
     slope = np.polyfit(depths, log_gains, 1)[0]
     change = abs(slope) * np.ptp(depths)
-    if change < np.log(_LEAST_RAMP) or (
-        abs(np.corrcoef(depths, log_gains)[0, 1]) < _LEAST_CORRELATION
-    ):
+    if change < np.log(_MIN_RAMP) or (abs(np.corrcoef(depths, log_gains)[0, 1]) < _MIN_CORRELATION):
         return ()
 
     every = np.arange(slices)

@@ -13,7 +13,7 @@ from napari_nlbayes.errors import InputError
 _Float = TypeVar("_Float", bound=np.floating[Any])
 
 # A photon counter has no read noise, yet the likelihood needs some variance in the dark.
-_LEAST_DARK_VARIANCE = 0.02
+_MIN_DARK_VARIANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class NoiseModel:
     Attributes
     ----------
     gain
-        Variance added by one unit of signal. For an ideal detector, grey levels a photon.
+        Variance added by one unit of signal. For an ideal detector, grey levels per photon.
     offset
         The intensity with no light. A blind fit cannot tell it from a uniform background.
     read_noise
@@ -106,7 +106,7 @@ class NoiseModel:
 
     def normalised(self) -> UnitNoise:
         """Return this model in the units of `normalise`."""
-        dark = max((self.read_noise / self.unit) ** 2, _LEAST_DARK_VARIANCE)
+        dark = max((self.read_noise / self.unit) ** 2, _MIN_DARK_VARIANCE)
         return UnitNoise(self.gain / self.unit, dark)
 
     def normalise(self, pixels: NDArray[Any]) -> NDArray[np.float32]:

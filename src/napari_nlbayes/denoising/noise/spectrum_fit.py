@@ -24,17 +24,17 @@ _OFF_AXIS = (_VERTICAL > 0) & (_HORIZONTAL > 0)
 _FINE = _OFF_AXIS & (np.maximum(_VERTICAL, _HORIZONTAL) >= 6)
 _MIDDLE = _OFF_AXIS & ~_FINE & ~_COARSE
 
-_FEWEST_BLOCKS = 100
+_MIN_BLOCKS = 100
 _GROUPS = 4
 _FLAT_SHARE = 0.5
-_LEAST_CORRELATION, _LEAST_SIGNIFICANCE = 0.025, 4.0
+_MIN_CORRELATION, _MIN_SIGNIFICANCE = 0.025, 4.0
 # Sharp detail that leaks into the fine band looks like this much correlation along both axes.
-_LEAST_ALONG_BOTH = 0.15
-_LEAST_EDGE = 1.5
-_STEEPEST = 60.0
+_MIN_ALONG_BOTH = 0.15
+_MIN_EDGE = 1.5
+_MAX_STEEPNESS = 60.0
 # The largest share of an image's variance that may be called such noise.
-_MOST_OF_IMAGE, _MOST_OF_UNEVEN_IMAGE = 0.6, 0.15
-_MOST_UNEVENNESS = 1.15
+_MAX_SHARE, _MAX_SHARE_IF_UNEVEN = 0.6, 0.15
+_MAX_UNEVENNESS = 1.15
 _ORDERS_ALONG_ONE, _ORDERS_ALONG_BOTH = 4, 5
 
 
@@ -49,20 +49,20 @@ def expected_energy(spectrum: Spectrum | list[list[float]], basis: _Floats) -> _
 
 def fit_spectrum(blocks: _Floats) -> Spectrum:
     """Fit the noise's spectrum to unclipped blocks. It is empty unless clearly not white."""
-    if len(blocks) < _FEWEST_BLOCKS:
+    if len(blocks) < _MIN_BLOCKS:
         return ()
     energy, count, by_roughness, by_brightness = _noise_energy(blocks)
     terms = _fit(energy, _FINE, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]], bool), count)
     along_y, along_x = lag_one(terms.tolist())
     # Overlapping blocks hold about 20 independent fine coefficients each, of which half count.
-    least = max(_LEAST_CORRELATION, _LEAST_SIGNIFICANCE / np.sqrt(5 * count))
+    least = max(_MIN_CORRELATION, _MIN_SIGNIFICANCE / np.sqrt(5 * count))
     # A sharp low-pass filter leaves a floor in the fine band, with a slope only at its edge.
     edge = min(energy[6, 1:3].mean(), energy[1:3, 6].mean()) / np.median(energy[_FINE])
-    if min(along_y, along_x) > max(least, _LEAST_ALONG_BOTH) or edge > _LEAST_EDGE + 4 * least:
-        if by_roughness > _MOST_UNEVENNESS:
+    if min(along_y, along_x) > max(least, _MIN_ALONG_BOTH) or edge > _MIN_EDGE + 4 * least:
+        if by_roughness > _MAX_UNEVENNESS:
             return ()
         spectrum = _along_both(energy, count)
-        share = _MOST_OF_IMAGE if by_brightness <= _MOST_UNEVENNESS else _MOST_OF_UNEVEN_IMAGE
+        share = _MAX_SHARE if by_brightness <= _MAX_UNEVENNESS else _MAX_SHARE_IF_UNEVEN
         return spectrum if _is_plausible(spectrum, blocks, share) else ()
     weaker, stronger = sorted((abs(along_y), abs(along_x)))
     if stronger - weaker < least or weaker > least + stronger / 4:
@@ -108,7 +108,7 @@ def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
     expected = expected_energy(spectrum, _COSINES)
     fine = ((_COSINES.T @ blocks @ _COSINES)[:, _FINE] ** 2).mean()
     variance = fine / expected[_FINE].mean()
-    is_gentle = expected[_COARSE].mean() < _STEEPEST * np.quantile(expected[_FINE], 0.25)
+    is_gentle = expected[_COARSE].mean() < _MAX_STEEPNESS * np.quantile(expected[_FINE], 0.25)
     return bool(is_gentle and variance < share * blocks.var())
 
 

@@ -14,10 +14,10 @@ from napari_nlbayes.denoising.patches.window import Window
 
 
 @dataclass(frozen=True)
-class Frame:
+class PatchNormalisation:
     """Each patch's own units, ``(normalised value − level) / scale``, and its noise model.
 
-    Every field is a column with one row a patch.
+    Every field is a column with one row per patch.
     """
 
     level: Tensor
@@ -31,15 +31,15 @@ class Frame:
         return torch.addcmul(self.dark, self.slope, brightness) / self.scale**2
 
     def loss_of_noise(self) -> Tensor:
-        """Return each patch's negative log-likelihood a pixel if it were noise at its level."""
+        """Return each patch's negative log-likelihood per pixel if it were noise at its level."""
         return (1 + self.noise_variance(torch.zeros_like(self.level))[:, 0].log()) / 2
 
 
 @dataclass(frozen=True)
-class Lent:
+class AdjacentContext:
     """The pixels of adjacent planes, each as (planes, patches, pixels) in the patch's units."""
 
-    encloses: bool
+    has_both_sides: bool
     ring: Tensor
     patch: Tensor
     surround: Tensor
@@ -55,33 +55,33 @@ class Context:
         (patches, ring pixels).
     neighbours
         (patches, neighbours, patch pixels); zero where no neighbour was found.
-    traits
-        (patches, traits) of the wider surroundings.
-    lent
+    texture
+        (patches, features) of the wider image.
+    adjacent
         What adjacent planes hold at the same place, if there are any.
     """
 
     ring: Tensor
     neighbours: Tensor
-    frame: Frame
-    traits: Tensor
-    lent: Lent | None
+    normalisation: PatchNormalisation
+    texture: Tensor
+    adjacent: AdjacentContext | None
 
 
 def gather(window: Window, steps: Tensor, geometry: Geometry) -> tuple[Tensor, Context]:
     """Return a tile's noisy patches and their contexts, on the device of their neighbours."""
     centres = torch.from_numpy(window.centres()).to(steps.device)
     noisy, context = gather_at(window, centres, steps, geometry)
-    traits = torch.from_numpy(window.traits[window.cells]).to(steps.device)
-    return noisy, replace(context, traits=traits)
+    texture = torch.from_numpy(window.texture[window.cells]).to(steps.device)
+    return noisy, replace(context, texture=texture)
 
 
 def gather_at(
     window: Window, centres: Tensor, steps: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Context]:
-    """Gather the patches at these flat positions, without the traits of their surroundings."""
-    pixels, lenders = (
-        torch.from_numpy(a).to(centres.device) for a in (window.pixels, window.lenders)
+    """Gather the patches at these flat positions, without their texture features."""
+    pixels, others = (
+        torch.from_numpy(a).to(centres.device) for a in (window.pixels, window.adjacent)
     )
     noise = window.noise
 
@@ -90,15 +90,15 @@ def gather_at(
         return planes.flatten(-2)[..., positions[..., None] + flat]
 
     ring = around(centres, geometry.ring_offsets())
-    spread, level = torch.var_mean(ring, dim=1, correction=0, keepdim=True)
-    scale = (spread + noise.slope * level.clamp(min=0) + noise.dark).sqrt()
-    frame = Frame(
+    variance, level = torch.var_mean(ring, dim=1, correction=0, keepdim=True)
+    scale = (variance + noise.slope * level.clamp(min=0) + noise.dark).sqrt()
+    normalisation = PatchNormalisation(
         level, scale, torch.full_like(level, noise.slope), torch.full_like(level, noise.dark)
     )
     neighbours = around(centres[:, None] + steps, geometry.patch_offsets())
     neighbours = (neighbours - level[..., None]) / scale[..., None] * (steps != 0)[..., None]
     noisy = (around(centres, geometry.patch_offsets()) - level) / scale
     parts = (geometry.ring_offsets(), geometry.patch_offsets(), geometry.surround_offsets())
-    lent_parts = ((around(centres, offsets, lenders) - level) / scale for offsets in parts)
-    lent = Lent(window.encloses, *lent_parts) if len(lenders) else None
-    return noisy, Context((ring - level) / scale, neighbours, frame, level[:, :0], lent)
+    adjacent_parts = ((around(centres, offsets, others) - level) / scale for offsets in parts)
+    adjacent = AdjacentContext(window.has_both_sides, *adjacent_parts) if len(others) else None
+    return noisy, Context((ring - level) / scale, neighbours, normalisation, level[:, :0], adjacent)

@@ -37,11 +37,11 @@ class Geometry:
     search_radius
         How far along each axis to look for them.
     adjacent_planes
-        How many planes on each side lend context, in a stack.
+        How many planes on each side serve as context, in a stack.
     group
         How many similar blocks the non-local pass filters together; 0 for no such pass.
     surroundings
-        Whether the network is also told how sharp and busy the wider image is.
+        Whether the network is also given texture features of the wider image.
     """
 
     patch: int = 5
@@ -54,10 +54,10 @@ class Geometry:
     surroundings: bool = True
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _LIMITS.items():
+        for name, (lowest, highest) in _LIMITS.items():
             value = getattr(self, name)
-            if not isinstance(value, int) or not least <= value <= most:
-                raise InputError(f"{name} must be a whole number from {least} to {most}.")
+            if not isinstance(value, int) or not lowest <= value <= highest:
+                raise InputError(f"{name} must be a whole number from {lowest} to {highest}.")
         if self.patch % 2 == 0:
             raise InputError("The patch size must be odd.")
         if self.neighbours and self.search_radius < self.nearest_candidate:

@@ -1,4 +1,4 @@
-"""How sharp and how busy the image is, well beyond a patch's ring.
+"""Texture features: how sharp and how busy the image is, well beyond a patch's ring.
 
 A ring holds too few photons to tell how finely the specimen is resolved. The power of a wider
 area in a few bands of frequency does, so one network can serve any lens and any pixel size.
@@ -20,7 +20,7 @@ _BLURS = (1, 2, 2)
 _WIDTHS = (2.0, 7.0)
 # The power of each band for white noise of unit variance.
 _NOISE_POWER = np.array([0.14, 0.64, 0.042, 0.0048, 0.0096], np.float32)
-TRAITS = len(_WIDTHS) * len(_NOISE_POWER)
+TEXTURE_FEATURES = len(_WIDTHS) * len(_NOISE_POWER)
 
 
 def cell_side(geometry: Geometry) -> int:
@@ -29,7 +29,7 @@ def cell_side(geometry: Geometry) -> int:
 
 
 def describe_cells(pixels: _Floats, noise: UnitNoise, side: int) -> _Floats:
-    """Return (rows, columns, `TRAITS`): each band's log power over the noise's, near and far."""
+    """Return (rows, columns, features): each band's log power over the noise's, near and far."""
     cell_sums = partial(_cell_sums, side=side)
     across = pixels - _blur(pixels, 1, 1)
     powers, smooth = [cell_sums(np.square(across - _blur(across, 1, 0)))], pixels
@@ -40,13 +40,13 @@ def describe_cells(pixels: _Floats, noise: UnitNoise, side: int) -> _Floats:
     powers.append(cell_sums(sum(map(np.square, slopes))))
     cells = np.stack([*powers, cell_sums(noise.variance(smooth))], axis=-1)
 
-    traits = []
+    texture = []
     for width in _WIDTHS:
         around = _around(cells, width)
-        # With no cell far enough away, the surroundings count as plain noise.
+        # With no cell far enough away, the texture counts as plain noise.
         ratios = (around[..., :-1] / _NOISE_POWER + 1e-9) / (around[..., -1:] + 1e-9)
-        traits.append(np.log(ratios + 0.05))
-    return np.concatenate(traits, axis=-1).astype(np.float32)
+        texture.append(np.log(ratios + 0.05))
+    return np.concatenate(texture, axis=-1).astype(np.float32)
 
 
 def _blur(plane: _Floats, steps: int, axis: int) -> _Floats:
@@ -68,9 +68,9 @@ def _around(cells: NDArray[np.float64], width: float) -> NDArray[np.float64]:
     weights = np.exp(-(steps**2) / (2 * width**2))
     near, far = weights * (abs(steps) <= 1), weights * (abs(steps) > 1)
 
-    def spread(down: NDArray[np.float64], along: NDArray[np.float64]) -> NDArray[np.float64]:
+    def blurred(down: NDArray[np.float64], along: NDArray[np.float64]) -> NDArray[np.float64]:
         columns = correlate1d(cells, down, 0, mode="constant")
         sums: NDArray[np.float64] = correlate1d(columns, along, 1, mode="constant")
         return sums
 
-    return spread(far, weights) + spread(near, far)
+    return blurred(far, weights) + blurred(near, far)

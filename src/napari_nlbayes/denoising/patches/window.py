@@ -29,9 +29,9 @@ class Window:
         Noise-normalised, mirrored beyond the plane's edges, with missing pixels filled in.
     measured
         False for the mirrored and the filled pixels.
-    lenders, encloses
-        The same window of each plane in `Lenders`, stacked, and that class's flag.
-    traits, cells
+    adjacent, has_both_sides
+        The same window of each plane in `AdjacentPlanes`, stacked, and that class's flag.
+    texture, cells
         The rows of `describe_cells` that the tile needs, and which of them each patch takes.
     """
 
@@ -39,9 +39,9 @@ class Window:
     measured: NDArray[np.bool_]
     margin: int
     noise: UnitNoise
-    lenders: NDArray[np.float32]
-    encloses: bool
-    traits: NDArray[np.float32]
+    adjacent: NDArray[np.float32]
+    has_both_sides: bool
+    texture: NDArray[np.float32]
     cells: NDArray[np.intp]
 
     @property
@@ -54,11 +54,11 @@ class Window:
         return array[self.margin : -self.margin, self.margin : -self.margin]
 
     def alone(self) -> "Window":
-        return replace(self, lenders=self.lenders[:0], encloses=False)
+        return replace(self, adjacent=self.adjacent[:0], has_both_sides=False)
 
-    def lending(self) -> NDArray[np.int32]:
-        """Return the number of lenders, and `encloses`, for each row."""
-        return np.full((len(self.pixels), 2), (len(self.lenders), self.encloses), np.int32)
+    def adjacency(self) -> NDArray[np.int32]:
+        """Return the number of adjacent planes, and `has_both_sides`, for each row."""
+        return np.full((len(self.pixels), 2), (len(self.adjacent), self.has_both_sides), np.int32)
 
     def centres(self) -> NDArray[np.int64]:
         """Return the flat index of each patch centre, row by row."""

@@ -1,24 +1,58 @@
-"""The methods that can be trained, by name. Nothing here needs torch."""
+"""The table of the kinds of prior, and of the presets that can be trained.
 
+A kind's code is named here and imported when it is used, so that a widget opens without torch.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.priors.model import (
-    AnyArchitecture,
-    Architecture,
-    NoNetwork,
-    PaperArchitecture,
-)
 from napari_nlbayes.errors import InputError
 
-DEFAULT = "compact"
+if TYPE_CHECKING:
+    from napari_nlbayes.denoising.priors.model import PriorModel
+
+DEFAULT_PRESET = "compact"
 
 
 @dataclass(frozen=True)
 class Preset:
+    """A geometry for its kind's default architecture."""
+
     label: str
     geometry: Geometry
-    architecture: AnyArchitecture
+
+
+@dataclass(frozen=True)
+class PriorKind:
+    """One row of the table. Its names of code count from the `denoising` package.
+
+    Attributes
+    ----------
+    model
+        Its `PriorModel`, which brings the architecture and the solver.
+    recipe
+        Its `TrainingRecipe`, or None if it learns nothing.
+    description
+        For a methods paragraph, with the fields of the geometry and the architecture in braces.
+    is_slow_to_train
+        Whether its recipe forecasts the time, which the user is then told before starting.
+    """
+
+    model: str
+    recipe: str | None
+    description: str
+    presets: Mapping[str, Preset]
+    is_slow_to_train: bool = False
+
+    def model_type(self) -> "type[PriorModel]":
+        model: type[PriorModel] = resolve_name(f"napari_nlbayes.denoising.{self.model}")
+        return model
+
+    def training_recipe(self) -> Any:
+        return self.recipe and resolve_name(f"napari_nlbayes.denoising.{self.recipe}")
 
 
 _PAPER = Geometry(
@@ -27,19 +61,39 @@ _PAPER = Geometry(
 # Chosen on fmd/train. The wider the search, the more the neighbours share the patch's noise.
 _CLASSICAL = replace(_PAPER, ring=3, neighbours=128, search_radius=8)
 
-PRESETS = {
-    DEFAULT: Preset("Compact (recommended)", Geometry(), Architecture()),
-    "nlbnn-p": Preset("Paper: NLBNN-P", _PAPER, PaperArchitecture()),
-    "nlbnn-s": Preset("Paper: NLBNN-S, pixel-wise", replace(_PAPER, patch=1), PaperArchitecture()),
-    "nlbnn-local": Preset("Paper: local", replace(_PAPER, neighbours=0), PaperArchitecture()),
-    "nl-bayes": Preset("Classical NL-Bayes", _CLASSICAL, NoNetwork()),
+KINDS = {
+    "compact": PriorKind(
+        "priors.compact.model:CompactModel",
+        "training.compact:RECIPE",
+        "a compact network",
+        {DEFAULT_PRESET: Preset("Compact (recommended)", Geometry())},
+    ),
+    "dncnn": PriorKind(
+        "priors.paper.model:PaperModel",
+        "training.paper:RECIPE",
+        "a {layers}-layer DnCNN with {neighbours} non-local neighbours",
+        {
+            "nlbnn-p": Preset("Paper: NLBNN-P", _PAPER),
+            "nlbnn-s": Preset("Paper: NLBNN-S, pixel-wise", replace(_PAPER, patch=1)),
+            "nlbnn-local": Preset("Paper: local", replace(_PAPER, neighbours=0)),
+        },
+        is_slow_to_train=True,
+    ),
+    "classical": PriorKind(
+        "priors.paper.model:ClassicalModel",
+        None,
+        "the mean and covariance of its {neighbours} most similar patches",
+        {"nl-bayes": Preset("Classical NL-Bayes", _CLASSICAL)},
+    ),
 }
 
 
-def preset_named(name: str) -> Preset:
-    try:
-        return PRESETS[name.strip().lower()]
-    except KeyError:
-        raise InputError(
-            f"There is no preset {name!r}; choose from {', '.join(PRESETS)}."
-        ) from None
+def presets() -> dict[str, Preset]:
+    return {name: preset for kind in KINDS.values() for name, preset in kind.presets.items()}
+
+
+def preset_named(name: str) -> tuple[PriorKind, Preset]:
+    for kind in KINDS.values():
+        if preset := kind.presets.get(name.strip().lower()):
+            return kind, preset
+    raise InputError(f"There is no preset {name!r}; choose from {', '.join(presets())}.")

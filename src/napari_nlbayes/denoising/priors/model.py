@@ -1,113 +1,88 @@
-"""The kinds of prior and their shapes. Nothing here needs torch."""
+"""What a kind of prior brings: an architecture, a model that holds the weights, and a solver."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.errors import InputError
 
-_MOST_LAYERS = 16
-_WIDEST_LAYER = 2048
-NOISE_INPUTS = ("ring", "patch", "none")
+Weights = Mapping[str, Tensor]
+# Sums a window's residual and, if asked for uncertainty, its square and the posterior variance.
+# Each is a plane in normalised units, over the tile and the half patch around it.
+WindowSolver = Callable[[Window, bool], NDArray[np.float32]]
+
+_MAX_NEIGHBOURS_SHOWN = 16
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The shape of the compact network.
+class BaseArchitecture:
+    """The sizes and switches of one kind of prior. `kind` is its key in `KINDS`."""
 
-    Attributes
-    ----------
-    kind
-        Always "compact".
-    widths
-        The width of each hidden layer.
-    components
-        The number of Gaussians in the prior. Only 1 is supported.
-    """
+    kind: ClassVar[str]
 
-    kind: str = "compact"
-    widths: tuple[int, ...] = (192, 192, 192, 96)
-    components: int = 1
-
-    def __post_init__(self) -> None:
-        _check_kind(self.kind, "compact")
-        if self.components != 1:
-            raise InputError("This version supports priors of one component only.")
-        if not 1 <= len(self.widths) <= _MOST_LAYERS or not all(
-            isinstance(width, int) and 1 <= width <= _WIDEST_LAYER for width in self.widths
-        ):
-            raise InputError(
-                f"A network has 1 to {_MOST_LAYERS} layers of width 1 to {_WIDEST_LAYER}."
-            )
-
-
-@dataclass(frozen=True)
-class PaperArchitecture:
-    """The shape of the paper's networks, with a switch for each departure from it.
-
-    Attributes
-    ----------
-    kind
-        Always "dncnn".
-    layers, features
-        Of the prior network. The N3 block and the noise network have as many features.
-    blind_matching
-        Match patches on what lies around them. The paper compares the noisy patches.
-    confined
-        Keep each convolution inside its patch. The paper's cross the patches' borders.
-    sees_ring
-        Show the prior network the adjacent pixels too. The paper shows the neighbours alone.
-    centred
-        Centre and scale each patch by its ring, instead of each crop by its pixels.
-    noise_input
-        What the noise network sees: the "ring", the noisy "patch" as in the paper, or "none"
-        for no such network.
-    """
-
-    kind: str = "dncnn"
-    layers: int = 17
-    features: int = 64
-    blind_matching: bool = True
-    confined: bool = True
-    sees_ring: bool = True
-    centred: bool = True
-    noise_input: str = "ring"
-
-    def __post_init__(self) -> None:
-        _check_kind(self.kind, "dncnn")
-        if self.layers not in range(2, 33) or self.features not in range(8, 257, 8):
-            raise InputError("A DnCNN has 2 to 32 layers, and 8 to 256 features in steps of 8.")
-        if self.noise_input not in NOISE_INPUTS:
-            raise InputError(f"noise_input must be one of {', '.join(NOISE_INPUTS)}.")
+    def stored(self) -> dict[str, Any]:
+        """Return the kind and the fields as plain JSON types."""
+        return dict(json.loads(json.dumps({"kind": self.kind, **asdict(self)})))
 
     @classmethod
-    def literal(cls) -> "PaperArchitecture":
-        """Return the networks as published, which can see the noise that they are to remove."""
-        switches: dict[str, Any] = dict.fromkeys(
-            ("blind_matching", "confined", "sees_ring", "centred"), False
-        )
-        return cls(**switches, noise_input="patch")
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**fields)
+
+    def for_known_noise(self) -> Self:
+        """Return what to train if the noise need not be estimated."""
+        return self
 
 
-@dataclass(frozen=True)
-class NoNetwork:
-    """Classical NL-Bayes: the neighbours' own mean and covariance are the prior."""
+class Solver(ABC):
+    """Computes what the patches of a window say about their pixels, on one device."""
 
-    kind: str = "classical"
+    device: torch.device
+    tile_side: int
+    precision = "float32"
 
+    def adjacent_planes_help(self, plane: NoisyPlane) -> bool:
+        return True
 
-AnyArchitecture = Architecture | PaperArchitecture | NoNetwork
-
-
-def architecture_from(fields: Mapping[str, Any]) -> AnyArchitecture:
-    """Rebuild an architecture from its fields as JSON holds them."""
-    if fields.get("kind") == "dncnn":
-        return PaperArchitecture(**fields)
-    if fields.get("kind") == "classical":
-        return NoNetwork(**fields)
-    return Architecture(**{**fields, "widths": tuple(fields["widths"])})
+    @abstractmethod
+    def for_plane(self, plane: NoisyPlane) -> WindowSolver: ...
 
 
-def _check_kind(kind: str, expected: str) -> None:
-    if kind != expected:
-        raise InputError(f"This architecture is of the kind {expected!r}, not {kind!r}.")
+class PriorModel(ABC):
+    """The weights of a prior, which are never changed once it is made."""
+
+    architecture_type: ClassVar[type[BaseArchitecture]]
+
+    @classmethod
+    @abstractmethod
+    def build(
+        cls, geometry: Geometry, architecture: Any, weights: Weights | None = None, seed: int = 0
+    ) -> Self:
+        """Return a model with these weights, or else with untrained ones."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """Return the tensors under their names in a prior's file."""
+
+    @abstractmethod
+    def solver(
+        self, geometry: Geometry, device: torch.device, precision: str, is_noise_known: bool
+    ) -> Solver: ...
+
+    @property
+    def uses_adjacent_planes(self) -> bool:
+        return False
+
+
+def check_neighbours_shown(geometry: Geometry) -> None:
+    if geometry.neighbours > _MAX_NEIGHBOURS_SHOWN:
+        raise InputError(f"A network takes at most {_MAX_NEIGHBOURS_SHOWN} neighbours.")

@@ -1,7 +1,8 @@
 """The likelihood and the posterior of a patch under a Gaussian prior, in plain torch.
 
 With prior mean ``m``, prior covariance ``L Lᵀ`` and diagonal noise covariance ``Σ``, a noisy
-patch ``y`` follows ``N(m, Cy)`` with ``Cy = L Lᵀ + Σ``. `compiled.posterior` is the fast twin.
+patch ``y`` follows ``N(m, Cy)`` with ``Cy = L Lᵀ + Σ``.
+`compact.compiled_posterior` does the same faster on the CPU.
 """
 
 import torch
@@ -34,8 +35,8 @@ def posterior(
     identity = torch.eye(root.shape[1], dtype=root.dtype, device=root.device).expand_as(root)
     inverse = torch.linalg.solve_triangular(root, identity, upper=False)
     whitened = (inverse * (noisy - mean)[:, None, :]).sum(2)
-    removed = noise * (inverse * whitened[:, :, None]).sum(1)
-    return removed, noise - noise**2 * inverse.square().sum(1), _half_log_determinant(root)
+    residual = noise * (inverse * whitened[:, :, None]).sum(1)
+    return residual, noise - noise**2 * inverse.square().sum(1), _half_log_determinant(root)
 
 
 def _half_log_determinant(root: Tensor) -> Tensor:

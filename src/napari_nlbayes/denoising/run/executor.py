@@ -1,43 +1,55 @@
-"""Working through a plan's planes in order."""
+"""The one way in which planes are denoised: a plan is run into a sink, which gives a report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
+import numpy as np
+from numpy.typing import NDArray
+
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
+from napari_nlbayes.denoising.inference.report import Report
+from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.denoising.run.result import Denoised, record_of, result_from
 from napari_nlbayes.jobs import Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
 
-Receiver = Callable[[PlaneIndex, DenoisedPlane], None]
-# Takes the planes and how many of them are already done; returns notes for the user.
-Runner = Callable[[Plan, Sequence[PlaneIndex], int, Receiver], Job[list[str]]]
+Sink = Callable[[PlaneIndex, DenoisedPlane], None]
+# Gives a job for each of these planes, in order. Closing it drops the work that it began ahead.
+Computer = Callable[[Plan, Sequence[PlaneIndex]], Generator[Job[DenoisedPlane], None, None]]
 
 
-def run_here(
-    plan: Plan, planes: Sequence[PlaneIndex], done: int, receive: Receiver
-) -> Job[list[str]]:
-    remarks = Remarks()
-    with closing(plan.denoiser()) as denoiser:
-        for number, index in enumerate(planes[done:], done):
-            yield Progress("Denoising", number / len(planes))
-            span = number / len(planes), (number + 1) / len(planes)
-            plane = yield from part_of(plan.task(index).job(denoiser), "Denoising", *span)
-            receive(index, remarks.noting(plane))
-    return remarks.notes()
+def this_computer(
+    plan: Plan, planes: Sequence[PlaneIndex]
+) -> Generator[Job[DenoisedPlane], None, None]:
+    return (plan.denoiser.job(plan.task(index)) for index in planes)
 
 
-class Remarks:
-    """What the planes report, gathered for the user."""
+def execute(
+    plan: Plan, planes: Sequence[PlaneIndex], sink: Sink, computer: Computer = this_computer
+) -> Job[Report]:
+    report = Report()
+    with closing(computer(plan, planes)) as jobs:
+        for done, index in enumerate(planes):
+            start, end = done / len(planes), (done + 1) / len(planes)
+            yield Progress(STAGE, start)
+            plane = yield from part_of(next(jobs), STAGE, start, end)
+            sink(index, plane)
+            report += plane.report
+    return report
 
-    def __init__(self) -> None:
-        self._missing = 0
-        self._notes: dict[str, None] = {}
 
-    def noting(self, plane: DenoisedPlane) -> DenoisedPlane:
-        self._missing += plane.missing
-        self._notes |= dict.fromkeys(plane.notes)
-        return plane
+def into_memory(plan: Plan) -> Job[Denoised]:
+    image = np.empty(plan.stack.shape, np.float32)
+    std = np.empty_like(image) if plan.settings.uncertainty else None
+    report = yield from execute(plan, list(plan.stack.planes()), memory_sink(image, std))
+    return result_from(plan, image, std, record_of(plan, report))
 
-    def notes(self) -> list[str]:
-        missing = f"NaN or infinite pixels were left as they are: {self._missing} in all."
-        return [missing] * bool(self._missing) + list(self._notes)
+
+def memory_sink(image: NDArray[np.float32], std: NDArray[np.float32] | None) -> Sink:
+    def keep(index: PlaneIndex, plane: DenoisedPlane) -> None:
+        image[index] = plane.image
+        if std is not None:
+            std[index] = plane.std
+
+    return keep

@@ -1,65 +1,76 @@
 """A denoised stack whose planes are computed when they are first looked at."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import closing
+from dataclasses import replace
 from threading import Lock
 from typing import Any
 
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
-from napari_nlbayes.denoising.run.executor import run_here
+from napari_nlbayes.denoising.inference.report import Report
+from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.denoising.run.result import Denoised, record_of, reported_entries, result_from
 from napari_nlbayes.jobs import Job, finish
-from napari_nlbayes.lazy import lazy_planes
+from napari_nlbayes.lazy import RecentlyUsed, lazy_planes
 from napari_nlbayes.stack import PlaneIndex, position_of
 
 _CACHE_BYTES = 2**29
 # The samples of one RGBA picture.
-_FEWEST_CACHED = 4
+_MIN_CACHED = 4
 
 
-class OnDemand:
+class LazyPlanes:
     """Computes a plan's planes, and keeps the latest `capacity` of them."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        plane_bytes = 4 * math.prod(plan.stack.plane_shape) * (1 + plan.settings.uncertainty)
-        self.capacity = max(_CACHE_BYTES // plane_bytes, _FEWEST_CACHED)
-        self._cache: OrderedDict[tuple[int, ...], DenoisedPlane] = OrderedDict()
-        self._cache_lock, self._turn = Lock(), Lock()
+        self._plan, self.stack = plan, plan.stack
+        plane_bytes = math.prod(plan.stack.plane_shape) * (8 if plan.settings.uncertainty else 4)
+        self.capacity = max(_CACHE_BYTES // plane_bytes, _MIN_CACHED)
+        self._cache = RecentlyUsed[tuple[int, ...], DenoisedPlane](self.capacity)
+        self._report, self._reported = Report(), set[tuple[int, ...]]()
+        self._records: list[dict[str, Any]] = []
+        self._reporting, self._computing = Lock(), Lock()
 
-    def array(self, field: str) -> Any:
-        """Return the planes' "image" or "std" as a dask array."""
-        return lazy_planes(self.plan.stack, lambda index: getattr(self._at(index), field))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyPlanes, (self._plan,)
+
+    def result(self) -> Denoised:
+        def array(name: str) -> Any:
+            return lazy_planes(self.stack, lambda index: getattr(self._at(index), name))
+
+        record = record_of(self._plan, self._plan.denoiser.report())
+        self.keep_current(record)
+        std = array("std") if self._plan.settings.uncertainty else None
+        return result_from(self._plan, array("image"), std, record)
+
+    def keep_current(self, record: dict[str, Any]) -> None:
+        """Bring a copy of the record up to date whenever a plane has been computed."""
+        with self._reporting:
+            self._records.append(record)
 
     def missing(self, planes: Sequence[PlaneIndex]) -> list[PlaneIndex]:
-        return [index for index in planes if self._cached(index) is None]
+        return [index for index in planes if self._cache.get(position_of(index)) is None]
 
-    def fetch_job(self, planes: Sequence[PlaneIndex]) -> Job[list[str]]:
+    def fetch_job(self, planes: Sequence[PlaneIndex]) -> Job[Report]:
         """Compute planes ahead of their use."""
-        return run_here(self.plan, self.missing(planes), 0, self._keep)
+        return execute(self._plan, self.missing(planes), self._keep)
 
     def _at(self, index: PlaneIndex) -> DenoisedPlane:
-        if plane := self._cached(index):
-            return plane
-        # One plane uses every core, so dask's threads take turns.
-        with self._turn:
-            if (plane := self._cached(index)) is None:
-                with closing(self.plan.denoiser()) as denoiser:
-                    plane = finish(self.plan.task(index).job(denoiser))
-                self._keep(index, plane)
+        while (plane := self._cache.get(position_of(index))) is None:
+            # One plane uses every core, so dask's threads take turns.
+            with self._computing:
+                finish(self.fetch_job([index]))
         return plane
 
-    def _cached(self, index: PlaneIndex) -> DenoisedPlane | None:
-        position = position_of(index)
-        with self._cache_lock:
-            if position in self._cache:
-                self._cache.move_to_end(position)
-            return self._cache.get(position)
-
     def _keep(self, index: PlaneIndex, plane: DenoisedPlane) -> None:
-        with self._cache_lock:
-            self._cache[position_of(index)] = plane
-            if len(self._cache) > self.capacity:
-                self._cache.popitem(last=False)
+        position = position_of(index)
+        with self._reporting:
+            # A plane that is computed again counts once.
+            is_new = position not in self._reported
+            self._report += plane.report if is_new else replace(plane.report, missing=0)
+            self._reported.add(position)
+            if self._report.devices:
+                for record in self._records:
+                    record.update(reported_entries(self._plan, self._report))
+        self._cache.put(position, plane)

@@ -5,19 +5,20 @@ Each tile is denoised as a small image of its own, so it differs slightly from t
 
 import math
 import time
-from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.inference.plane import PlaneTask
-from napari_nlbayes.denoising.reports import Picture
+from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneTask
+from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.view import View, tile_box, within
-from napari_nlbayes.jobs import Job, part_of
+from napari_nlbayes.jobs import Job, Progress, part_of
+from napari_nlbayes.lazy import RecentlyUsed
 from napari_nlbayes.stack import PlaneIndex, position_of
 
 _Floats = NDArray[np.float32]
@@ -28,89 +29,90 @@ _CACHED_TILES = 1024
 _STAGE = "Previewing"
 
 
+@dataclass(frozen=True)
+class PreviewPicture:
+    """The planes of a view from `corner` on, denoised so far and raw elsewhere."""
+
+    view_number: int
+    corner: tuple[int, int]
+    planes: _Floats
+
+
 class Previewer:
     """Keeps the tiles of one stack, so that panning denoises only those that come into view."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._tiles: OrderedDict[tuple[int, ...], _Floats] = OrderedDict()
-        self._tasks: dict[tuple[int, ...], PlaneTask] = {}
-        self.timings: list[float] = []
+        self._plan = plan
+        self._tiles = RecentlyUsed[tuple[int, ...], _Floats](_CACHED_TILES)
+        self._seconds_per_pixel: list[float] = []
 
     def seconds_for_all(self) -> float:
         """Estimate the time that the whole stack takes, or 0 if that is not yet known."""
         # The first tile may include compiling, and others share the cores with drawing.
-        return math.prod(self.plan.stack.shape) * min(self.timings[1:], default=0)
+        return math.prod(self._plan.stack.shape) * min(self._seconds_per_pixel[1:], default=0)
 
-    def tasks(self, view: View) -> list[PlaneTask]:
-        """Read the view's planes, unless the last view had them too."""
-        known = self._tasks
-        self._tasks = {
-            position_of(index): known.get(position_of(index)) or self.plan.task(index)
-            for index in view.planes
-        }
-        return list(self._tasks.values())
+    def pictures(self, view: View, number: int) -> Generator[Progress | PreviewPicture, None, None]:
+        """Yield a picture after each new tile, and progress in between."""
+        tiles = view.tiles()
+        # Tiles that are known cost nothing, and must not fall back to raw in the first picture.
+        tiles.sort(key=lambda tile: not self._has(view, tile))
+        tasks = [self._plan.task(index) for index in view.planes]
+        whole = tile_box(np.min(tiles, axis=0).tolist(), np.max(tiles, axis=0).tolist())
+        planes = np.stack([task.raw[whole] for task in tasks]).astype(np.float32)
+        for done, tile in enumerate(tiles, 1):
+            for plane, index, task in zip(planes, view.planes, tasks, strict=True):
+                key = (*position_of(index), *tile)
+                if self._tiles.get(key) is None:
+                    yield from self._denoise(index, task, tile)
+                plane[within(tile_box(tile, tile), whole)] = self._tiles.get(key)
+            if done == len(tiles) or not self._has(view, tiles[done]):
+                yield PreviewPicture(number, (whole[0].start, whole[1].start), planes.copy())
+        if len(self._seconds_per_pixel) == 1:
+            yield from self._denoise(view.planes[0], tasks[0], tiles[0])
 
-    def tile_job(self, index: PlaneIndex, task: PlaneTask, tile: tuple[int, int]) -> Job[_Floats]:
-        key = (*position_of(index), *tile)
-        if key not in self._tiles:
-            self._tiles[key] = yield from self.denoise(task, tile)
-            if len(self._tiles) > _CACHED_TILES:
-                self._tiles.popitem(last=False)
-        self._tiles.move_to_end(key)
-        return self._tiles[key]
-
-    def denoise(self, task: PlaneTask, tile: tuple[int, int]) -> Job[_Floats]:
+    def _denoise(self, index: PlaneIndex, task: PlaneTask, tile: tuple[int, int]) -> Job[None]:
         wide = tile_box(tile, tile, _MARGIN)
-        adjacent = tuple((step, plane[wide]) for step, plane in task.adjacent)
-        part = replace(task, pixels=task.pixels[wide], adjacent=adjacent, uncertainty=False)
+        part = task.cropped(wide)
+
+        def on_the_tile(plan: Plan, _: object) -> Generator[Job[DenoisedPlane], None, None]:
+            yield plan.denoiser.job(part)
+
+        def keep(_: PlaneIndex, plane: DenoisedPlane) -> None:
+            inner = plane.image[within(tile_box(tile, tile), wide)]
+            self._tiles.put((*position_of(index), *tile), inner)
+
         start = time.perf_counter()
-        with closing(self.plan.denoiser()) as denoiser:
-            denoised = yield from part_of(part.job(denoiser), _STAGE, 0, 0)
-        if task.noise:
-            self.timings.append((time.perf_counter() - start) / part.pixels.size)
-        return denoised.image[within(tile_box(tile, tile), wide)]
+        report = yield from part_of(execute(self._plan, [index], keep, on_the_tile), _STAGE, 0, 0)
+        if report.devices:
+            self._seconds_per_pixel.append((time.perf_counter() - start) / part.raw.size)
 
-    def has(self, view: View, tile: tuple[int, int]) -> bool:
-        return all((*position_of(index), *tile) in self._tiles for index in view.planes)
+    def _has(self, view: View, tile: tuple[int, int]) -> bool:
+        return all(self._tiles.get((*position_of(i), *tile)) is not None for i in view.planes)
 
 
-def preview_job(views: Sequence[tuple[Job[Previewer | None], View]]) -> Job[None]:
-    """Yield a `Picture` after each new tile. The views take turns, so channels fill in together.
+def preview_job(
+    views: Sequence[tuple[Job[Previewer | None], View]], show: Callable[[PreviewPicture], object]
+) -> Job[None]:
+    """Show a picture after each new tile. The views take turns, so channels fill in together.
 
     Each view comes with a job that gives its previewer, so that the first picture waits for one
     noise fit only.
     """
+
+    def fill(number: int) -> Generator[Progress | PreviewPicture, None, None]:
+        preparing, view = views[number]
+        if previewer := (yield from preparing):
+            yield from previewer.pictures(view, number)
+
     with ExitStack() as running:
-        jobs = (running.enter_context(closing(_fill(*pair, n))) for n, pair in enumerate(views))
-        waiting = deque(jobs)
+        waiting = deque(running.enter_context(closing(fill(n))) for n in range(len(views)))
         while waiting:
-            for progress in waiting[0]:
-                yield progress
-                if isinstance(progress, Picture):
-                    waiting.rotate(-1)
-                    break
-            else:
+            step = next(waiting[0], None)
+            if step is None:
                 waiting.popleft()
-
-
-def _fill(preparing: Job[Previewer | None], view: View, number: int) -> Job[None]:
-    if (previewer := (yield from preparing)) is None:
-        return
-    tiles = view.tiles()
-    # Tiles that are known cost nothing, and must not fall back to raw in the first picture.
-    tiles.sort(key=lambda tile: not previewer.has(view, tile))
-    tasks = previewer.tasks(view)
-    whole = tile_box(np.min(tiles, axis=0).tolist(), np.max(tiles, axis=0).tolist())
-    planes = np.stack([task.pixels[whole] for task in tasks]).astype(np.float32)
-    for done, tile in enumerate(tiles, 1):
-        for plane, index, task in zip(planes, view.planes, tasks, strict=True):
-            denoised = yield from previewer.tile_job(index, task, tile)
-            plane[within(tile_box(tile, tile), whole)] = denoised
-        if done == len(tiles) or not previewer.has(view, tiles[done]):
-            corner = whole[0].start, whole[1].start
-            yield Picture(
-                _STAGE, done / len(tiles), number=number, corner=corner, planes=planes.copy()
-            )
-    if len(previewer.timings) == 1:
-        yield from previewer.denoise(tasks[0], tiles[0])
+            elif isinstance(step, PreviewPicture):
+                show(step)
+                waiting.rotate(-1)
+                yield Progress(_STAGE)
+            else:
+                yield step

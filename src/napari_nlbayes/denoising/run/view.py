@@ -12,7 +12,7 @@ from napari_nlbayes.stack import PlaneIndex
 Box = tuple[slice, slice]
 
 _TILE = 192
-_MOST_TILES_EACH_WAY = 6
+_MAX_TILES_EACH_WAY = 6
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class View:
     @property
     def is_covered(self) -> bool:
         """Whether the tiles reach every edge of the view; they stop some way from its centre."""
-        return all(span.stop - span.start <= 2 * _MOST_TILES_EACH_WAY * _TILE for span in self.box)
+        return all(span.stop - span.start <= 2 * _MAX_TILES_EACH_WAY * _TILE for span in self.box)
 
     def tiles(self) -> list[tuple[int, int]]:
         """Return the tiles in view, the central one first."""
         centre = [(span.start + span.stop) / 2 / _TILE for span in self.box]
         spans = (
             range(
-                max(span.start // _TILE, int(middle) - _MOST_TILES_EACH_WAY),
-                min(math.ceil(span.stop / _TILE), int(middle) + _MOST_TILES_EACH_WAY + 1),
+                max(span.start // _TILE, int(middle) - _MAX_TILES_EACH_WAY),
+                min(math.ceil(span.stop / _TILE), int(middle) + _MAX_TILES_EACH_WAY + 1),
             )
             for span, middle in zip(self.box, centre, strict=True)
         )

@@ -9,7 +9,8 @@ from typing import Protocol, runtime_checkable
 import platformdirs
 import torch
 
-from napari_nlbayes.denoising.priors.prior import Network
+from napari_nlbayes.denoising.priors.model import PriorModel
+from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.storage import ArrayFormat, check_writable
 
@@ -20,20 +21,18 @@ _BEST = "best."
 
 @runtime_checkable
 class Resumable(Protocol):
-    """A learner that a checkpoint can hold."""
+    """A trainer that a checkpoint can hold."""
 
     def state(self) -> dict[str, torch.Tensor]: ...
 
     def restore(self, state: Mapping[str, torch.Tensor]) -> None: ...
 
-    def snapshot(self) -> Network: ...
-
 
 @dataclass(frozen=True)
 class Best:
-    """The network with the least validation loss so far."""
+    """The model with the lowest validation loss so far."""
 
-    network: Network
+    model: PriorModel
     step: int
     loss: float
 
@@ -53,16 +52,17 @@ class CheckpointFile:
     def is_due(self) -> bool:
         return time.monotonic() - self._saved >= _SECONDS_APART
 
-    def save(self, learner: object, best: Best) -> None:
-        assert isinstance(learner, Resumable)
-        tensors = {**learner.state(), **best.network.state_dict(prefix=_BEST)}
+    def save(self, trainer: object, best: Best) -> None:
+        assert isinstance(trainer, Resumable)
+        weights = {_BEST + name: weight for name, weight in best.model.weights().items()}
+        tensors = trainer.state() | weights
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
         _FORMAT.write(self.path, arrays, {"step": str(best.step), "loss": repr(best.loss)})
         self._saved = time.monotonic()
 
-    def resume(self, learner: object) -> Best | None:
-        """Bring a learner to the saved state, if there is one."""
-        assert isinstance(learner, Resumable)
+    def resume(self, trainer: object, prior: Prior) -> Best | None:
+        """Bring a trainer to the saved state, if there is one."""
+        assert isinstance(trainer, Resumable)
         if not self.path.exists():
             return None
         try:
@@ -72,10 +72,10 @@ class CheckpointFile:
                 f"{error} Delete it from {self.path.parent} to start afresh."
             ) from error
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        learner.restore(tensors)
-        network = learner.snapshot()
-        network.load_state_dict({name: tensors[_BEST + name] for name in network.state_dict()})
-        return Best(network, int(metadata["step"]), float(metadata["loss"]))
+        trainer.restore(tensors)
+        weights = {name: tensors[_BEST + name] for name in prior.model.weights()}
+        model = prior.model.build(prior.geometry, prior.architecture, weights)
+        return Best(model, int(metadata["step"]), float(metadata["loss"]))
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -1,47 +1,71 @@
-"""A compact network being fitted to a training set, a batch at a time."""
+"""Training the compact kind of prior: the network for planes, and then the one for stacks."""
 
 import copy
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from napari_nlbayes.denoising.hardware import CPU
+from napari_nlbayes.denoising.hardware import CPU, on_one_core
+from napari_nlbayes.denoising.patches.holdout import TooFewPixelsError
+from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.compact.loss import mean_loss
+from napari_nlbayes.denoising.priors.compact.model import CompactModel
 from napari_nlbayes.denoising.priors.compact.network import CompactNetwork
-from napari_nlbayes.denoising.priors.compact.patch_set import TrainingSet
+from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
 from napari_nlbayes.denoising.priors.prior import Prior
-from napari_nlbayes.denoising.threads import core_count, single_core_pool
-from napari_nlbayes.denoising.training.loop import Course
+from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.optimiser import Optimiser
+from napari_nlbayes.denoising.training.sampling import Quota
+from napari_nlbayes.jobs import Job
+from napari_nlbayes.threads import in_parallel
 
 _BATCH = 1024
 # Fixed, so that the number of cores does not change the result.
 _CPU_SHARDS = 4
 _VALIDATION_BATCHES = 8
-_FEWEST_STEPS, _MOST_STEPS = 300, 3000
+_MIN_STEPS, _MAX_STEPS = 300, 3000
 # Beyond this many visits to each patch, the network starts to learn the noise by heart.
 _EPOCHS = 6
-_FINE_TUNING_PACE = 0.3
+_FINE_TUNING_RATE_SCALE = 0.3
 
 
-def compact_course(patches: TrainingSet, steps: int | None) -> Course:
+def _stages(windows: list[Window], settings: TrainingSettings) -> Job[list[TrainingStage]]:
+    geometry = settings.geometry_to_train()
+    sets = [(yield from PatchSet.job([window.alone() for window in windows], geometry))]
+    if in_stacks := [window for window in windows if len(window.adjacent)]:
+        with suppress(TooFewPixelsError):
+            sets.append((yield from PatchSet.job(in_stacks, geometry)))
+    return [compact_stage(patches, settings.steps) for patches in sets]
+
+
+RECIPE = TrainingRecipe(Quota(), _stages)
+
+
+def compact_stage(patches: PatchSet, steps: int | None) -> TrainingStage:
     """Plan a training that is, by default, as long as the amount of data supports."""
-    planned = steps or min(max(_EPOCHS * patches.size // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
+    planned = steps or min(max(_EPOCHS * patches.size // _BATCH, _MIN_STEPS), _MAX_STEPS)
 
-    def make_learner(prior: Prior, device: torch.device, before: int) -> CompactLearner:
-        network = prior.network
-        assert isinstance(network, CompactNetwork)
-        if patches.has_lenders:
-            network = prior.stack_network or network.widened(prior.geometry)
-        pace = _FINE_TUNING_PACE if prior.provenance["started_from"] else 1.0
+    def make_trainer(prior: Prior, device: torch.device, before: int) -> CompactTrainer:
+        model = prior.model
+        assert isinstance(model, CompactModel)
+        network = model.network
+        if patches.has_adjacent:
+            network = model.stack_network or network.widened(prior.geometry)
+        rate_scale = _FINE_TUNING_RATE_SCALE if prior.provenance["started_from"] else 1.0
         rng = np.random.default_rng([prior.provenance["seed"], 1 + before])
-        return CompactLearner(copy.deepcopy(network).to(device), patches, planned, pace, rng)
+        return CompactTrainer(
+            model, copy.deepcopy(network).to(device), patches, planned, rate_scale, rng
+        )
 
-    return Course(make_learner, patches.size, planned, patches.has_lenders)
+    loss_name = "stack_validation_loss" if patches.has_adjacent else "validation_loss"
+    return TrainingStage(make_trainer, patches.size, planned, loss_name)
 
 
-class CompactLearner:
+class CompactTrainer:
     """Splits each batch, and then each update, among the cores.
 
     What is validated and kept is the network with its weights averaged over the latest steps.
@@ -49,38 +73,41 @@ class CompactLearner:
 
     def __init__(
         self,
+        model: CompactModel,
         network: CompactNetwork,
-        patches: TrainingSet,
+        patches: PatchSet,
         steps: int,
-        pace: float,
+        rate_scale: float,
         rng: np.random.Generator,
     ) -> None:
-        self._network, self._patches = network.requires_grad_(), patches
+        self._model, self._network, self._patches = model, network.requires_grad_(), patches
         self._average = copy.deepcopy(network).requires_grad_(False)
         pairs = zip(network.parameters(), self._average.parameters(), strict=True)
-        self._optimisers = [Optimiser(parameter, mean, steps, pace) for parameter, mean in pairs]
+        self._optimisers = [
+            Optimiser(parameter, mean, steps, rate_scale) for parameter, mean in pairs
+        ]
         self.taken = 0
         shards = _CPU_SHARDS if network.head_bias.device == CPU else 1
         self._rngs = rng.spawn(shards)
         self._held_out = [patches.draw_validation(_BATCH, rng) for _ in range(_VALIDATION_BATCHES)]
-        self._pool = single_core_pool(min(core_count(), shards))
-
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def step(self) -> float:
-        """Learn from one batch and return its loss."""
-        losses, gradients = zip(*self._pool.map(self._differentiate, self._rngs), strict=True)
-        list(self._pool.map(Optimiser.step, self._optimisers, zip(*gradients, strict=True)))
+        shards = in_parallel(on_one_core(self._differentiate), self._rngs)
+        losses, gradients = zip(*shards, strict=True)
+        updates = zip(self._optimisers, zip(*gradients, strict=True), strict=True)
+        in_parallel(on_one_core(lambda update: Optimiser.step(*update)), updates)
         self.taken += 1
         return float(np.mean(losses))
 
     def validation_loss(self) -> float:
-        losses = self._pool.map(lambda held: mean_loss(self._average, held).item(), self._held_out)
-        return float(np.mean(list(losses)))
+        loss_of = on_one_core(lambda patches: mean_loss(self._average, patches).item())
+        return float(np.mean(in_parallel(loss_of, self._held_out)))
 
-    def snapshot(self) -> CompactNetwork:
-        return copy.deepcopy(self._average).cpu()
+    def snapshot(self) -> CompactModel:
+        network = copy.deepcopy(self._average).cpu()
+        if self._patches.has_adjacent:
+            return replace(self._model, stack_network=network)
+        return replace(self._model, network=network)
 
     def _differentiate(self, rng: np.random.Generator) -> tuple[float, tuple[Tensor, ...]]:
         loss = mean_loss(self._network, self._patches.draw(_BATCH // len(self._rngs), rng))

@@ -9,21 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.patches.window import Window
-from napari_nlbayes.denoising.priors.compact.patch_set import (
+from napari_nlbayes.denoising.patches.holdout import (
     check_enough,
     held_share,
     hold_out,
     usable_centres,
 )
+from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.paper.network import CROP
 
-CROPS_A_BATCH = 4
+CROPS_PER_BATCH = 4
 _Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Batch:
+class CropBatch:
     """Crops of one size, and which of the patches that tile them count towards the loss."""
 
     crops: list[Window]
@@ -55,19 +55,19 @@ class Crops:
             digest.update(window.pixels.tobytes() + repr(window.noise).encode())
         return digest.hexdigest()
 
-    def draw(self, rng: np.random.Generator) -> Batch:
+    def draw(self, rng: np.random.Generator) -> CropBatch:
         """Return crops to learn from, flipped and rotated at random."""
         return self._draw(self._learn, self._to_learn, rng)
 
-    def draw_validation(self, rng: np.random.Generator) -> Batch:
+    def draw_validation(self, rng: np.random.Generator) -> CropBatch:
         """Return crops whose counted patches share no pixel with any from `draw`."""
         return self._draw(self._validate, self._to_validate, rng)
 
     def _draw(
         self, masks: tuple[_Mask, ...], counts: NDArray[np.intp], rng: np.random.Generator
-    ) -> Batch:
+    ) -> CropBatch:
         patch, half = self._geometry.patch, self._geometry.half
-        numbers = rng.choice(len(masks), CROPS_A_BATCH, p=counts / counts.sum())
+        numbers = rng.choice(len(masks), CROPS_PER_BATCH, p=counts / counts.sum())
         # Small images make the whole batch small, as its crops are normalised together.
         smallest = np.min([masks[number].shape for number in numbers], axis=0)
         shape = np.clip(smallest - patch + 1, patch, CROP) // patch * patch
@@ -87,7 +87,7 @@ class Crops:
             )
             crops.append(replace(window, pixels=pixels, measured=measured, margin=margin))
             counted.append(_cut(mask, corner, shape, flips, is_turned)[half::patch, half::patch])
-        return Batch(crops, np.stack(counted).ravel())
+        return CropBatch(crops, np.stack(counted).ravel())
 
 
 def _cut(

@@ -1,25 +1,28 @@
-"""The training loop that every network shares: step, validate, keep the best, and resume."""
+"""The training loop that every kind of prior shares: step, validate, keep the best, and resume."""
 
 import math
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
-from napari_nlbayes.denoising.priors.prior import Network, Prior
-from napari_nlbayes.denoising.reports import Validated
+from napari_nlbayes.denoising.patches.window import Window
+from napari_nlbayes.denoising.priors.model import PriorModel
+from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.checkpoints import Best, CheckpointFile
+from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job
+from napari_nlbayes.stack import Stack
 
 _VALIDATIONS = 30
-_FEWEST_STEPS_A_VALIDATION = 10
+_MIN_STEPS_PER_VALIDATION = 10
 
 
-class Learner(Protocol):
+class Trainer(Protocol):
     """One network being fitted, a batch at a time."""
 
     taken: int
@@ -29,94 +32,126 @@ class Learner(Protocol):
 
     def validation_loss(self) -> float: ...
 
-    def snapshot(self) -> Network:
-        """Return a copy of the network that was validated, on the CPU."""
-
-    def close(self) -> None: ...
+    def snapshot(self) -> PriorModel:
+        """Return the model with a copy of the network that was validated, on the CPU."""
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingStage:
     """How one of a prior's networks is trained.
 
     Attributes
     ----------
-    make_learner
-        Takes the prior so far, the device, and the steps of the courses before this one.
+    make_trainer
+        Takes the prior so far, the device, and the steps of the stages before this one.
+    loss_name
+        The key of its best validation loss in the prior's provenance.
     """
 
-    make_learner: Callable[[Prior, torch.device, int], Learner]
+    make_trainer: Callable[[Prior, torch.device, int], Trainer]
     patches: int
     steps: int
-    is_for_stacks: bool = False
+    loss_name: str = "validation_loss"
     checkpoint: CheckpointFile | None = None
 
 
-def optimise(prior: Prior, courses: list[Course], device: torch.device) -> Job[Prior]:
-    """Fit the network for single planes and then, given a second course, the one for stacks."""
-    total, before = sum(course.steps for course in courses), 0
+@dataclass(frozen=True)
+class TrainingRecipe:
+    """How a kind of prior is trained.
+
+    Attributes
+    ----------
+    forecast
+        Gives the steps of a training on these stacks, and the seconds that they take here.
+    """
+
+    quota: Quota
+    stages: Callable[[list[Window], TrainingSettings], Job[list[TrainingStage]]]
+    forecast: Callable[[Iterable[Stack], TrainingSettings], Job[tuple[int, float]]] | None = None
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Where a training stands. To stop early, keep `best` and close the job.
+
+    Losses are negative log-likelihoods per pixel, minus that of the noise alone.
+    """
+
+    step: int
+    loss: float
+    validation_loss: float
+    best: Prior
+
+
+OnValidation = Callable[[Validation], object] | None
+
+
+def optimise(
+    prior: Prior,
+    stages: list[TrainingStage],
+    device: torch.device,
+    on_validation: OnValidation = None,
+) -> Job[Prior]:
+    total, before = sum(stage.steps for stage in stages), 0
     prior = prior.with_provenance(
-        patches=courses[0].patches, planned_steps=total, device=device.type
+        patches=stages[0].patches, planned_steps=total, device=device.type
     )
-    for course in courses:
-        prior = yield from _follow(prior, course, device, before, total)
-        before += course.steps
+    for stage in stages:
+        prior = yield from _run_stage(prior, stage, device, before, total, on_validation)
+        before += stage.steps
     return prior
 
 
 def validations(steps: int) -> int:
-    """Return how often a course of this length is validated."""
+    """Return how often a stage of this length is validated."""
     return 1 + math.ceil(steps / _interval(steps))
 
 
 def _interval(steps: int) -> int:
-    return max(math.ceil(steps / _VALIDATIONS), _FEWEST_STEPS_A_VALIDATION)
+    return max(math.ceil(steps / _VALIDATIONS), _MIN_STEPS_PER_VALIDATION)
 
 
-def _follow(
-    prior: Prior, course: Course, device: torch.device, before: int, total: int
+def _run_stage(
+    prior: Prior,
+    stage: TrainingStage,
+    device: torch.device,
+    before: int,
+    total: int,
+    on_validation: OnValidation,
 ) -> Job[Prior]:
-    def with_network(best: Best) -> Prior:
-        name = "stack_" * course.is_for_stacks
-        outcome = {"step": before + best.step, f"{name}validation_loss": best.loss}
-        changes: dict[str, Any] = {f"{name}network": best.network}
-        return replace(prior, **changes).with_provenance(**outcome)
+    def as_prior(best: Best) -> Prior:
+        outcome = {"step": before + best.step, stage.loss_name: best.loss}
+        return replace(prior, model=best.model).with_provenance(**outcome)
 
     # The first calls compile their kernels, which must not hold up a cancel.
-    learner = yield from as_job(lambda: course.make_learner(prior, device, before), "Preparing")
-    file = course.checkpoint
-    with closing(learner):
-        best, stage = file.resume(learner) if file else None, "Resuming the training"
-        if best is None:
-            loss = yield from as_job(learner.validation_loss, "Preparing")
-            best, stage = Best(learner.snapshot(), 0, loss), "Training"
-        losses = []
-        for step in range(learner.taken + 1, course.steps + 1):
-            losses.append(learner.step())
-            if not math.isfinite(losses[-1]):
-                raise InputError("Training diverged; check the images for extreme pixel values.")
-            progress = Progress(stage, (before + step) / total)
-            if step % _interval(course.steps) == 0 or step == course.steps:
-                loss = learner.validation_loss()
-                if loss < best.loss:
-                    best = Best(learner.snapshot(), step, loss)
-                progress = Validated(
-                    stage,
-                    progress.fraction,
-                    step=before + step,
-                    loss=float(np.mean(losses)),
-                    validation_loss=loss,
-                    best=with_network(best),
+    trainer = yield from as_job(lambda: stage.make_trainer(prior, device, before), "Preparing")
+    file = stage.checkpoint
+    best, activity = file.resume(trainer, prior) if file else None, "Resuming the training"
+    if best is None:
+        loss = yield from as_job(trainer.validation_loss, "Preparing")
+        best, activity = Best(trainer.snapshot(), 0, loss), "Training"
+    losses = []
+    for step in range(trainer.taken + 1, stage.steps + 1):
+        losses.append(trainer.step())
+        if not math.isfinite(losses[-1]):
+            raise InputError("Training diverged; check the images for extreme pixel values.")
+        if step % _interval(stage.steps) == 0 or step == stage.steps:
+            loss = trainer.validation_loss()
+            if loss < best.loss:
+                best = Best(trainer.snapshot(), step, loss)
+            if on_validation:
+                on_validation(
+                    Validation(before + step, float(np.mean(losses)), loss, as_prior(best))
                 )
-                losses.clear()
-            if file and file.is_due:
-                file.save(learner, best)
-            try:
-                yield progress
-            except GeneratorExit:
-                if file:
-                    file.save(learner, best)
-                raise
+            losses.clear()
+        if file and file.is_due:
+            file.save(trainer, best)
+        try:
+            yield Progress(activity, (before + step) / total)
+        except GeneratorExit:
+            if file:
+                file.save(trainer, best)
+            raise
     if file:
         file.remove()
-    return with_network(best)
+    return as_prior(best)

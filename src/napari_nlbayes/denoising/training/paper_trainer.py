@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from napari_nlbayes.denoising.priors.paper.model import PaperModel
 from napari_nlbayes.denoising.priors.paper.network import CROP, PaperNetwork
 from napari_nlbayes.denoising.priors.posterior import negative_log_likelihood
-from napari_nlbayes.denoising.training.crops import CROPS_A_BATCH, Batch, Crops
+from napari_nlbayes.denoising.training.crops import CROPS_PER_BATCH, CropBatch, Crops
 
 EPOCHS = 100
-_FIRST_RATE, _EPOCHS_A_HALVING = 3e-4, 40
+_FIRST_RATE, _EPOCHS_PER_HALVING = 3e-4, 40
 _NOISE_REWARD = 0.1
 _VALIDATION_BATCHES = 3
 _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
@@ -21,34 +22,31 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 def scheduled_steps(pixels: int) -> int:
     """Return the steps of the whole schedule. An epoch draws as many pixels as there are."""
-    return EPOCHS * math.ceil(pixels / (CROPS_A_BATCH * CROP**2))
+    return EPOCHS * math.ceil(pixels / (CROPS_PER_BATCH * CROP**2))
 
 
 def learning_rate(step: int, steps: int) -> float:
     """Return the rate for a step counted from 0, in a schedule of 100 epochs over `steps`."""
-    return float(_FIRST_RATE / 2 ** (EPOCHS * step // steps // _EPOCHS_A_HALVING))
+    return float(_FIRST_RATE / 2 ** (EPOCHS * step // steps // _EPOCHS_PER_HALVING))
 
 
-def losses(network: PaperNetwork, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Return the paper's loss a patch, and the part to report, on the compact network's scale."""
-    belief = network(batch.crops)
-    likelihood = negative_log_likelihood(belief.noisy, belief.mean, belief.factor, belief.noise)
+def losses(network: PaperNetwork, batch: CropBatch) -> tuple[Tensor, Tensor]:
+    """Return the paper's loss per patch, and the part to report, on the compact network's scale."""
+    prior = network(batch.crops)
+    likelihood = negative_log_likelihood(prior.noisy, prior.mean, prior.factor, prior.noise)
     weights = torch.from_numpy(batch.counted / max(batch.counted.sum(), 1)).to(likelihood)
-    reported = likelihood.detach() / belief.noisy.shape[1] - belief.frame.loss_of_noise()
-    reward = _NOISE_REWARD * (belief.sigma + belief.beta)[:, 0]
+    reported = likelihood.detach() / prior.noisy.shape[1] - prior.normalisation.loss_of_noise()
+    reward = _NOISE_REWARD * (prior.sigma + prior.beta)[:, 0]
     return weights @ (likelihood - reward), weights @ reported
 
 
-class PaperLearner:
+class PaperTrainer:
     """Each step has its own random stream, so a resumed run repeats an unbroken one."""
 
     def __init__(self, network: PaperNetwork, crops: Crops, steps: int, seed: int) -> None:
         self._network, self._crops = network.requires_grad_(), crops
         self._steps, self._seed, self.taken = steps, seed, 0
         self._optimiser = torch.optim.Adam(network.parameters(), _FIRST_RATE)
-
-    def close(self) -> None:
-        """There are no threads to stop."""
 
     def step(self) -> float:
         batch = self._crops.draw(np.random.default_rng([self._seed, 1, self.taken]))
@@ -66,10 +64,10 @@ class PaperLearner:
         batches = (self._crops.draw_validation(rng) for _ in range(_VALIDATION_BATCHES))
         return float(np.mean([losses(self._network.eval(), batch)[1].item() for batch in batches]))
 
-    def snapshot(self) -> PaperNetwork:
+    def snapshot(self) -> PaperModel:
         network = copy.deepcopy(self._network).cpu().eval().requires_grad_(False)
         network.zero_grad()
-        return network
+        return PaperModel(network)
 
     def state(self) -> dict[str, Tensor]:
         """Return all that the next step depends on."""

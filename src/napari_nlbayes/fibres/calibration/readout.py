@@ -165,7 +165,7 @@ def _centred_squares(
     """Return each square minus its mean, and its SD; both are zero if it holds a NaN."""
     side = 2 * reach + 1
     squares = np.zeros((len(pixels), side, side), np.float32)
-    spreads = np.zeros(len(pixels), np.float32)
+    errors = np.zeros(len(pixels), np.float32)
     for i, (row, column) in enumerate(pixels):
         square, total, variance = squares[i], 0.0, 0.0
         for c in range(picture.shape[2]):
@@ -181,5 +181,5 @@ def _centred_squares(
             for m in range(side):
                 square[k, m] -= total / side**2
                 variance += np.float64(square[k, m]) ** 2
-        spreads[i] = math.sqrt(variance) / side
-    return squares, spreads
+        errors[i] = math.sqrt(variance) / side
+    return squares, errors

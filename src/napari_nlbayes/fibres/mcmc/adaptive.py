@@ -1,6 +1,5 @@
 """The default model: whole objects on a background that is measured without them."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,6 +25,7 @@ from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Cores, Objects
 from napari_nlbayes.fibres.mcmc.shapes import Fits, fit_shapes
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SamplerSettings
 from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.threads import core_count, in_parallel
 
 _Floats = NDArray[np.float64]
 _Signs = NDArray[np.int8]
@@ -67,7 +67,7 @@ def sample_adaptive(
     as known, so that a control can be judged as its sample was.
     """
     settings, streams = schedule.settings, schedule.streams()
-    prepare = partial(_prepare, graph, values, step, population, streams[0], schedule.threads)
+    prepare = partial(_prepare, graph, values, step, population, streams[0])
     problem, process = yield from as_job(prepare, "Measuring the background")
     chains = [_Chain(problem, settings, rng) for rng in streams]
     yield from schedule.run(chains, 4 * len(problem.candidates.sign))
@@ -76,12 +76,7 @@ def sample_adaptive(
 
 
 def _prepare(
-    graph: CoreGraph,
-    values: _Floats,
-    step: float,
-    given: Population | None,
-    rng: Generator,
-    threads: int,
+    graph: CoreGraph, values: _Floats, step: float, given: Population | None, rng: Generator
 ) -> tuple[_Problem, Process]:
     """Measure the background without the objects, and find the objects against it, in turn."""
     channels = channels_of(graph, values, step)
@@ -97,9 +92,7 @@ def _prepare(
             backgrounds = list(map(partial(Background.measure, graph), channels, covered))
         parts = []
         for channel, background, own in zip(channels, backgrounds, covered, strict=True):
-            peaks = Candidates.of(
-                channel, _fit(graph, channel, background, own, threads), background
-            )
+            peaks = Candidates.of(channel, _fit(graph, channel, background, own), background)
             parts.append(peaks.distinct(columns, graph.links).weighed(is_tissue))
         candidates = Candidates.joined(parts, values.shape[1]).distinct(columns, graph.links)
         problem = _Problem(len(graph), candidates, population, given is None)
@@ -113,15 +106,11 @@ def _prepare(
     return replace(problem, candidates=possible), backgrounds[-1].process
 
 
-def _fit(
-    graph: CoreGraph, channel: Channel, background: Background, covered: _Signs, threads: int
-) -> Fits:
+def _fit(graph: CoreGraph, channel: Channel, background: Background, covered: _Signs) -> Fits:
     fit = partial(fit_shapes, background.process, graph.links, channel.values, covered)
-    with ThreadPoolExecutor(threads) as pool:
-        parts = pool.map(
-            fit, *(np.array_split(a, threads) for a in (channel.windows, channel.signs))
-        )
-        return Fits(*map(np.concatenate, zip(*parts, strict=True)))
+    shares = (np.array_split(a, core_count()) for a in (channel.windows, channel.signs))
+    parts = in_parallel(lambda share: fit(*share), zip(*shares, strict=True))
+    return Fits(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class _Chain:

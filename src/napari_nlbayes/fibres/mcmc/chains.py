@@ -1,9 +1,7 @@
 """Running the chains of one frame side by side."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from napari_nlbayes.fibres.settings import SamplerSettings
 from napari_nlbayes.jobs import Job, Progress, as_job
+from napari_nlbayes.threads import in_parallel
 
 # Updates of a core between two yields: about a twentieth of a second.
 _UPDATES_PER_YIELD = 1_200_000
@@ -26,7 +25,6 @@ class Schedule:
 
     settings: SamplerSettings
     frame: int = 0
-    threads: int = field(default_factory=lambda: os.cpu_count() or 1)
 
     def streams(self) -> list[np.random.Generator]:
         # The quickest of NumPy's generators.
@@ -34,18 +32,16 @@ class Schedule:
         return np.random.Generator(source).spawn(self.settings.chains)
 
     def run(self, chains: Sequence[Chain], updates_per_sweep: int) -> Job[None]:
-        pool, sweeps = ThreadPoolExecutor(min(self.threads, len(chains))), self.settings.length
+        def advance(numbers: range) -> None:
+            in_parallel(partial(_advance, numbers), chains)
+
+        sweeps = self.settings.length
         stride = int(np.clip(_UPDATES_PER_YIELD // max(updates_per_sweep, 1), 1, 500))
-        try:
-            # The first sweep may have to compile, which must not hold up a cancel.
-            yield from as_job(
-                lambda: list(pool.map(partial(_advance, range(1)), chains)), "Preparing"
-            )
-            for done in range(1, sweeps, stride):
-                yield Progress("Sampling", done / sweeps)
-                list(pool.map(partial(_advance, range(done, min(done + stride, sweeps))), chains))
-        finally:
-            pool.shutdown(wait=False)
+        # The first sweep may have to compile, which must not hold up a cancel.
+        yield from as_job(lambda: advance(range(1)), "Preparing")
+        for done in range(1, sweeps, stride):
+            yield Progress("Sampling", done / sweeps)
+            advance(range(done, min(done + stride, sweeps)))
 
 
 def _advance(numbers: range, chain: Chain) -> None:

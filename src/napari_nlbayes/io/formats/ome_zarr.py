@@ -1,6 +1,6 @@
 """OME-Zarr. Images, bioformats2raw collections, wells and plates of 0.4 and 0.5 are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import count, takewhile
 from pathlib import Path
@@ -112,8 +112,8 @@ class ZarrWriter:
     def sync(self) -> None:
         """Do nothing: each chunk is a file, closed as it is written."""
 
-    def finish(self) -> None:
-        layout = self._layout
+    def finish(self, record: Mapping[str, Any]) -> None:
+        layout = self._layout.with_record(record)
         steps = {"T": layout.frame_interval, **layout.stack.pixel_size}
         axes = [
             {"name": axis.lower(), "type": _TYPES.get(axis, "space")}

@@ -14,7 +14,7 @@ from napari_nlbayes.io.units import hex_colour, micrometres, seconds
 _Fields = dict[str, Any]
 
 # Coarser than this, a plain TIFF's resolution is meant for a printer.
-_LARGEST_PLAIN_PIXEL = 20.0
+_MAX_PLAIN_PIXEL = 20.0
 # What ImageJ shows if a composite has no lookup tables.
 _COMPOSITE_COLOURS = ("#ff0000", "#00ff00", "#0000ff", "#ffffff", "#00ffff", "#ff00ff", "#ffff00")
 
@@ -88,7 +88,7 @@ def _imagej(file: tifffile.TiffFile, page: tifffile.TiffPage) -> _Fields:
         },
         "interval": seconds(metadata.get("finterval"), metadata.get("tunit", "s")),
         "names": labels[:channels] if are_names else (),
-        "colours": colours or _COMPOSITE_COLOURS[: channels * is_composite],
+        "colours": colours or (_COMPOSITE_COLOURS[:channels] if is_composite else ()),
         "description": parse_description(str(metadata.get("Info", ""))),
     }
 
@@ -96,7 +96,7 @@ def _imagej(file: tifffile.TiffFile, page: tifffile.TiffPage) -> _Fields:
 def _plain(page: tifffile.TiffPage) -> _Fields:
     unit = {2: 25_400, 3: 10_000}.get(page.tags.valueof("ResolutionUnit"), 0)
     sizes = {axis: _step(page, axis) * unit for axis in "YX"}
-    return {"sizes": sizes if max(sizes.values()) < _LARGEST_PLAIN_PIXEL else {}}
+    return {"sizes": sizes if max(sizes.values()) < _MAX_PLAIN_PIXEL else {}}
 
 
 def _step(page: tifffile.TiffPage, axis: str) -> float:

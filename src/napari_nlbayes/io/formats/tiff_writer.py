@@ -2,9 +2,10 @@
 
 import math
 import os
+import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -15,17 +16,18 @@ from napari_nlbayes.io.layout import Layout
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # Beyond this, the pages of a classic TIFF cannot be addressed.
-_LARGEST_CLASSIC_BYTES = 2**32 - 2**25
+_MAX_CLASSIC_BYTES = 2**32 - 2**25
 _PAGE_BYTES = 256
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
-_OME_NAMESPACE = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+# For the notes that a record gains during the work: a tag that grew could not go past 4 GB.
+_SPARE_CHARACTERS = 4096
 
 
 class TiffWriter:
     """Makes the whole file at once, empty, and then fills in its planes."""
 
     def __init__(self, path: Path, stack: Stack, dtype: np.dtype[Any], ome: bool) -> None:
-        samples = "S" * ("S" in stack.axes)
+        samples = "S" if "S" in stack.axes else ""
         is_rgb24 = dtype == np.uint8 and stack.length("S") == 3 and "C" not in stack.axes
         self._is_imagej = not ome and dtype.name in _IMAGEJ_TYPES and (is_rgb24 or not samples)
         own_order = dict.fromkeys(a for a in stack.axes.replace("N", "T") if a in "TZC")
@@ -33,8 +35,9 @@ class TiffWriter:
         # OME has no 64-bit integers and no half floats.
         dtype = np.dtype({"i8": "f8", "u8": "f8", "f2": "f4"}.get(dtype.str[1:], dtype.str[1:]))
         self._layout = Layout(stack, ("TZC" if self._is_imagej else order) + "YX" + samples, dtype)
+        self._path = path
         if not path.exists():
-            self._create(path)
+            self._create()
         with tifffile.TiffFile(path, is_ome=False, is_imagej=False) as file:
             self._start = file.pages.first.dataoffsets[0]
         self._file = path.open("r+b")
@@ -57,25 +60,50 @@ class TiffWriter:
         self._file.flush()
         os.fsync(self._file.fileno())
 
-    def finish(self) -> None:
+    def finish(self, record: Mapping[str, Any]) -> None:
+        layout = self._layout.with_record(record)
+        text = layout.description_text()
+        self._file.flush()
+        with tifffile.TiffFile(self._path, mode="r+", is_ome=False, is_imagej=False) as file:
+            tags = file.pages.first.tags
+            if self._is_imagej:
+                metadata = _imagej_metadata(layout, text)
+                for code, _, _, value, _ in tifffile.imagej_metadata_tag(metadata, file.byteorder):
+                    tags[code].overwrite(value)
+            else:
+                tags["ImageDescription"].overwrite(_ome_xml(layout, text))
         self.sync()
 
     def close(self) -> None:
         self._file.close()
 
-    def _create(self, path: Path) -> None:
+    def _create(self) -> None:
         layout = self._layout
         size = math.prod(layout.shape) * layout.dtype.itemsize
-        is_large = size + math.prod(layout.shape[:3]) * _PAGE_BYTES > _LARGEST_CLASSIC_BYTES
+        is_large = size + math.prod(layout.shape[:3]) * _PAGE_BYTES > _MAX_CLASSIC_BYTES
         photometric = "rgb" if "S" in layout.axes else "minisblack"
-        # ImageJ itself saves a large stack with one page, and finds the planes by position.
-        flavour = _imagej(layout, is_large) if self._is_imagej else _ome(layout, is_large)
+        text = layout.description_text()
+        text += " " * (len(text) + _SPARE_CHARACTERS)
+        if self._is_imagej:
+            sizes = layout.stack.pixel_size
+            flavour: dict[str, Any] = {
+                "imagej": True,
+                # ImageJ itself saves a large stack with one page, and finds the planes by position.
+                "truncate": is_large,
+                "resolution": (1 / sizes.get("X", 1), 1 / sizes.get("Y", 1)),
+                "metadata": _imagej_metadata(layout, text),
+            }
+        else:
+            xml = _ome_xml(layout, text)
+            flavour = {"description": xml, "metadata": None, "ome": False, "bigtiff": is_large}
         # The samples are spelt out, or planes of one column would be taken for them.
         shape = (*layout.shape, 1)[: 5 + (self._is_imagej or "S" in layout.axes)]
-        tifffile.imwrite(path, shape=shape, dtype=layout.dtype, photometric=photometric, **flavour)
+        tifffile.imwrite(
+            self._path, shape=shape, dtype=layout.dtype, photometric=photometric, **flavour
+        )
 
 
-def _imagej(layout: Layout, is_large: bool) -> dict[str, Any]:
+def _imagej_metadata(layout: Layout, description: str) -> dict[str, Any]:
     sizes, counts = layout.stack.pixel_size, layout.sizes
     names, colours = zip(*layout.channels(), strict=True)
     units = {axis: "um" if axis in sizes else "pixel" for axis in "ZYX"}
@@ -87,16 +115,11 @@ def _imagej(layout: Layout, is_large: bool) -> dict[str, Any]:
         "spacing": sizes.get("Z"),
         "finterval": layout.frame_interval,
         "mode": "composite" if counts["C"] > 1 else None,
-        "Info": layout.description_text(),
+        "Info": description,
         "Labels": list(names) * (counts["T"] * counts["Z"]) if all(names) else None,
         "LUTs": [_lookup_table(colour) for colour in colours] if all(colours) else None,
     }
-    return {
-        "imagej": True,
-        "truncate": is_large,
-        "resolution": (1 / sizes.get("X", 1), 1 / sizes.get("Y", 1)),
-        "metadata": {key: value for key, value in metadata.items() if value is not None},
-    }
+    return {key: value for key, value in metadata.items() if value is not None}
 
 
 def _lookup_table(colour: str) -> NDArray[np.uint8]:
@@ -104,36 +127,21 @@ def _lookup_table(colour: str) -> NDArray[np.uint8]:
     return table
 
 
-def _ome(layout: Layout, is_large: bool) -> dict[str, Any]:
-    counts, samples = layout.sizes, layout.sizes.get("S", 1)
-    root = ElementTree.Element("OME", xmlns=_OME_NAMESPACE, Creator=f"napari-nlbayes {__version__}")
-    image = _add(root, "Image", ID="Image:0")
-    _add(image, "Description").text = layout.description_text()
-    pixels = _add(
-        image,
-        "Pixels",
-        ID="Pixels:0",
-        DimensionOrder=layout.axes[4::-1],
-        Type={"float32": "float", "float64": "double"}.get(layout.dtype.name, layout.dtype.name),
-        Interleaved="true" if samples > 1 else None,
+def _ome_xml(layout: Layout, description: str) -> bytes:
+    counts, (names, colours) = layout.sizes, zip(*layout.channels(), strict=True)
+    stored = (math.prod(layout.shape[:3]), 1, 1, counts["Y"], counts["X"], counts.get("S", 1))
+    # A colour is RGBA in one signed integer.
+    rgba = [c and int.from_bytes(bytes.fromhex(f"{c[1:]}ff"), signed=True) for c in colours]
+    # tifffile's own UUID would hold the computer's network address.
+    xml = tifffile.OmeXml(Creator=f"napari-nlbayes {__version__}", UUID=str(uuid.uuid4()))
+    xml.addimage(
+        layout.dtype,
+        layout.shape,
+        stored,
+        axes=layout.axes,
+        Description=description,
         TimeIncrement=layout.frame_interval,
-        **{f"Size{axis}": counts[axis] * (samples if axis == "C" else 1) for axis in "XYZCT"},
+        Channel=[{"Name": name, "Color": colour} for name, colour in zip(names, rgba, strict=True)],
         **{f"PhysicalSize{axis}": size for axis, size in layout.stack.pixel_size.items()},
     )
-    for number, (name, colour) in enumerate(layout.channels()):
-        _add(
-            pixels,
-            "Channel",
-            ID=f"Channel:0:{number}",
-            Name=name,
-            SamplesPerPixel=samples,
-            Color=colour and int.from_bytes(bytes.fromhex(f"{colour[1:]}ff"), signed=True),
-        )
-    _add(pixels, "TiffData", IFD=0, PlaneCount=math.prod(layout.shape[:3]))
-    xml = ElementTree.tostring(root, "UTF-8", xml_declaration=True)
-    return {"description": xml, "metadata": None, "ome": False, "bigtiff": is_large}
-
-
-def _add(parent: ElementTree.Element, tag: str, **attributes: Any) -> ElementTree.Element:
-    known = {name: str(value) for name, value in attributes.items() if value is not None}
-    return ElementTree.SubElement(parent, tag, known)
+    return xml.tostring(declaration=True).encode()

@@ -6,16 +6,17 @@ from importlib import import_module
 from typing import Any
 
 from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, SpinBox, Widget
-from napari.layers import Image, Layer
+from napari.components import ViewerModel
+from napari.layers import Image, Layer, Shapes
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import (
-    QCheckBox,
     QComboBox,
     QHBoxLayout,
     QLabel,
     QVBoxLayout,
     QWidget,
 )
+from superqt import QCollapsible
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.layers.stacks import stack_of
@@ -63,9 +64,9 @@ def button_row(*buttons: Widget) -> QHBoxLayout:
     return row
 
 
-def automatic_count(label: str, most: int, tooltip: str) -> SpinBox:
+def automatic_count(label: str, maximum: int, tooltip: str) -> SpinBox:
     """Return a field for a length of run, in which zero leaves it to the method."""
-    return SpinBox(label=label, min=0, max=most, step=100, tooltip=f"0 is automatic. {tooltip}")
+    return SpinBox(label=label, min=0, max=maximum, step=100, tooltip=f"0 is automatic. {tooltip}")
 
 
 def seed_field() -> SpinBox:
@@ -75,6 +76,10 @@ def seed_field() -> SpinBox:
 
 def by_name(layers: Iterable[Layer]) -> list[tuple[str, Any]]:
     return [(layer.name, layer) for layer in layers]
+
+
+def shapes_choices(viewer: ViewerModel) -> list[tuple[str, Any]]:
+    return by_name(layer for layer in viewer.layers if isinstance(layer, Shapes))
 
 
 def refresh_choices(*boxes: ComboBox) -> None:
@@ -101,20 +106,19 @@ def optional_axes() -> LineEdit:
     return field
 
 
-class Advanced(QWidget):
+class Advanced(QCollapsible):
     """Controls that stay hidden until the user asks for them."""
 
     def __init__(self, *parts: QWidget) -> None:
-        super().__init__()
-        self.toggle = QCheckBox("Advanced")
-        self.toggle.setToolTip("Settings that a first run does not need.")
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(self.toggle)
+        super().__init__("Advanced", collapsedIcon="▶")
+        self.toggleButton().setToolTip("Settings that a first run does not need.")
+        for widget in (self, self.content()):
+            widget.setContentsMargins(0, 0, 0, 0)
         for part in parts:
-            layout.addWidget(part)
-            part.hide()
-            self.toggle.toggled.connect(part.setVisible)
+            self.addWidget(part)
+        # Collapsed, they would still take the keyboard's focus.
+        self.content().hide()
+        self.toggled.connect(self.content().setVisible)
 
 
 class PlotSlot(QWidget):

@@ -7,7 +7,7 @@ from qtpy.QtWidgets import QApplication, QMenu
 
 from napari_nlbayes.plugin.common.controls import BUSY, block
 from napari_nlbayes.plugin.common.job_panel import JobPanel
-from napari_nlbayes.plugin.denoise.runs import Run
+from napari_nlbayes.plugin.common.runs import Run
 
 _FORMS = {"python": "Python call", "command": "Command", "methods": "Methods paragraph"}
 
@@ -25,7 +25,7 @@ class CopyButton(PushButton):
         for name, label in _FORMS.items():
             menu.addAction(label, partial(self.copy, name))
         self.native.setMenu(menu)
-        panel.busy_changed.connect(lambda is_busy: block(self, BUSY * is_busy))
+        panel.busy_changed.connect(lambda is_busy: block(self, BUSY if is_busy else ""))
         self.offer(None)
 
     def offer(self, run: Run | None) -> None:

@@ -7,17 +7,18 @@ from typing import Any
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHBoxLayout, QProgressBar, QPushButton, QVBoxLayout, QWidget
 
-from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.errors import explain
+from napari_nlbayes.jit import is_compiling
 from napari_nlbayes.jobs import Job, Progress
 from napari_nlbayes.plugin.common.controls import plain_label
-from napari_nlbayes.plugin.common.worker import Presenter, Runner
+from napari_nlbayes.plugin.common.worker import JobRunner, Presenter
 
 _BAR_STEPS = 1000
 _SECONDS_BEFORE_ESTIMATE = 1.0
 
 
 class JobPanel(QWidget):
-    """Shows one job at a time. `progressed` and `busy_changed` are its runner's signals."""
+    """Shows one job at a time. `progressed`, `busy_changed` and `relay` are its runner's."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,8 +35,9 @@ class JobPanel(QWidget):
         layout.setContentsMargins(0, 0, 0, 0)
         layout.addLayout(row)
         layout.addWidget(self.message)
-        self._runner = Runner(self)
+        self._runner = JobRunner(self)
         self.progressed, self.busy_changed = self._runner.progressed, self._runner.busy_changed
+        self.relay = self._runner.relay
         self.progressed.connect(self._show_progress)
         self.busy_changed.connect(self._show_controls)
         self._runner.failed.connect(self.say)
@@ -52,7 +54,7 @@ class JobPanel(QWidget):
             return
         try:
             job = make_job()
-        except (InputError, OSError) as error:
+        except Exception as error:
             self.say(explain(error))
             return
         self._stage = None
@@ -73,7 +75,7 @@ class JobPanel(QWidget):
         self.cancel_button.setEnabled(shown)
 
     def _show_progress(self, progress: Progress) -> None:
-        text, fraction, now = f"{progress.activity}…", progress.fraction, time.monotonic()
+        text, fraction, now = f"{activity(progress)}…", progress.fraction, time.monotonic()
         self.bar.setRange(0, 0 if fraction is None else _BAR_STEPS)
         if fraction is not None:
             self.bar.setValue(round(fraction * _BAR_STEPS))
@@ -84,6 +86,10 @@ class JobPanel(QWidget):
             if elapsed >= _SECONDS_BEFORE_ESTIMATE and advance > 0:
                 text += f" about {duration(elapsed * (1 - fraction) / advance)} left"
         self.say(text)
+
+
+def activity(progress: Progress) -> str:
+    return "Compiling for this computer, just this once" if is_compiling() else progress.stage
 
 
 def duration(seconds: float) -> str:

@@ -7,9 +7,9 @@ from napari.layers import Image
 from qtpy.QtCore import QSize, Qt, Signal
 from qtpy.QtWidgets import QListWidget, QListWidgetItem, QSizePolicy
 
-from napari_nlbayes.plugin.layers.stacks import MOST_CHANNELS_SHOWN, are_channels, raw_layers
+from napari_nlbayes.plugin.layers.stacks import MAX_CHANNELS_SHOWN, are_channels, raw_layers
 
-_MOST_ROWS_SHOWN = 5
+_MAX_ROWS_SHOWN = 5
 _TICKS = {True: Qt.CheckState.Checked, False: Qt.CheckState.Unchecked}
 
 
@@ -39,7 +39,7 @@ class LayerPicker(QListWidget):
         self._follow_selection()
 
     def sizeHint(self) -> QSize:
-        rows = min(max(self.count(), 1), _MOST_ROWS_SHOWN)
+        rows = min(max(self.count(), 1), _MAX_ROWS_SHOWN)
         height = max(self.sizeHintForRow(0), self.fontMetrics().height())
         return QSize(0, rows * height + 2 * self.frameWidth() + 2)
 
@@ -81,7 +81,7 @@ class LayerPicker(QListWidget):
         """Add the other channels of the same image, unless it is a spectrum of many."""
         available = raw_layers(self._viewer)
         channels = [other for x in layers for other in available if are_channels(x, other)]
-        return layers + channels * (len(channels) <= MOST_CHANNELS_SHOWN)
+        return layers + channels if len(channels) <= MAX_CHANNELS_SHOWN else layers
 
     def _on_ticked(self, item: QListWidgetItem) -> None:
         clicked, is_ticked = self._layers[self.row(item)], item.checkState() == _TICKS[True]

@@ -46,7 +46,9 @@ class LossPlot(_Plot):
 class NoisePlot(_Plot):
     def __init__(self) -> None:
         super().__init__("brightness", "noise SD")
-        self.setToolTip("The measured noise should follow the fitted curve. One colour a channel.")
+        self.setToolTip(
+            "The measured noise should follow the fitted curve. One colour per channel."
+        )
         self.addLegend(offset=(5, 1), labelTextColor=_AXES, verSpacing=-6)
 
     def show_noise(self, channels: "Sequence[ChannelCheck]") -> None:
@@ -64,7 +66,7 @@ class TracePlot(_Plot):
     def __init__(self) -> None:
         super().__init__("sweep", None)
         self.setToolTip(
-            "One line a chain. After the first fifth, they should overlap and be level."
+            "One line per chain. After the first fifth, they should overlap and be level."
         )
 
     def show_chains(self, chains: NDArray[np.float64]) -> None:

@@ -1,16 +1,18 @@
 """Driving a job in a napari worker."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from napari.qt.threading import create_worker
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_nlbayes.errors import explain
 from napari_nlbayes.jobs import Job, Progress
-from napari_nlbayes.plugin.responsive import responsive
 
+T = TypeVar("T")
 # Takes a job's result. One that is a generator has the window redrawn at each yield.
 Presenter = Callable[[Any], Iterator[None] | None]
 
@@ -27,7 +29,7 @@ def one_shot(owner: QObject, milliseconds: int, call: Callable[[], None]) -> QTi
 
 
 @dataclass
-class _Run:
+class _Task:
     """What a worker shares with its runner, which it outlives if the dock is closed."""
 
     job: Job[Any]
@@ -39,9 +41,8 @@ class _Run:
     def steps(self) -> Job[None]:
         # Errors stop here: napari's worker swallows a RuntimeError and then never finishes.
         try:
-            with responsive():
-                while not self.cancelled:
-                    yield next(self.job)
+            while not self.cancelled:
+                yield next(self.job)
         except StopIteration as end:
             self.results = (end.value,)
         except Exception as error:
@@ -53,7 +54,7 @@ class _Run:
         self.cancelled = True
 
 
-class Runner(QObject):
+class JobRunner(QObject):
     """Runs one job at a time. A new job cancels the last, of which nothing more is heard.
 
     Signals and results arrive on the main thread.
@@ -65,69 +66,83 @@ class Runner(QObject):
 
     def __init__(self, parent: QObject | None = None) -> None:
         super().__init__(parent)
-        self._run: _Run | None = None
-        self._next: _Run | None = None
+        self._task: _Task | None = None
+        self._next: _Task | None = None
         self._presenting: Iterator[None] | None = None
         self._timer = one_shot(self, _MILLISECONDS_TO_REDRAW, self._present)
+        self._relayed: deque[Callable[[], object]] = deque()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._run or self._presenting)
+        return bool(self._task or self._presenting)
 
     def start(self, job: Job[Any], on_success: Presenter) -> None:
         self.cancel()
-        self._next = _Run(job, on_success)
-        if self._run is None:
+        self._next = _Task(job, on_success)
+        if self._task is None:
             self._start_next()
             self.busy_changed.emit(True)
 
     def cancel(self) -> bool:
         """Stop the work, and say whether there was any to stop."""
-        was_wanted = bool(self._next or (self._run and not self._run.cancelled))
+        was_wanted = bool(self._next or (self._task and not self._task.cancelled))
         self._next = None
-        if self._run:
-            self._run.cancel()
+        if self._task:
+            self._task.cancel()
         return was_wanted
 
+    def relay(self, handle: Callable[[T], object]) -> Callable[[T], None]:
+        """Return a callback for a job. `handle` runs on the main thread at its next yield."""
+        # Not a signal: the job may outlive this object.
+        relayed = self._relayed
+        return lambda item: relayed.append(partial(handle, item))
+
+    def _deliver(self) -> None:
+        while self._relayed:
+            call = self._relayed.popleft()
+            if self._task and not self._task.cancelled:
+                call()
+
     def _start_next(self) -> None:
-        self._run, self._next = self._next, None
-        assert self._run is not None
-        self.destroyed.connect(self._run.cancel)
-        worker = create_worker(self._run.steps, _start_thread=False)
+        self._task, self._next = self._next, None
+        assert self._task is not None
+        self.destroyed.connect(self._task.cancel)
+        worker = create_worker(self._task.steps, _start_thread=False)
         worker.yielded.connect(self._on_yield)
         worker.finished.connect(self._on_finish)
         worker.start()
 
     def _on_yield(self, progress: Progress) -> None:
-        if self._run and not self._run.cancelled:
+        self._deliver()
+        if self._task and not self._task.cancelled:
             self.progressed.emit(progress)
 
     def _on_finish(self) -> None:
-        run, self._run = self._run, None
-        assert run is not None
-        self.destroyed.disconnect(run.cancel)
-        # napari keeps every worker, and with it the run, until it closes.
-        results, on_success = run.results, run.on_success
-        del run.job, run.on_success, run.results
+        self._deliver()
+        task, self._task = self._task, None
+        assert task is not None
+        self.destroyed.disconnect(task.cancel)
+        # napari keeps every worker, and with it the task, until it closes.
+        results, on_success = task.results, task.on_success
+        del task.job, task.on_success, task.results
         if self._next:
             self._start_next()
             return
         self.busy_changed.emit(False)
-        if results and not run.cancelled:
+        if results and not task.cancelled:
             self._presenting = on_success(*results)
             if self._presenting:
                 self.busy_changed.emit(True)
                 self._timer.start()
-        elif not run.cancelled:
-            self.failed.emit(run.failure or "Cancelled.")
+        elif not task.cancelled:
+            self.failed.emit(task.failure or "Cancelled.")
 
     def _present(self) -> None:
         assert self._presenting is not None
         try:
-            with responsive():
-                for _ in self._presenting:
-                    self._timer.start()
-                    break
+            for _ in self._presenting:
+                self._timer.start()
+                break
         finally:
             if not self._timer.isActive():
                 self._presenting = None

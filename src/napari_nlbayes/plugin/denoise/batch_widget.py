@@ -10,7 +10,7 @@ from napari.components import ViewerModel
 from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     block,
@@ -22,14 +22,14 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.table_view import TableView
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.options import Options, keep_type_box
-from napari_nlbayes.plugin.denoise.priors import SHELF, TRAIN, PriorPicker
+from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
 
 _FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
 _TABLE_HEIGHT = 180
-_MOST_FAILURES_QUOTED = 3
+_MAX_FAILURES_QUOTED = 3
 
 
 class BatchWidget(JobWidget):
@@ -70,11 +70,10 @@ class BatchWidget(JobWidget):
         self.lay_out(button_row(self.save_button, self.copy_button))
 
         self.outcomes: list[Outcome] = []
-        self.prior.follow_shelf(self)
+        self.prior.follow_registry(self)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
-        self.panel.progressed.connect(self._on_progress)
         self._update()
 
     def _update(self) -> None:
@@ -93,7 +92,7 @@ class BatchWidget(JobWidget):
         if not images:
             raise InputError("Choose a folder of images first.")
         folder = Path(images).expanduser()
-        request = denoising_jobs.FolderRequest(
+        request = jobs.FolderRequest(
             folder,
             Path(results).expanduser() if results else folder / "denoised",
             self.axes.value.strip() or None,
@@ -101,25 +100,23 @@ class BatchWidget(JobWidget):
             self.series.value,
             self.keep_type.value,
             self.overwrite.value,
+            self.options.denoise_settings(self.prior),
         )
-        prior, chosen, self.outcomes = self.prior.chosen(), self.options.chosen(), []
-        self._started = request, prior, chosen
-        return denoising_jobs.denoise_folder(request, prior, chosen)
+        self._started, self.outcomes = request, []
+        return jobs.denoise_folder(request, self.panel.relay(self._add_outcome))
 
-    def _on_progress(self, progress: Progress) -> None:
-        if isinstance(progress, Outcome):
-            self.outcomes.append(progress)
-            self._update()
+    def _add_outcome(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome)
+        self._update()
 
     def _summarise(self, outcomes: list[Outcome]) -> None:
         self.outcomes = outcomes
         self._update()
         self.table.resizeColumnsToContents()
-        request, prior, chosen = self._started
-        finder = partial(SHELF.file_of, prior, self)
-        self.copy_button.offer(BatchRun(request, outcomes, finder, chosen, prior is TRAIN))
+        finder = partial(PRIORS.file_of, self._started.settings, self)
+        self.copy_button.offer(BatchRun(self._started, outcomes, finder))
         failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
-        self.panel.say("\n".join([totals(outcomes), *failures[:_MOST_FAILURES_QUOTED]]))
+        self.panel.say("\n".join([totals(outcomes), *failures[:_MAX_FAILURES_QUOTED]]))
 
     def _save_table(self) -> None:
         table = as_table(self.outcomes)

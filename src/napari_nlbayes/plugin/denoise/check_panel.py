@@ -12,12 +12,12 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_nlbayes.plugin.common.controls import BUSY, PlotSlot, block, plain_label
 from napari_nlbayes.plugin.common.job_panel import JobPanel
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise import jobs
+from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
 from napari_nlbayes.plugin.layers.results import add_result
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.api import Denoised
     from napari_nlbayes.denoising.check import Check
 
 _SDS_SHOWN = 2
@@ -29,7 +29,7 @@ class CheckPanel(QWidget):
     def __init__(self, viewer: ViewerModel, panel: JobPanel) -> None:
         super().__init__()
         self._viewer, self._panel = viewer, panel
-        self._results: dict[Image, Denoised] = {}
+        self._results: dict[Image, LayerResult] = {}
         self._residuals: list[Image] = []
         self.button = PushButton(
             text="Check the result",
@@ -44,7 +44,7 @@ class CheckPanel(QWidget):
         panel.busy_changed.connect(self.refresh)
         self.offer({})
 
-    def offer(self, results: "dict[Image, Denoised]", layers: Sequence[Image] = ()) -> None:
+    def offer(self, results: dict[Image, LayerResult], layers: Sequence[Image] = ()) -> None:
         """Take the latest run's results, by their sources, for as long as any of `layers` lasts."""
         self._results, self._layers, self._residuals = results, layers, []
         self.refresh()
@@ -53,19 +53,16 @@ class CheckPanel(QWidget):
         if not any(layer in self._viewer.layers for layer in self._layers):
             self._results, self._layers, self._residuals = {}, (), []
         self.button.visible = bool(self._results)
-        done = "This result has been checked." * any(
-            x in self._viewer.layers for x in self._residuals
-        )
+        is_checked = any(layer in self._viewer.layers for layer in self._residuals)
+        done = "This result has been checked." if is_checked else ""
         block(self.button, BUSY if self._panel.is_busy else done)
         self.setVisible(bool(self._residuals))
 
     def _run(self) -> None:
         results = self._results
-        self._panel.start(
-            lambda: denoising_jobs.check(list(results.values())), partial(self._show, results)
-        )
+        self._panel.start(lambda: jobs.check(list(results.values())), partial(self._show, results))
 
-    def _show(self, results: "dict[Image, Denoised]", checks: "list[Check]") -> Iterator[None]:
+    def _show(self, results: dict[Image, LayerResult], checks: "list[Check]") -> Iterator[None]:
         pairs = list(zip(results.items(), checks, strict=True))
         # The worst comes last, and so lies on top.
         ranked = sorted(pairs, key=lambda pair: pair[1].worst.severity)
@@ -74,8 +71,8 @@ class CheckPanel(QWidget):
             layer = self._add_residual(source, result, check)
             self._residuals.append(layer)
             yield
-            if result.on_demand:
-                LazyView(self._viewer, layer, result.on_demand, is_wanted=check is worst)
+            if result.lazy:
+                LazyView(self._viewer, layer, result.lazy, is_wanted=check is worst)
             else:
                 layer.visible = check is worst
             yield
@@ -88,10 +85,10 @@ class CheckPanel(QWidget):
         self._panel.say("Added the residual, which should look like noise alone.")
         self.refresh()
 
-    def _add_residual(self, source: Image, result: "Denoised", check: "Check") -> Image:
+    def _add_residual(self, source: Image, result: LayerResult, check: "Check") -> Image:
         limit = _SDS_SHOWN * max(np.quantile(own.variance, 0.75) for own in check.channels) ** 0.5
         look = {"colormap": "gray", "gamma": 1, "blending": "translucent", "opacity": 1}
-        record = {**result.record, "quantity": "residual"}
+        record = {**result.denoised.record, "quantity": "residual"}
         return add_result(
             self._viewer, source, check.residual, record, "residual",
             contrast_limits=(-limit, limit), **look,

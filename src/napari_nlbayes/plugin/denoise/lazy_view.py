@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 from napari.components import ViewerModel
 from napari.layers import Image
 from napari.utils.events import EventEmitter
-from napari.utils.notifications import show_error, show_info
+from napari.utils.notifications import show_error, show_info, show_warning
 
-from napari_nlbayes.plugin.common.worker import Runner
+from napari_nlbayes.plugin.common.worker import JobRunner
 from napari_nlbayes.plugin.layers.coordinates import planes_in_view
+from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 from napari_nlbayes.stack import PlaneIndex
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.run.lazy import OnDemand
+    from napari_nlbayes.denoising.inference.report import Report
+    from napari_nlbayes.denoising.run.lazy import LazyPlanes
 
 # napari's events hold their callbacks weakly, and a view must outlast the dock that made it.
 _VIEWS: set["LazyView"] = set()
@@ -26,10 +28,10 @@ class LazyView:
     """Follows the sliders for one layer."""
 
     def __init__(
-        self, viewer: ViewerModel, layer: Image, planes: "OnDemand", *, is_wanted: bool
+        self, viewer: ViewerModel, layer: Image, planes: "LazyPlanes", *, is_wanted: bool
     ) -> None:
         self._viewer, self._layer, self._planes = viewer, layer, planes
-        self._runner = Runner()
+        self._runner = JobRunner()
         self._runner.failed.connect(show_error)
         self._fetching: list[PlaneIndex] = []
         self._is_wanted, self._is_switching = is_wanted, False
@@ -40,6 +42,8 @@ class LazyView:
             event.connect(self._relay, position="first")
         layer.events.visible.connect(self._on_toggled)
         viewer.layers.events.removed.connect(self._on_removed)
+        planes.keep_current(layer.metadata[METADATA_KEY])
+        self._has_warned = False
         _VIEWS.add(self)
         self._follow()
 
@@ -48,7 +52,7 @@ class LazyView:
         return [events.point, events.current_step, events.order, events.ndisplay]
 
     def _planes_in_view(self) -> list[PlaneIndex]:
-        return planes_in_view(self._viewer, self._layer, self._planes.plan.stack)
+        return planes_in_view(self._viewer, self._layer, self._planes.stack)
 
     def _follow(self) -> None:
         if not self._is_wanted:
@@ -70,7 +74,11 @@ class LazyView:
             self._fetching = missing
             self._runner.start(self._planes.fetch_job(missing), self._on_fetched)
 
-    def _on_fetched(self, notes: list[str]) -> None:
+    def _on_fetched(self, report: "Report") -> None:
+        # Once only, as every plane may give the same cause.
+        if report.notes() and not self._has_warned:
+            self._has_warned = True
+            show_warning(f"In the planes of {self._layer.name} in view: {' '.join(report.notes())}")
         if self._is_wanted and not self._planes.missing(self._planes_in_view()):
             self._show(True)
         else:

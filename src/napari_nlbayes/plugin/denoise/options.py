@@ -1,11 +1,11 @@
 """The Advanced section of the denoising widgets."""
 
 import sys
-from dataclasses import dataclass
 
 from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, Widget
 
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.plugin.common.controls import (
     Advanced,
     automatic_count,
@@ -13,16 +13,7 @@ from napari_nlbayes.plugin.common.controls import (
     keep_narrow,
     seed_field,
 )
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """The section's values at the moment that a job starts."""
-
-    noise: NoiseModel | None
-    steps: int | None
-    seed: int
-    device: str
+from napari_nlbayes.plugin.denoise.priors import TRAIN, PriorPicker
 
 
 class Options(Advanced):
@@ -62,10 +53,32 @@ class Options(Advanced):
         for field in self._detector:
             field.visible = self.known_noise.value
 
-    def chosen(self) -> Chosen:
-        detector = (self.gain.value, self.offset.value, self.read_noise.value)
-        noise = NoiseModel(*detector) if self.known_noise.value else None
-        return Chosen(noise, self.steps.value or None, self.seed.value, self.device.value)
+    def denoise_settings(self, prior: PriorPicker, uncertainty: bool = False) -> DenoiseSettings:
+        trains = prior.value == TRAIN
+        return DenoiseSettings(
+            prior=prior.chosen(),
+            train=trains,
+            training_steps=(self.steps.value or None) if trains else None,
+            seed=self.seed.value,
+            uncertainty=uncertainty,
+            noise=self._noise(),
+            device=self.device.value,
+        )
+
+    def training_settings(self, preset: str, patch: int, neighbours: int) -> TrainingSettings:
+        return TrainingSettings(
+            preset=preset,
+            patch=patch,
+            neighbours=neighbours,
+            steps=self.steps.value or None,
+            seed=self.seed.value,
+            noise=self._noise(),
+            device=self.device.value,
+        )
+
+    def _noise(self) -> NoiseModel | None:
+        gain, offset, read_noise = (field.value for field in self._detector)
+        return NoiseModel(gain, offset, read_noise) if self.known_noise.value else None
 
 
 def keep_type_box() -> CheckBox:
@@ -75,8 +88,8 @@ def keep_type_box() -> CheckBox:
     )
 
 
-def _grey_levels(label: str, value: float, least: float, tooltip: str) -> FloatSpinBox:
-    field = FloatSpinBox(label=label, value=value, min=least, max=1e6, tooltip=tooltip)
+def _grey_levels(label: str, value: float, minimum: float, tooltip: str) -> FloatSpinBox:
+    field = FloatSpinBox(label=label, value=value, min=minimum, max=1e6, tooltip=tooltip)
     # Images scaled from 0 to 1 have very small gains.
     field.native.setDecimals(6)
     return field

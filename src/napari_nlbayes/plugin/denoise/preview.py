@@ -10,22 +10,19 @@ from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QObject, QTimer, Signal
 
-from napari_nlbayes.denoising.reports import Picture
 from napari_nlbayes.denoising.run.view import View
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Progress
-from napari_nlbayes.plugin.common.job_panel import duration
-from napari_nlbayes.plugin.common.worker import Runner, one_shot
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
-from napari_nlbayes.plugin.denoise.options import Chosen
-from napari_nlbayes.plugin.denoise.priors import TRAIN, PriorChoice
+from napari_nlbayes.plugin.common.job_panel import activity, duration
+from napari_nlbayes.plugin.common.worker import JobRunner, one_shot
+from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.layers.coordinates import box_in_view, planes_in_view
 from napari_nlbayes.plugin.layers.results import add_result, display, placement, stand_in
-from napari_nlbayes.plugin.responsive import responsive
 from napari_nlbayes.stack import PlaneIndex, Stack, position_of
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.run.preview import Previewer
+    from napari_nlbayes.denoising.run.preview import Previewer, PreviewPicture
 
 _MILLISECONDS_TO_SETTLE = 40
 
@@ -47,12 +44,12 @@ class Preview(QObject):
 
     def __init__(self, viewer: ViewerModel, parent: QObject) -> None:
         super().__init__(parent)
-        self._viewer, self._runner = viewer, Runner(self)
+        self._viewer, self._runner = viewer, JobRunner(self)
         self.layers: dict[Image, Image] = {}
         self._subjects: list[_Subject] = []
         self._in_view: list[_Subject] = []
         self._previewers: dict[Stack, Future[Previewer | None]] = {}
-        self._settings: tuple[PriorChoice, Chosen] | None = None
+        self._settings: DenoiseSettings | None = None
         self._timer = one_shot(self, _MILLISECONDS_TO_SETTLE, self._start)
         self._adding = one_shot(self, _MILLISECONDS_TO_SETTLE, self._add_next_layer)
         self._runner.progressed.connect(self._on_progress)
@@ -67,10 +64,10 @@ class Preview(QObject):
     def is_busy(self) -> bool:
         return self._runner.is_busy or self._timer.isActive()
 
-    def follow(self, stacks: dict[Image, Stack], prior: PriorChoice, chosen: Chosen) -> None:
+    def follow(self, stacks: dict[Image, Stack], settings: DenoiseSettings) -> None:
         """Preview these layers with these settings, in place of whatever was shown."""
         self._subjects = [_Subject(*pair) for pair in stacks.items()]
-        self._settings, self._previewers, self._in_view = (prior, chosen), {}, []
+        self._settings, self._previewers, self._in_view = settings, {}, []
         for source in stacks:
             source.events.data.connect(self._on_edited)
             for name in display(source):
@@ -131,7 +128,7 @@ class Preview(QObject):
             return
         self._in_view = [subject for subject, _ in views]
         stacks = [(subject.stack, view) for subject, view in views]
-        job = denoising_jobs.preview(stacks, self._previewers, *self._settings)
+        job = jobs.preview(stacks, self._previewers, self._settings, self._runner.relay(self._show))
         self._runner.start(job, self._on_finished)
         self._adding.start()
 
@@ -162,11 +159,8 @@ class Preview(QObject):
         return views
 
     def _on_progress(self, progress: Progress) -> None:
-        if isinstance(progress, Picture):
-            self._show(progress)
-            self.said.emit(f"Previewing… {self._forecast()}")
-        elif not any(layer.visible for layer in self.layers.values()):
-            self.said.emit(f"{progress.activity}…")
+        if not any(layer.visible for layer in self.layers.values()):
+            self.said.emit(f"{activity(progress)}…")
 
     def _on_finished(self, _: None) -> None:
         self.said.emit(self._forecast() or "No part of the image with noise is in view.")
@@ -178,11 +172,11 @@ class Preview(QObject):
         seconds = [previewer.seconds_for_all() for previewer in ready if previewer]
         if not (seconds and all(seconds)):
             return ""
-        training = ", after training" if self._settings and self._settings[0] is TRAIN else ""
+        training = ", after training" if self._settings and self._settings.training else ""
         return f"All of it will take about {duration(sum(seconds))}{training}."
 
-    def _show(self, picture: Picture) -> None:
-        subject = self._in_view[picture.number]
+    def _show(self, picture: "PreviewPicture") -> None:
+        subject = self._in_view[picture.view_number]
         source, axes = subject.source, subject.stack.axes
         # Each of the other axes keeps one entry, placed where the sliders are.
         pixels = np.moveaxis(picture.planes, 0, -1) if source.rgb else picture.planes[0]
@@ -199,6 +193,7 @@ class Preview(QObject):
             layer.affine = affine
         if not layer.visible:
             layer.visible = True
+        self.said.emit(f"Previewing… {self._forecast()}")
 
 
 def _select(viewer: ViewerModel, layers: set[Any]) -> None:
@@ -207,6 +202,4 @@ def _select(viewer: ViewerModel, layers: set[Any]) -> None:
 
 def _discard(viewer: ViewerModel, layer: Image) -> None:
     if layer in viewer.layers:
-        # napari collects garbage whenever a layer is removed.
-        with responsive():
-            viewer.layers.remove(layer)
+        viewer.layers.remove(layer)

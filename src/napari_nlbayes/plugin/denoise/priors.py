@@ -3,12 +3,13 @@
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from magicgui.widgets import ComboBox, FileEdit, PushButton
 from qtpy.QtCore import QObject, Signal
 from qtpy.QtWidgets import QWidget
 
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.common.controls import SAFETENSORS
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
@@ -19,11 +20,8 @@ if TYPE_CHECKING:
 
 BUNDLED, TRAIN, FROM_FILE = "Built-in", "Train one on this data", "Load from a file"
 
-# A prior, its file, `TRAIN`, or None for the bundled one.
-PriorChoice: TypeAlias = "Prior | Path | str | None"
 
-
-class Shelf(QObject):
+class PriorRegistry(QObject):
     """Trained priors by name, and the latest prior file. They outlast the docks."""
 
     # Qt's own signal, because it forgets a receiver once that has been deleted.
@@ -46,16 +44,17 @@ class Shelf(QObject):
         return ask_and_save(parent, PRIOR_NAME, partial(self._save, prior))
 
     def file_of(
-        self, choice: PriorChoice, parent: QWidget, used: "Prior | None" = None
+        self, settings: DenoiseSettings, parent: QWidget, used: "Prior | None" = None
     ) -> Path | None:
-        """Return the file of a chosen prior, asking the user to save one if need be.
+        """Return the file of a run's prior, asking the user to save one if need be.
 
         The built-in prior has none. Given the prior that was `used`, a file must still hold it.
         """
-        if choice is None:
+        choice = settings.prior
+        if choice is None and not settings.training:
             return None
         named = [choice.expanduser().absolute()] if isinstance(choice, Path) else []
-        prior = used or (None if isinstance(choice, Path | str) else choice)
+        prior = used or (None if isinstance(choice, Path) else choice)
         if prior is None:
             return named[0] if named else None
         from napari_nlbayes.denoising.priors.prior import load_prior
@@ -77,7 +76,7 @@ class Shelf(QObject):
         self.changed.emit()
 
 
-SHELF = Shelf()
+PRIORS = PriorRegistry()
 
 
 def save_prior_button() -> PushButton:
@@ -90,35 +89,35 @@ class PriorPicker(ComboBox):
     def __init__(self) -> None:
         super().__init__(
             label="Prior",
-            choices=lambda _: [BUNDLED, TRAIN, FROM_FILE, *SHELF.priors],
-            tooltip="What clean images look like. The built-in prior needs no training. Training "
-            "adapts it to your specimen in a minute or two, for a slightly cleaner result.",
+            choices=lambda _: [BUNDLED, TRAIN, FROM_FILE, *PRIORS.priors],
+            tooltip="The trained model of what clean images look like. The built-in one needs no "
+            "training. Training adapts it to your specimen in a minute or two, for a slightly "
+            "cleaner result.",
         )
         self.file = FileEdit(label="File", filter=SAFETENSORS, tooltip="A prior that you saved.")
         self.changed.connect(self._show_file)
 
-    def follow_shelf(self, owner: QObject) -> None:
-        """Select the shelf's latest prior, now and for as long as `owner` exists."""
+    def follow_registry(self, owner: QObject) -> None:
+        """Select the registry's latest prior, now and for as long as `owner` exists."""
         relay = _Relay(owner)
         relay.changed.connect(self._select_latest)
-        SHELF.changed.connect(relay.changed)
+        PRIORS.changed.connect(relay.changed)
         self._select_latest()
 
-    def chosen(self) -> PriorChoice:
-        if self.value == TRAIN:
-            return TRAIN
+    def chosen(self) -> "Prior | Path | None":
+        """Return None for the built-in prior, or for one that has yet to be trained."""
         if self.value != FROM_FILE:
-            return SHELF.priors.get(self.value)
+            return PRIORS.priors.get(self.value)
         if not (name := self.file.line_edit.value.strip()):
             raise InputError("Choose a prior file first.")
         return Path(name)
 
     def _select_latest(self) -> None:
         self.reset_choices()
-        if isinstance(SHELF.latest, Path):
-            self.value, self.file.value = FROM_FILE, SHELF.latest
-        elif SHELF.latest in SHELF.priors:
-            self.value = SHELF.latest
+        if isinstance(PRIORS.latest, Path):
+            self.value, self.file.value = FROM_FILE, PRIORS.latest
+        elif PRIORS.latest in PRIORS.priors:
+            self.value = PRIORS.latest
         self._show_file()
 
     def _show_file(self) -> None:

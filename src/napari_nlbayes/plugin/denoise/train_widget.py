@@ -7,11 +7,9 @@ from magicgui.types import FileDialogMode
 from magicgui.widgets import ComboBox, FileEdit, PushButton, RadioButtons, SpinBox
 from napari.components import ViewerModel
 
-from napari_nlbayes.denoising.priors.kinds import PRESETS
-from napari_nlbayes.denoising.priors.model import PaperArchitecture
-from napari_nlbayes.denoising.reports import Validated
+from napari_nlbayes.denoising.priors.kinds import preset_named, presets
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     PlotSlot,
@@ -24,15 +22,16 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.job_panel import duration
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
-from napari_nlbayes.plugin.common.worker import Runner
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.common.worker import JobRunner
+from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.options import Options
-from napari_nlbayes.plugin.denoise.priors import SHELF, save_prior_button
+from napari_nlbayes.plugin.denoise.priors import PRIORS, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import TrainRun
-from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, pick
+from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, select_images
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.prior import Prior
+    from napari_nlbayes.denoising.training.loop import Validation
 
 LAYERS, FOLDER = "Layers", "A folder"
 
@@ -58,7 +57,7 @@ class TrainWidget(JobWidget):
         self.axes = optional_axes()
         self.method = ComboBox(
             label="Method",
-            choices=[(preset.label, name) for name, preset in PRESETS.items()],
+            choices=[(preset.label, name) for name, preset in presets().items()],
             tooltip="The compact network is the fastest and the best. The others reproduce "
             "published methods, and are much slower.",
         )
@@ -69,7 +68,7 @@ class TrainWidget(JobWidget):
             label="Similar patches", min=0, max=128, tooltip="The number k that inform each patch."
         )
         self.options = Options(self.axes, self.method, self.patch, self.neighbours)
-        self.forecast, self._forecaster = plain_label(), Runner(self)
+        self.forecast, self._forecaster = plain_label(), JobRunner(self)
         self.run_button = PushButton(
             text="Train",
             tooltip="Learn what your specimen looks like, from its noisy images alone.",
@@ -109,7 +108,6 @@ class TrainWidget(JobWidget):
         self.stop_button.changed.connect(self._stop_and_keep)
         self.save_button.changed.connect(self._save)
         self.panel.busy_changed.connect(self._update)
-        self.panel.progressed.connect(self._on_progress)
         self._take_preset()
 
     def refresh_layers(self) -> None:
@@ -120,22 +118,20 @@ class TrainWidget(JobWidget):
         self._forecaster.cancel()
 
     def _take_preset(self) -> None:
-        geometry = PRESETS[self.method.value].geometry
+        geometry = presets()[self.method.value].geometry
         self.patch.value, self.neighbours.value = geometry.patch, geometry.neighbours
         self._forecast()
 
     def _forecast(self) -> None:
-        """Say how long one of the paper's networks will take, before it can be started."""
+        """Say how long a slow kind of prior will take, before it can be started."""
         if self.panel.is_busy:
             return
         self._forecaster.cancel()
-        is_long = isinstance(PRESETS[self.method.value].architecture, PaperArchitecture)
+        is_long = preset_named(self.method.value)[0].is_slow_to_train
         self.forecast.setVisible(is_long)
         if is_long:
             try:
-                self._forecaster.start(
-                    denoising_jobs.time_training(self._request()), self._show_forecast
-                )
+                self._forecaster.start(jobs.time_training(self._request()), self._show_forecast)
                 self.forecast.setText("Timing this computer…")
             except InputError as error:
                 self.forecast.setText(explain(error))
@@ -155,7 +151,7 @@ class TrainWidget(JobWidget):
         self._form.enabled = idle
         self.layers.setEnabled(idle)
         self.options.setEnabled(idle)
-        timing = "Wait until this computer has been timed." * self._forecaster.is_busy
+        timing = "Wait until this computer has been timed." if self._forecaster.is_busy else ""
         block(self.run_button, timing if idle else BUSY)
         self.stop_button.visible = not idle
         block(self.stop_button, "" if self._best_so_far else "There is nothing to keep yet.")
@@ -164,31 +160,32 @@ class TrainWidget(JobWidget):
     def _run(self) -> None:
         self.panel.start(self._make_job, self._keep)
 
-    def _request(self) -> denoising_jobs.TrainingRequest:
+    def _request(self) -> jobs.TrainingRequest:
         axes = self.axes.value.strip() or None
         self._inputs = self.layers.value if self.source.value == LAYERS else []
-        images = pick(self._inputs, [axes or guess_layer_axes(layer) for layer in self._inputs])
+        images = select_images(
+            self._inputs, [axes or guess_layer_axes(layer) for layer in self._inputs]
+        )
         folder = self.folder.line_edit.value.strip() if self.source.value == FOLDER else ""
         if not images and not folder:
             raise InputError("Pick at least one image layer, or a folder, to train on.")
         method = self.method.value, self.patch.value, self.neighbours.value
-        return denoising_jobs.TrainingRequest(
-            images or Path(folder).expanduser(), axes, *method, self.options.chosen()
+        return jobs.TrainingRequest(
+            images or Path(folder).expanduser(), axes, self.options.training_settings(*method)
         )
 
     def _make_job(self) -> "Job[Prior]":
         self._started, self._best_so_far = self._request(), None
         self._losses = []
         self.plot.hide()
-        return denoising_jobs.train(self._started)
+        return jobs.train(self._started, self.panel.relay(self._on_validation))
 
-    def _on_progress(self, progress: Progress) -> None:
-        if isinstance(progress, Validated):
-            self._best_so_far = progress.best
-            self._losses.append((progress.step, progress.loss, progress.validation_loss))
-            self.plot.content.show_losses(self._losses)
-            self.plot.show()
-            self._update()
+    def _on_validation(self, state: "Validation") -> None:
+        self._best_so_far = state.best
+        self._losses.append((state.step, state.loss, state.validation_loss))
+        self.plot.content.show_losses(self._losses)
+        self.plot.show()
+        self._update()
 
     def _stop_and_keep(self) -> None:
         if (best := self._best_so_far) is not None:
@@ -198,10 +195,10 @@ class TrainWidget(JobWidget):
     def _keep(self, prior: "Prior", is_whole: bool = True) -> None:
         self.prior, self._best_so_far = prior, None
         self.copy_button.offer(TrainRun(self._started, prior, is_whole))
-        ready = f"{SHELF.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
+        ready = f"{PRIORS.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
         self.panel.say("\n".join([ready, *prior.provenance["notes"]]))
         self._update()
 
     def _save(self) -> None:
-        if self.prior and (message := SHELF.ask_and_save(self.prior, self)):
+        if self.prior and (message := PRIORS.ask_and_save(self.prior, self)):
             self.panel.say(message)

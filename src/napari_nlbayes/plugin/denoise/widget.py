@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from magicgui.widgets import CheckBox, PushButton
 from napari.components import ViewerModel
 from napari.layers import Image
 
-from napari_nlbayes.denoising.reports import Validated
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     AxesField,
@@ -24,25 +22,23 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_where
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
+from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.check_panel import CheckPanel
+from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
 from napari_nlbayes.plugin.denoise.options import Options, keep_type_box
 from napari_nlbayes.plugin.denoise.preview import Preview
-from napari_nlbayes.plugin.denoise.priors import SHELF, PriorPicker, save_prior_button
+from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import DenoiseRun
 from napari_nlbayes.plugin.layers.results import add_result, stand_in
-from napari_nlbayes.plugin.layers.stacks import Picked, guess_layer_axes, pick
+from napari_nlbayes.plugin.layers.stacks import SelectedImage, guess_layer_axes, select_images
 from napari_nlbayes.plugin.measure.panel import RegionPanel
-
-if TYPE_CHECKING:
-    from napari_nlbayes.denoising.api import Denoised
 
 _IMAGE_FORMATS = {"OME-TIFF": ".ome.tif", "ImageJ TIFF": ".tif", "OME-Zarr": ".ome.zarr"}
 
 
 class DenoiseWidget(JobWidget):
-    """Tick layers and pick a prior; get denoised layers or a file."""
+    """Tick layers and select_images a prior; get denoised layers or a file."""
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
@@ -84,7 +80,7 @@ class DenoiseWidget(JobWidget):
             self.regions,
         )
 
-        self.prior.follow_shelf(self)
+        self.prior.follow_registry(self)
         self.layers.changed.connect(self._on_changed)
         for field in (
             self.axes,
@@ -100,7 +96,6 @@ class DenoiseWidget(JobWidget):
         self.file_button.changed.connect(self._run_to_file)
         self.save_button.changed.connect(self._save_prior)
         self.panel.busy_changed.connect(self._update)
-        self.panel.progressed.connect(self._keep_trained_prior)
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
@@ -116,7 +111,7 @@ class DenoiseWidget(JobWidget):
         layers, idle = self.layers.value, not self.panel.is_busy
         self.axes.follow(layers[0] if layers else None, has_choice=self.layers.count() > 0)
         self.layers.setVisible(self.layers.count() > 0)
-        self.save_button.visible = self.prior.value in SHELF.priors
+        self.save_button.visible = self.prior.value in PRIORS.priors
         self.preview_status.setVisible(self.previewing.value)
         self._form.enabled = self.uncertainty.enabled = idle
         self.layers.setEnabled(idle)
@@ -131,9 +126,9 @@ class DenoiseWidget(JobWidget):
             self._end_preview()
             return
         try:
-            pairs = (zip(i.layers, i.channels, strict=True) for i in self._picked())
+            pairs = (zip(i.layers, i.channels, strict=True) for i in self._selected())
             stacks = dict(pair for own in pairs for pair in own)
-            self.preview.follow(stacks, self.prior.chosen(), self.options.chosen())
+            self.preview.follow(stacks, self.options.denoise_settings(self.prior))
         except InputError as error:
             self.preview.stop()
             self.preview_status.setText(explain(error))
@@ -142,11 +137,13 @@ class DenoiseWidget(JobWidget):
         self.previewing.value = False
         self.preview.stop()
 
-    def _picked(self) -> list[Picked]:
+    def _selected(self) -> list[SelectedImage]:
         """The field's axes serve every layer whose guessed ones are the first layer's."""
         layers = self.layers.value
         guesses = [guess_layer_axes(layer) for layer in layers]
-        return pick(layers, [self.axes.value if own == guesses[0] else own for own in guesses])
+        return select_images(
+            layers, [self.axes.value if own == guesses[0] else own for own in guesses]
+        )
 
     def _run_to_file(self) -> None:
         if target := ask_where(self, "denoised", _IMAGE_FORMATS):
@@ -156,36 +153,33 @@ class DenoiseWidget(JobWidget):
         self._end_preview()
         self.panel.start(partial(self._make_job, target), partial(self._show_results, target))
 
-    def _make_job(self, target: Path | None) -> "Job[list[Denoised | None]]":
-        self._inputs, images = self.layers.value, self._picked()
-        prior, chosen = self.prior.chosen(), self.options.chosen()
-        self._started = images, prior, chosen
+    def _make_job(self, target: Path | None) -> Job[list[LayerResult | None]]:
+        self._inputs, images = self.layers.value, self._selected()
+        settings = self.options.denoise_settings(self.prior, self.uncertainty.value)
+        self._started = images, settings
+        # As soon as training ends, so that cancelling the denoising does not lose the prior.
+        keep_prior = self.panel.relay(PRIORS.add)
         if target is None:
-            return denoising_jobs.denoise(images, prior, chosen, self.uncertainty.value)
+            return jobs.denoise(images, settings, keep_prior)
         if self.uncertainty.value:
             raise InputError("A file holds no error bars; untick them, or press Denoise.")
         if len(images) > 1:
             raise InputError("A file holds one image; tick one, or use Batch for many.")
-        return denoising_jobs.denoise_to(target, self.keep_type.value, images[0], prior, chosen)
-
-    def _keep_trained_prior(self, progress: Progress) -> None:
-        # As soon as training ends, so that cancelling the denoising does not lose it.
-        if isinstance(progress, Validated) and progress.fraction == 1:
-            SHELF.add(progress.best)
+        return jobs.denoise_to(target, self.keep_type.value, images[0], settings, keep_prior)
 
     def _show_results(
-        self, target: Path | None, outcomes: "list[Denoised | None]"
+        self, target: Path | None, outcomes: list[LayerResult | None]
     ) -> Iterator[None]:
-        images, prior, chosen = self._started
+        images, settings = self._started
         sources = [layer for image in images for layer in image.layers]
         results = {s: result for s, result in zip(sources, outcomes, strict=True) if result}
         layers = []
         for source, result in results.items():
             layers.append(self._add(source, result))
             yield
-            if result.std is not None:
+            if settings.uncertainty:
                 self._add_error_bars(source, result)
-                self.regions.add(layers[-1], result)
+                self.regions.add(layers[-1], result.denoised)
                 yield
         self.viewer.layers.selection = {x for x in layers if x in self.viewer.layers}
         lines = [f"Added {layers[0].name if len(layers) == 1 else f'{len(layers)} layers'}."]
@@ -197,46 +191,46 @@ class DenoiseWidget(JobWidget):
         self.copy_button.offer(
             DenoiseRun(
                 images,
-                [result.record for result in results.values()],
-                partial(SHELF.file_of, prior, self, first.prior),
-                chosen,
-                first.std is not None,
+                [result.denoised.record for result in results.values()],
+                partial(PRIORS.file_of, settings, self, first.denoised.prior),
+                settings,
                 bool(target) and self.keep_type.value,
-                bool(target or first.on_demand),
+                bool(target or first.lazy),
             )
         )
 
-    def _add(self, source: Image, result: "Denoised") -> Image:
-        layer = add_result(self.viewer, source, result.image, result.record, "denoised")
+    def _add(self, source: Image, result: LayerResult) -> Image:
+        denoised = result.denoised
+        layer = add_result(self.viewer, source, denoised.image, denoised.record, "denoised")
         stand_in(self.viewer, layer, source)
-        if result.on_demand:
-            LazyView(self.viewer, layer, result.on_demand, is_wanted=True)
+        if result.lazy:
+            LazyView(self.viewer, layer, result.lazy, is_wanted=True)
         else:
             layer.visible = True
         return layer
 
-    def _add_error_bars(self, source: Image, result: "Denoised") -> None:
+    def _add_error_bars(self, source: Image, result: LayerResult) -> None:
         # No pixel's error is much larger than its noise.
-        top = max(m.variance(source.contrast_limits[1]) for m in result.noise if m) ** 0.5
-        record = {**result.record, "quantity": "standard deviation"}
+        top = max(m.variance(source.contrast_limits[1]) for m in result.denoised.noise if m) ** 0.5
+        record = {**result.denoised.record, "quantity": "standard deviation"}
         look = {
             "colormap": "inferno",
             "contrast_limits": (0, top or 1),
             "gamma": 1,
             "blending": "translucent",
         }
-        layer = add_result(self.viewer, source, result.std, record, "SD", **look)
-        if result.on_demand:
-            LazyView(self.viewer, layer, result.on_demand, is_wanted=False)
+        layer = add_result(self.viewer, source, result.denoised.std, record, "SD", **look)
+        if result.lazy:
+            LazyView(self.viewer, layer, result.lazy, is_wanted=False)
 
     def _save_prior(self) -> None:
-        if message := SHELF.ask_and_save(SHELF.priors[self.prior.value], self):
+        if message := PRIORS.ask_and_save(PRIORS.priors[self.prior.value], self):
             self.panel.say(message)
 
 
-def _remarks(results: "list[Denoised]") -> list[str]:
-    lines, models = [], [model for result in results for model in result.noise if model]
-    if any(result.on_demand for result in results):
+def _remarks(results: list[LayerResult]) -> list[str]:
+    lines, models = [], [model for result in results for model in result.denoised.noise if model]
+    if any(result.lazy for result in results):
         lines.append("Planes are denoised as you look at them, or when you save them.")
     if len(models) == 1:
         lines.append(
@@ -245,5 +239,5 @@ def _remarks(results: "list[Denoised]") -> list[str]:
         )
     if correlation := max(max(model.correlation) for model in models):
         lines.append(f"Adjacent pixels' noise is correlated ({correlation:.2f}).")
-    notes = (note for r in results for note in (*r.notes, *r.prior.provenance.get("notes", ())))
+    notes = (note for result in results for note in result.denoised.notes)
     return lines + list(dict.fromkeys(notes))

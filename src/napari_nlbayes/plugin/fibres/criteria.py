@@ -8,8 +8,8 @@ from napari.layers import Image, Shapes
 from qtpy.QtCore import QObject, Signal
 
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
-from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices
-from napari_nlbayes.plugin.layers.regions import shapes_choices, shapes_mask
+from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices, shapes_choices
+from napari_nlbayes.plugin.layers.shapes import shapes_mask
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.outliers import OutlierResults

@@ -26,21 +26,22 @@ from napari_nlbayes.plugin.common.controls import (
     form,
     keep_narrow,
     refresh_choices,
+    shapes_choices,
 )
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
 from napari_nlbayes.plugin.common.job_widget import JobWidget
-from napari_nlbayes.plugin.denoise.runs import FibreRun
 from napari_nlbayes.plugin.fibres import jobs
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers, add_centres
 from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.review import Review
+from napari_nlbayes.plugin.fibres.runs import FibreRun
 from napari_nlbayes.plugin.layers.coordinates import centres_on
-from napari_nlbayes.plugin.layers.regions import shapes_choices, shapes_mask
+from napari_nlbayes.plugin.layers.shapes import shapes_mask
 from napari_nlbayes.plugin.layers.stacks import (
     METADATA_KEY,
     guess_layer_axes,
-    pick,
     raw_layers,
+    select_images,
     stack_of,
 )
 from napari_nlbayes.stack import Stack
@@ -117,7 +118,7 @@ class FibreWidget(JobWidget):
         self._suggested: WeakSet[Image] = WeakSet()
         self.frames.changed.connect(self._update)
         self.centres.changed.connect(self._update)
-        self.options.toggle.toggled.connect(self._update)
+        self.options.toggled.connect(self._update)
         self.find_button.changed.connect(self._find_cores)
         self.import_button.changed.connect(self._import_centres)
         self.save_button.changed.connect(self._save_calibration)
@@ -165,7 +166,7 @@ class FibreWidget(JobWidget):
         self._form.enabled = idle
         self.options.setEnabled(idle)
         self.bundle_file.visible = is_saved
-        is_advanced = self.options.toggle.isChecked()
+        is_advanced = self.options.isExpanded()
         self.flat.visible = not is_saved
         # A layer that is in use is never out of sight.
         for box, applies in (
@@ -211,7 +212,10 @@ class FibreWidget(JobWidget):
             raise InputError("The frames cannot be their own flat field or dark frame.")
         if self.control.value is self.frames.value:
             raise InputError("The frames cannot be their own control.")
-        (frames,), settings = pick([self.frames.value], [self.axes.value]), self.options.chosen()
+        (frames,), settings = (
+            select_images([self.frames.value], [self.axes.value]),
+            self.options.chosen(),
+        )
         self._started = frames, self._probe(), settings
         return jobs.find_outliers(frames.stack, *self._started[1:], _stack_in(self.control))
 
@@ -225,7 +229,7 @@ class FibreWidget(JobWidget):
             )
             axes = self._frames().axes
         except (InputError, OSError) as error:
-            self.options.toggle.setChecked(True)
+            self.options.expand()
             self.panel.say(explain(error))
             return
         self.centres.value = add_centres(self.viewer, self.frames.value, axes, centres)

@@ -1,5 +1,6 @@
 """From napari's layers to stacks."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,18 +12,19 @@ from napari.layers import Image
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.units import hex_colour, micrometres, seconds
+from napari_nlbayes.lazy import lazy_array
 from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
 
 # In a layer's metadata: the record of the run that made it, and what its file said of it.
 METADATA_KEY, ORIGIN_KEY = "nlbayes", "nlbayes_origin"
 # More channels than this add up to white.
-MOST_CHANNELS_SHOWN = 6
+MAX_CHANNELS_SHOWN = 6
 
 _AXIS_NAMES = {"time": "T", "frame": "T", "depth": "Z", "slice": "Z", "channel": "C", "ch": "C"}
 
 
 @dataclass(frozen=True)
-class Picked:
+class SelectedImage:
     """Layers that are the channels of one image, each as a stack and all as one."""
 
     layers: tuple[Image, ...]
@@ -43,7 +45,7 @@ def are_channels(first: Image, second: Image) -> bool:
     return all(origins) and scenes[0] == scenes[1]
 
 
-def pick(layers: Sequence[Image], axes: Sequence[str]) -> list[Picked]:
+def select_images(layers: Sequence[Image], axes: Sequence[str]) -> list[SelectedImage]:
     """Group layers into images, so that a run on them is the run on their file."""
     groups: list[dict[Image, Stack]] = []
     for layer, own_axes in zip(layers, axes, strict=True):
@@ -54,7 +56,7 @@ def pick(layers: Sequence[Image], axes: Sequence[str]) -> list[Picked]:
                 break
         else:
             groups.append({layer: stack})
-    return [Picked(tuple(g), tuple(g.values()), _as_one_image(g)) for g in groups]
+    return [SelectedImage(tuple(g), tuple(g.values()), _as_one_image(g)) for g in groups]
 
 
 def _as_one_image(group: Mapping[Image, Stack]) -> Stack:
@@ -119,7 +121,7 @@ def _guess_axes(data: Any, state: Mapping[str, Any], by_shape: Callable[..., str
     shape, rgb = tuple(_full_resolution(data, state).shape), bool(state.get("rgb"))
     fallback = by_shape(shape, rgb=rgb)
     labels = [_AXIS_NAMES.get(text.lower(), text.upper()) for text in state.get("axis_labels", ())]
-    known = [label if label in AXES else "" for label in labels] + ["S"] * rgb
+    known = [label if label in AXES else "" for label in labels] + (["S"] if rgb else [])
     for number, (step, unit) in reversed(list(enumerate(_steps(state)))):
         hint = "T" if seconds(1, unit) else "Z" if step != 1 else ""
         if not known[number] and hint not in known and fallback[number] not in "YX":
@@ -157,28 +159,26 @@ def can_join(stacks: Sequence[Stack]) -> bool:
 
 def join_channels(stacks: Sequence[Stack]) -> Stack:
     """Return stacks of one grid as the channels of one, without copying their pixels."""
-    import dask.array
-
     first = stacks[0]
     if len(stacks) == 1:
         return first
     names = tuple(name for stack in stacks for name in stack.channel_names)
     colours = tuple(colour for stack in stacks for colour in stack.channel_colours)
-    records = [dict(stack.record) for stack in stacks]
-    chunks = tuple(-1 if axis in "YXS" else 1 for axis in first.axes)
-    arrays = [
-        s.data
-        if isinstance(s.data, dask.array.Array)
-        else dask.array.from_array(s.data, chunks, name=False)
-        for s in stacks
-    ]
+    # Not copied, as the record of a lazy result grows while it is saved.
+    records: list[Any] = [stack.record for stack in stacks]
     place = min(map(first.axes.index, "YX"))
+    data = lazy_array(
+        (*first.shape[:place], len(stacks), *first.shape[place:]),
+        np.result_type(*(stack.data.dtype for stack in stacks)),
+        place + 1,
+        lambda at: stacks[at[-1]].read_plane(at[:-1]),
+    )
     return replace(
         first,
-        data=dask.array.stack(arrays, axis=place),
+        data=data,
         axes=f"{first.axes[:place]}C{first.axes[place:]}",
         channel_names=names if len(set(names)) == len(stacks) else tuple(s.name for s in stacks),
         channel_colours=colours if len(colours) == len(stacks) else (),
-        record={**next(filter(None, records)), "channels": records} if any(records) else {},
+        record=ChainMap({"channels": records}, *filter(None, records)) if any(records) else {},
         files=tuple(file for stack in stacks for file in stack.files),
     )

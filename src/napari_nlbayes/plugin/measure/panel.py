@@ -22,11 +22,10 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.common.table_view import TableView
-from napari_nlbayes.plugin.denoise import jobs as denoising_jobs
-from napari_nlbayes.plugin.layers.regions import Marks
+from napari_nlbayes.plugin.measure.marks import Marks
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.api import Denoised
+    from napari_nlbayes.denoising.run.result import Denoised
 
 _TABLE_HEIGHT = 160
 
@@ -82,7 +81,7 @@ class RegionPanel(QWidget):
             self.table, self._measured = None, None
         self.setVisible(bool(self._results))
         self._form.enabled = not self._panel.is_busy
-        block(self.run_button, BUSY * self._panel.is_busy)
+        block(self.run_button, BUSY if self._panel.is_busy else "")
         self.save_button.visible = self.table is not None
         self.view.setVisible(self.table is not None)
 
@@ -91,9 +90,7 @@ class RegionPanel(QWidget):
             raise InputError("Add a Labels or Shapes layer, and mark the regions to measure.")
         result = self._results[self.image.value]
         self.table, self._measured = None, (self.image.value, self.regions.value)
-        return denoising_jobs.measure(
-            result, Marks(self.regions.value, self.image.value, result.stack)
-        )
+        return _measure(result, Marks(self.regions.value, self.image.value, result.stack))
 
     def _show_table(self, table: Any) -> None:
         self.table = table
@@ -106,3 +103,13 @@ class RegionPanel(QWidget):
     def _save(self) -> None:
         if message := ask_and_save(self, "regions.csv", lambda p: write_table(p, self.table)):
             self._panel.say(message)
+
+
+def _measure(result: "Denoised", marks: Marks) -> Job[Any]:
+    from napari_nlbayes.denoising.regions import Regions, measure_job, regions_of
+
+    regions = Regions(
+        lambda index: [part for labels in marks.in_plane(index) for part in regions_of(labels)],
+        marks.spans_depth,
+    )
+    return measure_job(result, regions)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_nlbayes.denoising.patches.context import Frame
+from napari_nlbayes.denoising.patches.context import PatchNormalisation
 from napari_nlbayes.denoising.patches.geometry import (
     Geometry,
     Offsets,
@@ -16,9 +16,9 @@ from napari_nlbayes.denoising.patches.geometry import (
 )
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.compact.network import (
+    ADJACENT_SHOWN,
     CHANCE_MISMATCH,
-    DISTRUST,
-    LENDERS_SHOWN,
+    MISMATCH_PENALTY,
     feature_count,
 )
 from napari_nlbayes.jit import kernel
@@ -26,34 +26,34 @@ from napari_nlbayes.jit import kernel
 _Floats = NDArray[np.float32]
 _Steps = NDArray[np.int32]
 
-_CHANCE_MISMATCH, _DISTRUST = np.float32(CHANCE_MISMATCH), np.float32(DISTRUST)
+_CHANCE_MISMATCH, _MISMATCH_PENALTY = np.float32(CHANCE_MISMATCH), np.float32(MISMATCH_PENALTY)
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Noisy patches with the compact network's input for each, one patch a row."""
+    """Noisy patches with the compact network's input for each, one patch per row."""
 
     noisy: Tensor
     features: Tensor
-    frame: Frame
+    normalisation: PatchNormalisation
 
-    def without_lenders(self, geometry: Geometry) -> "Patches":
+    def without_adjacent(self, geometry: Geometry) -> "Patches":
         return replace(self, features=self.features[:, : feature_count(geometry, False)])
 
 
 class Gatherer:
-    """Reads patches from one image of normalised pixels, and from the planes that lend to it.
+    """Reads patches from one image of normalised pixels, and from its adjacent planes.
 
-    `lending` gives, for each row of the image, how many planes lend and whether they enclose it.
+    `adjacency` gives, for each row of the image, the number of those and `has_both_sides`.
     """
 
     def __init__(
-        self, pixels: _Floats, lenders: _Floats, lending: NDArray[np.int32], geometry: Geometry
+        self, pixels: _Floats, adjacent: _Floats, adjacency: NDArray[np.int32], geometry: Geometry
     ) -> None:
-        self._pixels, self._lenders = pixels.ravel(), lenders.reshape(len(lenders), pixels.size)
-        self._lending, self._width = lending, pixels.shape[1]
+        self._pixels, self._adjacent = pixels.ravel(), adjacent.reshape(len(adjacent), pixels.size)
+        self._adjacency, self._width = adjacency, pixels.shape[1]
         self._own_features = feature_count(geometry, False)
-        self._features = feature_count(geometry, len(lenders) > 0)
+        self._features = feature_count(geometry, len(adjacent) > 0)
         self._patch, self._ring, self._surround = (
             flatten(flips_and_rotations(offsets), self._width)
             for offsets in (
@@ -65,14 +65,14 @@ class Gatherer:
 
     @classmethod
     def of(cls, window: Window, geometry: Geometry) -> "Gatherer":
-        return cls(window.pixels, window.lenders, window.lending(), geometry)
+        return cls(window.pixels, window.adjacent, window.adjacency(), geometry)
 
     def gather(
         self,
         centres: NDArray[np.int64],
         steps: _Steps,
         noise: _Floats,
-        traits: _Floats,
+        texture: _Floats,
         orientations: NDArray[np.int64],
     ) -> Patches:
         """Read the patches at flat `centres`; `noise` holds each one's slope and dark variance."""
@@ -83,14 +83,17 @@ class Gatherer:
             self._pixels, centres, steps, noise, orientations, self._patch, self._ring,
             noisy, features, units,
         )  # fmt: skip
-        features[:, self._own_features - traits.shape[1] : self._own_features] = traits
-        if len(self._lenders):
-            _gather_lent(
-                self._lenders, self._lending[centres // self._width], centres, noise, orientations,
-                self._patch, self._ring, self._surround, units, features, self._own_features,
+        features[:, self._own_features - texture.shape[1] : self._own_features] = texture
+        if len(self._adjacent):
+            _gather_adjacent(
+                self._adjacent, self._adjacency[centres // self._width], centres, noise,
+                orientations, self._patch, self._ring, self._surround, units, features,
+                self._own_features,
             )  # fmt: skip
-        frame = Frame(*torch.from_numpy(np.concatenate([units, noise.T]))[..., None])
-        return Patches(torch.from_numpy(noisy).T, torch.from_numpy(features), frame)
+        normalisation = PatchNormalisation(
+            *torch.from_numpy(np.concatenate([units, noise.T]))[..., None]
+        )
+        return Patches(torch.from_numpy(noisy).T, torch.from_numpy(features), normalisation)
 
     def scatter(self, values: _Floats, centres: NDArray[np.int64], total: _Floats) -> None:
         """Add each column of `values` to `total` at the pixels of its patch."""
@@ -118,16 +121,16 @@ def _gather(
         patch, ring = patch_offsets[orientations[n]], ring_offsets[orientations[n]]
         for i in range(ring_size):
             row[i] = pixels[np.uint64(centre + ring[i])]
-        level = spread = zero
+        level = variance = zero
         for i in range(ring_size):
             level += row[i]
         level /= np.float32(ring_size)
         for i in range(ring_size):
             row[i] -= level
-            spread += row[i] * row[i]
+            variance += row[i] * row[i]
         slope = noise[n, 0]
         sd = np.sqrt(slope * max(level, zero) + noise[n, 1])
-        scale = np.sqrt(spread / np.float32(ring_size) + sd * sd)
+        scale = np.sqrt(variance / np.float32(ring_size) + sd * sd)
         inverse = one / scale
         for i in range(ring_size):
             row[i] *= inverse
@@ -149,9 +152,9 @@ def _gather(
 
 
 @kernel
-def _gather_lent(
-    lenders: _Floats,
-    lending: NDArray[np.int32],
+def _gather_adjacent(
+    adjacent: _Floats,
+    adjacency: NDArray[np.int32],
     centres: NDArray[np.int64],
     noise: _Floats,
     orientations: NDArray[np.int64],
@@ -169,11 +172,11 @@ def _gather_lent(
     for n in range(len(centres)):
         centre, own, row, turn = centres[n], features[n], features[n, start:], orientations[n]
         ring, patch, surround = ring_offsets[turn], patch_offsets[turn], surround_offsets[turn]
-        level, scale, count = units[0, n], units[1, n], lending[n, 0]
+        level, scale, count = units[0, n], units[1, n], adjacency[n, 0]
         inverse, total = one / scale, zero
         row[:] = 0
         for number in range(count):
-            plane = lenders[number]
+            plane = adjacent[number]
             for i in range(ring_size):
                 values[i] = plane[np.uint64(centre + ring[i])]
             for i in range(len(patch)):
@@ -190,11 +193,11 @@ def _gather_lent(
             chance = variance * inverse * inverse / half
             mismatch = squares / np.float32(ring_size) / chance
             excess = max(mismatch - _CHANCE_MISMATCH, zero)
-            weight, fade = one / (one + _DISTRUST * excess), half / (half + excess * chance)
+            weight, fade = one / (one + _MISMATCH_PENALTY * excess), half / (half + excess * chance)
             total += weight
             for i in range(pooled_size):
                 row[i] += weight * fade * values[i]
-            if number < LENDERS_SHOWN:
+            if number < ADJACENT_SHOWN:
                 shown = row[pooled_size + number * shown_size :]
                 for i in range(len(surround)):
                     shown[i] = (plane[np.uint64(centre + surround[i])] - level) * inverse * fade
@@ -205,7 +208,7 @@ def _gather_lent(
             half * total - one,
             count / 2 - 1,
             count > 1,
-            lending[n, 1],
+            adjacency[n, 1],
         )
 
 

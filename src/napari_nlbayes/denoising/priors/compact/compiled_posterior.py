@@ -1,8 +1,8 @@
 """The likelihood, its gradient and the posterior, solved for many patches at once.
 
-Arrays hold one patch a column. Patches are taken `LANES` at a time with the patch index
+Arrays hold one patch per column. Patches are taken `LANES` at a time with the patch index
 innermost, so that every step of a Cholesky solve is one vector instruction. The formulas are
-in `denoising.posterior`. Triangles are packed row by row.
+in `priors.posterior`. Triangles are packed row by row.
 """
 
 import numpy as np
@@ -18,52 +18,52 @@ LANES = 64
 
 
 def by_column(tensor: Tensor) -> _Floats:
-    """Lay a tensor of one patch a row out for the kernels, copying only if need be."""
+    """Lay a tensor of one patch per row out for the kernels, copying only if need be."""
     return tensor.detach().T.contiguous().numpy()
 
 
 @kernel
 def posterior(
-    residual: _Floats, factor: _Floats, noise: _Floats, with_variance: bool
+    deviation: _Floats, factor: _Floats, noise: _Floats, with_variance: bool
 ) -> tuple[_Floats, _Floats, _Floats]:
-    """Return the removed noise, the posterior variances (zero unless asked) and ``½ log |Cy|``."""
-    pixels, patches = residual.shape
-    removed, variance = np.empty_like(residual), np.zeros_like(residual)
+    """Return the residual, the posterior variances (zero unless asked) and ``½ log |Cy|``."""
+    pixels, patches = deviation.shape
+    residual, variance = np.empty_like(deviation), np.zeros_like(deviation)
     half_log_determinant = np.empty((1, patches), np.float32)
     lower, root = _lanes(len(factor)), _lanes(len(factor))
     solved, diagonal, column = _lanes(pixels), _lanes(pixels), _lanes(pixels)
     for start in range(0, patches, LANES):
         _load(factor, start, lower)
         _load(noise, start, diagonal)
-        _load(residual, start, solved)
+        _load(deviation, start, solved)
         _factorise(lower, diagonal, root)
         _solve_lower(root, solved, 0)
         _solve_upper(root, solved, 0)
         for i in range(pixels):
             for lane in range(LANES):
                 solved[i, lane] *= diagonal[i, lane]
-        _store(solved, start, removed)
+        _store(solved, start, residual)
         _store(_half_log_determinant(root, pixels), start, half_log_determinant)
         if with_variance:
             _shrink_to_posterior(root, diagonal, column)
             _store(diagonal, start, variance)
-    return removed, variance, half_log_determinant[0]
+    return residual, variance, half_log_determinant[0]
 
 
 @kernel
 def loss_and_gradient(
-    residual: _Floats, factor: _Floats, noise: _Floats
+    deviation: _Floats, factor: _Floats, noise: _Floats
 ) -> tuple[_Floats, _Floats, _Floats]:
-    """Return each patch's negative log-likelihood, and its gradients by residual and factor."""
-    pixels, patches = residual.shape
+    """Return each patch's negative log-likelihood, and its gradients by deviation and factor."""
+    pixels, patches = deviation.shape
     losses = np.empty((1, patches), np.float32)
-    by_residual, by_factor = np.empty_like(residual), np.empty_like(factor)
+    by_deviation, by_factor = np.empty_like(deviation), np.empty_like(factor)
     lower, root = _lanes(len(factor)), _lanes(len(factor))
     solved, diagonal, column = _lanes(pixels), _lanes(pixels), _lanes(pixels)
     for start in range(0, patches, LANES):
         _load(factor, start, lower)
         _load(noise, start, diagonal)
-        _load(residual, start, solved)
+        _load(deviation, start, solved)
         _factorise(lower, diagonal, root)
         _solve_lower(root, solved, 0)
         loss = _half_log_determinant(root, pixels)
@@ -73,9 +73,9 @@ def loss_and_gradient(
         _solve_upper(root, solved, 0)
         _replace_by_gradient(lower, root, solved, column)
         _store(loss, start, losses)
-        _store(solved, start, by_residual)
+        _store(solved, start, by_deviation)
         _store(lower, start, by_factor)
-    return losses[0], by_residual, by_factor
+    return losses[0], by_deviation, by_factor
 
 
 @kernel

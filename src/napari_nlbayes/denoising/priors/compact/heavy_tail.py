@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from napari_nlbayes.denoising.patches.context import Frame
+from napari_nlbayes.denoising.patches.context import PatchNormalisation
 from napari_nlbayes.denoising.patches.geometry import Geometry
 
 _PRIOR_ODDS = 0.02
@@ -21,18 +21,18 @@ _SQUARED_CORRELATION_LENGTH = 5.0
 
 
 @dataclass(frozen=True)
-class Solution:
+class PatchPosterior:
     """The posterior under the network's Gaussian. Patches are rows, in their own units."""
 
     noisy: Tensor
     mean: Tensor
     noise: Tensor
-    removed: Tensor
+    residual: Tensor
     variance: Tensor | None
     half_log_determinant: Tensor
 
 
-class Surprise:
+class HeavyTailMixture:
     def __init__(self, geometry: Geometry) -> None:
         distances = torch.from_numpy(geometry.squared_distances()).double()
         spectrum, basis = torch.linalg.eigh(torch.exp(-distances / _SQUARED_CORRELATION_LENGTH))
@@ -40,35 +40,37 @@ class Surprise:
         # In that basis each broad Gaussian removes a fixed share of every coefficient.
         self._shares: Tensor = 1 / (1 + torch.tensor(_VARIANCES)[:, None] * spectrum.float())
 
-    def mix(self, solution: Solution, frame: Frame) -> list[Tensor]:
-        """Return the mixture's removed noise and, if solved for, its square and its variance.
+    def mix(self, posterior: PatchPosterior, normalisation: PatchNormalisation) -> list[Tensor]:
+        """Return the mixture's residual and, if solved for, its square and its variance.
 
-        All have one patch a column, and are in normalised units.
+        All have one patch per column, and are in normalised units.
         """
-        basis, shares = (tensor.to(solution.noisy.device) for tensor in (self._basis, self._shares))
-        residual, noise, removed = (
-            (solution.noisy - solution.mean).T,
-            solution.noise.T,
-            solution.removed.T,
+        basis, shares = (
+            tensor.to(posterior.noisy.device) for tensor in (self._basis, self._shares)
+        )
+        deviation, noise, residual = (
+            (posterior.noisy - posterior.mean).T,
+            posterior.noise.T,
+            posterior.residual.T,
         )
         # A patch brighter than predicted is noisier too. Without this, lone photons in the dark
-        # would count as surprises.
-        observed = frame.noise_variance(solution.noisy.mean(1, keepdim=True)).T
+        # would count as spots.
+        observed = normalisation.noise_variance(posterior.noisy.mean(1, keepdim=True)).T
         excess = (observed / noise.mean(0)).clamp(min=1)
         sd = (noise * excess).sqrt()
-        coefficients = basis.T @ (residual / sd)
+        coefficients = basis.T @ (deviation / sd)
 
-        misfit = (removed * residual / noise).sum(0) / excess
-        expected = -solution.half_log_determinant - misfit / 2
+        misfit = (residual * deviation / noise).sum(0) / excess
+        expected = -posterior.half_log_determinant - misfit / 2
         broad = (shares.log().sum(1, keepdim=True) - shares @ coefficients.square()) / 2
         broad = broad - noise.log().sum(0) / 2
         weights = torch.cat([expected, broad + torch.tensor(_PRIOR_ODDS).log()]).softmax(0)
 
-        mixed = weights[0] * removed + sd * (basis @ (coefficients * (shares.T @ weights[1:])))
-        scale = frame.scale.T
-        if solution.variance is None:
+        mixed = weights[0] * residual + sd * (basis @ (coefficients * (shares.T @ weights[1:])))
+        scale = normalisation.scale.T
+        if posterior.variance is None:
             return [mixed * scale]
-        variance = weights[0] * (solution.variance.T + (removed - mixed).square())
+        variance = weights[0] * (posterior.variance.T + (residual - mixed).square())
         for weight, share in zip(weights[1:], shares[:, :, None], strict=True):
             disagreement = sd * (basis @ (coefficients * share)) - mixed
             variance += weight * (sd.square() * (basis.square() @ (1 - share)) + disagreement**2)

@@ -1,32 +1,51 @@
-"""Checking that adjacent planes help a plane, before they are used."""
+"""The compact kind of prior: one network for planes on their own, and one for stacks."""
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, Self
+
 import torch
 
-from napari_nlbayes.denoising.noise.channels import evenly_spaced
-from napari_nlbayes.denoising.patches.compiled_matching import WIDEST_TILE, find_neighbours
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.priors.compact.loss import mean_loss
-from napari_nlbayes.denoising.priors.compact.patch_set import TooFewPixelsError, TrainingSet
-from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.hardware import CPU, choose_precision
+from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.priors.compact.network import Architecture, CompactNetwork
+from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
+from napari_nlbayes.denoising.priors.model import PriorModel, Solver, Weights
 
-_TILES = 9
-_FEWEST_PATCHES, _MOST_PATCHES, _PIXELS_A_PATCH = 512, 4096, 12
-# In nats a pixel. A smaller lead is worth less than the non-local pass, which adjacent planes
-# largely displace.
-_LEAST_LEAD = 0.005
+_STACK = "stack."
 
 
-@torch.inference_mode()
-def lenders_help(plane: NoisyPlane, prior: Prior) -> bool:
-    """Compare how well the two networks predict a sample of the plane's noisy patches."""
-    lent = [plane.window(t) for t in evenly_spaced(plane.tiles(WIDEST_TILE), _TILES)]
-    steps = [find_neighbours(window, prior.geometry) for window in lent]
-    count = min(max(plane.pixels.size // _PIXELS_A_PATCH, _FEWEST_PATCHES), _MOST_PATCHES)
-    try:
-        patches = TrainingSet(lent, steps, prior.geometry).draw(count, np.random.default_rng(0))
-    except TooFewPixelsError:
-        return False
-    with_lenders = mean_loss(prior.network_for(lent[0]), patches)
-    alone = mean_loss(prior.network_for(lent[0].alone()), patches.without_lenders(prior.geometry))
-    return bool(with_lenders < alone - _LEAST_LEAD)
+@dataclass(frozen=True, eq=False)
+class CompactModel(PriorModel):
+    architecture_type = Architecture
+    network: CompactNetwork
+    stack_network: CompactNetwork | None = None
+
+    @classmethod
+    def build(
+        cls, geometry: Geometry, architecture: Any, weights: Weights | None = None, seed: int = 0
+    ) -> Self:
+        network = CompactNetwork(geometry, architecture, seed).requires_grad_(False)
+        if weights is None:
+            return cls(network)
+        network.load_state_dict({k: v for k, v in weights.items() if not k.startswith(_STACK)})
+        if not (geometry.adjacent_planes and any(name.startswith(_STACK) for name in weights)):
+            return cls(network)
+        wide = network.widened(geometry).requires_grad_(False)
+        wide.load_state_dict({name: weights[_STACK + name] for name in network.state_dict()})
+        return cls(network, wide)
+
+    def weights(self) -> Weights:
+        stacked = self.stack_network.state_dict(prefix=_STACK) if self.stack_network else {}
+        return {**self.network.state_dict(), **stacked}
+
+    def solver(
+        self, geometry: Geometry, device: torch.device, precision: str, is_noise_known: bool
+    ) -> Solver:
+        networks = self.network, self.stack_network or self.network
+        if device == CPU:
+            return CompiledSolver(networks, geometry, choose_precision(precision))
+        return TorchSolver(networks, geometry, device)
+
+    @property
+    def uses_adjacent_planes(self) -> bool:
+        return self.stack_network is not None

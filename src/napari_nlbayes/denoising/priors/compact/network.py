@@ -1,69 +1,110 @@
 """The compact prior network: from a patch's context to a Gaussian over the clean patch."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from napari_nlbayes.denoising.patches.context import Context, Frame, Lent
+from napari_nlbayes.denoising.patches.context import AdjacentContext, Context, PatchNormalisation
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.patches.texture import TRAITS
-from napari_nlbayes.denoising.priors.model import Architecture
+from napari_nlbayes.denoising.patches.texture import TEXTURE_FEATURES
+from napari_nlbayes.denoising.priors.model import BaseArchitecture, check_neighbours_shown
+from napari_nlbayes.errors import InputError
 
-# Outputs are a fraction of the ring's spread, so they take smaller steps than hidden units.
+# Outputs are a fraction of the ring's SD, so they take smaller steps than hidden units.
 _HEAD_SCALE = 0.2
-LENDERS_SHOWN = 2
+ADJACENT_SHOWN = 2
 # Rings that differ by noise alone have a mismatch of 1, give or take this much.
 CHANCE_MISMATCH = 1.15
-DISTRUST = 4.0
+MISMATCH_PENALTY = 4.0
+_MAX_LAYERS, _MAX_WIDTH = 16, 2048
 
 
-def feature_count(geometry: Geometry, with_lenders: bool) -> int:
+@dataclass(frozen=True)
+class Architecture(BaseArchitecture):
+    """The shape of the compact network.
+
+    Attributes
+    ----------
+    widths
+        The width of each hidden layer.
+    """
+
+    kind: ClassVar[str] = "compact"
+    widths: tuple[int, ...] = (192, 192, 192, 96)
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.widths) <= _MAX_LAYERS or not all(
+            isinstance(width, int) and 1 <= width <= _MAX_WIDTH for width in self.widths
+        ):
+            raise InputError(f"A network has 1 to {_MAX_LAYERS} layers of width 1 to {_MAX_WIDTH}.")
+
+    def stored(self) -> dict[str, Any]:
+        return {**super().stored(), "components": 1}
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        if fields.get("components", 1) != 1:
+            raise InputError("This version supports priors of one component only.")
+        return cls(tuple(fields["widths"]))
+
+
+def feature_count(geometry: Geometry, with_adjacent: bool) -> int:
     ring, patch = len(geometry.ring_offsets()), geometry.patch**2
-    lent = ring + patch + LENDERS_SHOWN * (len(geometry.surround_offsets()) + 1) + 4
-    own = ring + 2 + patch * bool(geometry.neighbours) + TRAITS * geometry.surroundings
-    return own + lent * with_lenders
+    adjacent = ring + patch + ADJACENT_SHOWN * (len(geometry.surround_offsets()) + 1) + 4
+    own = (
+        ring
+        + 2
+        + (patch if geometry.neighbours else 0)
+        + (TEXTURE_FEATURES if geometry.surroundings else 0)
+    )
+    return own + adjacent if with_adjacent else own
 
 
 def describe(context: Context) -> Tensor:
-    """Return the network's input, one row a patch, scaled to be of order one.
+    """Return the network's input, one row per patch, scaled to be of order one.
 
     It holds the ring, its contrast against the noise, how few photons it has, the mean of
-    the neighbours, the traits of the surroundings, and what adjacent planes lend.
+    the neighbours, the texture features, and what adjacent planes hold.
     """
     pooled = [2 * context.neighbours.mean(dim=1)] if context.neighbours.shape[1] else []
-    lent = _describe_lent(context.lent, context) if context.lent else []
-    frame = describe_frame(context.frame)
-    return torch.cat([context.ring, frame, *pooled, context.traits, *lent], dim=1)
+    adjacent = _describe_adjacent(context.adjacent, context) if context.adjacent else []
+    normalisation = describe_normalisation(context.normalisation)
+    return torch.cat([context.ring, normalisation, *pooled, context.texture, *adjacent], dim=1)
 
 
-def describe_frame(frame: Frame) -> Tensor:
+def describe_normalisation(normalisation: PatchNormalisation) -> Tensor:
     """Return two columns: each patch's contrast against the noise, and how few photons it has."""
-    sd = (frame.slope * frame.level.clamp(min=0) + frame.dark).sqrt()
-    contrast = 2 * (frame.scale / sd).log() - 1
-    return torch.cat([contrast, 4 * frame.slope / (frame.slope + sd) - 1], dim=1)
+    sd = (normalisation.slope * normalisation.level.clamp(min=0) + normalisation.dark).sqrt()
+    contrast = 2 * (normalisation.scale / sd).log() - 1
+    return torch.cat([contrast, 4 * normalisation.slope / (normalisation.slope + sd) - 1], dim=1)
 
 
-def _describe_lent(lent: Lent, context: Context) -> list[Tensor]:
+def _describe_adjacent(adjacent: AdjacentContext, context: Context) -> list[Tensor]:
     """Give the planes' mean, weighted by how well their rings match, and the first two apart.
 
-    Apart, they tell a spot that lasts from one that is in a single frame. A plane fades out
+    Apart, they tell a spot that lasts from one that is in a single normalisation. A plane fades out
     where it differs by more than the ring's own contrast, as an unrelated one does.
     """
-    count = len(lent.ring)
-    noise = 2 * context.frame.noise_variance(lent.ring.mean(2, keepdim=True) / 2)
-    mismatch = (lent.ring - context.ring).var(2, correction=0, keepdim=True) / noise
+    count = len(adjacent.ring)
+    noise = 2 * context.normalisation.noise_variance(adjacent.ring.mean(2, keepdim=True) / 2)
+    mismatch = (adjacent.ring - context.ring).var(2, correction=0, keepdim=True) / noise
     excess = (mismatch - CHANCE_MISMATCH).clamp(min=0)
-    weights, fade = 1 / (1 + DISTRUST * excess), 1 / (1 + 2 * excess * noise)
+    weights, fade = 1 / (1 + MISMATCH_PENALTY * excess), 1 / (1 + 2 * excess * noise)
     total = weights.sum(0)
-    pooled = [(part * weights * fade).sum(0) / total for part in (lent.ring, lent.patch)]
+    pooled = [(part * weights * fade).sum(0) / total for part in (adjacent.ring, adjacent.patch)]
     shown = [
-        torch.cat([(lent.surround * fade)[n % count], (mismatch[n % count] + 0.1).log()], 1)
+        torch.cat([(adjacent.surround * fade)[n % count], (mismatch[n % count] + 0.1).log()], 1)
         * (n < count)
-        for n in range(LENDERS_SHOWN)
+        for n in range(ADJACENT_SHOWN)
     ]
-    flags = total.new_tensor([count / 2 - 1, count > 1, lent.encloses]).expand(len(total), -1)
+    flags = total.new_tensor([count / 2 - 1, count > 1, adjacent.has_both_sides]).expand(
+        len(total), -1
+    )
     return [*pooled, *shown, total / 2 - 1, flags]
 
 
@@ -72,6 +113,7 @@ class CompactNetwork(nn.Module):
 
     def __init__(self, geometry: Geometry, architecture: Architecture, seed: int = 0) -> None:
         super().__init__()
+        check_neighbours_shown(geometry)
         self._pixels = geometry.patch**2
         generator = torch.Generator().manual_seed(seed)
         widths = (feature_count(geometry, False), *architecture.widths)

@@ -3,31 +3,29 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter, minimum_filter, uniform_filter
+from scipy.ndimage import uniform_filter
 
-from napari_nlbayes.denoising.patches.compiled_matching import find_neighbours
 from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.patches.holdout import (
+    check_enough,
+    held_share,
+    hold_out,
+    usable_centres,
+)
+from napari_nlbayes.denoising.patches.matching import find_neighbours
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.compact.compiled_context import Gatherer, Patches
-from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job
 
-_FEWEST_PATCHES = 200
 
-
-class TooFewPixelsError(InputError):
-    """There is too little to both learn from and validate on."""
-
-
-class TrainingSet:
+class PatchSet:
     """Windows stacked into one tall image, with the neighbours of every usable patch.
 
-    Either every window has lenders, or none has. `shares` says how often each is drawn from; by
-    default, that follows its brightness.
+    Either every window has adjacent planes, or none has. `shares` says how often each is drawn
+    from; by default, that follows its brightness.
     """
 
     def __init__(
@@ -39,13 +37,13 @@ class TrainingSet:
     ) -> None:
         width = max(window.pixels.shape[1] for window in windows)
         pixels = sum(math.prod(window.tile_shape) for window in windows)
-        lenders = max(len(window.lenders) for window in windows)
-        planes = np.zeros((1 + lenders, sum(len(w.pixels) for w in windows), width), np.float32)
+        adjacent = max(len(window.adjacent) for window in windows)
+        planes = np.zeros((1 + adjacent, sum(len(w.pixels) for w in windows), width), np.float32)
         parts, top, first_cell = [], 0, 0
         for number, (window, own_steps) in enumerate(zip(windows, steps, strict=True)):
             height, own_width = window.pixels.shape
             place = planes[:, top : top + height, :own_width]
-            place[0], place[1 : 1 + len(window.lenders)] = window.pixels, window.lenders
+            place[0], place[1 : 1 + len(window.adjacent)] = window.pixels, window.adjacent
             weights = draw_weights(window, geometry)
             if shares is not None:
                 weights *= shares[number] / weights.mean()
@@ -60,22 +58,22 @@ class TrainingSet:
                     *map(np.ravel, hold_out(weights, geometry.patch, held_share(pixels), number)),
                 )
             )
-            top, first_cell = top + height, first_cell + len(window.traits)
-        self._traits = np.concatenate([window.traits for window in windows])
+            top, first_cell = top + height, first_cell + len(window.texture)
+        self._texture = np.concatenate([window.texture for window in windows])
         self._centres, self._steps, self._noise, self._cells, learn, validate = map(
             np.concatenate, zip(*parts, strict=True)
         )
         self.size = int(np.count_nonzero(learn))
         check_enough(self.size, int(np.count_nonzero(validate)))
-        self.has_lenders = lenders > 0
-        lending = np.concatenate([window.lending() for window in windows])
-        self._gatherer = Gatherer(planes[0], planes[1:], lending, geometry)
+        self.has_adjacent = adjacent > 0
+        adjacency = np.concatenate([window.adjacency() for window in windows])
+        self._gatherer = Gatherer(planes[0], planes[1:], adjacency, geometry)
         self._learn, self._validate = np.cumsum(learn), np.cumsum(validate)
 
     @classmethod
     def job(
         cls, windows: list[Window], geometry: Geometry, shares: Sequence[float] | None = None
-    ) -> Job["TrainingSet"]:
+    ) -> Job["PatchSet"]:
         steps, stage = [], "Collecting patches"
         for window in windows:
             steps.append((yield from as_job(partial(find_neighbours, window, geometry), stage)))
@@ -95,21 +93,10 @@ class TrainingSet:
     ) -> Patches:
         chosen = np.searchsorted(cumulative, np.sort(rng.random(count)) * cumulative[-1], "right")
         orientations = rng.integers(8, size=count)
-        traits = self._traits[self._cells[chosen]]
+        texture = self._texture[self._cells[chosen]]
         return self._gatherer.gather(
-            self._centres[chosen], self._steps[chosen], self._noise[chosen], traits, orientations
+            self._centres[chosen], self._steps[chosen], self._noise[chosen], texture, orientations
         )
-
-
-def usable_centres(window: Window, geometry: Geometry) -> NDArray[np.bool_]:
-    """Mark the patches whose context holds no copy of their own pixels.
-
-    A ring that overhangs the plane by more than half its width mirrors the patch. Missing
-    pixels are filled from the nearest measured one, which that same clearance keeps out of
-    the patch.
-    """
-    clearance = geometry.hole + math.ceil(geometry.ring / 2)
-    return window.crop(minimum_filter(window.measured, 2 * clearance + 1))
 
 
 def draw_weights(window: Window, geometry: Geometry) -> NDArray[np.float64]:
@@ -124,33 +111,3 @@ def draw_weights(window: Window, geometry: Geometry) -> NDArray[np.float64]:
     level = window.crop(ring).clip(0) / (outer**2 - inner**2)
     sd: NDArray[np.float64] = np.sqrt(window.noise.slope * level + window.noise.dark)
     return sd * usable_centres(window, geometry)
-
-
-def check_enough(to_learn_from: int, to_validate_on: int) -> None:
-    if to_learn_from < _FEWEST_PATCHES or not to_validate_on:
-        raise TooFewPixelsError(
-            "There are too few pixels to train on; use a larger image, more images, "
-            "or a prior trained on other data."
-        )
-
-
-def held_share(pixels: int) -> float:
-    """A small set gives up a larger share, or its validation loss would be mostly chance."""
-    return float(np.clip(30_000 / pixels, 0.04, 0.12))
-
-
-def hold_out(
-    weights: NDArray[Any], patch: int, share: float, number: int
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Hold out one block of a tile; return the weights for learning and for validation."""
-    spans = []
-    for size, stride in zip(weights.shape, (0.618, 0.414), strict=True):
-        side = math.ceil(size * share**0.5)
-        # The block keeps clear of the tile's edge, where the next tile's patches overlap.
-        room = max(size - side - 2 * (patch - 1), 0)
-        start = (size - side - room) // 2 + round((0.5 + number * stride) % 1 * room)
-        spans.append(slice(start, start + side))
-    held = np.zeros(weights.shape, bool)
-    held[tuple(spans)] = True
-    overlapping = maximum_filter(held, 2 * patch - 1)
-    return weights * ~overlapping, weights * held

@@ -1,15 +1,19 @@
 """Denoising every patch of a window: on the tuned CPU path, or in plain torch on any device."""
 
 import copy
-from collections.abc import Callable
-from typing import Protocol
+from abc import abstractmethod
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising import hardware as devices
-from napari_nlbayes.denoising.patches import compiled_matching, context, matching
+from napari_nlbayes.denoising.hardware import CPU
+from napari_nlbayes.denoising.noise.channels import evenly_spaced
+from napari_nlbayes.denoising.patches import context
+from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.patches.holdout import TooFewPixelsError
+from napari_nlbayes.denoising.patches.matching import MAX_TILE_SIDE, find_neighbours
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors import posterior
@@ -18,116 +22,126 @@ from napari_nlbayes.denoising.priors.compact.compiled_posterior import by_column
 from napari_nlbayes.denoising.priors.compact.compiled_posterior import (
     posterior as compiled_posterior,
 )
-from napari_nlbayes.denoising.priors.compact.heavy_tail import Solution, Surprise
-from napari_nlbayes.denoising.priors.compact.network import describe
-from napari_nlbayes.denoising.priors.paper.solver import PaperBackend
-from napari_nlbayes.denoising.priors.prior import Prior
-from napari_nlbayes.denoising.threads import core_count
+from napari_nlbayes.denoising.priors.compact.heavy_tail import HeavyTailMixture, PatchPosterior
+from napari_nlbayes.denoising.priors.compact.loss import mean_loss
+from napari_nlbayes.denoising.priors.compact.network import CompactNetwork, describe
+from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
+from napari_nlbayes.denoising.priors.model import Solver, WindowSolver
 
 # Small enough for the activations to stay in the processor's cache.
 _PATCHES_AT_ONCE = 1024
 
-# Sums a window's removed noise and, if asked for uncertainty, its square and the posterior
-# variance. Each is a plane in normalised units, over the tile and the half patch around it.
-Solver = Callable[[Window, bool], NDArray[np.float32]]
+_DEVICE_TILE_SIDE = 272
+_TRIAL_TILES = 9
+_MIN_TRIAL_PATCHES, _MAX_TRIAL_PATCHES, _PIXELS_PER_TRIAL_PATCH = 512, 4096, 12
+# In nats per pixel. A smaller lead is worth less than the non-local pass, which adjacent planes
+# largely displace.
+_MIN_LEAD = 0.005
+
+# For a plane on its own, and for one with adjacent planes.
+Networks = tuple[CompactNetwork, CompactNetwork]
 
 
-class Backend(Protocol):
-    """Computes what the patches of a window say about their pixels."""
-
-    prior: Prior
-    device: torch.device
-    tile_side: int
-    workers: int
-
-    def solver(self, plane: NoisyPlane) -> Solver:
-        """Return what solves the windows of a plane."""
-
-
-def backend_for(prior: Prior, device: torch.device, precision: str = "float32") -> Backend:
-    if not prior.is_compact:
-        return PaperBackend(prior, device)
-    if device != devices.CPU:
-        return TorchBackend(prior, device)
-    return CompiledBackend(prior, dtype=devices.choose_precision(precision))
-
-
-class CompiledBackend:
-    """One tile a core, each from search to solve, so that no core waits for another."""
-
-    def __init__(
-        self,
-        prior: Prior,
-        tile_side: int = compiled_matching.WIDEST_TILE,
-        dtype: torch.dtype = torch.float32,
-    ) -> None:
-        self.prior, self.device = prior, torch.device("cpu")
-        self.tile_side = min(tile_side, compiled_matching.WIDEST_TILE)
-        self.workers = core_count()
-        self._rounded = prior.as_type(dtype)
-        self._surprise = Surprise(prior.geometry)
-
-    def solver(self, plane: NoisyPlane) -> Solver:
-        return self.sum_patches
+class _CompactSolver(Solver):
+    def __init__(self, networks: Networks, geometry: Geometry) -> None:
+        self._exact, self._geometry = networks, geometry
+        self._networks, self._mixture = copy.deepcopy(networks), HeavyTailMixture(geometry)
 
     @torch.inference_mode()
-    def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
-        geometry, network = self.prior.geometry, self._rounded.network_for(window)
+    def adjacent_planes_help(self, plane: NoisyPlane) -> bool:
+        """Compare how well the two networks predict a sample of the plane's noisy patches."""
+        (alone, in_stack), geometry = self._exact, self._geometry
+        windows = list(map(plane.window, evenly_spaced(plane.tiles(MAX_TILE_SIDE), _TRIAL_TILES)))
+        steps = [find_neighbours(window, geometry) for window in windows]
+        count = plane.pixels.size // _PIXELS_PER_TRIAL_PATCH
+        count = min(max(count, _MIN_TRIAL_PATCHES), _MAX_TRIAL_PATCHES)
+        try:
+            patches = PatchSet(windows, steps, geometry).draw(count, np.random.default_rng(0))
+        except TooFewPixelsError:
+            return False
+        loss_alone = mean_loss(alone, patches.without_adjacent(geometry))
+        return bool(mean_loss(in_stack, patches) < loss_alone - _MIN_LEAD)
+
+    def for_plane(self, plane: NoisyPlane) -> WindowSolver:
+        return partial(self.sum_patches, self._networks[bool(plane.adjacent.planes)])
+
+    @abstractmethod
+    def sum_patches(
+        self, network: CompactNetwork, window: Window, uncertainty: bool
+    ) -> NDArray[np.float32]: ...
+
+
+class CompiledSolver(_CompactSolver):
+    """One tile per core, each from search to solve, so that no core waits for another."""
+
+    def __init__(
+        self, networks: Networks, geometry: Geometry, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__(networks, geometry)
+        self.device, self.tile_side = CPU, MAX_TILE_SIDE
+        self.precision = str(dtype).removeprefix("torch.")
+        for network in self._networks:
+            network.to(dtype)
+
+    @torch.inference_mode()
+    def sum_patches(
+        self, network: CompactNetwork, window: Window, uncertainty: bool
+    ) -> NDArray[np.float32]:
+        geometry = self._geometry
         gatherer, centres = Gatherer.of(window, geometry), window.centres()
-        steps = compiled_matching.find_neighbours(window, geometry)
+        steps = find_neighbours(window, geometry)
         models = window.noise.repeated(len(centres))
         upright = np.zeros(len(centres), np.int64)
         sums = np.zeros((1 + 2 * uncertainty, *window.pixels.shape), np.float32)
         for start in range(0, len(centres), _PATCHES_AT_ONCE):
             part = slice(start, start + _PATCHES_AT_ONCE)
-            traits = window.traits[window.cells[part]]
+            texture = window.texture[window.cells[part]]
             patches = gatherer.gather(
-                centres[part], steps[part], models[part], traits, upright[part]
+                centres[part], steps[part], models[part], texture, upright[part]
             )
             mean, factor = network(patches.features)
-            noise = patches.frame.noise_variance(mean)
-            residual, lower, diagonal = map(by_column, (patches.noisy - mean, factor, noise))
-            solved = compiled_posterior(residual, lower, diagonal, uncertainty)
-            removed, variance, determinant = map(torch.from_numpy, solved)
-            solution = Solution(
+            noise = patches.normalisation.noise_variance(mean)
+            deviation, lower, diagonal = map(by_column, (patches.noisy - mean, factor, noise))
+            columns = compiled_posterior(deviation, lower, diagonal, uncertainty)
+            residual, variance, determinant = map(torch.from_numpy, columns)
+            solved = PatchPosterior(
                 patches.noisy,
                 mean,
                 noise,
-                removed.T,
+                residual.T,
                 variance.T if uncertainty else None,
                 determinant,
             )
-            for term, total in zip(self._surprise.mix(solution, patches.frame), sums, strict=True):
+            for term, total in zip(
+                self._mixture.mix(solved, patches.normalisation), sums, strict=True
+            ):
                 gatherer.scatter(term.contiguous().numpy(), centres[part], total)
         edge = window.margin - geometry.half
         return sums[:, edge:-edge, edge:-edge]
 
 
-class TorchBackend:
-    """The readable reference, which also runs on a GPU."""
+class TorchSolver(_CompactSolver):
+    """The same in plain torch, for a GPU."""
 
-    workers = 1
-
-    def __init__(self, prior: Prior, device: torch.device, tile_side: int = 272) -> None:
-        self.prior, self.device, self.tile_side = prior, device, tile_side
-        self._own_prior = copy.deepcopy(prior)
-        self._surprise = Surprise(prior.geometry)
-
-    def solver(self, plane: NoisyPlane) -> Solver:
-        return self.sum_patches
+    def __init__(self, networks: Networks, geometry: Geometry, device: torch.device) -> None:
+        super().__init__(networks, geometry)
+        self.device = device
+        self.tile_side = MAX_TILE_SIDE if geometry.neighbours else _DEVICE_TILE_SIDE
 
     @torch.no_grad()
-    def sum_patches(self, window: Window, uncertainty: bool) -> NDArray[np.float32]:
-        geometry, network = self.prior.geometry, self._own_prior.network_for(window).to(self.device)
-        steps = matching.find_neighbours(window, geometry, self.device)
+    def sum_patches(
+        self, network: CompactNetwork, window: Window, uncertainty: bool
+    ) -> NDArray[np.float32]:
+        geometry = self._geometry
+        steps = torch.from_numpy(find_neighbours(window, geometry)).to(self.device).long()
         noisy, around = context.gather(window, steps, geometry)
-        mean, factor = network(describe(around))
-        noise = around.frame.noise_variance(mean)
-        removed, variance, determinant = posterior.posterior(noisy, mean, factor, noise)
-        solution = Solution(
-            noisy, mean, noise, removed, variance if uncertainty else None, determinant
+        mean, factor = network.to(self.device)(describe(around))
+        noise = around.normalisation.noise_variance(mean)
+        residual, variance, determinant = posterior.posterior(noisy, mean, factor, noise)
+        solved = PatchPosterior(
+            noisy, mean, noise, residual, variance if uncertainty else None, determinant
         )
-        terms = torch.stack(self._surprise.mix(solution, around.frame))
+        terms = torch.stack(self._mixture.mix(solved, around.normalisation))
         height, width = (size + geometry.patch - 1 for size in window.tile_shape)
         sums = torch.nn.functional.fold(terms, (height, width), geometry.patch)
         return sums[:, 0].cpu().numpy()

@@ -70,9 +70,9 @@ class DnCNN(nn.Module):
 
 
 def random_kernel(channels: int, features: int, taps: int, generator: torch.Generator) -> Tensor:
-    """Draw weights with the spread that torch's own convolutions start from."""
-    spread: float = (3 * channels * taps**2) ** -0.5
-    return torch.randn(features, channels, taps, taps, generator=generator) * spread
+    """Draw weights with the SD that torch's own convolutions start from."""
+    sd: float = (3 * channels * taps**2) ** -0.5
+    return torch.randn(features, channels, taps, taps, generator=generator) * sd
 
 
 def _convolve_across(images: Tensor, kernel: Tensor) -> Tensor:

@@ -9,24 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from napari_nlbayes.denoising.patches.context import Context, Frame, gather_at
+from napari_nlbayes.denoising.patches.context import Context, PatchNormalisation, gather_at
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.window import Window
-from napari_nlbayes.denoising.priors.compact.network import describe_frame, smooth_factor
-from napari_nlbayes.denoising.priors.model import PaperArchitecture
+from napari_nlbayes.denoising.priors.compact.network import describe_normalisation, smooth_factor
+from napari_nlbayes.denoising.priors.model import check_neighbours_shown
+from napari_nlbayes.denoising.priors.paper.architecture import PaperArchitecture
 from napari_nlbayes.denoising.priors.paper.dncnn import DnCNN
 from napari_nlbayes.denoising.priors.paper.n3 import RING, N3Block, Picks
-from napari_nlbayes.denoising.priors.paper.patch_prior import Belief
+from napari_nlbayes.denoising.priors.paper.patch_prior import PatchPrior
 from napari_nlbayes.errors import InputError
 
 CROP = 90
 _SMALL_TILE = 50
 _NOISE_LAYERS = 5
-_NARROWEST_RING = 4
+_MIN_RING = 4
 # A factor has many more entries than a mean, so each takes smaller steps.
 _FACTOR_STEP = 0.3
 # In the dark β has no bearing on the likelihood, and the paper's reward would raise it for ever.
-_LARGEST_CORRECTION = 2.0
+_MAX_CORRECTION = 2.0
 
 
 @dataclass(frozen=True)
@@ -83,21 +84,21 @@ class PaperNetwork(nn.Module):
         """Networks that take a crop for a whole image are given tiles of a crop's size."""
         return _SMALL_TILE if self._architecture.confined and self._architecture.centred else CROP
 
-    def forward(self, crops: Sequence[Window]) -> Belief:
-        """Return the belief about patches that tile crops of one size."""
+    def forward(self, crops: Sequence[Window]) -> PatchPrior:
+        """Return the priors of the patches that tile crops of one size."""
         mosaics = []
         for crop in crops:
             grid = _grid(crop, (self._geometry.half,) * 2, self._geometry.patch)
             mosaics.append(self._mosaic(crop, grid, self._pick(crop, grid)))
-        return self._believe(mosaics, None)
+        return self._predict(mosaics, None)
 
-    def beliefs(self, window: Window, dark_level: float) -> Iterator[Belief]:
+    def patch_priors(self, window: Window, dark_level: float) -> Iterator[PatchPrior]:
         """Cover every patch of a tile, one mosaic at a time."""
         patch, picks = self._geometry.patch, self._pick(window, _grid(window, (0, 0), 1))
         for row, column in product(*(range(min(patch, size)) for size in window.tile_shape)):
             own = Picks(picks.steps[row::patch, column::patch])
             mosaic = self._mosaic(window, _grid(window, (row, column), patch), own)
-            yield self._believe([mosaic], dark_level)
+            yield self._predict([mosaic], dark_level)
 
     def dark_level(self, windows: Sequence[Window]) -> float:
         """Return the noise network's output for σ, pooled over windows of one image."""
@@ -123,7 +124,7 @@ class PaperNetwork(nn.Module):
             noisy, context = _in_window_units(noisy, context, window)
         return Mosaic(centres, noisy, context)
 
-    def _believe(self, mosaics: list[Mosaic], dark_level: float | None) -> Belief:
+    def _predict(self, mosaics: list[Mosaic], dark_level: float | None) -> PatchPrior:
         shown = []
         for mosaic in mosaics:
             ring = [self._ring(mosaic.context)] if self._architecture.sees_ring else []
@@ -133,15 +134,15 @@ class PaperNetwork(nn.Module):
         positive = start * nn.functional.softplus(2 * entries) / math.log(2)
         factor = torch.where(is_diagonal, positive, start + _FACTOR_STEP * entries)
 
-        frames = (vars(mosaic.context.frame).values() for mosaic in mosaics)
-        fitted = Frame(*map(torch.cat, zip(*frames, strict=True)))
+        normalisations = (vars(mosaic.context.normalisation).values() for mosaic in mosaics)
+        fitted = PatchNormalisation(*map(torch.cat, zip(*normalisations, strict=True)))
         for_sigma, for_beta = self._noise_outputs(mosaics)
         pooled = for_sigma.mean(1, keepdim=True) if dark_level is None else dark_level
         sigma = fitted.dark.sqrt() * _correction(torch.zeros_like(for_sigma) + pooled)
         beta = fitted.slope.sqrt() * _correction(for_beta)
         noisy = torch.cat([mosaic.noisy for mosaic in mosaics])
         centres = torch.cat([mosaic.centres.flatten() for mosaic in mosaics])
-        return Belief(centres, fitted, noisy, mean, factor, sigma, beta)
+        return PatchPrior(centres, fitted, noisy, mean, factor, sigma, beta)
 
     def _noise_outputs(self, mosaics: list[Mosaic]) -> list[Tensor]:
         """Return the raw outputs for σ and for β, each as (mosaics, patches)."""
@@ -156,11 +157,14 @@ class PaperNetwork(nn.Module):
     def _ring(self, context: Context) -> Tensor:
         """Return the adjacent patches, and the ring's contrast and photon count, as channels."""
         adjacent = context.ring[:, self._ring_order]
-        constants = describe_frame(context.frame)[..., None].expand(-1, -1, adjacent.shape[2])
+        constants = describe_normalisation(context.normalisation)[..., None].expand(
+            -1, -1, adjacent.shape[2]
+        )
         return torch.cat([adjacent, constants], dim=1)
 
 
 def _check(geometry: Geometry, architecture: PaperArchitecture) -> None:
+    check_neighbours_shown(geometry)
     if geometry.patch > RING or geometry.ring != RING:
         raise InputError(
             f"The paper's networks need a ring of {RING}, and a patch of {RING} or less."
@@ -184,7 +188,7 @@ def _no_picks(grid: tuple[range, range], device: torch.device) -> Picks:
 
 
 def _correction(output: Tensor) -> Tensor:
-    correction: Tensor = _LARGEST_CORRECTION ** output.tanh().reshape(-1, 1)
+    correction: Tensor = _MAX_CORRECTION ** output.tanh().reshape(-1, 1)
     return correction
 
 
@@ -194,7 +198,7 @@ def _ring_as_patches(geometry: Geometry) -> Tensor:
     The patches are folded onto the central one like a map, so that pixels which are near each
     other in the image stay so.
     """
-    patch, deep = geometry.patch, math.ceil(_NARROWEST_RING / geometry.patch)
+    patch, deep = geometry.patch, math.ceil(_MIN_RING / geometry.patch)
     place = {tuple(offset): n for n, offset in enumerate(geometry.ring_offsets().tolist())}
     folds = np.array([fold for fold in product(range(-deep, deep + 1), repeat=2) if any(fold)])
     offsets = (
@@ -204,13 +208,15 @@ def _ring_as_patches(geometry: Geometry) -> Tensor:
 
 
 def _in_window_units(noisy: Tensor, context: Context, window: Window) -> tuple[Tensor, Context]:
-    """Centre and scale every patch by the same mean and spread, those of the whole tile."""
-    own, tile = context.frame, window.crop(window.pixels)
+    """Centre and scale every patch by the same mean and SD, those of the whole tile."""
+    own, tile = context.normalisation, window.crop(window.pixels)
     level, scale = float(tile.mean()), math.sqrt(tile.var() + window.noise.dark)
-    frame = replace(
+    normalisation = replace(
         own, level=torch.full_like(own.level, level), scale=torch.full_like(own.scale, scale)
     )
     gain, shift = own.scale / scale, (own.level - level) / scale
     neighbours = context.neighbours * gain[..., None] + shift[..., None]
     ring = context.ring * gain + shift
-    return noisy * gain + shift, replace(context, ring=ring, neighbours=neighbours, frame=frame)
+    return noisy * gain + shift, replace(
+        context, ring=ring, neighbours=neighbours, normalisation=normalisation
+    )

@@ -4,23 +4,23 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from napari_nlbayes.denoising.patches.context import Frame
+from napari_nlbayes.denoising.patches.context import PatchNormalisation
 
 
 @dataclass(frozen=True)
-class Belief:
+class PatchPrior:
     """Noisy patches with their Gaussian priors and their noise, as `posterior` takes them.
 
     Attributes
     ----------
-    centres, frame
+    centres, normalisation
         Each patch's flat position in its window, and its units.
     sigma, beta
         Columns, in normalised units: the noise variance is ``β² m + σ²``.
     """
 
     centres: Tensor
-    frame: Frame
+    normalisation: PatchNormalisation
     noisy: Tensor
     mean: Tensor
     factor: Tensor
@@ -29,4 +29,6 @@ class Belief:
 
     @property
     def noise(self) -> Tensor:
-        return replace(self.frame, slope=self.beta**2, dark=self.sigma**2).noise_variance(self.mean)
+        return replace(self.normalisation, slope=self.beta**2, dark=self.sigma**2).noise_variance(
+            self.mean
+        )

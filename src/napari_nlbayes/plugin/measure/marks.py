@@ -1,38 +1,17 @@
-"""The regions that a Labels or Shapes layer marks on an image, wherever each layer is placed."""
+"""Each plane's regions, as a Labels or Shapes layer marks them, wherever that is placed."""
 
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from napari.components import ViewerModel
 from napari.layers import Image, Labels, Shapes
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.plugin.common.controls import by_name
 from napari_nlbayes.plugin.layers.coordinates import in_data_of, plane_axes
+from napari_nlbayes.plugin.layers.shapes import filled_shape
 from napari_nlbayes.stack import PlaneIndex, Stack
-
-
-def shapes_choices(viewer: ViewerModel) -> list[tuple[str, Any]]:
-    return by_name(layer for layer in viewer.layers if isinstance(layer, Shapes))
-
-
-def shapes_mask(layer: Shapes, image: Image, stack: Stack) -> NDArray[np.bool_]:
-    """Return the pixels of a plane that any shape covers, whichever plane it was drawn in."""
-    mask = np.zeros(stack.plane_shape, bool)
-    for outline, kind in zip(layer.data, layer.shape_type, strict=True):
-        mask |= _filled(in_data_of(image, layer, outline), kind, stack)
-    if not mask.any():
-        raise InputError(f"{layer.name} marks nothing on {image.name}; draw a shape in it.")
-    return mask
-
-
-def _filled(outline: NDArray[Any], kind: str, stack: Stack) -> NDArray[np.bool_]:
-    shape = Shapes([outline[:, plane_axes(stack.axes)]], shape_type=kind)
-    mask: NDArray[np.bool_] = shape.to_masks(stack.plane_shape)[0]
-    return mask
 
 
 class Marks:
@@ -61,7 +40,7 @@ class Marks:
         return [self._fill(*pair) for pair in self._outlines]
 
     def in_plane(self, index: PlaneIndex) -> Iterator[NDArray[Any]]:
-        """Yield images of labels: one for a Labels layer, or one a shape, as shapes may overlap."""
+        """Yield label images: one for a Labels layer, or one per shape, as shapes may overlap."""
         if self._labels is not None:
             yield self._resampled(self._labels, index)
         for number, (place, pixels) in enumerate(self._shapes, 1):
@@ -75,7 +54,7 @@ class Marks:
         others = [axis for axis in range(self._first, self._ndim) if axis not in plane]
         if np.ptp(outline[:, others], axis=0).max(initial=0) > 0.5:
             raise InputError("A shape crosses several planes; draw each one within a plane.")
-        mask = _filled(outline, kind, self._stack)
+        mask = filled_shape(outline, kind, self._stack)
         return {axis: round(outline[0, axis]) for axis in others}, mask.nonzero()
 
     def _resampled(self, labels: Any, index: PlaneIndex) -> NDArray[Any]:

@@ -1,0 +1,127 @@
+"""Reading a stack's planes, and bringing each into the noise's units once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import correlate1d, distance_transform_edt, gaussian_filter
+
+from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
+from napari_nlbayes.denoising.noise.spectrum import whiten
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.lazy import RecentlyUsed
+from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
+
+_Floats = NDArray[np.float32]
+# An axis, and how many planes along it.
+Step = tuple[str, int]
+
+_COMPARED_SIDE = 512
+# Squares of normalised values must fit float32.
+_MAX_VALUE = 1e15
+_CACHE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Appearance:
+    """The middle of a plane as it is compared with others, with noise of about unit variance.
+
+    Attributes
+    ----------
+    shapes
+        The structures: neither the noise nor the overall brightness.
+    grain
+        The finest detail, which is almost all noise, with bright outliers cut back.
+    """
+
+    shapes: _Floats
+    grain: _Floats
+    is_blank: bool
+
+    @classmethod
+    def of(cls, pixels: _Floats, noise: UnitNoise) -> "Appearance":
+        even = noise.stabilise(middle_of(pixels, _COMPARED_SIDE))
+        smooth = gaussian_filter(even, 1.5, truncate=2)
+        grain = correlate1d(correlate1d(even, [1, -2, 1], 0), [1, -2, 1], 1)
+        limit = 3 * grain.std()
+        return cls(smooth - smooth.mean(), grain.clip(-limit, limit), not np.ptp(even))
+
+
+@dataclass(frozen=True, eq=False)
+class NormalisedPlane:
+    """Raw pixels with their noise model. The work is done on first use, and then kept."""
+
+    raw: NDArray[Any]
+    noise: NoiseModel
+
+    @cached_property
+    def pixels(self) -> _Floats:
+        """In normalised units, with white noise, and with the gaps filled in."""
+        return whiten(_normalised(self.raw, self.noise.whitened()), self.noise.spectrum)
+
+    @cached_property
+    def appearance(self) -> Appearance:
+        return Appearance.of(self.pixels, self.noise.whitened().normalised())
+
+    def cropped(self, box: tuple[slice, slice]) -> "NormalisedPlane":
+        return NormalisedPlane(self.raw[box], self.noise)
+
+
+# The planes beside one, each with the step to it.
+Adjacent = Sequence[tuple[Step, NormalisedPlane]]
+
+
+class PlaneReader:
+    """Reads planes with the ``2 × reach`` nearest along T and Z, and keeps those needed again."""
+
+    def __init__(self, stack: Stack, reach: int) -> None:
+        self._stack, self._reach = stack, reach
+        # In the stack's own order, this many planes come between one and the next along T or Z.
+        others = [pair for pair in zip(stack.axes, stack.shape, strict=True) if pair[0] not in "YX"]
+        along = [n for n, (axis, size) in enumerate(others) if axis in "TZ" and size > 1]
+        stride = math.prod(size for _, size in others[along[0] + 1 :]) if along and reach else 1
+        plane_bytes = math.prod(stack.plane_shape) * (stack.data.dtype.itemsize + 12)
+        # A colour picture's planes are always kept, as the preview asks for them tile by tile.
+        affordable = _CACHE_BYTES // plane_bytes // (2 * reach + 1)
+        capacity = (2 * reach + 1) * max(min(stride, affordable), stack.length("S"))
+        self._planes = RecentlyUsed[tuple[int, ...], NormalisedPlane](capacity)
+
+    def read(self, index: PlaneIndex, noise: NoiseModel) -> tuple[NormalisedPlane, Adjacent]:
+        """Return a plane and those beside it. An end plane looks farther in."""
+        stack, count = self._stack, 2 * self._reach
+        found = []
+        for distance, axis, sign in product(range(1, count + 1), "TZ", (-1, 1)):
+            if 0 <= (place := stack.position(index, axis) + sign * distance) < stack.length(axis):
+                n = stack.axes.index(axis)
+                found.append(((axis, sign * distance), (*index[:n], place, *index[n + 1 :])))
+        own = self._plane(index, noise)
+        return own, [(step, self._plane(other, noise)) for step, other in found[:count]]
+
+    def _plane(self, index: PlaneIndex, noise: NoiseModel) -> NormalisedPlane:
+        plane = self._planes.get(position_of(index))
+        # Under a gain ramp, each slice sees the others in its own units.
+        if plane is None or plane.noise != noise:
+            plane = NormalisedPlane(plane.raw if plane else self._stack.read_plane(index), noise)
+            self._planes.put(position_of(index), plane)
+        return plane
+
+
+def _normalised(pixels: NDArray[Any], noise: NoiseModel) -> NDArray[np.float32]:
+    missing = ~np.isfinite(pixels)
+    if missing.all():
+        return np.zeros(pixels.shape, np.float32)
+    if missing.any():
+        nearest = distance_transform_edt(missing, return_distances=False, return_indices=True)
+        pixels = pixels[tuple(nearest)]
+    farthest = max(float(pixels.max()) - noise.offset, noise.offset - float(pixels.min()))
+    if farthest > _MAX_VALUE * noise.unit:
+        raise InputError(
+            "Some pixels are over 10¹⁵ times larger than the noise; "
+            "if such values mark missing data, replace them with NaN."
+        )
+    return noise.normalise(pixels)

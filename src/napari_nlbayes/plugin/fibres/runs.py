@@ -1,0 +1,71 @@
+"""A run of the Fibre outliers widget, kept so that it can be copied."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
+from napari_nlbayes.plugin.layers.stacks import SelectedImage
+from napari_nlbayes.recipes import calls, methods
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.plugin.fibres.review import Review
+
+
+@dataclass(frozen=True)
+class FibreRun(Run):
+    frames: SelectedImage
+    settings: FrameSettings
+    restored: "Restored"
+    review: "Review"
+    bundle_file: FileFinder
+
+    def left_out(self, form: str) -> str:
+        missing = []
+        if self.restored.findings.decisions:
+            missing.append("what you accepted and rejected")
+        if self.review.criteria.region.value is not None:
+            missing.append("the region")
+        if form == "command" and self._units():
+            missing.append("any scale that you set in napari")
+        return (
+            f"It does not repeat {' or '.join(missing)}." if missing and form != "methods" else ""
+        )
+
+    def python(self) -> Job[str]:
+        return self._call(partial(calls.fibres_python, units=self._units()))
+
+    def command(self) -> Job[str]:
+        return self._call(calls.fibres_command)
+
+    def methods(self) -> Job[str]:
+        criteria = self.review.criteria
+        counting = methods.Counting(
+            criteria.probability,
+            criteria.false_per_frame,
+            criteria.region.value is not None,
+            len(self.restored.findings.decisions),
+        )
+        sweeps = self.settings.sampler.length
+        return as_job(
+            lambda: methods.fibre_methods(self.restored.record, sweeps, counting), COPYING
+        )
+
+    def _units(self) -> dict[str, Any]:
+        stack = self.frames.stack
+        units = {"pixel_size": dict(stack.pixel_size), "frame_interval": stack.frame_interval}
+        return {name: value for name, value in units.items() if value}
+
+    def _call(self, write: Callable[..., str]) -> Job[str]:
+        options = asdict(self.settings)
+        options = options.pop("sampler") | options
+        # The widget leaves the number of chains as it is, and the command has no such option.
+        del options["chains"]
+        # A control is repeated as the threshold that it gave.
+        del options["false_per_frame"]
+        rest = self.bundle_file(), options, self.review.criteria.probability
+        return with_inputs([self.frames], lambda inputs: write(*inputs, *rest))

@@ -1,0 +1,94 @@
+"""The one pool of threads on which all computing is shared out.
+
+Work that a pool thread hands out is done by that thread itself, so the pool never waits for itself.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import TypeVar
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_NAME = "napari-nlbayes-pool"
+
+
+def core_count() -> int:
+    """Return the cores that this process may use, by its affinity, cgroup and OMP_NUM_THREADS."""
+    from dask.system import CPU_COUNT
+
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return min(int(limit), CPU_COUNT) or 1 if limit.isdecimal() else CPU_COUNT
+
+
+def submit(call: Callable[[], T]) -> Future[T]:
+    return _done_here(call) if _is_in_pool() else _pool(core_count()).submit(call)
+
+
+def in_order(
+    work: Callable[[S], T], items: Iterable[S], ahead: int | None = None
+) -> Generator[Future[T], None, None]:
+    """Yield each item's future. Closing this drops those that have not begun.
+
+    Only a few are handed out `ahead`, which bounds the memory and lets another job take turns.
+    """
+    ahead, waiting = ahead or 2 * core_count(), deque[Future[T]]()
+    try:
+        for item in items:
+            waiting.append(submit(partial(work, item)))
+            if len(waiting) == ahead:
+                yield waiting[0]
+                waiting.popleft()
+        while waiting:
+            yield waiting[0]
+            waiting.popleft()
+    finally:
+        for future in waiting:
+            future.cancel()
+
+
+def in_parallel(work: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    futures = [submit(partial(work, item)) for item in items]
+    return [future.result() for future in futures]
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Start a call that may block or hand out work. Its thread only stands in for the caller's."""
+    if _is_in_pool():
+        return _done_here(call)
+    future: Future[T] = Future()
+    threading.Thread(target=_fulfil, args=(future, call)).start()
+    return future
+
+
+@cache
+def _pool(cores: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores, _NAME)
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked process has the pool but none of its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _is_in_pool() -> bool:
+    return threading.current_thread().name.startswith(_NAME)
+
+
+def _done_here(call: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(call())
+    return future
+
+
+def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+        # The traceback would otherwise form a cycle, and keep the call's files open.
+        del future

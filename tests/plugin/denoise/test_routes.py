@@ -1,0 +1,48 @@
+"""The widget's routes give the pixels and the record of the Python call."""
+
+import dask.array
+import numpy as np
+import pytest
+from phantoms import phantom
+from qtpy.QtWidgets import QFileDialog
+
+import napari_nlbayes as nlb
+from napari_nlbayes.denoising.noise import channels
+from napari_nlbayes.plugin.denoise.priors import TRAIN
+
+NOISY = phantom((6, 40, 44))[1].astype(np.float32)
+NOISY[5, 3, 4:6] = np.nan
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.parametrize("route", ["in memory", "lazy", "to a file"])
+def test_a_saved_layer_equals_the_call(viewer, dock, run, qtbot, tmp_path, monkeypatch, route):
+    with pytest.warns(UserWarning, match="NaN|CPU took over"):
+        expected = nlb.denoise(NOISY, "ZYX")
+    data = dask.array.from_array(NOISY, (1, -1, -1)) if route == "lazy" else NOISY
+    viewer.add_image(data, name="cells", contrast_limits=(0, 300))
+    widget, direct = dock("Denoise"), tmp_path / "direct.tif"
+    if route == "to a file":
+        monkeypatch.setattr(QFileDialog, "exec", lambda dialog: True)
+        monkeypatch.setattr(QFileDialog, "selectedFiles", lambda dialog: [str(direct)])
+        widget.file_button.native.click()
+        qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+        assert nlb.read(direct)[0].record == expected.record
+    else:
+        run(widget)
+    result = viewer.layers["cells denoised"]
+    qtbot.waitUntil(lambda: result.visible, timeout=120_000)
+    result.save(str(tmp_path / "saved.ome.tif"), plugin="napari-nlbayes")
+    (saved,) = nlb.read(tmp_path / "saved.ome.tif")
+    np.testing.assert_array_equal(saved.data, expected.image)
+    assert saved.record == {**expected.record, "source": "cells"}
+
+
+def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkeypatch):
+    nlb.write(tmp_path / "raw.tif", nlb.Stack(NOISY[:2], "CYX"))
+    viewer.open(tmp_path / "raw.tif", plugin="napari-nlbayes")
+    fits, fit = [], channels.fit_noise
+    monkeypatch.setattr(channels, "fit_noise", lambda planes: fits.append(1) or fit(planes))
+    widget = dock("Denoise")
+    widget.prior.value, widget.options.steps.value = TRAIN, 1
+    assert (run(widget), len(fits)) == ("Added 2 layers.", 2)
