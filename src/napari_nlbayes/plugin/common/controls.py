@@ -110,10 +110,18 @@ class Advanced(QCollapsible):
     """Controls that stay hidden until the user asks for them."""
 
     def __init__(self, *parts: QWidget) -> None:
-        super().__init__("Advanced", collapsedIcon="▶")
-        self.toggleButton().setToolTip("Settings that a first run does not need.")
-        for widget in (self, self.content()):
-            widget.setContentsMargins(0, 0, 0, 0)
+        super().__init__("Advanced")
+        heading = self.toggleButton()
+        heading.setToolTip("Settings that a first run does not need.")
+        # The arrows are drawn once, in the heading's colour. This grey suits any theme.
+        heading.setStyleSheet("color: #8c939e")
+        heading.ensurePolished()
+        self.setCollapsedIcon("▶")
+        self.setExpandedIcon("▼")
+        heading.setStyleSheet("QPushButton { text-align: left; background: transparent }")
+        for layout in (self.layout(), self.content().layout()):
+            assert layout is not None
+            layout.setContentsMargins(0, 0, 0, 0)
         for part in parts:
             self.addWidget(part)
         # Collapsed, they would still take the keyboard's focus.
