@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import startinpy
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
+from scipy.spatial import Delaunay, KDTree
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jit import kernel
@@ -146,16 +145,17 @@ class CoreGraph:
 
 
 def _triangulate(points: NDArray[np.float64], order: NDArray[np.intp]) -> NDArray[np.int32]:
-    """Insert the points in an order that keeps each one near the last, which is far quicker."""
+    """Insert the points in an order that keeps each one near the last, which is quicker."""
     centred = points - points.mean(axis=0)
     length, breadth = np.linalg.svd(centred, compute_uv=False)
     if breadth < 1e-6 * length:
         raise InputError("The centres lie on one line, so they cover no area.")
-    mesh = startinpy.DT()
-    mesh.snap_tolerance = 1e-30
-    mesh.insert(np.column_stack([centred[order], np.zeros(len(points))]))
-    # Its vertex 0 is the point at infinity.
-    triangles: NDArray[np.int32] = order[mesh.triangles.astype(np.intp) - 1].astype(np.int32)
+    mesh = Delaunay(centred[order])
+    # Qhull leaves out the points that rounding hides at the scale of the whole.
+    if len(mesh.coplanar):
+        farthest = np.abs(centred).max(axis=1).argmax()
+        raise InputError(f"Centre {farthest} is too far from the others; delete it.")
+    triangles: NDArray[np.int32] = order[mesh.simplices].astype(np.int32)
     return triangles
 
 

@@ -1,13 +1,13 @@
 """From values at the cores to a full picture. Pixels outside the bundle are zero."""
 
 import numpy as np
-import startinpy
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.jit import kernel
 from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.optional import require
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.uint32]
@@ -41,6 +41,9 @@ class Interpolator:
 
     def natural(self, values: _Floats) -> Job[Picture]:
         """Interpolate by natural neighbours, which is smoother and far slower than `linear`."""
+        require("startinpy", "Natural-neighbour interpolation")
+        import startinpy
+
         picture = self.linear(values).copy()
         rows, columns = np.divmod(self._pixels, self._shape[1])
         for channel, heights in enumerate(values.T):
