@@ -1,15 +1,16 @@
+import logging
 import pickle
+import sys
 
-import cv2
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
 import zarr
 from phantoms import pixels
-from pylibCZIrw import czi
 
 import napari_nlbayes as nlb
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io import opening
 from napari_nlbayes.io.detection import images_in
 from napari_nlbayes.stack import guess_axes
@@ -87,23 +88,25 @@ def test_guessed_axes(shape, axes):
     assert guess_axes(shape) == axes
 
 
-@pytest.mark.parametrize(("name", "codec"), [("vidéo.AVI", "MJPG"), ("a.mp4", "mp4v")])
-@pytest.mark.parametrize("tint", [(1, 1, 1), (1, 0.5, 0.25)])
-def test_a_video_keeps_its_frames_and_colours(tmp_path, name, codec, tint):
-    path = tmp_path / f"written{name[-4:].lower()}"
-    rgb = (np.linspace(40, 220, 12)[:, None, None, None] * np.ones((32, 48, 3)) * tint).astype("u1")
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*codec), 20, (48, 32))
-    for frame in rgb:
-        writer.write(frame[..., ::-1].copy())
-    writer.release()
-    path = path.rename(tmp_path / name)
-    (video,) = nlb.read(path)
-    assert video.frame_interval == pytest.approx(0.05)
-    assert video.axes.startswith("TYX")
-    assert np.abs(video.data.reshape(12, 32, 48, -1) - rgb.astype(int)).max() < 8
-    path.write_bytes(path.read_bytes()[: -path.stat().st_size // 4])
-    with pytest.raises(ValueError, match="cannot be read"):
-        nlb.read(path)
+@pytest.mark.parametrize(
+    ("name", "start", "package"), [("a.czi", b"ZISRAWFILE", "pylibCZIrw"), ("a.avi", b"RIFF", "av")]
+)
+def test_a_missing_reader_is_named(tmp_path, monkeypatch, name, start, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    (tmp_path / name).write_bytes(start)
+    with pytest.raises(InputError, match=f"{name} cannot be read: it needs the package {package},"):
+        nlb.read(tmp_path / name)
+
+
+def test_a_fault_in_a_reader_is_logged_with_its_traceback(tmp_path, monkeypatch, caplog):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(pixels(9, 9)))
+    monkeypatch.setattr("napari_nlbayes.io.formats.png.scenes", lambda *_: {}["slip"])
+    caplog.set_level(logging.INFO, "napari_nlbayes")
+    with pytest.raises(InputError, match="damaged"):
+        nlb.read(tmp_path / "a.png")
+    (record,) = caplog.records
+    assert (record.name, record.levelno) == ("napari_nlbayes", logging.INFO)
+    assert record.exc_info[0] is KeyError
 
 
 def test_numbered_files_are_listed_in_order(tmp_path):
@@ -144,6 +147,7 @@ def test_only_a_stated_size_is_known(tmp_path):
 
 
 def test_czi_with_zstd_scenes_and_colour(tmp_path):
+    czi = pytest.importorskip("pylibCZIrw.czi")
     data, rgb = pixels(2, 3, 2, 20, 30), pixels(8, 9, 3, dtype=np.uint8)
     path = tmp_path / "a.czi"
     with czi.create_czi(str(path), compression_options="zstd0:ExplicitLevel=1") as file:

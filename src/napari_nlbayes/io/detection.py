@@ -9,18 +9,22 @@ from napari_nlbayes.errors import InputError
 
 @dataclass(frozen=True)
 class Format:
-    """A format's name, its module in `formats`, and the bytes that its files begin with."""
+    """A format's name, its module in `formats`, and the bytes that its files begin with.
+
+    `package` is its library, if that is one that an installation may lack.
+    """
 
     name: str
     module: str
     signatures: tuple[bytes, ...] = ()
+    package: str | None = None
 
 
 _TIFF = Format("TIFF", "tiff", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 _ZARR = Format("OME-Zarr", "ome_zarr")
 _IMAGES = {
     **dict.fromkeys((".tif", ".tiff", ".btf", ".tf8", ".lsm"), _TIFF),
-    ".czi": Format("CZI", "czi", (b"ZISRAWFILE",)),
+    ".czi": Format("CZI", "czi", (b"ZISRAWFILE",), "pylibCZIrw"),
     ".lif": Format("LIF", "lif", (b"\x70\0\0\0",)),
     # The oldest ND2 files are JPEG 2000.
     ".nd2": Format("ND2", "nd2", (b"\xda\xce\xbe\x0a", b"\0\0\0\x0cjP")),
@@ -28,7 +32,7 @@ _IMAGES = {
     ".oif": Format("OIF", "oif"),
     ".png": Format("PNG", "png", (b"\x89PNG",)),
 }
-_ALL = _IMAGES | dict.fromkeys((".avi", ".mp4"), Format("video", "video"))
+_ALL = _IMAGES | dict.fromkeys((".avi", ".mp4"), Format("video", "video", package="av"))
 _NAMES = "TIFF, LSM, CZI, LIF, ND2, OIB, OIF, OME-Zarr or PNG"
 
 

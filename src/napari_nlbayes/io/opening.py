@@ -1,6 +1,7 @@
 """Opening one file, whatever its format, with errors that name it."""
 
 import errno
+import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from napari_nlbayes.io.detection import format_of
 from napari_nlbayes.io.layout import as_described
 from napari_nlbayes.io.scene import AxesGuess, Scene
 from napari_nlbayes.lazy import lazy_array
+from napari_nlbayes.optional import require
 from napari_nlbayes.stack import Stack, guess_axes
 
 LAZY_ABOVE_BYTES = 2**26
@@ -51,7 +53,10 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, Lock()
         with _naming(path.name), ExitStack() as resources:
-            module = import_module(f"napari_nlbayes.io.formats.{format_of(path).module}")
+            kind = format_of(path)
+            if kind.package:
+                require(kind.package, "it")
+            module = import_module(f"napari_nlbayes.io.formats.{kind.module}")
             self.scenes = [_as_numbers(scene) for scene in module.scenes(path, resources)]
             if not self.scenes:
                 raise InputError("it holds no image")
@@ -101,6 +106,8 @@ def _naming(name: str) -> Iterator[None]:
             raise
         cause = str(error).partition("\n")[0].rstrip(".")
         if not (isinstance(error, InputError) and cause.startswith(("it ", "its "))):
+            # The fault may be ours rather than the file's.
+            logging.getLogger("napari_nlbayes").info("Reading %s failed", name, exc_info=error)
             cause = (
                 f"it is cut short, damaged or of an unusual kind ({cause or type(error).__name__})"
             )

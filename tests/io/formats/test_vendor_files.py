@@ -7,7 +7,6 @@ import oiffile
 import pytest
 import tifffile
 import zarr
-from pylibCZIrw import czi
 
 import napari_nlbayes as nlb
 
@@ -42,10 +41,14 @@ FILES = {
 
 @pytest.fixture
 def path(real_data, pattern):
+    if pattern.startswith("czi/"):
+        pytest.importorskip("pylibCZIrw")
     return next((real_data / "formats").glob(pattern))
 
 
 def czi_scenes(path):
+    from pylibCZIrw import czi
+
     with czi.open_czi(str(path)) as file:
         counts = [file.total_bounding_box.get(axis, (0, 1))[1] for axis in "TCHZ"]
         planes = [dict(zip("TCHZ", index, strict=True)) for index in np.ndindex(*counts)]

@@ -1,11 +1,11 @@
 """The Fibre outliers widget, opened through the manifest in a real viewer."""
 
-import cv2
 import numpy as np
 import pandas as pd
 import pytest
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog
+from videos import write_video
 
 import napari_nlbayes as nlb
 from napari_nlbayes.plugin.fibres.widget import SAVED
@@ -226,13 +226,8 @@ def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click,
 
 
 def test_a_dropped_video_opens(viewer, video, tmp_path):
-    writer = cv2.VideoWriter(
-        str(tmp_path / "a.avi"), cv2.VideoWriter_fourcc(*"FFV1"), 9, (256, 256)
-    )
     frames = (video.frames // 8).clip(max=255).astype(np.uint8)
-    for frame in frames:
-        writer.write(np.dstack([frame] * 3))
-    writer.release()
+    write_video(tmp_path / "a.avi", np.stack([frames] * 3, axis=-1), "ffv1", "bgr0")
     (layer,) = viewer.open(tmp_path / "a.avi", plugin="napari-nlbayes")
     np.testing.assert_array_equal(layer.data, frames)
 
