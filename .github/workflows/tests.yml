@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        environment: [pyqt6, pyside6, install]
+        environment: [install, pyqt6, lowest]
     env:
       NLBAYES_REQUIRE_VIEWER: "1"
     steps:

@@ -1,29 +1,41 @@
-"""Install each kind of package into a new environment that has napari, and run both jobs there."""
+"""Install each kind of package in turn beside napari, and run both jobs with it.
+
+This changes the environment that runs it, which must have napari but not our package.
+"""
 
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from collections import defaultdict
+from importlib.metadata import distribution, distributions, version
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-NAPARI_VERSION = "from importlib.metadata import version; print(version('napari'))"
+NAME = "napari-nlbayes"
+# A common neighbour, whose files OpenCV's other builds overwrite.
+NEIGHBOUR = "opencv-python"
 
 
-def check(requirement, folder):
-    subprocess.run([sys.executable, "-m", "virtualenv", "-q", folder], check=True)
-    python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
-    install = [python, "-m", "pip", "install", "-q", "--no-compile"]
-    subprocess.run(
-        [*install, os.environ.get("NLBAYES_TORCH", "torch"), "napari[pyqt6]"], check=True
-    )
-    before = subprocess.check_output([python, "-c", NAPARI_VERSION])
-    subprocess.run([*install, requirement], check=True)
-    assert subprocess.check_output([python, "-c", NAPARI_VERSION]) == before
-    subprocess.run([python, "-m", "pip", "check"], check=True)
-    subprocess.run([python.with_name("nlbayes"), "--version"], check=True)
-    subprocess.run([python, "-I", HERE / "offline_demo.py"], cwd=folder, check=True, timeout=900)
+def python(*words, **options):
+    subprocess.run([sys.executable, *words], check=True, **options)
+
+
+def shared_files():
+    """Return the files that more than one installed distribution claims, with its claimants."""
+    owners = defaultdict(set)
+    for owner in distributions():
+        for file in owner.files:
+            owners[os.path.normpath(file.locate())].add(owner.name)
+    return {(path, *sorted(names)) for path, names in owners.items() if len(names) > 1}
+
+
+def our_files():
+    """Return the hash of each file that we install, leaving out pip's notes on its source."""
+    files = distribution(NAME).files
+    return {str(f): f.hash.value for f in files if f.hash and f.name != "direct_url.json"}
 
 
 def as_repository(folder):
@@ -35,15 +47,29 @@ def as_repository(folder):
     return f"git+{folder.as_uri()}"
 
 
-def main():
-    with tempfile.TemporaryDirectory() as built:
-        subprocess.run([sys.executable, "-m", "build", "-q", "-o", built, ROOT], check=True)
-        (wheel,), (sdist,) = (Path(built).glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
-        for requirement in (wheel, sdist, as_repository(Path(built, "repository"))):
-            print(f"Installing {requirement}", flush=True)
-            with tempfile.TemporaryDirectory() as folder:
-                check(requirement, Path(folder))
+def check(folder):
+    python("-m", "build", "-q", "-o", folder, ROOT)
+    (wheel,), (sdist,) = (folder.glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
+    python("-m", "pip", "install", "-q", NEIGHBOUR)
+    napari, shared, contents = version("napari"), shared_files(), []
+    # numba knows a kernel by its path and its source, so only the first demo compiles.
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
+    git = as_repository(folder / "repository")
+    # The first demo runs without the extra, which shows that neither job needs it.
+    for requirement in (wheel, f"{sdist}[video]", git):
+        print(f"Installing {requirement}", flush=True)
+        python("-m", "pip", "install", "-q", requirement)
+        assert version("napari") == napari
+        overwritten = shared_files() - shared
+        assert not overwritten, sorted(overwritten)[:10]
+        contents.append(our_files())
+        assert contents[-1] == contents[0], dict(contents[-1].items() ^ contents[0].items()).keys()
+        python("-m", "pip", "check")
+        subprocess.run([Path(sysconfig.get_path("scripts"), "nlbayes"), "--version"], check=True)
+        python("-P", HERE / "offline_demo.py", cwd=folder, env=environment, timeout=900)
+        python("-m", "pip", "uninstall", "-q", "-y", NAME)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as temporary:
+        check(Path(temporary))
