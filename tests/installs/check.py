@@ -27,8 +27,9 @@ def shared_files():
     """Return the files that more than one installed distribution claims, with its claimants."""
     owners = defaultdict(set)
     for owner in distributions():
+        name = owner.name  # Each use parses the metadata again.
         for file in owner.files:
-            owners[os.path.normpath(file.locate())].add(owner.name)
+            owners[os.path.normpath(file.locate())].add(name)
     return {(path, *sorted(names)) for path, names in owners.items() if len(names) > 1}
 
 
