@@ -123,6 +123,7 @@ def test_the_two_readouts(video):
 
 
 def test_both_interpolations(bundle):
+    pytest.importorskip("startinpy")
     values = np.random.default_rng(0).random(len(bundle.centres))
     ramp = bundle.centres @ (2, -3)
     linear = bundle.interpolator.linear(values[:, None])[..., 0]

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 from qtpy.QtCore import Qt, QThreadPool
 from qtpy.QtWidgets import QFileDialog
 
+from napari_nlbayes.jobs import finish
+from napari_nlbayes.plugin.common.loading import load_denoising, load_fibres
 from napari_nlbayes.plugin.denoise.priors import PRIORS
 
 
@@ -21,8 +24,20 @@ def qapp_args():
     return ["napari"]
 
 
+@pytest.fixture(scope="session")
+def quick_collections(qapp):
+    """napari collects garbage after each removed layer. That need not search the imports."""
+    finish(load_denoising())
+    finish(load_fibres())
+    napari.Viewer().close()
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
-def viewer(qapp, qtbot):
+def viewer(qapp, qtbot, quick_collections):
     PRIORS.priors.clear()
     PRIORS.latest = None
     viewer = napari.Viewer()

@@ -7,7 +7,6 @@ from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.jit import kernel
 from napari_nlbayes.jobs import Job, Progress
-from napari_nlbayes.optional import require
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.uint32]
@@ -41,7 +40,6 @@ class Interpolator:
 
     def natural(self, values: _Floats) -> Job[Picture]:
         """Interpolate by natural neighbours, which is smoother and far slower than `linear`."""
-        require("startinpy", "Natural-neighbour interpolation")
         import startinpy
 
         picture = self.linear(values).copy()

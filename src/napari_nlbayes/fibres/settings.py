@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.optional import require
 
 MODELS = ("adaptive", "published", "median")
 OUTLIERS = ("both", "bright", "dark", "none")
@@ -63,6 +64,8 @@ class FrameSettings:
         _check_choice("readout", self.readout, READOUTS)
         _check_choice("interpolation", self.interpolation, INTERPOLATIONS)
         check_false_rate(self.false_per_frame)
+        if self.interpolation == "natural":
+            require("startinpy", "Natural-neighbour interpolation")
 
 
 def check_threshold(threshold: float) -> None:
