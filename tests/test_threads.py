@@ -4,12 +4,13 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from itertools import product
 
 import pytest
 from phantoms import phantom
 
 import napari_nlbayes as nlb
-from napari_nlbayes.jobs import as_job, finish
+from napari_nlbayes.jobs import as_job, finish, side_by_side
 from napari_nlbayes.threads import core_count, in_order, in_parallel
 
 
@@ -65,3 +66,18 @@ def test_a_forked_process_gets_a_pool_of_its_own():
     child.join(20)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_long_job_lets_other_work_in_between_its_steps(use_cores):
+    use_cores(1)
+    done = []
+
+    def long_job(name):
+        for step in range(3):
+            yield from as_job(lambda step=step: done.append((name, step)), "Working")
+
+    for _ in side_by_side(map(long_job, "ab"), 2, "Working"):
+        if done and "other" not in done:
+            in_parallel(done.append, ["other"])
+    assert done.index("other") <= 2
+    assert [each for each in done if each != "other"] == list(product("ab", range(3)))

@@ -1,12 +1,13 @@
 """Long work as generators, so that every front end can show it and stop it."""
 
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeVar
 
-from napari_nlbayes.threads import in_background
+from napari_nlbayes.threads import core_count, in_background, submit
 
 T = TypeVar("T")
 
@@ -52,7 +53,28 @@ def _keeping_result(job: Job[T], results: list[T]) -> Job[None]:
 def as_job(call: Callable[[], T], stage: str | Progress) -> Job[T]:
     """Make a job of one blocking call. If the job is closed, the call ends unobserved."""
     meanwhile = Progress(stage) if isinstance(stage, str) else stage
+    yield meanwhile
     return (yield from result_of(in_background(call), meanwhile))
+
+
+def side_by_side(jobs: Iterator[Job[object]], count: int, stage: str) -> Job[None]:
+    """Run jobs on the pool, a step at a time, so that other work gets its turn in between."""
+    running: dict[Future[Progress | None], Job[object]] = {}
+    finished = 0
+
+    def take_a_step(job: Job[object]) -> None:
+        running[submit(lambda: next(job, None))] = job
+
+    while finished < count:
+        for job in islice(jobs, core_count() - len(running)):
+            take_a_step(job)
+        yield Progress(stage, finished / count)
+        for step in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+            job = running.pop(step)
+            if step.result() is None:
+                finished += 1
+            else:
+                take_a_step(job)
 
 
 def result_of(future: Future[T], meanwhile: Progress) -> Job[T]:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, as_array
 
 AXES = {
     "T": "time points",
@@ -72,11 +72,14 @@ class Stack:
     @classmethod
     def of(cls, image: Any, axes: str | None = None) -> "Stack":
         """Wrap an array, or relabel a stack. Axes may be left out for a 2-D array."""
-        axes = axes.strip().upper() if axes else None
+        axes = "".join(axes).strip().upper() if axes else None
+        first = next(iter(image), None) if isinstance(image, list) else image
+        if isinstance(first, str | Path) or (first is not image and isinstance(first, Stack)):
+            raise InputError("An image is an array or one Stack, such as read(path)[0].")
         if isinstance(image, Stack):
             return image._relabelled(axes) if axes else image
         if not isinstance(getattr(image, "dtype", None), np.dtype):
-            image = np.asarray(image)
+            image = as_array(image, "image")
         if axes is None and len(image.shape) > 2:
             raise InputError(
                 f"An array of shape {tuple(image.shape)} needs its axes named, "
@@ -207,7 +210,7 @@ def guess_axes(shape: tuple[int, ...], *, rgb: bool = False) -> str:
 
 
 def check_axes(axes: str, shape: tuple[int, ...]) -> None:
-    """Raise a `InputError` that says why the letters cannot name the axes of this shape."""
+    """Raise an `InputError` that says why the letters cannot name the axes of this shape."""
     if unknown := [letter for letter in axes if letter not in AXES]:
         raise InputError(f"{unknown[0]!r} is not an axis; use {AXES_HELP}.")
     if len(axes) != len(shape):

@@ -35,7 +35,7 @@ class ArrayFormat:
             file.write(safetensors.numpy.save(contiguous, header))
 
     def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-        """Return the arrays and the metadata, or raise a `InputError` that says why not."""
+        """Return the arrays and the metadata, or raise an `InputError` that says why not."""
         path = Path(path).expanduser()
         if not path.is_file():
             raise InputError(f"There is no {self.kind} file at {path}.")
@@ -85,7 +85,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def check_writable(path: Path) -> None:
-    """Raise a `InputError` that says why `path` cannot be written."""
+    """Raise an `InputError` that says why `path` cannot be written."""
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
     if not path.parent.is_dir():

@@ -57,7 +57,7 @@ def in_parallel(work: Callable[[S], T], items: Iterable[S]) -> list[T]:
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """Start a call that may block or hand out work. Its thread only stands in for the caller's."""
+    """Start a call on a thread of its own, where it may wait for a disk or for the pool."""
     if _is_in_pool():
         return _done_here(call)
     future: Future[T] = Future()

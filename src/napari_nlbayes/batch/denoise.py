@@ -15,6 +15,8 @@ from napari_nlbayes.batch.files import Files, files_in, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
+from napari_nlbayes.denoising.inference.report import Report
+from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, NoisyStack
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.cluster import cluster_at
@@ -29,7 +31,6 @@ from napari_nlbayes.io.write import check_free
 from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.stack import Stack
 
-_STAGE = "Denoising"
 _PNG_NOTE = "PNG rounds to whole grey levels; use TIFF for measurements."
 
 
@@ -58,9 +59,7 @@ def denoise_files(
     """Announce each image's outcome as it is known, and return them all in the inputs' order."""
     default_format = "ome-zarr" if request.scheduler else "tiff"
     targets = name_targets(request.files, request.file_format, default_format)
-    sizes = [sum(file.stat().st_size for file in files_in(source)) or 1 for source in targets]
-    edges = [done / sum(sizes) for done in accumulate(sizes, initial=0)]
-    spans = dict(zip(targets, pairwise(edges), strict=True))
+    spans = yield from as_job(partial(_shares_by_size, list(targets)), "Checking the files")
     outcomes: list[Outcome] = []
 
     def conclude(outcome: Outcome) -> None:
@@ -68,13 +67,13 @@ def denoise_files(
         announce(outcome)
 
     with ExitStack() as resources:
-        batch = _BatchRun(request, list(targets), resources)
+        batch = _BatchState(request, list(targets), resources)
         yield from batch.start()
-        opened, progress = batch.open_each(), Progress(_STAGE, 0)
+        opened, progress = batch.open_each(), Progress(STAGE, 0)
         while entry := (yield from as_job(lambda: next(opened, None), progress)):
             source, images = entry
             start, end = spans[source]
-            progress = Progress(_STAGE, end)
+            progress = Progress(STAGE, end)
             if isinstance(images, Outcome):
                 conclude(images)
                 continue
@@ -85,7 +84,7 @@ def denoise_files(
     return outcomes
 
 
-class _BatchRun:
+class _BatchState:
     """Opens each file when its turn comes. Training and the cluster wait for the first need."""
 
     def __init__(self, request: BatchRequest, sources: list[Path], resources: ExitStack) -> None:
@@ -135,13 +134,13 @@ class _BatchRun:
         def write() -> Job[list[str]]:
             plan = Plan((yield from image.fit_job()), prior, request.settings)
             target.parent.mkdir(parents=True, exist_ok=True)
-            report = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
-            notes: list[str] = reported_entries(plan, report)["notes"]
+            reports = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
+            notes: list[str] = reported_entries(plan, sum(reports, Report()))["notes"]
             return [*notes, _PNG_NOTE] if is_png(target) else notes
 
         began = time.monotonic()
         try:
-            notes = yield from part_of(write(), _STAGE, start, end)
+            notes = yield from part_of(write(), STAGE, start, end)
             outcome = Outcome(name, DENOISED, target, tuple(notes))
         except ConnectionError:
             raise
@@ -159,6 +158,13 @@ class _BatchRun:
         here = replace(settings, device="auto") if self._request.scheduler else settings
         readable = (own for _, own in self.open_each() if not isinstance(own, Outcome))
         return prior_job(here, chain.from_iterable(readable), skip_bad=True)
+
+
+def _shares_by_size(sources: list[Path]) -> dict[Path, tuple[float, float]]:
+    """Return where each input starts and ends on the progress bar."""
+    sizes = (sum(file.stat().st_size for file in files_in(source)) or 1 for source in sources)
+    edges = list(accumulate(sizes, initial=0))
+    return dict(zip(sources, pairwise(edge / edges[-1] for edge in edges), strict=True))
 
 
 def _open(axes: str | None, source: Path) -> list[Stack]:

@@ -15,7 +15,7 @@ from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.priors.prior import Prior
-from napari_nlbayes.denoising.run.executor import Computer, execute, memory_sink, this_computer
+from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import record_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
@@ -28,30 +28,34 @@ from napari_nlbayes.stack import PlaneIndex, Stack
 
 def denoise_to_file(
     plan: Plan, target: Path, keep_type: bool, job: str = "", computer: Computer = this_computer
-) -> Job[Report]:
-    """Write the result with its record. A `job_id` lets an interrupted file be continued."""
-    stack, planes = plan.stack, list(plan.stack.planes())
-    if is_png(target):
-        image = np.empty(stack.shape, np.float32)
-        report = yield from execute(plan, planes, memory_sink(image, None), computer)
-        png.write(target, replace(stack, data=convert(image, stack.data.dtype)))
-        return report
+) -> Job[list[Report]]:
+    """Write the result with its record, and return a report for each entry along C.
 
-    def record(report: Report) -> dict[str, Any]:
-        return record_of(plan, report) | ({"job": job} if job else {})
+    A `job_id` lets an interrupted file be continued.
+    """
+    stack, planes = plan.stack, plan.planes()
+    if is_png(target):
+        sink = MemorySink(stack.shape, uncertainty=False)
+        report = yield from execute(plan, planes, sink, computer)
+        png.write(target, replace(stack, data=convert(sink.image, stack.data.dtype)))
+        return [report]
+
+    def record(reports: list[Report]) -> dict[str, Any]:
+        return record_of(plan, sum(reports, Report())) | ({"job": job} if job else {})
 
     def put(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        output.put(index, plane.image, asdict(Report(**output.report) + plane.report))
+        reports[stack.position(index, "C")] += plane.report
+        output.put(index, plane.image, [asdict(report) for report in reports])
 
-    described = replace(stack, record=record(Report()))
+    described = replace(stack, record=record([]))
     dtype = stack.data.dtype if keep_type else np.float32
     # A prior that is trained again may differ, as when the inputs have changed.
     with open_output(target, described, dtype, job and job + plan.prior.checksum) as output:
-        earlier = Report(**output.report)
+        reports = [Report(**own) for own in output.remarks or [{}] * stack.length("C")]
         rest = execute(plan, planes[output.done :], put, computer)
-        report = earlier + (yield from part_of(rest, STAGE, output.done / len(planes), 1))
-        output.record = record(report)
-    return report
+        yield from part_of(rest, STAGE, output.done / len(planes), 1)
+        output.record = record(reports)
+    return reports
 
 
 def job_id(stack: Stack, prior: Prior | None, settings: DenoiseSettings, keep_type: bool) -> str:

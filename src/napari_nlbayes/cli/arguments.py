@@ -5,6 +5,7 @@ from pathlib import Path
 
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, presets
+from napari_nlbayes.denoising.settings import PRECISIONS
 from napari_nlbayes.fibres.settings import INTERPOLATIONS, MODELS, OUTLIERS, READOUTS
 from napari_nlbayes.io.centres import ORDERS
 
@@ -61,7 +62,7 @@ def _add_batch_options(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="first adapt the bundled prior to INPUT")
     add(
         "--precision",
-        choices=("auto", "float32", "bfloat16"),
+        choices=PRECISIONS,
         default="auto",
         help="of the network on the CPU; default: the faster one here",
     )

@@ -12,12 +12,13 @@ from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET
 from napari_nlbayes.denoising.priors.model import BaseArchitecture
 from napari_nlbayes.denoising.priors.prior import Prior
-from napari_nlbayes.denoising.run.executor import into_memory
+from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.lazy import LazyPlanes
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.run.result import Denoised
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import train_job
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import finish
 from napari_nlbayes.stack import Stack
 
@@ -64,7 +65,7 @@ def denoise(
         In place of a `prior`, adapt the bundled one to `image`. `training_steps` implies `train`.
     lazy
         Return dask arrays, whose planes are denoised when they are used. `write` then streams
-        a result of any size to disk.
+        a result of any size to disk. What the planes reveal joins the notes, with no warning.
 
     Raises
     ------
@@ -72,8 +73,10 @@ def denoise(
         If the input is not an image with these axes, or holds no noise, or if options
         contradict each other.
     """
+    if not isinstance(prior, Prior | str | os.PathLike | None):
+        raise InputError(f"The prior must be a Prior or the path of one, not {prior!r}.")
     settings = DenoiseSettings(
-        prior=prior if prior is None or isinstance(prior, Prior) else Path(prior),
+        prior=Path(prior) if isinstance(prior, str | os.PathLike) else prior,
         train=train,
         training_steps=training_steps,
         seed=seed,
@@ -82,8 +85,11 @@ def denoise(
         device=device,
         precision=precision,
     )
-    plan = finish(plan_job(Stack.of(image, axes), settings))
-    result = LazyPlanes(plan).result() if lazy else finish(into_memory(plan))
+    stack = Stack.of(image, axes)
+    # First, so that a result too large for memory is refused at once.
+    sink = None if lazy else MemorySink(stack.shape, uncertainty)
+    plan = finish(plan_job(stack, settings))
+    result = finish(into_memory(plan, sink)) if sink else LazyPlanes(plan).result()
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return result

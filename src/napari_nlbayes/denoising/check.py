@@ -99,7 +99,6 @@ def check_job(result: Denoised) -> Job[Check]:
     channels = [own for own in raw.channels() if image.model(own[0])]
     for done, channel in enumerate(channels):
         progress = Progress("Checking", done / len(channels))
-        yield progress
         checks.append((yield from as_job(partial(_check_channel, result, channel), progress)))
 
     def residual(index: PlaneIndex) -> NDArray[np.float32]:

@@ -18,7 +18,7 @@ _SETTING_THREADS = Lock()
 
 def choose_device(name: str) -> torch.device:
     """Return the device of this name: "auto" (CUDA if present), "cpu", "cuda[:N]" or "mps"."""
-    name = name.strip().lower()
+    name = str(name).strip().lower()
     available = ["cpu"]
     if torch.cuda.is_available():
         available += ["cuda", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]

@@ -108,7 +108,6 @@ def measure_job(result: Denoised, regions: Regions) -> Job[pd.DataFrame]:
     planes = [index for index in stack.planes() if not stack.is_alpha(index)]
     for done, index in enumerate(planes):
         progress = Progress("Measuring", done / len(planes))
-        yield progress
         found = yield from as_job(partial(_measure_plane, result, regions, index), progress)
         for label, sums in found:
             parts[label, *(index[n] for n in apart)].append(sums)

@@ -1,13 +1,15 @@
 """What a user decides about a run or a training. Nothing here needs torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
+from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, KINDS, PriorKind, preset_named
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, set_whole_numbers
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.model import BaseArchitecture
@@ -33,10 +35,14 @@ class TrainingSettings:
     checkpoints: Path | None = None
 
     def __post_init__(self) -> None:
+        set_whole_numbers(self, "patch", "neighbours", "steps", "seed")
+        _check_noise(self.noise)
         if self.steps is not None and self.steps < 1:
             raise InputError("Training takes at least one step.")
         if not 0 <= self.seed < 2**63:
             raise InputError("The seed must be a whole number from 0 to 2⁶³ − 1.")
+        if self.preset != DEFAULT_PRESET and self.kind is not preset_named(self.preset)[0]:
+            raise InputError(f"The preset {self.preset} has another kind of architecture.")
         self.geometry_to_train()
 
     @property
@@ -66,6 +72,7 @@ class DenoiseSettings:
     precision: str = "auto"
 
     def __post_init__(self) -> None:
+        _check_noise(self.noise)
         if self.prior is not None and self.training:
             raise InputError("Give a prior or ask to train one, not both.")
         if self.precision not in PRECISIONS:
@@ -81,3 +88,9 @@ class DenoiseSettings:
         return TrainingSettings(
             steps=self.training_steps, seed=self.seed, noise=self.noise, device=self.device
         )
+
+
+def _check_noise(noise: object) -> None:
+    models = noise if isinstance(noise, Sequence) else [noise]
+    if not all(isinstance(model, NoiseModel | None) for model in models):
+        raise InputError("The noise must be a NoiseModel, or a list of one for each channel.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import as_frames, checked_mask
@@ -116,7 +116,7 @@ def restore_cores(
         of each chain's sweeps is discarded.
     """
     settings = SamplerSettings(model, outliers, clustered, seed, chains, sweeps)
-    graph, given = CoreGraph.of(centres), np.asarray(values, np.float64)
+    graph, given = CoreGraph.of(centres), as_array(values, "values", np.float64)
     if given.ndim not in (1, 2) or len(given) != len(graph):
         raise InputError(f"Values of shape {given.shape} do not fit {len(graph)} centres.")
     cores = finish(sample(graph, given.reshape(len(graph), -1), Schedule(settings)))

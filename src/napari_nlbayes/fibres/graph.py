@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import Delaunay, KDTree
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.jit import kernel
 
 MIN_CORES = 4
@@ -174,7 +174,7 @@ def _colour(
 
 
 def checked_centres(centres: ArrayLike) -> NDArray[np.float64]:
-    points = np.array(centres, np.float64)
+    points = as_array(centres, "centres", np.float64).copy()
     if points.ndim != 2 or points.shape[1] != 2:
         raise InputError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
     if len(points) < MIN_CORES:

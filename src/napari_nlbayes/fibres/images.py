@@ -57,9 +57,9 @@ class Frames:
         planes = [self.stack.read_plane(index) for index in self._planes[frame]]
         return np.stack(planes, axis=-1, dtype=np.float32)
 
-    def mean(self, most: int = 64) -> Picture:
-        """Average up to `most` frames, spread over the stack."""
-        chosen = range(0, len(self), math.ceil(len(self) / most))
+    def mean(self, max_frames: int = 64) -> Picture:
+        """Average up to `max_frames` frames, spread over the stack."""
+        chosen = range(0, len(self), math.ceil(len(self) / max_frames))
         total = self.read(0)
         for frame in chosen[1:]:
             total += self.read(frame)

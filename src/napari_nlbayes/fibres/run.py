@@ -1,10 +1,8 @@
 """The job that takes a video from raw frames to its result."""
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
-from threading import Event
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +21,8 @@ from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.fibres.tables import Measurements
 from napari_nlbayes.fibres.video.defects import find_defects
-from napari_nlbayes.jobs import Job, Progress, as_job, result_of
+from napari_nlbayes.jobs import Job, as_job, part_of, side_by_side
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.threads import in_order
 
 _MAX_USEFUL_THRESHOLD = 0.999
 _NOTHING = np.zeros((0, 0))
@@ -72,23 +69,9 @@ def _each_frame(
 ) -> Job[None]:
     """Work on the first frame with its own progress, and then share out the others."""
     yield from work(0, (yield from as_job(partial(frames.read, 0), "Preparing")))
-    stop = Event()
-
-    def work_unless_stopped(numbered: tuple[int, Picture]) -> None:
-        for _ in work(*numbered):
-            if stop.is_set():
-                return
-
     # Read on this thread, as the frames of a lazy result need the pool themselves.
-    later = ((frame, frames.read(frame)) for frame in range(1, len(frames)))
-    with closing(in_order(work_unless_stopped, later)) as futures:
-        try:
-            for done, future in enumerate(futures, 1):
-                progress = Progress(stage, done / len(frames))
-                yield progress
-                yield from result_of(future, progress)
-        finally:
-            stop.set()
+    later = (work(frame, frames.read(frame)) for frame in range(1, len(frames)))
+    yield from part_of(side_by_side(later, len(frames) - 1, stage), stage, 1 / len(frames), 1)
 
 
 class _Video:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, set_whole_numbers
 from napari_nlbayes.optional import require
 
 MODELS = ("adaptive", "published", "median")
@@ -30,6 +30,7 @@ class SamplerSettings:
     sweeps: int | None = None
 
     def __post_init__(self) -> None:
+        set_whole_numbers(self, "seed", "chains", "sweeps")
         _check_choice("model", self.model, MODELS)
         _check_choice("outliers", self.outliers, OUTLIERS)
         if self.seed < 0:

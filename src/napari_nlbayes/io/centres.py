@@ -52,6 +52,8 @@ def read_centres(
     path = Path(path).expanduser()
     if order not in (None, *ORDERS):
         raise InputError(f"The axis order must be xy or yx, not {order!r}.")
+    if not path.exists():
+        raise InputError(f"There is no file at {path}.")
     # Only ASCII matters in the table, so a title in another encoding does no harm.
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     try:

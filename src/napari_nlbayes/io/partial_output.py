@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -18,7 +17,7 @@ class PartialOutput:
 
     Attributes
     ----------
-    planes_done, report
+    planes_done, remarks
         How many planes an earlier run of the same job left in it, and what it said of them.
     """
 
@@ -28,7 +27,7 @@ class PartialOutput:
         self.path, self._journal = self._folder / "unfinished", self._folder / "progress.json"
         self._lock = FileLock(self._folder / "lock", blocking=False, thread_local=False)
         self.planes_done = 0
-        self.report: Mapping[str, Any] = {}
+        self.remarks: Any = None
 
     def __enter__(self) -> "PartialOutput":
         ours = (self.path.name, self._journal.name, "lock", "replaced")
@@ -41,16 +40,16 @@ class PartialOutput:
             raise InputError(f"Another run is writing {self._target.name}.") from error
         if self._job and self._journal.exists() and self.path.exists():
             journal = json.loads(self._journal.read_bytes())
-            self.planes_done, self.report = journal.get(self._job, (0, {}))
+            self.planes_done, self.remarks = journal.get(self._job, (0, None))
         if not self.planes_done:
             _remove(self._journal)
             _remove(self.path)
         return self
 
-    def note_progress(self, planes_done: int, report: Mapping[str, Any]) -> None:
-        self.planes_done, self.report = planes_done, report
+    def note_progress(self, planes_done: int, remarks: Any) -> None:
+        self.planes_done, self.remarks = planes_done, remarks
         with atomic_file(self._journal) as file:
-            file.write(json.dumps({self._job: (planes_done, report)}).encode())
+            file.write(json.dumps({self._job: (planes_done, remarks)}).encode())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None

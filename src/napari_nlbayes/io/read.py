@@ -31,9 +31,10 @@ def read(path: _Path | Sequence[_Path], *, lazy: bool | None = None) -> list[Sta
         If the file is missing, damaged or of another format.
     """
     if not isinstance(path, str | os.PathLike):
-        if not path:
-            raise InputError("There are no files to read.")
-        return open_list([Path(each).expanduser() for each in path], lazy)
+        names = list(path)
+        if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+            raise InputError("There are no files to read; give a path or a list of them.")
+        return open_list([Path(name).expanduser() for name in names], lazy)
     path = Path(path).expanduser()
     if is_plain_folder(path):
         return open_folder(images_in(path), path.resolve().name, lazy)

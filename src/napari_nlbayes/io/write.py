@@ -2,10 +2,11 @@
 
 import math
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -48,7 +49,7 @@ class Output:
 
     Attributes
     ----------
-    done, report
+    done, remarks
         Its count of planes, and the caller's JSON about them. Both outlast an interruption.
     record
         It is written last, so it may change until then.
@@ -58,20 +59,18 @@ class Output:
         self, writer: _Writer, unfinished: PartialOutput, record: Mapping[str, Any]
     ) -> None:
         self._writer, self._unfinished, self.record = writer, unfinished, record
-        self.done, self.report = unfinished.planes_done, unfinished.report
+        self.done, self.remarks = unfinished.planes_done, unfinished.remarks
         self._checkpoint = time.monotonic()
 
-    def put(
-        self, index: PlaneIndex, plane: NDArray[Any], report: Mapping[str, Any] | None = None
-    ) -> None:
+    def put(self, index: PlaneIndex, plane: NDArray[Any], remarks: Any = None) -> None:
         self._writer.put(index, plane)
-        self.done, self.report = self.done + 1, report or {}
+        self.done, self.remarks = self.done + 1, remarks
         if time.monotonic() - self._checkpoint >= _SECONDS_BETWEEN_CHECKPOINTS:
             self.checkpoint()
 
     def checkpoint(self) -> None:
         self._writer.sync()
-        self._unfinished.note_progress(self.done, self.report)
+        self._unfinished.note_progress(self.done, self.remarks)
         self._checkpoint = time.monotonic()
 
 
@@ -93,6 +92,8 @@ def write(
     overwrite
         Replace an existing file. The file that the stack was read from is never replaced.
     """
+    if not isinstance(stack, Stack):
+        raise InputError("Only a Stack can be saved, such as result.stack or Stack(array, axes).")
     finish(write_job(Path(path).expanduser(), stack, dtype, overwrite))
 
 
@@ -102,7 +103,6 @@ def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool
     with open_output(path, stack, stack.data.dtype if dtype is None else dtype) as output:
         for index in planes:
             progress = Progress("Saving", output.done / len(planes))
-            yield progress
             output.put(index, (yield from as_job(partial(stack.read_plane, index), progress)))
 
 
@@ -112,11 +112,10 @@ def open_output(path: Path, stack: Stack, dtype: DTypeLike, job: str = "") -> It
 
     If `job` identifies the work, an interrupted file is kept for the same job to continue.
     """
-    file_format, dtype = format_named(path), np.dtype(dtype).newbyteorder("=")
+    file_format, dtype = format_named(path), _pixel_type(dtype)
     if file_format is None:
         raise InputError(f"{path.name} must end in .ome.tif, .tif or .ome.zarr.")
-    if dtype.kind not in "uif":
-        raise InputError(f"Pixels must be saved as integers or real numbers, not {dtype}.")
+    _check_calibration(stack)
     with PartialOutput(path, job) as unfinished:
         if file_format == "ome-zarr":
             from napari_nlbayes.io.formats.ome_zarr import ZarrWriter
@@ -151,7 +150,7 @@ def suffix_of(file_format: str) -> str:
 
 
 def check_free(target: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    """Raise a `InputError` unless writing `target` is possible and destroys nothing unasked."""
+    """Raise an `InputError` unless writing `target` is possible and destroys nothing unasked."""
     if not (is_zarr(target) and format_named(target) == "ome-zarr"):
         check_writable(target)
     resolved, exists = target.resolve(), target.exists()
@@ -161,6 +160,20 @@ def check_free(target: Path, inputs: Iterable[Path], overwrite: bool) -> None:
             raise InputError(f"{target} is one of the inputs; choose another output.")
     if exists and not overwrite:
         raise InputError(f"{target} already exists; choose another name, or ask to overwrite it.")
+
+
+def _pixel_type(name: DTypeLike) -> np.dtype[Any]:
+    with suppress(TypeError):
+        if (dtype := np.dtype(name)).kind in "uif":
+            return dtype.newbyteorder("=")
+    raise InputError(f"Pixels must be saved as integers or real numbers, not {name}.")
+
+
+def _check_calibration(stack: Stack) -> None:
+    if not all(0 < size < math.inf for size in stack.pixel_size.values()):
+        raise InputError("A pixel size must be above zero; leave out one that is unknown.")
+    if not all(re.fullmatch("#[0-9a-fA-F]{6}", colour) for colour in stack.channel_colours):
+        raise InputError('Channel colours are written as "#rrggbb".')
 
 
 def _check_room(path: Path, size: int) -> None:

@@ -14,7 +14,7 @@ from napari_nlbayes.denoising.inference.tiling import average_patches
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
-from napari_nlbayes.denoising.run.executor import into_memory
+from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.jobs import finish
@@ -122,7 +122,8 @@ def test_closing_a_job_stops_its_work_within_a_tile_each(prior, monkeypatch):
         CompiledSolver, "sum_patches", lambda *args: solved.append(1) or solve(*args)
     )
     stack = nlb.Stack(np.tile(phantom((128, 128))[1], (16, 16)), "YX")
-    job = into_memory(finish(plan_job(stack, DenoiseSettings(prior=prior, device="cpu"))))
+    plan = finish(plan_job(stack, DenoiseSettings(prior=prior, device="cpu")))
+    job = into_memory(plan, MemorySink(stack.shape, uncertainty=False))
     while not next(job).fraction:
         pass
     job.close()

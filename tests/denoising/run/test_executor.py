@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
-from phantoms import phantom
+from phantoms import CountingStack, phantom
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
@@ -127,6 +127,7 @@ def test_a_result_cannot_be_changed_and_shows_no_machinery(raw):
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.std = 1
     result.record["notes"].clear()
+    result.stack.record["notes"].clear()
     result.record["prior"]["provenance"]["images"].clear()
     assert result.record["notes"]
     assert result.record["prior"]["provenance"]["images"] == result.prior.provenance["images"] != []
@@ -143,6 +144,20 @@ def test_each_plane_is_normalised_once(axes, monkeypatch):
     calls = calls_of(monkeypatch, planes, "_normalised")
     nlb.denoise(phantom((7, 6, 16, 16))[1], axes, noise=nlb.NoiseModel(4, 100, 2))
     assert len(calls) == 42
+
+
+def test_channels_too_large_to_keep_together_are_still_normalised_once(monkeypatch):
+    monkeypatch.setattr(planes, "_CACHE_BYTES", 0)
+    calls = calls_of(monkeypatch, planes, "_normalised")
+    nlb.denoise(phantom((7, 3, 16, 16))[1], "ZCYX", noise=nlb.NoiseModel(4, 100, 2))
+    assert len(calls) == 21
+
+
+def test_a_result_too_large_for_memory_is_refused_before_any_plane_is_read():
+    source = CountingStack(2**40, 64)
+    with pytest.raises(MemoryError):
+        nlb.denoise(source, "TYX", train=True)
+    assert not source.reads
 
 
 def test_training_on_the_spot_fits_the_noise_once(monkeypatch):

@@ -14,6 +14,13 @@ NOISY = phantom((6, 40, 44))[1].astype(np.float32)
 NOISY[5, 3, 4:6] = np.nan
 
 
+def denoise_to_a_file(widget, path, qtbot, monkeypatch):
+    monkeypatch.setattr(QFileDialog, "exec", lambda dialog: True)
+    monkeypatch.setattr(QFileDialog, "selectedFiles", lambda dialog: [str(path)])
+    widget.file_button.native.click()
+    qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+
+
 @pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize("route", ["in memory", "lazy", "to a file"])
 def test_a_saved_layer_equals_the_call(viewer, dock, run, qtbot, tmp_path, monkeypatch, route):
@@ -23,10 +30,7 @@ def test_a_saved_layer_equals_the_call(viewer, dock, run, qtbot, tmp_path, monke
     viewer.add_image(data, name="cells", contrast_limits=(0, 300))
     widget, direct = dock("Denoise"), tmp_path / "direct.tif"
     if route == "to a file":
-        monkeypatch.setattr(QFileDialog, "exec", lambda dialog: True)
-        monkeypatch.setattr(QFileDialog, "selectedFiles", lambda dialog: [str(direct)])
-        widget.file_button.native.click()
-        qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+        denoise_to_a_file(widget, direct, qtbot, monkeypatch)
         assert nlb.read(direct)[0].record == expected.record
     else:
         run(widget)
@@ -46,3 +50,15 @@ def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkey
     widget = dock("Denoise")
     widget.prior.value, widget.options.steps.value = TRAIN, 1
     assert (run(widget), len(fits)) == ("Added 2 layers.", 2)
+
+
+def test_channels_have_the_same_records_by_way_of_a_file(
+    viewer, dock, run, qtbot, tmp_path, monkeypatch
+):
+    nlb.write(tmp_path / "raw.tif", nlb.Stack(NOISY[4:], "CYX"))
+    viewer.open(tmp_path / "raw.tif", plugin="napari-nlbayes")
+    run(widget := dock("Denoise"))
+    denoise_to_a_file(widget, tmp_path / "direct.tif", qtbot, monkeypatch)
+    records = [layer.metadata["nlbayes"] for layer in viewer.layers[2:]]
+    assert records[:2] == records[2:]
+    assert [len(record["notes"]) for record in records] == [0, 1, 0, 1]

@@ -130,13 +130,13 @@ def survey_noise(
     return Survey(model, level, variance, energy * span**2, low_share > 0)
 
 
-def _blocks(plane: NDArray[Any], most: int) -> _Floats:
+def _blocks(plane: NDArray[Any], max_blocks: int) -> _Floats:
     if min(plane.shape) < BLOCK:
         raise InputError(
             f"Planes of {plane.shape[0]}×{plane.shape[1]} pixels are too small to measure the "
             f"noise, which takes {BLOCK}×{BLOCK}; check the axes, or enter the noise yourself."
         )
-    stride = max(BLOCK // 2, int(np.ceil(np.sqrt(plane.size / most))))
+    stride = max(BLOCK // 2, int(np.ceil(np.sqrt(plane.size / max_blocks))))
     windows = sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
     return windows.astype(np.float64).reshape(-1, BLOCK, BLOCK)
 

@@ -55,23 +55,26 @@ def fit_spectrum(blocks: _Floats) -> Spectrum:
     terms = _fit(energy, _FINE, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]], bool), count)
     along_y, along_x = lag_one(terms.tolist())
     # Overlapping blocks hold about 20 independent fine coefficients each, of which half count.
-    least = max(_MIN_CORRELATION, _MIN_SIGNIFICANCE / np.sqrt(5 * count))
+    min_correlation = max(_MIN_CORRELATION, _MIN_SIGNIFICANCE / np.sqrt(5 * count))
     # A sharp low-pass filter leaves a floor in the fine band, with a slope only at its edge.
     edge = min(energy[6, 1:3].mean(), energy[1:3, 6].mean()) / np.median(energy[_FINE])
-    if min(along_y, along_x) > max(least, _MIN_ALONG_BOTH) or edge > _MIN_EDGE + 4 * least:
+    if (
+        min(along_y, along_x) > max(min_correlation, _MIN_ALONG_BOTH)
+        or edge > _MIN_EDGE + 4 * min_correlation
+    ):
         if by_roughness > _MAX_UNEVENNESS:
             return ()
         spectrum = _along_both(energy, count)
         share = _MAX_SHARE if by_brightness <= _MAX_UNEVENNESS else _MAX_SHARE_IF_UNEVEN
         return spectrum if _is_plausible(spectrum, blocks, share) else ()
     weaker, stronger = sorted((abs(along_y), abs(along_x)))
-    if stronger - weaker < least or weaker > least + stronger / 4:
+    if stronger - weaker < min_correlation or weaker > min_correlation + stronger / 4:
         return ()
     is_along_x = abs(along_x) > abs(along_y)
     free = np.arange(_ORDERS_ALONG_ONE)[None] > 0
     band = _OFF_AXIS & (_VERTICAL >= 5)
     terms = _fit(energy, band, free, count) if is_along_x else _fit(energy, band.T, free.T, count)
-    return _as_spectrum(terms) if max(map(abs, lag_one(terms.tolist()))) >= least else ()
+    return _as_spectrum(terms) if max(map(abs, lag_one(terms.tolist()))) >= min_correlation else ()
 
 
 def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:

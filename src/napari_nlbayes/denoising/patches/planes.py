@@ -85,7 +85,8 @@ class PlaneReader:
         others = [pair for pair in zip(stack.axes, stack.shape, strict=True) if pair[0] not in "YX"]
         along = [n for n, (axis, size) in enumerate(others) if axis in "TZ" and size > 1]
         stride = math.prod(size for _, size in others[along[0] + 1 :]) if along and reach else 1
-        plane_bytes = math.prod(stack.plane_shape) * (stack.data.dtype.itemsize + 12)
+        pixels = math.prod(stack.plane_shape)
+        plane_bytes = pixels * (stack.data.dtype.itemsize + 4) + 8 * min(pixels, _COMPARED_SIDE**2)
         # A colour picture's planes are always kept, as the preview asks for them tile by tile.
         affordable = _CACHE_BYTES // plane_bytes // (2 * reach + 1)
         capacity = (2 * reach + 1) * max(min(stride, affordable), stack.length("S"))

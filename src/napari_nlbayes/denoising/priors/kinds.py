@@ -27,7 +27,7 @@ class Preset:
 
 @dataclass(frozen=True)
 class PriorKind:
-    """One row of the table. Its names of code count from the `denoising` package.
+    """One row of the table. Code is named as "module:object", within the `denoising` package.
 
     Attributes
     ----------

@@ -4,13 +4,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
 import numpy as np
-from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.result import Denoised, record_of, result_from
+from napari_nlbayes.denoising.run.result import Denoised, result_from
 from napari_nlbayes.jobs import Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
 
@@ -39,17 +38,17 @@ def execute(
     return report
 
 
-def into_memory(plan: Plan) -> Job[Denoised]:
-    image = np.empty(plan.stack.shape, np.float32)
-    std = np.empty_like(image) if plan.settings.uncertainty else None
-    report = yield from execute(plan, list(plan.stack.planes()), memory_sink(image, std))
-    return result_from(plan, image, std, record_of(plan, report))
+class MemorySink:
+    def __init__(self, shape: tuple[int, ...], uncertainty: bool) -> None:
+        self.image = np.empty(shape, np.float32)
+        self.std = np.empty(shape, np.float32) if uncertainty else None
+
+    def __call__(self, index: PlaneIndex, plane: DenoisedPlane) -> None:
+        self.image[index] = plane.image
+        if self.std is not None:
+            self.std[index] = plane.std
 
 
-def memory_sink(image: NDArray[np.float32], std: NDArray[np.float32] | None) -> Sink:
-    def keep(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        image[index] = plane.image
-        if std is not None:
-            std[index] = plane.std
-
-    return keep
+def into_memory(plan: Plan, sink: MemorySink) -> Job[Denoised]:
+    report = yield from execute(plan, plan.planes(), sink)
+    return result_from(plan, sink.image, sink.std, report)

@@ -10,7 +10,7 @@ from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.result import Denoised, record_of, reported_entries, result_from
+from napari_nlbayes.denoising.run.result import Denoised, reported_entries, result_from
 from napari_nlbayes.jobs import Job, finish
 from napari_nlbayes.lazy import RecentlyUsed, lazy_planes
 from napari_nlbayes.stack import PlaneIndex, position_of
@@ -39,10 +39,9 @@ class LazyPlanes:
         def array(name: str) -> Any:
             return lazy_planes(self.stack, lambda index: getattr(self._at(index), name))
 
-        record = record_of(self._plan, self._plan.denoiser.report())
-        self.keep_current(record)
+        report = self._plan.denoiser.report()
         std = array("std") if self._plan.settings.uncertainty else None
-        return result_from(self._plan, array("image"), std, record)
+        return result_from(self._plan, array("image"), std, report, self.keep_current)
 
     def keep_current(self, record: dict[str, Any]) -> None:
         """Bring a copy of the record up to date whenever a plane has been computed."""

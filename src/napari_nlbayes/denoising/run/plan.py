@@ -47,6 +47,10 @@ class Plan:
     def stack(self) -> Stack:
         return self.image.stack
 
+    def planes(self) -> list[PlaneIndex]:
+        """List the planes channel by channel, so that few need be kept for those beside them."""
+        return sorted(self.stack.planes(), key=self.stack.channel_of)
+
     @cached_property
     def denoiser(self) -> PlaneDenoiser:
         return PlaneDenoiser(self.prior, self.settings)

@@ -1,7 +1,7 @@
 """The result of a run, and its record."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,7 @@ class Denoised:
     std: Any = field(repr=False)
     prior: Prior = field(repr=False)
     _input: FittedStack = field(repr=False)
+    _record: dict[str, Any] = field(repr=False)
 
     @property
     def image(self) -> Any:
@@ -45,18 +46,30 @@ class Denoised:
     def record(self) -> dict[str, Any]:
         """A copy of the version, settings, prior and noise fit, as plain JSON types.
 
-        That of a lazy result tells of the planes that have been computed so far.
+        That of a lazy result tells of the planes that this process has computed so far.
         """
-        return copy.deepcopy(dict(self.stack.record))
+        return copy.deepcopy(self._record)
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What the user should know about this run, in plain sentences."""
-        return tuple(self.stack.record["notes"])
+        return tuple(self._record["notes"])
 
 
-def result_from(plan: Plan, image: Any, std: Any, record: Mapping[str, Any]) -> Denoised:
-    return Denoised(replace(plan.stack, data=image, record=record), std, plan.prior, plan.image)
+def result_from(
+    plan: Plan,
+    image: Any,
+    std: Any,
+    report: Report,
+    keep_current: Callable[[dict[str, Any]], None] | None = None,
+) -> Denoised:
+    """`keep_current` is given each copy of the record, if planes have yet to be computed."""
+    own, to_save = record_of(plan, report), record_of(plan, report)
+    if keep_current:
+        keep_current(own)
+        keep_current(to_save)
+    stack = replace(plan.stack, data=image, record=to_save)
+    return Denoised(stack, std, plan.prior, plan.image, own)
 
 
 def input_of(result: Denoised) -> FittedStack:

@@ -55,7 +55,8 @@ def sample_windows(
         except InputError as error:
             if not (skip_bad or isinstance(error, NoNoiseError)):
                 raise
-            refusal = error
+            # Its traceback would keep the file open.
+            refusal = error.with_traceback(None)
             continue
         summaries.append(image_summary(image.stack))
         kept = sorted([*kept, *((rng.random(), w) for w in windows)], key=lambda entry: entry[0])
@@ -78,7 +79,7 @@ def _sample_stack(
         try:
             model = yield from image.channel_job(number)
         except NoNoiseError as error:
-            refusal = error
+            refusal = error.with_traceback(None)
             continue
         indices = _in_runs(image.channels[number], planes // len(chosen))
         max_tiles = math.ceil(2 * quota.pixels / quota.tile_side**2 / (len(indices) * len(chosen)))

@@ -15,6 +15,8 @@ from napari_nlbayes.plugin.common.worker import JobRunner, Presenter
 
 _BAR_STEPS = 1000
 _SECONDS_BEFORE_ESTIMATE = 1.0
+# Each update redraws the whole window, which takes a core from the job if there is no GPU.
+_SECONDS_BETWEEN_UPDATES = 0.25
 
 
 class JobPanel(QWidget):
@@ -42,6 +44,7 @@ class JobPanel(QWidget):
         self.busy_changed.connect(self._show_controls)
         self._runner.failed.connect(self.say)
         self._stage: tuple[str, float, float] | None = None
+        self._shown = "", 0.0
         self._show_controls(False)
 
     @property
@@ -57,7 +60,7 @@ class JobPanel(QWidget):
         except Exception as error:
             self.say(explain(error))
             return
-        self._stage = None
+        self._stage, self._shown = None, ("", 0.0)
         self._show_progress(Progress("Starting"))
         self._runner.start(job, on_success)
 
@@ -76,6 +79,9 @@ class JobPanel(QWidget):
 
     def _show_progress(self, progress: Progress) -> None:
         text, fraction, now = f"{activity(progress)}…", progress.fraction, time.monotonic()
+        if text == self._shown[0] and now - self._shown[1] < _SECONDS_BETWEEN_UPDATES:
+            return
+        self._shown = text, now
         self.bar.setRange(0, 0 if fraction is None else _BAR_STEPS)
         if fraction is not None:
             self.bar.setValue(round(fraction * _BAR_STEPS))

@@ -52,7 +52,8 @@ def denoise(
     A lazy stack of several planes is denoised on demand, and any other into memory.
     """
     whole = yield from _plans(images, settings, on_trained)
-    from napari_nlbayes.denoising.run.executor import into_memory
+    from napari_nlbayes.denoising.inference.tiling import STAGE
+    from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
     from napari_nlbayes.denoising.run.lazy import LazyPlanes
 
     plans = [own for pair in zip(images, whole, strict=True) for own in _by_layer(*pair)]
@@ -65,7 +66,8 @@ def denoise(
             results.append(LayerResult(planes.result(), planes))
         else:
             span = number / len(plans), (number + 1) / len(plans)
-            results.append(LayerResult((yield from part_of(into_memory(plan), "Denoising", *span))))
+            job = into_memory(plan, MemorySink(plan.stack.shape, settings.uncertainty))
+            results.append(LayerResult((yield from part_of(job, STAGE, *span))))
     return results
 
 
@@ -80,15 +82,18 @@ def denoise_to(
     check_free(target, image.stack.files, overwrite=True)
     (plan,) = yield from _plans([image], settings, on_trained)
     from napari_nlbayes.batch.streaming import denoise_to_file
-    from napari_nlbayes.denoising.run.result import record_of, result_from
+    from napari_nlbayes.denoising.inference.report import Report
+    from napari_nlbayes.denoising.run.result import result_from
 
     assert plan is not None
-    report = yield from denoise_to_file(plan, target, keep_type)
+    reports = yield from denoise_to_file(plan, target, keep_type)
     (saved,) = read(target)
-    stacks = saved.split_channels() if len(image.layers) > 1 else [saved]
+    stacks = saved.split_channels()
+    if len(image.layers) == 1:
+        stacks, reports = [saved], [sum(reports, Report())]
     return [
-        LayerResult(result_from(own, stack.data, None, record_of(own, report))) if own else None
-        for own, stack in zip(_by_layer(image, plan), stacks, strict=True)
+        LayerResult(result_from(own, stack.data, None, report)) if own else None
+        for own, stack, report in zip(_by_layer(image, plan), stacks, reports, strict=True)
     ]
 
 

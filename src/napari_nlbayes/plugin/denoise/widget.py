@@ -38,7 +38,7 @@ _IMAGE_FORMATS = {"OME-TIFF": ".ome.tif", "ImageJ TIFF": ".tif", "OME-Zarr": ".o
 
 
 class DenoiseWidget(JobWidget):
-    """Tick layers and select_images a prior; get denoised layers or a file."""
+    """Tick layers and pick a prior; get denoised layers or a file."""
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)

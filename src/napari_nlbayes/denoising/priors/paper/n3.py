@@ -63,10 +63,10 @@ class N3Block(nn.Module):
         whole = minimum_filter(window.measured, side)[edge:-edge, edge:-edge]
         allowed = torch.from_numpy(whole).to(descriptors.device)
         rows, columns = (range(axis.start - edge, axis.stop - edge, axis.step) for axis in grid)
-        least = geometry.nearest_candidate if self._blind else geometry.patch
+        min_distance = geometry.nearest_candidate if self._blind else geometry.patch
         count = geometry.neighbours * (_RUNNERS_UP if self.training else 1)
         down, along = nearest(
-            descriptors, allowed, (rows, columns), (least, geometry.search_radius), count
+            descriptors, allowed, (rows, columns), (min_distance, geometry.search_radius), count
         )
         steps = down * window.pixels.shape[1] + along
         if not self.training:

@@ -170,7 +170,7 @@ def _check(geometry: Geometry, architecture: PaperArchitecture) -> None:
             f"The paper's networks need a ring of {RING}, and a patch of {RING} or less."
         )
     if geometry.gap or geometry.adjacent_planes or geometry.surroundings:
-        raise InputError("The paper's networks take no gap, adjacent planes or surroundings.")
+        raise InputError("The paper's networks take no gap, adjacent planes or texture features.")
     if not (geometry.neighbours or architecture.sees_ring):
         raise InputError("A network that does not see the ring needs neighbours.")
 

@@ -33,7 +33,7 @@ def nearest(
     Two arrays of (rows, columns, count), the most similar first. Both hold 0 where no candidate
     was left, so the least distance must be above 0.
     """
-    (least, most), device = distances, descriptors.device
+    (min_distance, max_distance), device = distances, descriptors.device
     steps = torch.zeros((2, *map(len, grid), count), dtype=torch.long, device=device)
     blocks = (split(0, len(axis), max(_BLOCK_PIXELS // axis.step, 4)) for axis in grid)
     for block in product(*blocks):
@@ -43,13 +43,17 @@ def nearest(
         ]
         near = [
             torch.arange(
-                max(int(at[0]) - most, 0), min(int(at[-1]) + most + 1, size), device=device
+                max(int(at[0]) - max_distance, 0),
+                min(int(at[-1]) + max_distance + 1, size),
+                device=device,
             )
             for at, size in zip(own, allowed.shape, strict=True)
         ]
         down, along = (to - at[:, None] for at, to in zip(own, near, strict=True))
         apart = torch.maximum(down.abs()[:, None, :, None], along.abs()[None, :, None, :])
-        barred = (apart < least) | (apart > most) | ~allowed[near[0][:, None], near[1]]
+        barred = (
+            (apart < min_distance) | (apart > max_distance) | ~allowed[near[0][:, None], near[1]]
+        )
         queries, candidates = (
             descriptors[at[0][:, None], at[1]].flatten(0, 1) for at in (own, near)
         )
