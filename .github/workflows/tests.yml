@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        environment: [install, pyqt6, lowest]
+        environment: [newest, lowest]
     env:
       NLBAYES_REQUIRE_VIEWER: "1"
     steps:

@@ -53,8 +53,6 @@ def check(folder):
     (wheel,), (sdist,) = (folder.glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
     python("-m", "pip", "install", "-q", NEIGHBOUR)
     napari, shared, contents = version("napari"), shared_files(), []
-    # numba knows a kernel by its path and its source, so only the first demo compiles.
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
     git = as_repository(folder / "repository")
     # The first demo runs without the extra, which shows that neither job needs it.
     for requirement in (wheel, f"{sdist}[video]", git):
@@ -67,7 +65,7 @@ def check(folder):
         assert contents[-1] == contents[0], dict(contents[-1].items() ^ contents[0].items()).keys()
         python("-m", "pip", "check")
         subprocess.run([Path(sysconfig.get_path("scripts"), "nlbayes"), "--version"], check=True)
-        python("-P", HERE / "offline_demo.py", cwd=folder, env=environment, timeout=900)
+        python("-P", HERE / "offline_demo.py", cwd=folder, timeout=900)
         python("-m", "pip", "uninstall", "-q", "-y", NAME)
 
 

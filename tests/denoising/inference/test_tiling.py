@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,9 +106,12 @@ def test_an_absent_device_is_refused(prior):
         nlb.denoise(phantom((32, 32))[1], prior=prior, device="cuda:99")
 
 
-def test_concurrent_runs_agree_and_leave_torch_s_threads_alone(prior):
+def test_concurrent_runs_agree_and_leave_torch_s_threads_alone(prior, use_cores, request):
     _, noisy = phantom((150, 150))
-    threads = torch.get_num_threads()
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads := 2)
+    # No other test has a pool of this size, so its threads are new.
+    use_cores(5)
     with ThreadPoolExecutor(3) as pool:
         images = list(pool.map(lambda _: nlb.denoise(noisy, prior=prior).image, range(3)))
     np.testing.assert_array_equal(images[0], images[1])
