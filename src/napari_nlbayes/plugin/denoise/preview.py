@@ -72,23 +72,22 @@ class Preview(QObject):
             source.events.data.connect(self._on_edited)
             for name in display(source):
                 getattr(source.events, name).connect(self._copy_display)
-        for source in [source for source in self.layers if source not in stacks]:
-            self._remove(source)
+        self._remove([source for source in self.layers if source not in stacks])
         self._on_view_changed()
 
     def stop(self) -> None:
         self._subjects, self._in_view, self._previewers = [], [], {}
         self._timer.stop()
         self._runner.cancel()
-        for source in list(self.layers):
-            self._remove(source)
+        self._remove(list(self.layers))
         self.said.emit("")
 
-    def _remove(self, source: Image) -> None:
-        layer = self.layers.pop(source)
-        layer.visible = False
+    def _remove(self, sources: list[Image]) -> None:
+        layers = [self.layers.pop(source) for source in sources]
+        for layer in layers:
+            layer.visible = False
         # Later, as napari may be halfway through removing these very layers itself.
-        QTimer.singleShot(0, partial(_discard, self._viewer, layer))
+        QTimer.singleShot(0, partial(_discard, self._viewer, layers))
 
     def _on_removed(self, event: Any) -> None:
         if event.value in self.layers.values():
@@ -200,6 +199,9 @@ def _select(viewer: ViewerModel, layers: set[Any]) -> None:
     viewer.layers.selection = layers.intersection(viewer.layers)
 
 
-def _discard(viewer: ViewerModel, layer: Image) -> None:
-    if layer in viewer.layers:
-        viewer.layers.remove(layer)
+def _discard(viewer: ViewerModel, layers: list[Image]) -> None:
+    if present := [layer for layer in layers if layer in viewer.layers]:
+        # Otherwise napari collects garbage after each one, which takes a third of a second.
+        with viewer.layers.batched_update():
+            for layer in present:
+                viewer.layers.remove(layer)
