@@ -233,7 +233,7 @@ def _is_our_lazy_array(data: Any) -> bool:
     """Recognise planes that we read or denoise on demand, unless a cluster holds them already."""
     layers = getattr(getattr(data, "dask", None), "layers", {})
     return any(
-        name.startswith(LAZY_PREFIX) and not layer.is_materialized()
+        str(name).startswith(LAZY_PREFIX) and not layer.is_materialized()
         for name, layer in layers.items()
     )
 

@@ -22,7 +22,7 @@ def core_count() -> int:
     from dask.system import CPU_COUNT
 
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return min(int(limit), CPU_COUNT) or 1 if limit.isdecimal() else CPU_COUNT
+    return min(max(int(limit), 1), CPU_COUNT) if limit.isdecimal() else CPU_COUNT
 
 
 def submit(call: Callable[[], T]) -> Future[T]:

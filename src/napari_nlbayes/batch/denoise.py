@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +92,8 @@ class _BatchState:
         self._prior: Prior | None = None
         self._computer: Computer | None = None
         # Training sees every file before any is denoised. They are closed meanwhile, as there
-        # may be thousands, and their noise fits are kept.
-        self._fits = defaultdict[tuple[Path, int], dict[int, ChannelNoise]](dict)
+        # may be thousands, and their noise fits are kept for as long as they are not modified.
+        self._fits = defaultdict[tuple[Path, int, int], dict[int, ChannelNoise]](dict)
         self._open = lru_cache(1)(partial(_open, request.files.axes))
 
     def start(self) -> Job[None]:
@@ -107,15 +107,13 @@ class _BatchState:
             if source.resolve() in covered:
                 continue
             try:
-                stacks = self._open(source)
+                stacks, modified = self._open(source), source.stat().st_mtime_ns
             except Exception as error:  # Whatever one file does, the rest are still wanted.
                 yield source, _failure(source.name, error)
                 continue
             covered.update(file for stack in stacks for file in stack.files)
-            yield (
-                source,
-                [NoisyStack(s, noise, self._fits[source, n]) for n, s in enumerate(stacks)],
-            )
+            fits = (self._fits[source, modified, scene] for scene in range(len(stacks)))
+            yield source, list(map(NoisyStack, stacks, repeat(noise), fits))
 
     def denoise(self, image: NoisyStack, target: Path, start: float, end: float) -> Job[Outcome]:
         request, name = self._request, image.stack.name

@@ -52,3 +52,10 @@ def test_light_lost_with_depth_is_no_ramp(prior, seed):
     photons *= np.geomspace(1, 0.01, 12)[:, None, None]
     noisy = simulate.detect(photons, gain=4, offset=100, read_noise=2, seed=seed)
     assert nlb.denoise(noisy, "ZYX", prior, lazy=True).record["noise_by_slice"] == [[]]
+
+
+def test_a_dask_array_with_keys_of_the_user_s_own(prior):
+    _, noisy = phantom((40, 40))
+    plane = dask.delayed(np.copy)(noisy, dask_key_name=("plane", 0))
+    result = nlb.denoise(dask.array.from_delayed(plane, noisy.shape, noisy.dtype), prior=prior)
+    np.testing.assert_array_equal(result.image, nlb.denoise(noisy, prior=prior).image)
