@@ -14,6 +14,7 @@ from napari_nlbayes.batch.targets import is_png
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.inference.tiling import STAGE
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
 from napari_nlbayes.denoising.run.plan import Plan
@@ -66,7 +67,8 @@ def job_id(stack: Stack, prior: Prior | None, settings: DenoiseSettings, keep_ty
         [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in parts],
         (stack.name, stack.axes, keep_type),
         (prior.checksum, asdict(prior.geometry), prior.architecture.stored()) if prior else None,
-        repr(settings.noise),
+        settings.noise.checksum if isinstance(settings.noise, Detector) else repr(settings.noise),
+        settings.keep_defects,
         settings.training and (settings.training_steps, settings.seed),
     ]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

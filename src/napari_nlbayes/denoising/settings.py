@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, KINDS, PriorKind, preset_named
@@ -67,6 +68,7 @@ class DenoiseSettings:
     training_steps: int | None = None
     seed: int = 0
     uncertainty: bool = False
+    keep_defects: bool = False
     noise: KnownNoise = None
     device: str = "auto"
     precision: str = "auto"
@@ -91,6 +93,10 @@ class DenoiseSettings:
 
 
 def _check_noise(noise: object) -> None:
+    if isinstance(noise, Detector):
+        return
     models = noise if isinstance(noise, Sequence) else [noise]
     if not all(isinstance(model, NoiseModel | None) for model in models):
-        raise InputError("The noise must be a NoiseModel, or a list of one for each channel.")
+        raise InputError(
+            "The noise must be a Detector, a NoiseModel, or a list of one for each channel."
+        )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.fit import NoNoiseError, fit_noise
 from napari_nlbayes.denoising.noise.gain_ramp import DepthFit, follow_ramp
 from napari_nlbayes.denoising.noise.model import NoiseModel
@@ -17,7 +18,7 @@ from napari_nlbayes.stack import PlaneIndex, Stack
 
 T = TypeVar("T")
 
-KnownNoise = NoiseModel | Sequence[NoiseModel] | None
+KnownNoise = Detector | NoiseModel | Sequence[NoiseModel] | None
 
 NOTABLE_SATURATION = 0.01
 
@@ -106,6 +107,8 @@ class NoisyStack:
 
     def _known_model(self, number: int) -> NoiseModel | None:
         known = self._known
+        if isinstance(known, Detector):
+            known = known.models if len(known.models) > 1 else known.models[0]
         if known is None or isinstance(known, NoiseModel):
             return known
         if len(known) != len(self.channels):
