@@ -21,7 +21,7 @@ from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import record_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io.formats import png
-from napari_nlbayes.io.layout import convert
+from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.io.write import open_output
 from napari_nlbayes.jobs import Job, part_of
 from napari_nlbayes.stack import PlaneIndex, Stack
@@ -38,15 +38,20 @@ def denoise_to_file(
     if is_png(target):
         sink = MemorySink(stack.shape, uncertainty=False)
         report = yield from execute(plan, planes, sink, computer)
-        png.write(target, replace(stack, data=convert(sink.image, stack.data.dtype)))
+        picture = np.empty(stack.shape, stack.data.dtype)
+        for index in planes:
+            picture[index], notes = keeping_light(sink.image[index], picture.dtype)
+            report += Report(incidents=notes)
+        png.write(target, replace(stack, data=picture))
         return [report]
 
     def record(reports: list[Report]) -> dict[str, Any]:
         return record_of(plan, sum(reports, Report())) | ({"job": job} if job else {})
 
     def put(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        reports[stack.position(index, "C")] += plane.report
-        output.put(index, plane.image, [asdict(report) for report in reports])
+        pixels, notes = keeping_light(plane.image, np.dtype(dtype))
+        reports[stack.position(index, "C")] += plane.report + Report(incidents=notes)
+        output.put(index, pixels, [asdict(report) for report in reports])
 
     described = replace(stack, record=record([]))
     dtype = stack.data.dtype if keep_type else np.float32

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -17,6 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_zarr
 from napari_nlbayes.io.partial_output import PartialOutput
+from napari_nlbayes.io.rounding import is_denoised, keeping_light
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.stack import PlaneIndex, Stack
 from napari_nlbayes.storage import check_writable
@@ -88,22 +90,34 @@ def write(
     path
         Its ending chooses the format: ``.ome.tif``, ``.tif`` for ImageJ, or ``.ome.zarr``.
     dtype
-        By default, the stack's own. Values are rounded and clipped to fit an integer type.
+        By default, the stack's own. Values are rounded and clipped to fit an integer type. If that
+        would change a denoised plane's light, the remainders are carried from pixel to pixel,
+        with a warning and a note in the file. A type too narrow for the light is refused.
     overwrite
         Replace an existing file. The file that the stack was read from is never replaced.
     """
     if not isinstance(stack, Stack):
         raise InputError("Only a Stack can be saved, such as result.stack or Stack(array, axes).")
-    finish(write_job(Path(path).expanduser(), stack, dtype, overwrite))
+    for note in finish(write_job(Path(path).expanduser(), stack, dtype, overwrite)):
+        warnings.warn(note, stacklevel=2)
 
 
-def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool) -> Job[None]:
+def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool) -> Job[list[str]]:
+    """Return the notes that saving added to the record."""
     check_free(path, stack.files, overwrite)
     planes = list(stack.planes())
-    with open_output(path, stack, stack.data.dtype if dtype is None else dtype) as output:
+    dtype, notes = _pixel_type(stack.data.dtype if dtype is None else dtype), list[str]()
+    with open_output(path, stack, dtype) as output:
         for index in planes:
             progress = Progress("Saving", output.done / len(planes))
-            output.put(index, (yield from as_job(partial(stack.read_plane, index), progress)))
+            plane = yield from as_job(partial(stack.read_plane, index), progress)
+            if is_denoised(stack.record):
+                plane, own_notes = keeping_light(plane, dtype)
+                notes = notes or own_notes
+            output.put(index, plane)
+        if notes:
+            output.record = {**stack.record, "notes": [*stack.record.get("notes", ()), *notes]}
+    return notes
 
 
 @contextmanager

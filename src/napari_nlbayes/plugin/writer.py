@@ -58,7 +58,7 @@ def _source_files(viewer: Any, names: set[str]) -> list[Path]:
     return [file for layer in saved for file in source_files(layer)]
 
 
-def _run(job: Job[None]) -> None:
+def _run(job: Job[object]) -> None:
     """Show progress and Cancel if there is a window: napari calls a writer on its own thread."""
     application = None
     with suppress(ImportError):

@@ -1,0 +1,92 @@
+"""Rounding a denoised plane to whole grey levels without losing its light."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.layout import convert
+
+CARRIED_NOTE = (
+    "Plain rounding would have changed the amount of light, so the remainders were carried from "
+    "pixel to pixel. That brings some grain back; float32 does not."
+)
+
+_Floats = NDArray[np.float64]
+
+_MAX_LIGHT_CHANGE = 0.005
+_CHANCE_SDS = 3
+_DARKEST_PERCENTILE = 1
+_TILE = 64
+
+
+def is_denoised(record: Mapping[str, Any]) -> bool:
+    return "noise_source" in record and "quantity" not in record
+
+
+def keeping_light(plane: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], list[str]]:
+    """Return the plane in another number type, and what the user should know about that."""
+    plain = convert(plane, dtype)
+    if dtype.kind == "f" or np.array_equal(plain, plane):
+        return plain, []
+    # Infinite pixels hold no light to keep.
+    values = np.where(np.isfinite(plane), plane, plain).astype(np.float64)
+    is_changed = values != plain
+    if not is_changed.any():
+        return plain, []
+    # Without whole numbers, so that a fill of zeros does not make the offset count as light.
+    limits, changed = np.iinfo(dtype), values[is_changed]
+    darkest = max(np.percentile(changed, _DARKEST_PERCENTILE), limits.min)
+    tolerance = max(_MAX_LIGHT_CHANGE * (changed - darkest).clip(0).sum(), 0.5)
+    errors = _tiles(plain - values)
+    if max(_beyond_chance(errors), _beyond_chance(errors.reshape(1, -1))) <= tolerance:
+        return plain, []
+
+    path = _tiles(np.arange(plane.size).reshape(plane.shape) + 1)[:, _hilbert_curve()].ravel()
+    path = path[path > 0] - 1
+    path = path[is_changed.ravel()[path]]
+    carried = values.copy()
+    carried.flat[path] = _carry(values.flat[path], limits)
+    if abs((carried - values).sum()) > tolerance:
+        raise InputError(
+            f"The result runs from {values.min():.6g} to {values.max():.6g}, so {dtype} cannot "
+            "hold its light; save it as float32."
+        )
+    return convert(carried, dtype), [CARRIED_NOTE]
+
+
+def _beyond_chance(errors: _Floats) -> float:
+    """Add up the net errors of those rows in which rounding up and down does not cancel."""
+    net = np.abs(errors.sum(axis=1))
+    chance = _CHANCE_SDS * np.linalg.norm(errors.clip(-0.5, 0.5), axis=1)
+    return float(net[net > chance].sum())
+
+
+def _carry(values: _Floats, limits: "np.iinfo[Any]") -> _Floats:
+    """Round the running total, so that every stretch keeps its sum."""
+    totals = np.rint(np.cumsum(values.clip(limits.min or None, limits.max)))
+    if limits.min == 0:
+        # A negative value is taken from the light that follows it, or else from the last.
+        totals = np.maximum.accumulate(totals).clip(0, max(totals[-1], 0))
+    steps: _Floats = np.diff(totals, prepend=0)
+    return steps.clip(limits.min, limits.max)
+
+
+def _tiles(plane: NDArray[Any]) -> NDArray[Any]:
+    """Return a row for each square tile, padded with zeros."""
+    padded = np.pad(plane, [(0, -size % _TILE) for size in plane.shape])
+    tiles = padded.reshape(-1, _TILE, padded.shape[1] // _TILE, _TILE)
+    return tiles.swapaxes(1, 2).reshape(-1, _TILE**2)
+
+
+@cache
+def _hilbert_curve() -> NDArray[np.intp]:
+    """Order a tile's pixels so that any stretch is compact. Rows would leave streaks."""
+    rank = np.zeros((1, 1), int)
+    while len(rank) < _TILE:
+        n = rank.size
+        rank = np.block([[rank.T, rank[::-1, ::-1].T + 3 * n], [rank + n, rank + 2 * n]])
+    return np.argsort(rank, axis=None)
