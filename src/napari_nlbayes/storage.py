@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
+
+_MAKER = "napari-nlbayes"
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,25 @@ class ArrayFormat:
                 f"{path.name} is cut short, damaged or not a {self.kind} file."
             ) from error
 
+    def is_format_of(self, path: str | os.PathLike[str]) -> bool:
+        """Tell from its header whether a file is of this kind, in any version."""
+        with (
+            suppress(safetensors.SafetensorError, OSError),
+            safetensors.safe_open(Path(path).expanduser(), framework="np") as file,
+        ):
+            return bool((file.metadata() or {}).get("format") == self._name)
+        return False
+
     @property
     def _name(self) -> str:
-        return f"napari-nlbayes {self.kind}"
+        return f"{_MAKER} {self.kind}"
 
     def _check(self, path: Path, metadata: Mapping[str, str]) -> None:
         version = metadata.get("format_version", "")
         if metadata.get("format") != self._name or not version.isdecimal():
-            raise InputError(f"{path.name} holds something other than a {self._name}.")
+            ours, _, kind = metadata.get("format", "").partition(" ")
+            actual = f": it is a {kind} file" if ours == _MAKER and kind != self.kind else ""
+            raise InputError(f"{path.name} holds something other than a {self._name}{actual}.")
         if int(version) > self.version:
             raise InputError(
                 f"{path.name} has the newer {self.kind} format {version}; "
@@ -67,6 +80,7 @@ class ArrayFormat:
 
 # Here, so that a dropped prior can be checked without importing torch.
 PRIOR_FORMAT = ArrayFormat("prior", 3)
+DETECTOR_FORMAT = ArrayFormat("detector", 1)
 
 
 @contextmanager

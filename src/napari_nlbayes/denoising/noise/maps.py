@@ -7,6 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.errors import InputError, as_array
+
+MAP_NAMES = ("offset", "gain", "variance")
 
 _Floats = NDArray[np.float32]
 
@@ -18,6 +21,17 @@ class PixelMaps:
     offset: _Floats
     gain: _Floats
     variance: _Floats
+
+    def __post_init__(self) -> None:
+        for name in MAP_NAMES:
+            plane = as_array(getattr(self, name), f"{name} map", np.float32)
+            object.__setattr__(self, name, plane)
+            if plane.ndim != 2 or plane.shape != self.offset.shape:
+                raise InputError("The offset, gain and variance maps must be planes of one size.")
+            if not np.isfinite(plane).all():
+                raise InputError(f"The {name} map has NaN or infinite pixels.")
+        if (self.gain <= 0).any() or (self.variance < 0).any():
+            raise InputError("A map's gains must be above zero, and its variances not negative.")
 
     def levelled(self, plane: NDArray[Any], model: NoiseModel) -> NDArray[np.float64]:
         """Return the plane as if every pixel had the model's offset and gain."""
