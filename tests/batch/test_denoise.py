@@ -125,6 +125,12 @@ def test_the_input_s_type_is_rounded_and_clipped(denoise):
     np.testing.assert_array_equal(rounded, exact.round().clip(0, 255).astype("u1"), strict=True)
 
 
+def test_a_type_that_loses_no_light_gets_no_note(denoise):
+    tifffile.imwrite("raw/a.tif", phantom((40, 40), 60)[1].clip(0).round().astype(np.uint16))
+    assert denoise("raw/a.tif -o out.tif --keep-type") == 0
+    assert not any("grain" in note for note in nlb.read("out.tif")[0].record["notes"])
+
+
 def test_a_numbered_series(denoise, prior):
     for number, plane in enumerate(phantom((3, 40, 40))[1]):
         tifffile.imwrite(f"raw/t{number}.tif", plane)

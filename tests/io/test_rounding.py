@@ -33,7 +33,13 @@ def test_plain_rounding_stays_where_it_keeps_the_light():
     assert not notes
 
 
-@pytest.mark.parametrize("level", [300, -5])
+def test_a_slight_overshoot_is_carried_too():
+    plane = np.where(RIPPLE > 0.5, 262.4, 100 + 30 * RIPPLE.clip(-3))
+    saved, _ = keeping_light(plane, np.dtype("u1"))
+    assert saved.sum() == pytest.approx(plane.sum(), abs=0.5)
+
+
+@pytest.mark.parametrize("level", [300, -5, np.where(RIPPLE > 2, 900, 20)])
 def test_a_type_that_cannot_hold_the_light_is_refused(level):
     with pytest.raises(nlb.InputError, match="cannot hold its light"):
         keeping_light(level + RIPPLE, np.dtype("u1"))

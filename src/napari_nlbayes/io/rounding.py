@@ -18,6 +18,8 @@ CARRIED_NOTE = (
 _Floats = NDArray[np.float64]
 
 _MAX_LIGHT_CHANGE = 0.005
+# A saturated input's result overshoots a little. Carrying more would smear what is bright.
+_MAX_OVERSHOOT = 0.05
 _CHANCE_SDS = 3
 _DARKEST_PERCENTILE = 1
 _TILE = 64
@@ -40,7 +42,8 @@ def keeping_light(plane: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[An
     # Without whole numbers, so that a fill of zeros does not make the offset count as light.
     limits, changed = np.iinfo(dtype), values[is_changed]
     darkest = max(np.percentile(changed, _DARKEST_PERCENTILE), limits.min)
-    tolerance = max(_MAX_LIGHT_CHANGE * (changed - darkest).clip(0).sum(), 0.5)
+    light = (changed - darkest).clip(0).sum()
+    tolerance = max(_MAX_LIGHT_CHANGE * light, 0.5)
     errors = _tiles(plain - values)
     if max(_beyond_chance(errors), _beyond_chance(errors.reshape(1, -1))) <= tolerance:
         return plain, []
@@ -50,7 +53,8 @@ def keeping_light(plane: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[An
     path = path[is_changed.ravel()[path]]
     carried = values.copy()
     carried.flat[path] = _carry(values.flat[path], limits)
-    if abs((carried - values).sum()) > tolerance:
+    overshoot = (changed - limits.max).clip(0).sum()
+    if abs((carried - values).sum()) > tolerance or overshoot > _MAX_OVERSHOOT * light:
         raise InputError(
             f"The result runs from {values.min():.6g} to {values.max():.6g}, so {dtype} cannot "
             "hold its light; save it as float32."
@@ -67,12 +71,19 @@ def _beyond_chance(errors: _Floats) -> float:
 
 def _carry(values: _Floats, limits: "np.iinfo[Any]") -> _Floats:
     """Round the running total, so that every stretch keeps its sum."""
-    totals = np.rint(np.cumsum(values.clip(limits.min or None, limits.max)))
-    if limits.min == 0:
-        # A negative value is taken from the light that follows it, or else from the last.
-        totals = np.maximum.accumulate(totals).clip(0, max(totals[-1], 0))
-    steps: _Floats = np.diff(totals, prepend=0)
-    return steps.clip(limits.min, limits.max)
+    steps: _Floats = np.diff(np.rint(np.cumsum(values)), prepend=0)
+    if steps.min() < limits.min:
+        steps = limits.min + _without_debts(steps - limits.min)
+    if steps.max() > limits.max:
+        steps = limits.max - _without_debts(limits.max - steps)
+    return steps
+
+
+def _without_debts(steps: _Floats) -> _Floats:
+    """Take each negative step from the positive ones that follow it, or else from the last."""
+    totals = np.cumsum(steps)
+    paid: _Floats = np.diff(np.maximum.accumulate(totals).clip(0, max(totals[-1], 0)), prepend=0)
+    return paid
 
 
 def _tiles(plane: NDArray[Any]) -> NDArray[Any]:
