@@ -47,6 +47,14 @@ def read_stacks(
     return _read_each(paths, axes, partial(read, lazy=lazy))
 
 
+def read_image(path: Path, axes: str | None = None) -> Stack:
+    """Open a file of one scene, or a folder's numbered series."""
+    first, *others = read_stacks([path], axes)
+    if others:
+        raise InputError(f"{path.name} holds {len(others) + 1} scenes; give a file of one.")
+    return first
+
+
 def _read_each(
     paths: Iterable[Path], axes: str | None, open_file: Callable[[Path], list[Stack]]
 ) -> Iterator[Stack]:

@@ -24,6 +24,7 @@ def parser() -> argparse.ArgumentParser:
     _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
     _add_training_options(train)
 
+    _add_calibration_options(commands.add_parser("calibrate", help="save a detector's calibration"))
     _add_fibre_options(commands.add_parser("fibres", help="count objects in fibre-bundle frames"))
     return parser
 
@@ -33,7 +34,6 @@ def _add_file_options(parser: argparse.ArgumentParser, output_help: str) -> None
     add("-o", "--output", required=True, type=Path, help=output_help)
     add("--axes", help="one letter per dimension from TZCYXSN, such as ZYX; default: from the file")
     add("--overwrite", action="store_true", help="replace an existing output")
-    add("--seed", type=int, default=0, help="default: 0")
 
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
@@ -72,6 +72,7 @@ def _add_batch_options(parser: argparse.ArgumentParser) -> None:
         help="of the results in a folder; default: tiff (ImageJ's), or ome-zarr on a cluster",
     )
     add("--keep-type", action="store_true", help="save in the input's number type, not float32")
+    add("--keep-defects", action="store_true", help="leave hot and dead pixels as they are")
     add("--summary", type=Path, metavar="FILE", help="also save the summary table as CSV")
     add("--scheduler", metavar="ADDRESS", help="denoise on this dask.distributed cluster")
 
@@ -86,6 +87,7 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
         help="an image or video file, or a folder of frames",
     )
     _add_file_options(parser, "a folder")
+    add("--seed", type=int, default=0, help="default: 0")
 
     add = parser.add_argument_group("counting").add_argument
     add("--threshold", type=float, help="the probability above which to count; default: 0.5")
@@ -120,11 +122,42 @@ def _add_denoising_options(parser: argparse.ArgumentParser, output_help: str) ->
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="image files, or folders of them")
     add("--series", action="store_true", help="read each folder's numbered images as one stack")
     _add_file_options(parser, output_help)
+    add("--seed", type=int, default=0, help="default: 0")
     add("--steps", type=int, help="training steps; default: as many as the data supports")
     add("--device", default="auto", help="auto, cpu, cuda or mps; default: auto")
+    add(
+        "--detector",
+        type=Path,
+        metavar="FILE",
+        help="from nlbayes calibrate; default: the noise is fitted to each channel",
+    )
+    _add_entered_noise(parser)
+
+
+def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
+    _add_file_options(parser, "the calibration to write, such as camera.safetensors")
+    add = parser.add_argument_group("from frames", "files, or folders of frames").add_argument
+    add("--dark", type=Path, metavar="FILE", help="frames with no light")
+    add("--movie", type=Path, metavar="FILE", help="frames of something that does not move")
+    add("--no-maps", action="store_true", help="treat all pixels alike, to serve any image size")
+    add = parser.add_argument_group("from a camera's maps").add_argument
+    add("--offset-map", type=Path, metavar="FILE", help="each pixel's mean with no light")
+    add("--gain-map", type=Path, metavar="FILE", help="each pixel's grey levels per photon")
+    add("--variance-map", type=Path, metavar="FILE", help="each pixel's variance with no light")
+    _add_entered_noise(parser)
+
+
+def _add_entered_noise(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "known detector", "default: fitted to each channel"
+        "known noise", "one value for all channels, or one for each, such as 2.1,3.4"
     ).add_argument
-    add("--gain", type=float, help="grey levels per photon")
-    add("--offset", type=float, help="the grey level with no light")
-    add("--read-noise", type=float, help="the standard deviation with no light, in grey levels")
+    add("--gain", type=_numbers, help="grey levels per photon")
+    add("--offset", type=_numbers, help="the grey level with no light")
+    add("--read-noise", type=_numbers, help="the standard deviation with no light, in grey levels")
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number or a list of them") from None

@@ -15,7 +15,6 @@ from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 
 if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
-    from napari_nlbayes.denoising.noise.model import NoiseModel
 
 _INTERRUPTED = 130
 
@@ -25,7 +24,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Redirected on Windows, it cannot encode every file name.
         sys.stdout.reconfigure(errors="backslashreplace")
-    commands = {"demo": _demo, "denoise": _denoise, "train": _train, "fibres": _fibres}
+    commands = {
+        "demo": _demo,
+        "denoise": _denoise,
+        "train": _train,
+        "fibres": _fibres,
+        "calibrate": _calibrate,
+    }
     try:
         commands[options.command](options)
     except Exception as error:
@@ -56,6 +61,7 @@ def _denoise(options: argparse.Namespace) -> None:
         check_summary,
         totals,
     )
+    from napari_nlbayes.cli.detectors import known_noise
     from napari_nlbayes.denoising.settings import DenoiseSettings
     from napari_nlbayes.io.tables import write_table
 
@@ -64,9 +70,10 @@ def _denoise(options: argparse.Namespace) -> None:
         train=options.train,
         training_steps=options.steps,
         seed=options.seed,
-        noise=_known_noise(options),
+        noise=known_noise(options),
         device=options.device,
         precision=options.precision,
+        keep_defects=options.keep_defects,
     )
     files, bars = _files(options), ProgressBars()
     if options.summary:
@@ -112,6 +119,7 @@ def _fibres(options: argparse.Namespace) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.files import read_stacks
+    from napari_nlbayes.cli.detectors import known_noise
     from napari_nlbayes.denoising.noise.channels import NoisyStack
     from napari_nlbayes.denoising.settings import TrainingSettings
     from napari_nlbayes.denoising.training.job import train_job
@@ -124,7 +132,7 @@ def _train(options: argparse.Namespace) -> None:
         neighbours=options.neighbours,
         steps=options.steps,
         seed=options.seed,
-        noise=_known_noise(options),
+        noise=known_noise(options),
         device=options.device,
         from_scratch=options.from_scratch,
         checkpoints=options.checkpoints,
@@ -135,20 +143,20 @@ def _train(options: argparse.Namespace) -> None:
     _report(files.output, prior.provenance["notes"])
 
 
+def _calibrate(options: argparse.Namespace) -> None:
+    from napari_nlbayes.cli.detectors import calibrate
+    from napari_nlbayes.denoising.noise.detector import describe
+
+    detector = calibrate(options)
+    print(describe(detector))
+    _report(options.output, detector.notes)
+
+
 def _files(options: argparse.Namespace) -> "Files":
     from napari_nlbayes.batch.files import Files, list_images
 
     inputs = options.inputs if getattr(options, "series", False) else list_images(options.inputs)
     return Files(inputs, options.output, options.axes, options.overwrite)
-
-
-def _known_noise(options: argparse.Namespace) -> "NoiseModel | None":
-    from napari_nlbayes.denoising.noise.model import NoiseModel
-
-    detector = (options.gain, options.offset, options.read_noise)
-    if 0 < detector.count(None) < len(detector):
-        raise InputError("Give --gain, --offset and --read-noise together, or none of them.")
-    return None if None in detector else NoiseModel(*detector)
 
 
 def _report(path: Path, notes: Sequence[str]) -> None:
