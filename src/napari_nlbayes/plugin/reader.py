@@ -1,4 +1,4 @@
-"""Opening what is dropped on napari: an image file, a folder, or a prior."""
+"""Opening what is dropped on napari: an image file, a folder, a prior or a calibration."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ from napari_nlbayes.io.read import read
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.layers.stacks import MAX_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.storage import PRIOR_FORMAT
+from napari_nlbayes.storage import DETECTOR_FORMAT, PRIOR_FORMAT
 
 _LayerData = tuple[Any, dict[str, Any], str]
 
@@ -33,7 +33,9 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[_LayerData]] | Non
 
 
 def get_prior_reader(path: str | list[str]) -> Callable[[str], list[tuple[None]]] | None:
-    return _select_prior if isinstance(path, str) else None
+    if not isinstance(path, str):
+        return None
+    return _select_detector if DETECTOR_FORMAT.is_format_of(path) else _select_prior
 
 
 def read_layers(path: str | list[str]) -> list[_LayerData]:
@@ -117,6 +119,19 @@ def _middle_range(stack: Stack) -> tuple[float, float] | None:
     )
     values = np.ma.masked_invalid(stack.read_plane(middle)).compressed()
     return (float(values.min()), float(values.max())) if values.size and np.ptp(values) else None
+
+
+def _select_detector(path: str) -> list[tuple[None]]:
+    import napari
+
+    from napari_nlbayes.denoising.noise.detector import load_detector
+
+    load_detector(path)
+    if viewer := napari.current_viewer():
+        dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", "Denoise")
+        widget.options.noise.use_file(Path(path).absolute())
+        dock.raise_()
+    return [(None,)]
 
 
 def _select_prior(path: str) -> list[tuple[None]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from napari_nlbayes.denoising.noise.detector import Detector, load_detector, models_of
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
@@ -63,7 +64,8 @@ def denoise_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
 
 
 def denoise_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
-    sources = [image.file(exactly=False) for image in inputs]
+    is_by_channel = len(models_of(options.get("noise"))) > 1
+    sources = [image.file(exactly=is_by_channel) for image in inputs]
     commands = (
         command_line(words("denoise", [source], f"{stem(source.path)}_denoised.ome.tif", options))
         for source in sources
@@ -124,8 +126,11 @@ def words(
     """Return the arguments of `nlbayes` for sources that are read alike."""
     is_series = job != "fibres" and is_plain_folder(sources[0].path)
     flags = {"axes": sources[0].axes, "series": is_series, **options}
-    if noise := flags.pop("noise", None):
-        flags |= {name: getattr(noise, name) for name in ("gain", "offset", "read_noise")}
+    if isinstance(noise := flags.pop("noise", None), Detector):
+        flags["detector"] = _file_of(noise)
+    elif noise:
+        for name in ("gain", "offset", "read_noise"):
+            flags[name] = ",".join(f"{getattr(model, name):.15g}" for model in models_of(noise))
     arguments = [job, *(str(source.path) for source in sources), f"--output={output}"]
     for name, value in _given(flags).items():
         flag = "--" + name.replace("_", "-")
@@ -161,7 +166,18 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in options.items() if v is not None and v is not False}
 
 
+def _file_of(detector: Detector) -> Path:
+    assert detector.path is not None
+    if load_detector(detector.path).checksum != detector.checksum:
+        raise InputError(f"{detector.path.name} has changed since the run, so it cannot repeat it.")
+    return detector.path
+
+
 def _literal(value: Any) -> str:
+    if isinstance(value, Detector):
+        return f"nlb.load_detector({str(_file_of(value))!r})"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, NoiseModel):
-        return f"nlb.NoiseModel({value.gain!r}, {value.offset!r}, {value.read_noise!r})"
+        return f"nlb.NoiseModel({value.gain:.15g}, {value.offset:.15g}, {value.read_noise:.15g})"
     return repr(str(value) if isinstance(value, Path) else value)

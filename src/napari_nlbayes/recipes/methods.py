@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from napari_nlbayes.denoising.noise.detector import as_entered
 from napari_nlbayes.denoising.priors.kinds import KINDS
 
 _Record = Mapping[str, Any]
@@ -62,10 +63,12 @@ def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty:
     return _with_references(sentences)
 
 
-def training_methods(prior: _Record) -> str:
+def training_methods(prior: _Record, known_noise: _Record | None = None) -> str:
+    """`known_noise` holds the entries on noise of a run's record."""
     version = prior["provenance"]["version"]
     opening = f"A patch prior for denoising was made with napari-nlbayes {version} ({_PAPER})."
-    return _with_references([opening, _prior_sentence(prior)])
+    noise = [_noise_sentence([known_noise])] if known_noise else []
+    return _with_references([opening, _prior_sentence(prior), *noise])
 
 
 def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
@@ -136,11 +139,18 @@ def _noise_sentence(records: Sequence[_Record]) -> str:
     is_given = records[0]["noise_source"] == "given"
     models = [model for record in records for model in record["noise"] if model]
     listed = dict.fromkeys(
-        f"gain {m['gain']:.3g}, offset {m['offset']:.4g}, read noise {m['read_noise']:.3g}"
+        as_entered(m["gain"], m["offset"], m["read_noise"])
+        if is_given
+        else f"gain {m['gain']:.3g}, offset {m['offset']:.4g}, read noise {m['read_noise']:.3g}"
         for m in models
     )
     figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MAX_NOISE_MODELS else ""
     how = "set to the detector's" if is_given else "estimated from each channel"
+    if detector := records[0].get("detector"):
+        maps = (
+            ", with maps of each pixel's offset, gain and variance" if detector["has_maps"] else ""
+        )
+        figures += f", from a calibration (checksum {detector['checksum'][:12]}){maps}"
     kind = "Spatially correlated " if any(model["spectrum"] for model in models) else ""
     return f"{kind}Poisson-Gaussian noise was {how}{figures}."
 

@@ -133,10 +133,24 @@ def test_a_command_would_train_on_unticked_channels_too(viewer, dock, run, raw, 
     assert "would differ" in widget.panel.message.text()
 
 
+def test_training_with_a_calibration(viewer, dock, run, raw, copy, as_command, tmp_path):
+    nlb.Detector([nlb.NoiseModel(4.12345, 100, n) for n in (1, 2, 3)]).save("camera")
+    viewer.open(raw, plugin=PLUGIN)
+    widget = dock("Train prior")
+    widget.options.steps.value, widget.patch.value = 2, 3
+    widget.options.noise.use_file(tmp_path / "camera")
+    assert "Channel 3: gain 4.12345" in run(widget)
+    assert "gain 4.12345, offset 100, read noise 3), from a calibration" in copy(widget, "methods")
+    as_command(widget)
+    assert nlb.load_prior("prior.safetensors").checksum == widget.prior.checksum
+
+
 def test_a_batch(dock, run, raw, copy, as_python, as_command):
     widget = dock("Batch")
     widget.images.value, widget.keep_type.value = raw.parent, True
+    widget.keep_defects.value = True
     run(widget)
+    assert "--keep-defects" in copy(widget, "command")
     assert "estimated from each channel" in copy(widget, "methods")
     path = widget.outcomes[0].result
     expected = nlb.read(path)[0].data

@@ -8,6 +8,7 @@ from magicgui.widgets import CheckBox, ComboBox, FileEdit, PushButton
 from napari.components import ViewerModel
 
 from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
+from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
 from napari_nlbayes.jobs import Job
@@ -23,7 +24,7 @@ from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.table_view import TableView
 from napari_nlbayes.plugin.denoise import jobs
-from napari_nlbayes.plugin.denoise.options import Options, keep_type_box
+from napari_nlbayes.plugin.denoise.options import Options, keep_defects_box, keep_type_box
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
 
@@ -57,7 +58,16 @@ class BatchWidget(JobWidget):
             text="Replace earlier results",
             tooltip="Otherwise, images that were denoised with these settings are skipped.",
         )
-        self.options = Options(self.format, self.keep_type, self.axes, self.series, self.overwrite)
+        self.keep_defects = keep_defects_box()
+        self.options = Options(
+            napari_viewer,
+            self.format,
+            self.keep_type,
+            self.keep_defects,
+            self.axes,
+            self.series,
+            self.overwrite,
+        )
         self.run_button = PushButton(
             text="Denoise the folder", tooltip="Save a denoised copy of each image in it."
         )
@@ -66,18 +76,21 @@ class BatchWidget(JobWidget):
         self.table.setMinimumHeight(_TABLE_HEIGHT)
         self._form = form(self.images, self.results, self.prior, self.prior.file)
         keep_narrow(self.prior)
-        self.lay_out(self._form, self.options, self.run_button, self.panel, self.table)
+        self.lay_out(self._form, self.options.noise.notice, self.options, self.run_button)
+        self.lay_out(self.panel, self.table)
         self.lay_out(button_row(self.save_button, self.copy_button))
 
         self.outcomes: list[Outcome] = []
         self.prior.follow_registry(self)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
+        self.images.changed.connect(self._update)
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
         self._update()
 
     def _update(self) -> None:
         idle = not self.panel.is_busy
+        self.options.noise.follow(self.images.line_edit.value.strip())
         self._form.enabled = idle
         for button in (self.run_button, self.save_button):
             block(button, "" if idle else BUSY)
@@ -100,7 +113,7 @@ class BatchWidget(JobWidget):
             self.series.value,
             self.keep_type.value,
             self.overwrite.value,
-            self.options.denoise_settings(self.prior),
+            self.options.denoise_settings(self.prior, keep_defects=self.keep_defects.value),
         )
         self._started, self.outcomes = request, []
         return jobs.denoise_folder(request, self.panel.relay(self._add_outcome))
@@ -116,7 +129,8 @@ class BatchWidget(JobWidget):
         finder = partial(PRIORS.file_of, self._started.settings, self)
         self.copy_button.offer(BatchRun(self._started, outcomes, finder))
         failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
-        self.panel.say("\n".join([totals(outcomes), *failures[:_MAX_FAILURES_QUOTED]]))
+        known = [describe(noise)] if (noise := self._started.settings.noise) else []
+        self.panel.say("\n".join([totals(outcomes), *known, *failures[:_MAX_FAILURES_QUOTED]]))
 
     def _save_table(self) -> None:
         table = as_table(self.outcomes)

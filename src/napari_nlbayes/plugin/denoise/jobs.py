@@ -1,6 +1,6 @@
 """The denoising widgets' jobs. They import torch in the worker, so that a widget opens quickly."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 from napari_nlbayes.batch.files import Files, list_images, read_stacks
 from napari_nlbayes.batch.outcomes import Outcome
-from napari_nlbayes.denoising.noise.channels import NoisyStack, unless_blank
+from napari_nlbayes.denoising.noise.channels import KnownNoise, NoisyStack, unless_blank
+from napari_nlbayes.denoising.noise.detector import Detector, models_of
 from napari_nlbayes.denoising.noise.fit import NoNoiseError
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in
 from napari_nlbayes.io.read import read
 from napari_nlbayes.io.write import check_free
@@ -121,10 +123,25 @@ def _by_layer(image: SelectedImage, plan: "Plan | None") -> "list[Plan | None]":
     return [replace(plan, image=own) if any(own.noise) else None for own in channels]
 
 
+def noise_by_layer(images: Sequence[SelectedImage], noise: KnownNoise) -> dict[Stack, KnownNoise]:
+    """Share out the noise of each channel among the layers that are one channel each."""
+    models, shares = models_of(noise), dict[Stack, KnownNoise]()
+    for image in images:
+        if len(models) > 1 and len(image.layers) > 1:
+            if len(models) != len(image.layers):
+                raise InputError(
+                    f"{len(models)} noise models were given for {len(image.layers)} channels."
+                )
+            for n, stack in enumerate(image.channels):
+                shares[stack] = noise.of_channel(n) if isinstance(noise, Detector) else models[n]
+    return shares
+
+
 def preview(
     views: Sequence[tuple[Stack, View]],
     previewers: "dict[Stack, Future[Previewer | None]]",
     settings: DenoiseSettings,
+    own_noise: Mapping[Stack, KnownNoise],
     show: "Callable[[PreviewPicture], None]",
 ) -> Job[None]:
     """Preview each view. `previewers` outlast the job, so that panning restarts no noise fit."""
@@ -136,7 +153,8 @@ def preview(
 
     def prepare(stack: Stack) -> Previewer | None:
         with suppress(NoNoiseError):
-            return Previewer(finish(plan_job(stack, untrained)))
+            own = replace(untrained, noise=own_noise.get(stack, settings.noise))
+            return Previewer(finish(plan_job(stack, own)))
         return None
 
     def previewer_for(stack: Stack) -> Job[Previewer | None]:

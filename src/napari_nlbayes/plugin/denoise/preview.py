@@ -10,6 +10,7 @@ from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QObject, QTimer, Signal
 
+from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
@@ -50,6 +51,7 @@ class Preview(QObject):
         self._in_view: list[_Subject] = []
         self._previewers: dict[Stack, Future[Previewer | None]] = {}
         self._settings: DenoiseSettings | None = None
+        self._own_noise: dict[Stack, KnownNoise] = {}
         self._timer = one_shot(self, _MILLISECONDS_TO_SETTLE, self._start)
         self._adding = one_shot(self, _MILLISECONDS_TO_SETTLE, self._add_next_layer)
         self._runner.progressed.connect(self._on_progress)
@@ -64,10 +66,16 @@ class Preview(QObject):
     def is_busy(self) -> bool:
         return self._runner.is_busy or self._timer.isActive()
 
-    def follow(self, stacks: dict[Image, Stack], settings: DenoiseSettings) -> None:
+    def follow(
+        self,
+        stacks: dict[Image, Stack],
+        settings: DenoiseSettings,
+        own_noise: dict[Stack, KnownNoise],
+    ) -> None:
         """Preview these layers with these settings, in place of whatever was shown."""
         self._subjects = [_Subject(*pair) for pair in stacks.items()]
         self._settings, self._previewers, self._in_view = settings, {}, []
+        self._own_noise = own_noise
         for source in stacks:
             source.events.data.connect(self._on_edited)
             for name in display(source):
@@ -127,7 +135,8 @@ class Preview(QObject):
             return
         self._in_view = [subject for subject, _ in views]
         stacks = [(subject.stack, view) for subject, view in views]
-        job = jobs.preview(stacks, self._previewers, self._settings, self._runner.relay(self._show))
+        show = self._runner.relay(self._show)
+        job = jobs.preview(stacks, self._previewers, self._settings, self._own_noise, show)
         self._runner.start(job, self._on_finished)
         self._adding.start()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from napari_nlbayes.batch.outcomes import FAILED, Outcome
+from napari_nlbayes.denoising.noise.detector import Detector, models_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.read import read
@@ -53,7 +54,12 @@ class DenoiseRun(Run):
         computed_on = {
             name: self.records[0][name].split(",")[0] for name in ("device", "precision")
         }
-        return {"prior": self.prior_file(), "noise": self.settings.noise, **computed_on}
+        return {
+            "prior": self.prior_file(),
+            "noise": self.settings.noise,
+            "keep_defects": self.settings.keep_defects or None,
+            **computed_on,
+        }
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,14 @@ class TrainRun(Run):
         return with_inputs(self.request.images, lambda found: calls.train_command(found, options))
 
     def methods(self) -> Job[str]:
-        return as_job(lambda: methods.training_methods(self.prior.summary()), COPYING)
+        noise = self.request.settings.noise
+        known = {
+            "noise_source": "given",
+            "noise": [model.summary() for model in models_of(noise)],
+            "detector": noise.summary() if isinstance(noise, Detector) else None,
+        }
+        prior = self.prior.summary()
+        return as_job(lambda: methods.training_methods(prior, known if noise else None), COPYING)
 
     def _folder_words(self) -> list[str]:
         assert isinstance(self.request.images, Path)
@@ -121,6 +134,7 @@ class BatchRun(Run):
             "series": request.is_series,
             "format": request.file_format,
             "keep_type": request.keep_type,
+            "keep_defects": settings.keep_defects,
             "noise": settings.noise,
             "device": settings.device,
             **(training if settings.training else {"prior": self.prior_file()}),

@@ -7,6 +7,7 @@ from magicgui.types import FileDialogMode
 from magicgui.widgets import ComboBox, FileEdit, PushButton, RadioButtons, SpinBox
 from napari.components import ViewerModel
 
+from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.denoising.priors.kinds import preset_named, presets
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.jobs import Job
@@ -67,7 +68,7 @@ class TrainWidget(JobWidget):
         self.neighbours = SpinBox(
             label="Similar patches", min=0, max=128, tooltip="The number k that inform each patch."
         )
-        self.options = Options(self.axes, self.method, self.patch, self.neighbours)
+        self.options = Options(napari_viewer, self.axes, self.method, self.patch, self.neighbours)
         self.forecast, self._forecaster = plain_label(), JobRunner(self)
         self.run_button = PushButton(
             text="Train",
@@ -80,6 +81,7 @@ class TrainWidget(JobWidget):
         self.lay_out(
             self._form,
             self.layers,
+            self.options.noise.notice,
             self.options,
             self.forecast,
             button_row(self.run_button, self.stop_button),
@@ -148,6 +150,8 @@ class TrainWidget(JobWidget):
         idle, uses_layers = not self.panel.is_busy, self.source.value == LAYERS
         self.layers.setVisible(uses_layers and self.layers.count() > 0)
         self.folder.visible = not uses_layers
+        ticked = frozenset(layer.unique_id for layer in self.layers.value)
+        self.options.noise.follow(ticked if uses_layers else self.folder.line_edit.value.strip())
         self._form.enabled = idle
         self.layers.setEnabled(idle)
         self.options.setEnabled(idle)
@@ -196,7 +200,8 @@ class TrainWidget(JobWidget):
         self.prior, self._best_so_far = prior, None
         self.copy_button.offer(TrainRun(self._started, prior, is_whole))
         ready = f"{PRIORS.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
-        self.panel.say("\n".join([ready, *prior.provenance["notes"]]))
+        known = [describe(noise)] if (noise := self._started.settings.noise) else []
+        self.panel.say("\n".join([ready, *known, *prior.provenance["notes"]]))
         self._update()
 
     def _save(self) -> None:

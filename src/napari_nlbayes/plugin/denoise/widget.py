@@ -8,6 +8,9 @@ from magicgui.widgets import CheckBox, PushButton
 from napari.components import ViewerModel
 from napari.layers import Image
 
+from napari_nlbayes.denoising.noise.channels import KnownNoise
+from napari_nlbayes.denoising.noise.detector import describe
+from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
@@ -26,7 +29,7 @@ from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.check_panel import CheckPanel
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
-from napari_nlbayes.plugin.denoise.options import Options, keep_type_box
+from napari_nlbayes.plugin.denoise.options import Options, keep_defects_box, keep_type_box
 from napari_nlbayes.plugin.denoise.preview import Preview
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import DenoiseRun
@@ -55,11 +58,13 @@ class DenoiseWidget(JobWidget):
             "Press Denoise before you measure.",
         )
         self.preview, self.preview_status = Preview(napari_viewer, self), plain_label()
-        self.keep_type = keep_type_box()
+        self.keep_type, self.keep_defects = keep_type_box(), keep_defects_box()
         self.file_button = PushButton(
             text="Denoise to a file…", tooltip="For stacks of any size: planes go straight to disk."
         )
-        self.options = Options(self.axes, last=(self.keep_type, self.file_button))
+        self.options = Options(
+            napari_viewer, self.axes, last=(self.keep_defects, self.keep_type, self.file_button)
+        )
         self.run_button = PushButton(text="Denoise", tooltip="Add a denoised copy of each image.")
         self.save_button = save_prior_button()
         self.check = CheckPanel(napari_viewer, self.panel)
@@ -72,6 +77,7 @@ class DenoiseWidget(JobWidget):
             self._form,
             button_row(self.previewing, self.uncertainty),
             self.preview_status,
+            self.options.noise.notice,
             self.options,
             self.run_button,
             self.panel,
@@ -87,6 +93,7 @@ class DenoiseWidget(JobWidget):
             self.prior,
             self.prior.file,
             self.previewing,
+            self.keep_defects,
             *self.options.for_denoising,
         ):
             field.changed.connect(self._on_changed)
@@ -110,6 +117,7 @@ class DenoiseWidget(JobWidget):
     def _update(self) -> None:
         layers, idle = self.layers.value, not self.panel.is_busy
         self.axes.follow(layers[0] if layers else None, has_choice=self.layers.count() > 0)
+        self.options.noise.follow(frozenset(layer.unique_id for layer in layers))
         self.layers.setVisible(self.layers.count() > 0)
         self.save_button.visible = self.prior.value in PRIORS.priors
         self.preview_status.setVisible(self.previewing.value)
@@ -126,9 +134,10 @@ class DenoiseWidget(JobWidget):
             self._end_preview()
             return
         try:
-            pairs = (zip(i.layers, i.channels, strict=True) for i in self._selected())
+            images, settings = self._selected(), self._settings(uncertainty=False)
+            pairs = (zip(i.layers, i.channels, strict=True) for i in images)
             stacks = dict(pair for own in pairs for pair in own)
-            self.preview.follow(stacks, self.options.denoise_settings(self.prior))
+            self.preview.follow(stacks, settings, jobs.noise_by_layer(images, settings.noise))
         except InputError as error:
             self.preview.stop()
             self.preview_status.setText(explain(error))
@@ -145,6 +154,10 @@ class DenoiseWidget(JobWidget):
             layers, [self.axes.value if own == guesses[0] else own for own in guesses]
         )
 
+    def _settings(self, uncertainty: bool) -> DenoiseSettings:
+        keep_defects = self.keep_defects.value
+        return self.options.denoise_settings(self.prior, uncertainty, keep_defects=keep_defects)
+
     def _run_to_file(self) -> None:
         if target := ask_where(self, "denoised", _IMAGE_FORMATS):
             self._run(target)
@@ -155,7 +168,7 @@ class DenoiseWidget(JobWidget):
 
     def _make_job(self, target: Path | None) -> Job[list[LayerResult | None]]:
         self._inputs, images = self.layers.value, self._selected()
-        settings = self.options.denoise_settings(self.prior, self.uncertainty.value)
+        settings = self._settings(self.uncertainty.value)
         self._started = images, settings
         # As soon as training ends, so that cancelling the denoising does not lose the prior.
         keep_prior = self.panel.relay(PRIORS.add)
@@ -185,7 +198,7 @@ class DenoiseWidget(JobWidget):
         lines = [f"Added {layers[0].name if len(layers) == 1 else f'{len(layers)} layers'}."]
         lines += [f"It is saved as {target.name}."] if target else []
         lines += [f"{s.name} has no noise to remove." for s in sources if s not in results]
-        self.panel.say("\n".join(lines + _remarks(list(results.values()))))
+        self.panel.say("\n".join(lines + _remarks(list(results.values()), settings.noise)))
         self.check.offer(results, layers)
         first = next(iter(results.values()))
         self.copy_button.offer(
@@ -228,11 +241,13 @@ class DenoiseWidget(JobWidget):
             self.panel.say(message)
 
 
-def _remarks(results: list[LayerResult]) -> list[str]:
+def _remarks(results: list[LayerResult], known: KnownNoise) -> list[str]:
     lines, models = [], [model for result in results for model in result.denoised.noise if model]
     if any(result.lazy for result in results):
         lines.append("Planes are denoised as you look at them, or when you save them.")
-    if len(models) == 1:
+    if known:
+        lines.append(describe(known))
+    elif len(models) == 1:
         lines.append(
             f"Noise: gain {models[0].gain:.3g}, and SD {models[0].read_noise:.3g} "
             f"at the dark level of {models[0].offset:.4g}."

@@ -1,0 +1,142 @@
+"""Choosing where the noise comes from: the image, entered values or a saved calibration."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from pathlib import Path
+
+from magicgui.widgets import CheckBox, FileEdit, PushButton, RadioButtons
+from napari.components import ViewerModel
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_nlbayes.denoising.noise.detector import Detector, describe, load_detector
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.plugin.common.controls import SAFETENSORS, button_row, form, plain_label
+from napari_nlbayes.plugin.denoise.calibration_dialog import CalibrationDialog, ask_to_save
+from napari_nlbayes.plugin.denoise.noise_table import NoiseTable
+
+ENTERED, SAVED = "Entered values", "Saved calibration"
+_SET_ASIDE = "The noise that you entered was for other images, so it is measured from these."
+
+
+class NoisePicker(QWidget):
+    """The controls go under Advanced. `notice` goes outside it, and shows what is in force."""
+
+    changed = Signal()
+
+    def __init__(self, viewer: ViewerModel) -> None:
+        super().__init__()
+        self.is_known = CheckBox(
+            text="Use the detector's known noise",
+            tooltip="Otherwise it is measured from each channel of each image.",
+        )
+        self.source = RadioButtons(
+            [ENTERED, SAVED],
+            "horizontal",
+            tooltip="Entered values serve the images chosen now. A calibration serves any.",
+        )
+        self.source.value = ENTERED
+        self.table = NoiseTable()
+        self.file = FileEdit(label="File", filter=SAFETENSORS, tooltip="A saved calibration.")
+        self.save_button = PushButton(
+            text="Save values…", tooltip="Keep them as a calibration, to use on other images."
+        )
+        self.calibrate_button = PushButton(
+            text="Calibrate…",
+            tooltip="Measure the detector from dark frames and a still movie, or load its maps.",
+        )
+        self._file_form = form(self.file)
+        layout = _column(self, self.is_known.native, self.source.native, self.table)
+        layout.addWidget(self._file_form.native)
+        layout.addLayout(button_row(self.calibrate_button, self.save_button))
+
+        self.notice, self.summary = QWidget(), plain_label()
+        self.summary.setToolTip("Change this under Advanced.")
+        self.reuse_button = PushButton(
+            text="Use the entered noise here too",
+            tooltip="Only if these images were taken with the same detector settings.",
+        )
+        _column(self.notice, self.summary, self.reuse_button.native)
+
+        self._viewer = viewer
+        self._images: Hashable = None
+        for field in (self.is_known, self.source, self.table, self.file):
+            field.changed.connect(self._on_changed)
+        self.reuse_button.changed.connect(lambda: setattr(self.is_known, "value", True))
+        self.save_button.changed.connect(self._save)
+        self.calibrate_button.changed.connect(self._calibrate)
+        self._on_changed()
+
+    def chosen(self) -> Detector | NoiseModel | tuple[NoiseModel, ...] | None:
+        if not self.is_known.value:
+            return None
+        if self.source.value == ENTERED:
+            models = self.table.models()
+            return models[0] if len(models) == 1 else models
+        if not (name := self.file.line_edit.value.strip()):
+            raise InputError("Choose a calibration file under Advanced, or press Calibrate.")
+        path = Path(name).expanduser()
+        return _load(path, path.stat().st_mtime_ns if path.is_file() else 0)
+
+    def use_file(self, path: Path) -> None:
+        self.file.value, self.source.value, self.is_known.value = path, SAVED, True
+        # It may be the same name with new contents.
+        self._on_changed()
+
+    def follow(self, images: Hashable) -> None:
+        """Take note of which images are chosen. Entered values end with those they were for."""
+        if not images or images == self._images:
+            return
+        were_for_others, self._images = bool(self._images), images
+        if were_for_others and self._is_entered:
+            self.is_known.value = False
+            self._say(_SET_ASIDE)
+            self.reuse_button.visible = True
+
+    @property
+    def _is_entered(self) -> bool:
+        return bool(self.is_known.value and self.source.value == ENTERED)
+
+    def _on_changed(self) -> None:
+        self.source.visible = self.is_known.value
+        self.table.setVisible(self._is_entered)
+        self.save_button.visible = self._is_entered
+        self._file_form.visible = self.is_known.value and not self._is_entered
+        self.reuse_button.visible = False
+        try:
+            known = self.chosen()
+            self._say(describe(known) if known else "")
+        except (InputError, OSError) as error:
+            self._say(explain(error))
+        self.changed.emit()
+
+    def _say(self, text: str) -> None:
+        self.summary.setText(text)
+        self.notice.setHidden(not text)
+
+    def _save(self) -> None:
+        try:
+            if path := ask_to_save(Detector(self.table.models()), self):
+                self.use_file(path)
+        except (InputError, OSError) as error:
+            self._say(explain(error))
+
+    def _calibrate(self) -> None:
+        self.dialog = CalibrationDialog(self._viewer, self)
+        self.dialog.saved.connect(self.use_file)
+        self.dialog.open()
+
+
+@lru_cache(1)
+def _load(path: Path, modified: int) -> Detector:
+    """Maps may be large, and the preview asks for them at every change."""
+    return load_detector(path)
+
+
+def _column(owner: QWidget, *parts: QWidget) -> QVBoxLayout:
+    layout = QVBoxLayout(owner)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for part in parts:
+        layout.addWidget(part)
+    return layout
