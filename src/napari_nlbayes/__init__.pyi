@@ -1,4 +1,5 @@
 from .denoising.api import denoise as denoise
+from .denoising.api import estimate_noise as estimate_noise
 from .denoising.api import train as train
 from .denoising.calibration.api import calibrate_detector as calibrate_detector
 from .denoising.calibration.api import detector_from_maps as detector_from_maps
@@ -6,7 +7,6 @@ from .denoising.check import Check as Check
 from .denoising.check import check as check
 from .denoising.noise.detector import Detector as Detector
 from .denoising.noise.detector import load_detector as load_detector
-from .denoising.noise.fit import estimate_noise as estimate_noise
 from .denoising.noise.model import NoiseModel as NoiseModel
 from .denoising.patches.geometry import Geometry as Geometry
 from .denoising.priors.compact.network import Architecture as Architecture

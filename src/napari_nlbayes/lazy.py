@@ -31,11 +31,13 @@ def lazy_array(shape: tuple[int, ...], dtype: DTypeLike, split: int, read: Block
     )
 
 
-def lazy_planes(like: Stack, compute: Callable[[PlaneIndex], NDArray[np.float32]]) -> Any:
+def lazy_planes(
+    like: Stack, compute: Callable[[PlaneIndex], NDArray[Any]], dtype: DTypeLike = np.float32
+) -> Any:
     """Return a dask array of a stack's shape, whose planes are computed one by one."""
     order = sorted(range(len(like.axes)), key=lambda n: like.axes[n] in "YX")
     shape = tuple(like.shape[n] for n in order)
-    planes = lazy_array(shape, np.float32, len(shape) - 2, lambda at: compute(like.index_at(at)))
+    planes = lazy_array(shape, dtype, len(shape) - 2, lambda at: compute(like.index_at(at)))
     return planes.transpose(np.argsort(order).tolist())
 
 

@@ -2,12 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate, chain, pairwise, repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from napari_nlbayes.batch.files import Files, files_in, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
-from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, NoisyStack
 from napari_nlbayes.denoising.priors.prior import Prior
@@ -23,6 +23,7 @@ from napari_nlbayes.denoising.run.cluster import cluster_at
 from napari_nlbayes.denoising.run.executor import Computer, this_computer
 from napari_nlbayes.denoising.run.plan import Plan, prior_job
 from napari_nlbayes.denoising.run.result import reported_entries
+from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.io.formats import png
@@ -113,15 +114,16 @@ class _BatchState:
                 continue
             covered.update(file for stack in stacks for file in stack.files)
             fits = (self._fits[source, modified, scene] for scene in range(len(stacks)))
-            yield source, list(map(NoisyStack, stacks, repeat(noise), fits))
+            yield source, list(map(ConfirmedStack, stacks, repeat(noise), fits))
 
     def denoise(self, image: NoisyStack, target: Path, start: float, end: float) -> Job[Outcome]:
         request, name = self._request, image.stack.name
         given = None if request.settings.training else self._prior
         try:
             job = job_id(image.stack, given, request.settings, request.keep_type)
-            if target.exists() and not request.files.overwrite and _job_of(target) == job:
-                return Outcome(name, DONE_BEFORE, target)
+            earlier = {} if request.files.overwrite else _record_of(target)
+            if earlier.get("job") == job:
+                return Outcome(name, DONE_BEFORE, target, verdict=earlier.get("verdict") or "")
             _check_target(request.files, image.stack, target)
         except (InputError, OSError) as error:
             return _failure(name, error)
@@ -129,17 +131,17 @@ class _BatchState:
         self._computer = computer = self._computer or self._connect()
         self._prior = prior = self._prior or (yield from self._prior_job())
 
-        def write() -> Job[list[str]]:
+        def write() -> Job[Outcome]:
             plan = Plan((yield from image.fit_job()), prior, request.settings)
             target.parent.mkdir(parents=True, exist_ok=True)
             reports = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
-            notes: list[str] = reported_entries(plan, sum(reports, Report()))["notes"]
-            return [*notes, _PNG_NOTE] if is_png(target) else notes
+            entries = reported_entries(plan, reports)
+            notes = [*entries["notes"], *([_PNG_NOTE] if is_png(target) else [])]
+            return Outcome(name, DENOISED, target, tuple(notes), verdict=entries["verdict"] or "")
 
         began = time.monotonic()
         try:
-            notes = yield from part_of(write(), STAGE, start, end)
-            outcome = Outcome(name, DENOISED, target, tuple(notes))
+            outcome = yield from part_of(write(), STAGE, start, end)
         except ConnectionError:
             raise
         except Exception as error:
@@ -177,10 +179,10 @@ def _check_target(files: Files, stack: Stack, target: Path) -> None:
         check_free(target, inputs, files.overwrite)
 
 
-def _job_of(result: Path) -> str | None:
+def _record_of(result: Path) -> Mapping[str, Any]:
     with suppress(InputError):
-        return read(result, lazy=True)[0].record.get("job")
-    return None
+        return read(result, lazy=True)[0].record if result.exists() else {}
+    return {}
 
 
 def _failure(name: str, error: Exception) -> Outcome:

@@ -10,7 +10,7 @@ from napari_nlbayes.batch.files import Files
 from napari_nlbayes.errors import InputError
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
-COLUMNS = ["image", "status", "result", "seconds", "details"]
+COLUMNS = ["image", "status", "result", "seconds", "details", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Outcome:
     result: Path | None = None
     details: tuple[str, ...] = ()
     seconds: float = 0.0
+    verdict: str = ""
 
     @property
     def explanation(self) -> str:
@@ -39,6 +40,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Any:
             o.result.name if o.result else "",
             round(o.seconds, 1),
             " ".join(o.details),
+            o.verdict,
         )
         for o in outcomes
     ]
@@ -49,12 +51,12 @@ def check_summary(path: Path, files: Files) -> None:
     """Refuse a name for the table that is taken, unless by the table of an earlier run."""
     if path.suffix.lower() != ".csv":
         raise InputError(f"The summary {path.name} must end in .csv.")
-    if path.exists() and not path.read_bytes().startswith(",".join(COLUMNS).encode()):
+    if path.exists() and not path.read_bytes().startswith(",".join(COLUMNS[:4]).encode()):
         files.check_free(path)
 
 
 def totals(outcomes: Sequence[Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
-    return (
-        ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED)) + "."
-    )
+    text = ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED))
+    doubtful = sum(outcome.verdict not in ("", "fine") for outcome in outcomes)
+    return f"{text}." + (f" The check found trouble in {doubtful}." if doubtful else "")

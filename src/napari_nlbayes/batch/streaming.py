@@ -18,7 +18,7 @@ from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.result import record_of
+from napari_nlbayes.denoising.run.result import Reports, add_report, record_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io.formats import png
 from napari_nlbayes.io.rounding import keeping_light
@@ -29,35 +29,35 @@ from napari_nlbayes.stack import PlaneIndex, Stack
 
 def denoise_to_file(
     plan: Plan, target: Path, keep_type: bool, job: str = "", computer: Computer = this_computer
-) -> Job[list[Report]]:
-    """Write the result with its record, and return a report for each entry along C.
+) -> Job[Reports]:
+    """Write the result with its record, and return the reports.
 
     A `job_id` lets an interrupted file be continued.
     """
     stack, planes = plan.stack, plan.planes()
     if is_png(target):
         sink = MemorySink(stack.shape, uncertainty=False)
-        report = yield from execute(plan, planes, sink, computer)
+        reports = yield from execute(plan, planes, sink, computer)
         picture = np.empty(stack.shape, stack.data.dtype)
         for index in planes:
             picture[index], notes = keeping_light(sink.image[index], picture.dtype)
-            report += Report(incidents=notes)
+            add_report(reports, plan, index, Report(incidents=notes))
         png.write(target, replace(stack, data=picture))
-        return [report]
+        return reports
 
-    def record(reports: list[Report]) -> dict[str, Any]:
-        return record_of(plan, sum(reports, Report())) | ({"job": job} if job else {})
+    def record(reports: Reports) -> dict[str, Any]:
+        return record_of(plan, reports) | ({"job": job} if job else {})
 
     def put(index: PlaneIndex, plane: DenoisedPlane) -> None:
         pixels, notes = keeping_light(plane.image, np.dtype(dtype))
-        reports[stack.position(index, "C")] += plane.report + Report(incidents=notes)
-        output.put(index, pixels, [asdict(report) for report in reports])
+        add_report(reports, plan, index, plane.report + Report(incidents=notes))
+        output.put(index, pixels, [(number, vars(own)) for number, own in reports.items()])
 
-    described = replace(stack, record=record([]))
+    described = replace(stack, record=record({}))
     dtype = stack.data.dtype if keep_type else np.float32
     # A prior that is trained again may differ, as when the inputs have changed.
     with open_output(target, described, dtype, job and job + plan.prior.checksum) as output:
-        reports = [Report(**own) for own in output.remarks or [{}] * stack.length("C")]
+        reports = {number: Report(**own) for number, own in output.remarks or ()}
         rest = execute(plan, planes[output.done :], put, computer)
         yield from part_of(rest, STAGE, output.done / len(planes), 1)
         output.record = record(reports)

@@ -120,7 +120,7 @@ def _fibres(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.files import read_stacks
     from napari_nlbayes.cli.detectors import known_noise
-    from napari_nlbayes.denoising.noise.channels import NoisyStack
+    from napari_nlbayes.denoising.run.trial import ConfirmedStack
     from napari_nlbayes.denoising.settings import TrainingSettings
     from napari_nlbayes.denoising.training.job import train_job
 
@@ -137,7 +137,9 @@ def _train(options: argparse.Namespace) -> None:
         from_scratch=options.from_scratch,
         checkpoints=options.checkpoints,
     )
-    images = (NoisyStack(stack, settings.noise) for stack in read_stacks(files.inputs, files.axes))
+    images = (
+        ConfirmedStack(stack, settings.noise) for stack in read_stacks(files.inputs, files.axes)
+    )
     prior = ProgressBars().watch(train_job(images, settings))
     prior.save(files.output)
     _report(files.output, prior.provenance["notes"])

@@ -2,12 +2,15 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from napari_nlbayes.denoising.noise.channels import KnownNoise, NoisyStack
+from napari_nlbayes.denoising.noise.channels import KnownNoise
+from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET
 from napari_nlbayes.denoising.priors.model import BaseArchitecture
@@ -16,6 +19,7 @@ from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.lazy import LazyPlanes
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.run.result import Denoised
+from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.errors import InputError
@@ -36,16 +40,19 @@ def denoise(
     seed: int = 0,
     training_steps: int | None = None,
     lazy: bool = False,
+    keep_defects: bool = False,
 ) -> Denoised:
     """Remove Poisson-Gaussian noise from raw microscope data.
 
     Adjacent slices and time points inform each plane where they help. The cost is linear in the
-    number of pixels. Each of the result's notes is also issued as a warning.
+    number of pixels. The run checks itself. Each of the result's notes, which include any verdict
+    other than "fine", is also issued as a warning.
 
     Parameters
     ----------
     image
-        An array of any real type, or a `Stack`. NaN and infinite pixels stay as they are.
+        An array of any real type, or a `Stack`. Missing pixels stay as they are: NaN, masked ones,
+        blank planes, and fills such as the zeros around a field.
     axes
         One letter per dimension, from T, Z, C, Y, X, S (RGB samples) and N (unrelated images).
         Noise is fitted separately along C, S and N. Optional for a 2-D array or a `Stack`.
@@ -55,8 +62,8 @@ def denoise(
         Also return the posterior standard deviation of each pixel. For the error of a region's
         mean, use `measure_regions`.
     noise
-        The detector's noise, if known: one model, or one for each channel. A variance that is
-        too low leaves noise behind, and one that is too high smooths detail.
+        The detector's noise, if known: a `Detector`, one model, or one for each channel. A variance
+        that is too low leaves noise behind, and one that is too high smooths detail.
     device
         "auto", "cpu", "cuda" or "mps".
     precision
@@ -66,12 +73,14 @@ def denoise(
     lazy
         Return dask arrays, whose planes are denoised when they are used. `write` then streams
         a result of any size to disk. What the planes reveal joins the notes, with no warning.
+    keep_defects
+        Leave hot pixels, dead pixels and cosmic rays in, instead of filling them in.
 
     Raises
     ------
     InputError
-        If the input is not an image with these axes, or holds no noise, or if options
-        contradict each other.
+        If the input is not an image with these axes, holds no noise or has been denoised
+        already, or if options contradict each other.
     """
     if not isinstance(prior, Prior | str | os.PathLike | None):
         raise InputError(f"The prior must be a Prior or the path of one, not {prior!r}.")
@@ -81,15 +90,19 @@ def denoise(
         training_steps=training_steps,
         seed=seed,
         uncertainty=uncertainty,
+        keep_defects=keep_defects,
         noise=noise,
         device=device,
         precision=precision,
     )
-    stack = Stack.of(image, axes)
+    stack = Stack.of(image.stack if isinstance(image, Denoised) else image, axes)
     # First, so that a result too large for memory is refused at once.
     sink = None if lazy else MemorySink(stack.shape, uncertainty)
     plan = finish(plan_job(stack, settings))
     result = finish(into_memory(plan, sink)) if sink else LazyPlanes(plan).result()
+    if sink and np.ma.isMaskedArray(stack.data):
+        masked = np.ma.array(result.image, mask=np.ma.getmaskarray(stack.data).copy())
+        result = replace(result, stack=replace(result.stack, data=masked))
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return result
@@ -165,11 +178,26 @@ def train(
         from_scratch=from_scratch,
         checkpoints=Path(checkpoints) if checkpoints else None,
     )
-    stacks = [NoisyStack(stack, noise) for stack in _as_stacks(images, axes)]
+    stacks = [ConfirmedStack(stack, noise) for stack in _as_stacks(images, axes)]
     prior = finish(train_job(stacks, settings))
     for note in prior.provenance["notes"]:
         warnings.warn(note, stacklevel=2)
     return prior
+
+
+def estimate_noise(plane: ArrayLike) -> NoiseModel:
+    """Fit Poisson-Gaussian noise to a 2-D image, with no calibration data.
+
+    Missing and defective pixels are left out. Correlation between nearby pixels is fitted too,
+    where it is clear. The offset is the darkest level in the image, and the read noise is all the
+    noise at that level. Of an enlarged image, it is the noise of the original pixels.
+
+    Raises
+    ------
+    InputError
+        If the image is constant or a mask, or holds too few measured pixels.
+    """
+    return finish(ConfirmedStack(Stack.of(plane, "YX"), None).channel_job(0)).overall.model
 
 
 def _as_stacks(images: Any, axes: str | None) -> list[Stack]:

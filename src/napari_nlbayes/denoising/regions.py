@@ -19,6 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.ndimage import find_objects, gaussian_filter
 
+from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
@@ -135,15 +136,25 @@ def _measure_plane(
         return []
     image, std = np.asarray(result.image[index]), np.asarray(result.std[index])
     source = input_of(result)
-    raw, model = source.stack.read_plane(index), source.model(index)
+    raw, detector = source.stack.read_plane(index), source.at(index)
+    model, enlargement = None, 1.0
+    if detector:
+        # A defect's light is no part of the region, in the input either.
+        raw = np.where(Readout(raw, detector).defects, image, raw)
+        model = detector.model
+        enlargement = math.prod(detector.zoom.factors) if detector.zoom else 1.0
     found = []
     for region in present:
-        mask = region.mask & np.isfinite(image[region.box])
+        mask = region.mask & np.isfinite(image[region.box]) & np.isfinite(std[region.box])
         if not mask.any():
             continue
         values = image[region.box][mask].astype(np.float64)
         posterior = float(np.square(std[region.box][mask], dtype=np.float64).mean())
-        noise = max(float(model.whitened().variance(values).mean()), posterior) if model else 0.0
+        noise = (
+            max(float(model.whitened().variance(values).mean()) * enlargement, posterior)
+            if model
+            else 0.0
+        )
         totals = float(values.sum()), float(raw[region.box][mask].sum(dtype=np.float64))
         variances = noise and _variance_of_sum(mask, posterior, noise), noise * len(values)
         found.append((region.label, _Sums(len(values), *totals, *variances)))

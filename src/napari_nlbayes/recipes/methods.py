@@ -57,7 +57,12 @@ def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty:
     if geometry["group"]:
         sentences.append(f"Similar blocks were then filtered together ({_NL_BAYES}).")
     sentences.append(_noise_sentence(records))
-    sentences.append("The mean intensity of each plane was preserved.")
+    if any(any(record.get("zoom", ())) for record in records):
+        sentences.append("Enlarged images were denoised on their original pixel grid.")
+    if any(record.get("defective_pixels") for record in records):
+        fate = "kept unchanged" if records[0]["keep_defects"] else "filled in from the posterior"
+        sentences.append(f"Hot pixels, dead pixels and cosmic rays were excluded, and {fate}.")
+    sentences.append("Intensity was conserved locally.")
     if uncertainty:
         sentences.append("Error bars were derived from the posterior variances.")
     return _with_references(sentences)

@@ -10,7 +10,8 @@ from napari_nlbayes.denoising.calibration.dark import Dark
 from napari_nlbayes.denoising.calibration.frames import Floats, Mask, ratio
 from napari_nlbayes.denoising.calibration.movie import Movie
 from napari_nlbayes.denoising.calibration.shrinkage import reliability, robust_sd, significant_mean
-from napari_nlbayes.denoising.noise.fit import estimate_noise
+from napari_nlbayes.denoising.noise.blind.blocks import Blocks
+from napari_nlbayes.denoising.noise.blind.survey import survey_noise
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
@@ -194,5 +195,5 @@ def _fine_pattern(plane: Floats, used: Mask) -> Floats:
 
 def _spectrum(noise: Floats) -> Spectrum:
     with suppress(InputError):
-        return estimate_noise(middle_of(noise, _SPECTRUM_SIDE)).spectrum
+        return survey_noise(Blocks.of([[middle_of(noise, _SPECTRUM_SIDE)]])).model.spectrum
     return ()

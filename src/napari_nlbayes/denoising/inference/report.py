@@ -4,33 +4,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Reports add up to the same in any order.
 
     Attributes
     ----------
-    missing
-        The number of NaN and infinite pixels.
+    planes
+        The number of planes that were denoised and checked.
+    missing, defects
+        Numbers of pixels.
+    structure, excess_noise, defect_share
+        The worst plane's `Evidence`, and the largest share of a plane that was defects.
     devices, precisions
         What did the work in the end, and in which number type.
     incidents
         What went wrong on the way, in plain sentences.
     """
 
+    planes: int = 0
     missing: int = 0
+    defects: int = 0
+    structure: float = 0.0
+    excess_noise: float = 0.0
+    defect_share: float = 0.0
     devices: Sequence[str] = ()
     precisions: Sequence[str] = ()
     incidents: Sequence[str] = ()
 
     def __add__(self, other: "Report") -> "Report":
         return Report(
-            self.missing + other.missing,
-            sorted({*self.devices, *other.devices}),
-            sorted({*self.precisions, *other.precisions}),
-            sorted({*self.incidents, *other.incidents}),
+            planes=self.planes + other.planes,
+            missing=self.missing + other.missing,
+            defects=self.defects + other.defects,
+            structure=max(self.structure, other.structure),
+            excess_noise=max(self.excess_noise, other.excess_noise),
+            defect_share=max(self.defect_share, other.defect_share),
+            devices=sorted({*self.devices, *other.devices}),
+            precisions=sorted({*self.precisions, *other.precisions}),
+            incidents=sorted({*self.incidents, *other.incidents}),
         )
-
-    def notes(self) -> list[str]:
-        missing = f"NaN or infinite pixels were left as they are: {self.missing} in all."
-        return [missing, *self.incidents] if self.missing else list(self.incidents)

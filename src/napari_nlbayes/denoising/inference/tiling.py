@@ -31,7 +31,7 @@ def average_patches(
 ) -> Job[_Floats]:
     """Return the means over the patches of the terms of a `WindowSolver`."""
     half, overlap = geometry.half, geometry.patch - 1
-    height, width = plane.finite.shape
+    height, width = plane.pixels.shape
     terms = 3 if uncertainty else 1
     total = np.zeros((terms, height + 2 * overlap, width + 2 * overlap), np.float32)
     solve_window = yield from on_the_pool(lambda: solver.for_plane(plane))

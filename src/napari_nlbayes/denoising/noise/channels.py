@@ -3,40 +3,42 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
+from napari_nlbayes.denoising.noise.blind.gain_ramp import DepthFit, follow_ramp
+from napari_nlbayes.denoising.noise.blind.survey import Survey
 from napari_nlbayes.denoising.noise.detector import Detector
-from napari_nlbayes.denoising.noise.fit import NoNoiseError, fit_noise
-from napari_nlbayes.denoising.noise.gain_ramp import DepthFit, follow_ramp
+from napari_nlbayes.denoising.noise.fit import Sample, examine
+from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
+from napari_nlbayes.denoising.noise.sampling import STAGE, planes_wanted, read_runs
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, Progress, as_job
+from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 T = TypeVar("T")
 
 KnownNoise = Detector | NoiseModel | Sequence[NoiseModel] | None
 
-NOTABLE_SATURATION = 0.01
-
-_PIXELS_TO_FIT = 2**21
-_MIN_PLANES, _MAX_PLANES = 4, 64
 _MIN_DEPTHS, _MAX_DEPTHS = 4, 12
-_STAGE = "Measuring the noise"
 
 
 @dataclass(frozen=True)
 class ChannelNoise:
-    """One model for a whole channel and, if its gain was ramped with depth, one per slice."""
+    """A channel's noise, its measurements and, if its gain was ramped, a model per slice."""
 
-    overall: NoiseModel
+    overall: PlaneNoise
+    survey: Survey | None = None
     by_slice: tuple[NoiseModel, ...] = ()
 
-    def at(self, stack: Stack, index: PlaneIndex) -> NoiseModel:
-        return self.by_slice[stack.position(index, "Z")] if self.by_slice else self.overall
+    def at(self, stack: Stack, index: PlaneIndex) -> PlaneNoise:
+        if not self.by_slice:
+            return self.overall
+        return replace(self.overall, model=self.by_slice[stack.position(index, "Z")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,41 +47,37 @@ class FittedStack:
 
     stack: Stack
     noise: tuple[ChannelNoise | None, ...]
-    is_noise_known: bool
 
     @property
     def models(self) -> tuple[NoiseModel | None, ...]:
-        return tuple(channel.overall if channel else None for channel in self.noise)
+        return tuple(channel.overall.model if channel else None for channel in self.noise)
 
-    def model(self, index: PlaneIndex) -> NoiseModel | None:
+    def at(self, index: PlaneIndex) -> PlaneNoise | None:
         stack = self.stack
         channel = None if stack.is_alpha(index) else self.noise[stack.channel_of(index)]
         return channel.at(stack, index) if channel else None
+
+    def channels_by_place(self) -> list[list[int]]:
+        """Return the numbers of the channels that each entry along C holds."""
+        places = [self.stack.position(channel[0], "C") for channel in self.stack.channels()]
+        return [
+            [number for number, own in enumerate(places) if own == place]
+            for place in range(self.stack.length("C"))
+        ]
 
     def split_channels(self, channels: Sequence[Stack]) -> list["FittedStack"]:
         """Give each entry along C, which `channels` hold, its own part of the noise."""
         if len(channels) == 1:
             return [self]
-        places = [self.stack.position(channel[0], "C") for channel in self.stack.channels()]
-        pairs = list(zip(places, self.noise, strict=True))
         return [
-            replace(self, stack=stack, noise=tuple(own for place, own in pairs if place == number))
-            for number, stack in enumerate(channels)
+            replace(self, stack=stack, noise=tuple(self.noise[number] for number in numbers))
+            for stack, numbers in zip(channels, self.channels_by_place(), strict=True)
         ]
 
     def notes(self) -> list[str]:
-        notes, fitted = [], [channel for channel in self.noise if channel]
-        if blank := len(self.noise) - len(fitted):
-            notes.append(
-                f"Channels with no noise to measure were left as they are: {blank} in all."
-            )
-        saturated = max(channel.overall.clipped_high for channel in fitted)
-        if saturated >= NOTABLE_SATURATION:
-            notes.append(
-                f"{saturated:.0%} of a channel's pixels are saturated; "
-                "their true brightness cannot be recovered."
-            )
-        return notes
+        blank = self.noise.count(None)
+        note = f"Channels with no noise to measure were left as they are: {blank} in all."
+        return [note] if blank else []
 
 
 class NoisyStack:
@@ -95,27 +93,58 @@ class NoisyStack:
         self._known, self._fits = known, {} if fits is None else fits
 
     def channel_job(self, number: int) -> Job[ChannelNoise]:
-        if known := self._known_model(number):
-            return ChannelNoise(known)
         if number not in self._fits:
-            self._fits[number] = yield from _fit_channel(self.stack, self.channels[number])
+            self._fits[number] = yield from self._fit_channel(number)
         return self._fits[number]
 
     def fit_job(self) -> Job[FittedStack]:
         noise = yield from unless_blank(list(map(self.channel_job, range(len(self.channels)))))
-        return FittedStack(self.stack, tuple(noise), self._known is not None)
+        return FittedStack(self.stack, tuple(noise))
 
-    def _known_model(self, number: int) -> NoiseModel | None:
-        known = self._known
-        if isinstance(known, Detector):
-            known = known.models if len(known.models) > 1 else known.models[0]
-        if known is None or isinstance(known, NoiseModel):
-            return known
-        if len(known) != len(self.channels):
+    def _fit_channel(self, number: int) -> Job[ChannelNoise]:
+        """Fit a bounded sample of the channel's planes."""
+        stack, channel = self.stack, self.channels[number]
+        if "prior" in stack.record:
             raise InputError(
-                f"{len(known)} noise models were given for {len(self.channels)} channels."
+                f"{stack.name or 'This image'} has already been denoised by napari-nlbayes; "
+                "use the raw image."
             )
-        return known[number]
+        known, maps = self._calibration(number)
+        runs = [run for _, run in (yield from read_runs(stack, channel, planes_wanted(stack)))]
+        if not runs and known:
+            return ChannelNoise(PlaneNoise(known))
+        if not runs:
+            raise NoNoiseError("The image is constant or all NaN, so it has no noise to remove.")
+        sample = yield from as_job(lambda: examine(runs, known, maps), STAGE)
+        if known:
+            return ChannelNoise(sample.noise, sample.survey)
+        if ramp := (yield from _fit_ramp(stack, channel, sample.noise)):
+            return ChannelNoise(sample.noise, sample.survey, ramp)
+        return ChannelNoise((yield from self._confirmed(sample)), sample.survey)
+
+    def _confirmed(self, sample: Sample) -> Job[PlaneNoise]:
+        """Take the blind fit as it is. Trying it out needs a prior, which a subclass brings."""
+        yield from ()
+        return sample.noise
+
+    def _calibration(self, number: int) -> tuple[NoiseModel | None, PixelMaps | None]:
+        known = self._known
+        if known is None or isinstance(known, NoiseModel):
+            return known, None
+        models, maps = (known.models, known.maps) if isinstance(known, Detector) else (known, ())
+        if isinstance(known, Detector) and len(models) == 1:
+            number = 0
+        elif len(models) != len(self.channels):
+            raise InputError(
+                f"{len(models)} noise models were given for {len(self.channels)} channels."
+            )
+        own = maps[number] if maps else None
+        if own and own.offset.shape != self.stack.plane_shape:
+            raise InputError(
+                "The camera's maps have {}×{} pixels and the image {}×{}; calibrate it with the "
+                "same region and binning.".format(*own.offset.shape, *self.stack.plane_shape)
+            )
+        return models[number], own
 
 
 def unless_blank(fits: Sequence[Job[T]]) -> Job[list[T | None]]:
@@ -131,39 +160,26 @@ def unless_blank(fits: Sequence[Job[T]]) -> Job[list[T | None]]:
     return results
 
 
-def _fit_channel(stack: Stack, channel: list[PlaneIndex]) -> Job[ChannelNoise]:
-    """Fit a bounded sample of the channel's planes, which depends on the stack's shape alone."""
-    wanted = math.ceil(_PIXELS_TO_FIT / math.prod(stack.plane_shape))
-    wanted = min(max(wanted, _MIN_PLANES), _MAX_PLANES)
-    planes = yield from _read(stack, evenly_spaced(channel, wanted))
-    overall = yield from as_job(lambda: fit_noise(planes), _STAGE)
+def _fit_ramp(
+    stack: Stack, channel: list[PlaneIndex], noise: PlaneNoise
+) -> Job[tuple[NoiseModel, ...]]:
     slices = stack.length("Z")
     if slices < _MIN_DEPTHS:
-        return ChannelNoise(overall)
-
+        return ()
     fits, depths = [], min(slices, _MAX_DEPTHS)
     layers: list[list[PlaneIndex]] = [[] for _ in range(depths)]
     for index in channel:
         layers[stack.position(index, "Z") * depths // slices].append(index)
     for layer in layers:
-        chosen = evenly_spaced(layer, math.ceil(wanted / depths))
-        planes = yield from _read(stack, chosen)
-        depth = float(np.mean([stack.position(index, "Z") for index in chosen]))
+        runs = yield from read_runs(stack, layer, math.ceil(planes_wanted(stack) / depths))
+        planes = [Readout(plane, noise).values for _, run in runs for plane in run]
+        if not planes:
+            continue
+        depth = float(np.mean([stack.position(index, "Z") for index, _ in runs]))
+        if stack.length("T") == 1:
+            depth += (len(planes) / len(runs) - 1) / 2
         try:
-            fits.append(DepthFit.of(planes, depth, overall.spectrum))
+            fits.append(DepthFit.of(planes, depth, noise.model.spectrum))
         except NoNoiseError:
             continue
-    return ChannelNoise(overall, follow_ramp(fits, slices))
-
-
-def evenly_spaced(items: Sequence[T], max_count: int) -> list[T]:
-    count = min(max_count, len(items))
-    return [items[int(i)] for i in (np.arange(count) + 0.5) * len(items) / count]
-
-
-def _read(stack: Stack, indices: list[PlaneIndex]) -> Job[list[NDArray[Any]]]:
-    planes = []
-    for index in indices:
-        yield Progress(_STAGE)
-        planes.append(stack.read_plane(index))
-    return planes
+    return follow_ramp(fits, slices)

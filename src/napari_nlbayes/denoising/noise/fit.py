@@ -1,191 +1,121 @@
-"""Blind estimation of the noise model from the pixels alone.
+"""All that a channel's planes tell of their detector, and of what was done to them since."""
 
-Optics pass little detail at the highest spatial frequencies, so the energy that small blocks
-hold there is noise. Blocks are binned by brightness and a line is fitted through the bins.
-"""
-
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import ArrayLike, NDArray
-from scipy.special import expit, logit
+from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.noise.curve import BLOCK, MAX_CLIPPING, Bins, fit_curve, stable_order
+from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
+from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
+from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes, noise_ceiling
+from napari_nlbayes.denoising.noise.maps import PixelMaps
+from napari_nlbayes.denoising.noise.missing import with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.spectrum import Spectrum
-from napari_nlbayes.denoising.noise.spectrum_fit import expected_energy, fit_spectrum
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.sampling import Run
+from napari_nlbayes.denoising.noise.zoom import find_zoom
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.stack import Stack
+from napari_nlbayes.stack import middle_of
 
-_Floats = NDArray[np.float64]
+_Plane = NDArray[Any]
 
-_MAX_BLOCKS = 40_000
-_MIN_BLOCKS_PER_BIN, _BLOCKS_PER_BIN = 12, 48
-_BINS_WANTED, _MAX_BINS = 6, 32
-# No detector follows the line better than this, however many blocks a bin holds.
-_MODEL_ERROR = 0.02
-
-# Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
-# up far less of a smooth edge, which matters in bright images.
-_BASIS = np.linalg.qr(np.vander(np.linspace(-1, 1, BLOCK), increasing=True)).Q
-_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
-# A band spans every frequency of one axis, so that slight correlation along it averages out.
-_NOISE_BANDS = np.stack([_VERTICAL >= 6, _HORIZONTAL >= 6])
-_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (_VERTICAL + _HORIZONTAL >= 3)
-# How much each pixel's variance adds to the energy of a band.
-_FOOTPRINTS = _BASIS**2 @ _NOISE_BANDS @ _BASIS.T**2 / _NOISE_BANDS[0].sum()
-
-
-class NoNoiseError(InputError):
-    """The pixels hold no noise that can be measured."""
+_COMPARED_SIDE = 512
+_MIN_INDEPENDENCE = 0.8
+# Of the pixels that differ from one beside them. Noise of any strength leaves far more alone.
+_MIN_LONE_SHARE, _MIN_SOLID_SHARE = 0.005, 0.02
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A fitted model with the measurements behind it, in the image's units.
+class Sample:
+    """Runs of planes as the detector gave them, without their defects, and what is known so far."""
 
-    Attributes
-    ----------
-    level, variance
-        Of each bin of brightness.
-    energy
-        (blocks, 8, 8) by rising frequency. Noise of the model's spectrum gives its variance in all.
-    is_clipped
-        Whether each block has pixels that are piled up at the lowest value.
-    """
+    runs: Sequence[Run]
+    noise: PlaneNoise
+    survey: Survey | None
 
-    model: NoiseModel
-    level: _Floats
-    variance: _Floats
-    energy: _Floats
-    is_clipped: NDArray[np.bool_]
+    @property
+    def planes(self) -> list[_Plane]:
+        return [plane for run in self.runs for plane in run]
 
 
-def estimate_noise(plane: ArrayLike) -> NoiseModel:
-    """Fit Poisson-Gaussian noise to a 2-D image, with no calibration data.
+def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | None = None) -> Sample:
+    """Undo a zoom, find the defects and, unless it is known, fit the noise of what is left."""
+    fullest = max((run[0] for run in runs), key=lambda plane: np.isfinite(plane).sum())
+    zoom = None if maps else find_zoom(fullest)
+    _refuse_labels(zoom.undo(fullest) if zoom else fullest)
+    if zoom:
+        runs = [[zoom.undo(plane) for plane in run] for run in runs]
+    elif maps and known:
+        runs = [[maps.levelled(plane, known) for plane in run] for run in runs]
+    planes = [plane for run in runs for plane in run]
+    model, survey = known or noise_ceiling(planes), None
+    if model is None:
+        survey = survey_noise(_blocks(runs))
+        model = survey.model
+    # Defects sway a fit, and a better fit shows more of them.
+    removed = 0 if survey else -1
+    clean = runs
+    for _ in range(1 if known else 3):
+        lasting = find_lasting_defects(planes, model)
+        defects = [lasting | find_spikes(plane, model).suspects for plane in planes]
+        if abs((count := sum(map(np.count_nonzero, defects))) - removed) <= 0.1 * removed:
+            break
+        cleaned = iter(map(with_nan, planes, defects))
+        clean, removed = [[next(cleaned) for _ in run] for run in runs], count
+        if not known:
+            survey = survey_noise(_blocks(clean))
+            model = survey.model
+    if known:
+        # Known noise may be given for planes that are too small or too plain to be measured.
+        with suppress(InputError):
+            survey = survey_noise(_blocks(clean))
+    return Sample(clean, PlaneNoise(model, zoom, maps, lasting if lasting.any() else None), survey)
 
-    Correlation between nearby pixels is fitted too, where it is clear. The offset is the
-    darkest level in the image, and the read noise is all the noise at that level.
 
-    Raises
-    ------
-    InputError
-        If the image is constant, or holds too few finite pixels.
-    """
-    return fit_noise([np.asarray(Stack.of(plane, "YX").data)])
+def _blocks(runs: Sequence[Run]) -> Blocks:
+    """Take differences between frames where there are any, since the specimen cancels in them."""
+    pairs = [run for run in runs if len(run) == 2]
+    if 2 * len(pairs) >= len(runs) and _are_independent(pairs):
+        return Blocks.of(pairs)
+    return Blocks.of([[plane] for run in runs for plane in run])
 
 
-def fit_noise(
-    planes: Sequence[NDArray[Any]],
-    max_blocks: int = _MAX_BLOCKS,
-    spectrum: Spectrum | None = None,
-) -> NoiseModel:
-    """Fit one noise model to several planes from one detector, and its spectrum unless given."""
-    return survey_noise(planes, max_blocks, spectrum).model
+def _are_independent(pairs: Sequence[Run]) -> bool:
+    """Copied, interpolated and averaged frames differ less than distant ones, or than noise."""
+    first, second = (middle_of(plane, _COMPARED_SIDE) for plane in pairs[len(pairs) // 2])
+    distant = middle_of(pairs[0][0], _COMPARED_SIDE) if len(pairs) > 1 else second
+    near = _grain(first - second) / 2
+    return near > _MIN_INDEPENDENCE * min(_grain(first + second) / 2, _grain(second - distant) / 2)
 
 
-def survey_noise(
-    planes: Sequence[NDArray[Any]],
-    max_blocks: int = _MAX_BLOCKS,
-    spectrum: Spectrum | None = None,
-) -> Survey:
-    blocks = np.concatenate([_blocks(plane, max_blocks // len(planes)) for plane in planes])
-    blocks = blocks[np.isfinite(blocks).all(axis=(1, 2))]
-    if len(blocks) == 0:
-        raise NoNoiseError("There are too few finite pixels (not NaN) to measure the noise.")
-    lowest, highest = blocks.min(), blocks.max()
-    if lowest == highest:
-        raise NoNoiseError("The image is constant, so there is no noise to remove.")
-    is_low, is_high = _piled_up(blocks, lowest), _piled_up(-blocks, -highest)
-    # A range of 0 to 1 keeps the sums accurate whatever the units are.
-    span = highest - lowest
-    low_share, high_share = is_low.mean(axis=(1, 2)), is_high.mean(axis=(1, 2))
-    # Constant blocks are padding or masks, and say nothing about the detector.
-    usable = (np.ptp(blocks, axis=(1, 2)) > 0) & (high_share <= MAX_CLIPPING)
-    if not usable.any():
-        raise NoNoiseError("The image is made of constant areas, so there is no noise to remove.")
-    blocks, low_share, high_share = (
-        (blocks[usable] - lowest) / span,
-        low_share[usable],
-        high_share[usable],
+def _grain(plane: _Plane) -> float:
+    finest = np.diff(np.diff(plane.astype(np.float64), 2, axis=0), 2, axis=1) ** 2
+    finest = finest[np.isfinite(finest)]
+    return float(np.minimum(finest, np.quantile(finest, 0.99)).mean()) if finest.size else 0.0
+
+
+def _refuse_labels(plane: _Plane) -> None:
+    """Raise a `NoNoiseError` for a mask or a label image."""
+    plane = middle_of(plane, 4 * _COMPARED_SIDE)
+    if min(plane.shape) < 3:
+        return
+    centre = plane[1:-1, 1:-1]
+    height, width = centre.shape
+    alike = sum(
+        plane[y : y + height, x : x + width] == centre for y in range(3) for x in range(3)
+    ) + np.zeros(centre.shape, np.uint8)
+    edges, lone = np.count_nonzero((alike > 0) & (alike < 9)), np.count_nonzero(alike == 1)
+    solid = centre[alike == 9]
+    # Sparse photons leave solid areas too, but only of black.
+    is_painted = (
+        np.sum(solid > np.nanmin(plane)) > _MIN_SOLID_SHARE * edges
+        or np.ptp(centre[alike > 0]) == 0
     )
-    if spectrum is None:
-        spectrum = fit_spectrum(blocks[(high_share == 0) & (low_share <= MAX_CLIPPING)])
-    energy = (_BASIS.T @ blocks @ _BASIS) ** 2 / expected_energy(spectrum, _BASIS)
-    bins = _bin_by_brightness(blocks, energy, low_share, high_share)
-    gain, offset, dark_variance = fit_curve(bins)
-    model = NoiseModel(
-        gain=float(gain * span),
-        offset=float(offset * span + lowest),
-        read_noise=float(np.sqrt(dark_variance) * span),
-        clipped_low=float(is_low.mean()),
-        clipped_high=float(is_high.mean()),
-        spectrum=spectrum,
-    )
-    level, variance = bins.level * span + lowest, bins.variance * span**2
-    return Survey(model, level, variance, energy * span**2, low_share > 0)
-
-
-def _blocks(plane: NDArray[Any], max_blocks: int) -> _Floats:
-    if min(plane.shape) < BLOCK:
-        raise InputError(
-            f"Planes of {plane.shape[0]}×{plane.shape[1]} pixels are too small to measure the "
-            f"noise, which takes {BLOCK}×{BLOCK}; check the axes, or enter the noise yourself."
+    is_binary = np.isin(centre[alike > 0], (np.nanmin(plane), np.nanmax(plane))).all()
+    if edges and is_painted and (is_binary or lone < _MIN_LONE_SHARE * edges):
+        raise NoNoiseError(
+            "This is a mask or a label image: its areas are constant, so it has no noise to remove."
         )
-    stride = max(BLOCK // 2, int(np.ceil(np.sqrt(plane.size / max_blocks))))
-    windows = sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
-    return windows.astype(np.float64).reshape(-1, BLOCK, BLOCK)
-
-
-def _piled_up(blocks: _Floats, lowest: float) -> NDArray[np.bool_]:
-    """Mark the pixels at the lowest value, if they are too many to be the tail of the noise."""
-    is_lowest: NDArray[np.bool_] = blocks == lowest
-    next_lowest = blocks.min(where=~is_lowest, initial=np.inf)
-    # Blocks overlap, so one pixel is counted up to four times.
-    return is_lowest & bool(is_lowest.sum() > max((blocks == next_lowest).sum(), 16))
-
-
-def _bin_by_brightness(
-    blocks: _Floats, energy: _Floats, low_share: _Floats, high_share: _Floats
-) -> Bins:
-    band_energy = np.tensordot(energy, _NOISE_BANDS / _NOISE_BANDS[0].sum(), ((1, 2), (1, 2)))
-    band_level = np.tensordot(blocks, _FOOTPRINTS, ((1, 2), (1, 2)))
-    detail = energy[:, _DETAIL_BAND].mean(axis=1)
-
-    groups = _brightness_groups(blocks.mean(axis=(1, 2)))
-    smooth = [group[_smoothest(detail[group], band_energy[group].mean())] for group in groups]
-    count = np.array([len(group) for group in smooth])
-    variance = np.array([band_energy[group].mean(axis=0) for group in smooth])
-    # Correlation along the scan line hides noise from one band; the other sees all of it.
-    band = int(np.average(variance.argmax(axis=1), weights=count) > 0.5)
-    variance = np.maximum(variance[:, band], 1e-20)
-    # Where even the smoothest blocks are full of detail, some of it passes for noise.
-    leakage = 0.02 * np.array([detail[group].mean() for group in smooth]) / variance
-    return Bins(
-        count=count,
-        level=np.array([band_level[group, band].mean() for group in smooth]),
-        variance=variance,
-        relative_error=np.sqrt(0.4 / count + _MODEL_ERROR**2 + leakage**2),
-        clipped_low=np.array([low_share[group].mean() for group in smooth]),
-        clipped_high=np.array([high_share[group].mean() for group in smooth]),
-    )
-
-
-def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
-    """Choose the blocks whose detail could be noise, or failing that the smoothest tenth."""
-    share = np.clip(np.mean(detail < 3 * noise_energy), 0.1, 0.9)
-    return stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
-
-
-def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
-    """Split blocks into bins, with small bins at both ends so that the rare levels count."""
-    # A tiny image gets smaller bins, since one bin would tell no gain at all.
-    size = min(_BLOCKS_PER_BIN, max(len(level) // _BINS_WANTED, _MIN_BLOCKS_PER_BIN))
-    count = min(len(level) // size, _MAX_BINS)
-    end = logit(min(max(size / 2 / len(level), 0.005), 0.5))
-    cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
-    return np.split(stable_order(level), np.unique(cuts.astype(int)))

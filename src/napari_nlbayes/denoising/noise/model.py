@@ -99,6 +99,13 @@ class NoiseModel:
             self, gain=self.gain / share, read_noise=self.read_noise / share**0.5, spectrum=()
         )
 
+    def coloured(self, spectrum: Spectrum) -> "NoiseModel":
+        """Return what a filter of this spectrum makes of this white noise."""
+        share = mean_power(spectrum)
+        return replace(
+            self, gain=self.gain * share, read_noise=self.read_noise * share**0.5, spectrum=spectrum
+        )
+
     @property
     def unit(self) -> float:
         """Grey levels in one normalised unit: a photon, or an SD if read noise dominates."""

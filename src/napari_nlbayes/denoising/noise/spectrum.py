@@ -16,7 +16,7 @@ _Floats = NDArray[np.float64]
 # The logarithm of the power is the sum of c[m][n] cos(m ω_y) cos(n ω_x); empty for white noise.
 Spectrum = tuple[tuple[float, ...], ...]
 
-_GRID = 32
+_GRID, _ORDERS = 32, 10
 
 
 def frequencies() -> _Floats:
@@ -33,6 +33,15 @@ def power(spectrum: Any, vertical: _Floats, horizontal: _Floats) -> _Floats:
     )
     relative: _Floats = np.exp(rows @ terms @ columns.T - terms.sum())
     return relative
+
+
+def spectrum_of(shares: _Floats) -> Spectrum:
+    """Return the terms of a power that is given at `frequencies` on both axes."""
+    terms = fft.dctn(np.log(shares))[:_ORDERS, :_ORDERS] / _GRID**2
+    terms[0] /= 2
+    terms[:, 0] /= 2
+    terms[0, 0] = 0
+    return tuple(map(tuple, terms.round(3).tolist()))
 
 
 def mean_power(spectrum: Spectrum) -> float:

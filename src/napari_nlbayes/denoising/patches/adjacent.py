@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
+from scipy.ndimage import fourier_shift
 
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
 
@@ -13,6 +14,7 @@ _Floats = NDArray[np.float32]
 _MIN_SIDE = 8
 _MAX_SHIFT = 24
 _GAIN_FOR_A_SHIFT = 0.9
+_GAIN_FOR_A_NUDGE, _MIN_NUDGE = 0.97, 0.2
 _MAX_SHARED_NOISE = 0.2
 
 
@@ -32,7 +34,7 @@ class AdjacentPlanes:
 
 def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlanes:
     """Undo drift, and leave out copies and interpolations, whose noise would pass for signal."""
-    if not adjacent or min(plane.raw.shape) < _MIN_SIDE:
+    if not adjacent or min(plane.pixels.shape) < _MIN_SIDE:
         return AdjacentPlanes()
     grains, ranked = [plane.appearance.grain], []
     for step, other in adjacent:
@@ -43,7 +45,8 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
         moved = _shifted(grain, shift)
         if not any(_shares_noise(seen, new) for seen in grains for new in (grain, moved)):
             grains.append(moved)
-            ranked.append((difference, step, _shifted(other.pixels, shift)))
+            rest = _subpixel_drift(plane.appearance.shapes, other.appearance.shapes, shift)
+            ranked.append((difference, step, _nudged(_shifted(other.pixels, shift), rest)))
     # The nearest stay in front unless another is clearly more alike.
     ranked.sort(key=lambda entry: entry[0] * 1.1 ** abs(entry[1][1]))
     steps = [step for _, step, _ in ranked[:2]]
@@ -75,6 +78,32 @@ def _drift(own: _Floats, other: _Floats) -> tuple[tuple[int, int], float]:
     )
     still, moved = (float(np.var((own - b)[inner])) for b in (other, _shifted(other, shift)))
     return (shift, moved) if moved < _GAIN_FOR_A_SHIFT * still else ((0, 0), still)
+
+
+def _subpixel_drift(own: _Floats, other: _Floats, shift: tuple[int, int]) -> NDArray[np.float64]:
+    """Return the fraction of a pixel that is left after `shift`, or zeros if it is unclear."""
+    inner = tuple(slice(abs(step) + 1, -abs(step) - 1) for step in shift)
+    own, other = own[inner], _shifted(other, shift)[inner]
+    if min(own.shape) < _MIN_SIDE:
+        return np.zeros(2)
+    slopes = np.reshape(np.gradient((own + other) / 2), (2, -1)).astype(np.float64)
+    difference = (other - own).ravel()
+    rest = np.linalg.lstsq(slopes @ slopes.T, slopes @ difference, rcond=None)[0].clip(-1, 1)
+    is_clear = np.var(difference - rest @ slopes) < _GAIN_FOR_A_NUDGE * np.var(difference)
+    clear: NDArray[np.float64] = rest * (is_clear and np.hypot(*rest) >= _MIN_NUDGE)
+    return clear
+
+
+def _nudged(plane: _Floats, shift: NDArray[np.float64]) -> _Floats:
+    """Shift through the Fourier transform, which alone leaves white noise white."""
+    if not shift.any():
+        return plane
+    padded = np.pad(
+        plane, [(8, fft.next_fast_len(n + 16, True) - n - 8) for n in plane.shape], "symmetric"
+    )
+    waves = fourier_shift(fft.rfft2(padded), shift, padded.shape[1])
+    moved: _Floats = fft.irfft2(waves, padded.shape)[8:, 8:][: plane.shape[0], : plane.shape[1]]
+    return moved
 
 
 def _shifted(plane: _Floats, shift: tuple[int, int]) -> _Floats:

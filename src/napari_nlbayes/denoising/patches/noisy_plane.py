@@ -16,14 +16,17 @@ class NoisyPlane:
     """A plane with the adjacent ones that suit it and its texture, from which windows are cut."""
 
     def __init__(self, plane: NormalisedPlane, geometry: Geometry, adjacent: Adjacent = ()) -> None:
-        white = plane.noise.whitened()
+        white = plane.model.whitened()
         self.unit, self.noise, self.pixels = white.unit, white.normalised(), plane.pixels
-        self.finite: NDArray[np.bool_] = np.isfinite(plane.raw)
+        self.measured: NDArray[np.bool_] = np.isfinite(plane.readout.values)
+        self.excess_variance = plane.readout.excess_variance(self.pixels, white)
         self.adjacent = choose_adjacent(plane, adjacent)
         self._geometry = geometry
         self._texture = np.zeros((1, 1, 0), np.float32)
         if geometry.surroundings:
-            self._texture = describe_cells(self.pixels, self.noise, cell_side(geometry))
+            self._texture = describe_cells(
+                self.pixels, self.measured, self.noise, cell_side(geometry)
+            )
 
     def tiles(self, side: int, overhang: int = 0) -> list[Tile]:
         """Split the plane, grown by `overhang`, into even tiles of at most this side."""
@@ -37,10 +40,12 @@ class NoisyPlane:
         columns = np.arange(tile.columns.start - margin, tile.columns.stop + margin)
         source_rows, source_columns = _mirror(rows, height), _mirror(columns, width)
         source = np.ix_(source_rows, source_columns)
-        measured = np.outer(rows == source_rows, columns == source_columns) & self.finite[source]
+        measured = np.outer(rows == source_rows, columns == source_columns) & self.measured[source]
         planes = np.stack([plane[source] for plane in (self.pixels, *self.adjacent.planes)])
         adjacent = planes[1:], self.adjacent.has_both_sides
-        return Window(planes[0], measured, margin, self.noise, *adjacent, *self._texture_of(tile))
+        excess = None if self.excess_variance is None else self.excess_variance[source]
+        texture = self._texture_of(tile)
+        return Window(planes[0], measured, margin, self.noise, *adjacent, *texture, excess)
 
     def _texture_of(self, tile: Tile) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
         rows, columns = (

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import correlate1d, distance_transform_edt, gaussian_filter
+from scipy.ndimage import correlate1d, gaussian_filter, maximum_filter
 
 from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
-from napari_nlbayes.denoising.noise.spectrum import whiten
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
 from napari_nlbayes.lazy import RecentlyUsed
 from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
 
@@ -22,8 +21,6 @@ _Floats = NDArray[np.float32]
 Step = tuple[str, int]
 
 _COMPARED_SIDE = 512
-# Squares of normalised values must fit float32.
-_MAX_VALUE = 1e15
 _CACHE_BYTES = 2**28
 
 
@@ -44,10 +41,13 @@ class Appearance:
     is_blank: bool
 
     @classmethod
-    def of(cls, pixels: _Floats, noise: UnitNoise) -> "Appearance":
+    def of(cls, pixels: _Floats, gaps: NDArray[np.bool_], noise: UnitNoise) -> "Appearance":
         even = noise.stabilise(middle_of(pixels, _COMPARED_SIDE))
         smooth = gaussian_filter(even, 1.5, truncate=2)
         grain = correlate1d(correlate1d(even, [1, -2, 1], 0), [1, -2, 1], 1)
+        if gaps.any():
+            # What fills a gap has seams, which every plane shares.
+            grain *= ~maximum_filter(middle_of(gaps, _COMPARED_SIDE), 7)
         limit = 3 * grain.std()
         return cls(smooth - smooth.mean(), grain.clip(-limit, limit), not np.ptp(even))
 
@@ -57,19 +57,29 @@ class NormalisedPlane:
     """Raw pixels with their noise model. The work is done on first use, and then kept."""
 
     raw: NDArray[Any]
-    noise: NoiseModel
+    noise: PlaneNoise
+
+    @cached_property
+    def readout(self) -> Readout:
+        return Readout(self.raw, self.noise)
+
+    @cached_property
+    def model(self) -> NoiseModel:
+        return self.readout.own_model()
 
     @cached_property
     def pixels(self) -> _Floats:
-        """In normalised units, with white noise, and with the gaps filled in."""
-        return whiten(_normalised(self.raw, self.noise.whitened()), self.noise.spectrum)
+        """On the detector's grid, in normalised units, with white noise and no gaps."""
+        return self.readout.whitened(self.model)
 
     @cached_property
     def appearance(self) -> Appearance:
-        return Appearance.of(self.pixels, self.noise.whitened().normalised())
+        return Appearance.of(
+            self.pixels, np.isnan(self.readout.values), self.model.whitened().normalised()
+        )
 
     def cropped(self, box: tuple[slice, slice]) -> "NormalisedPlane":
-        return NormalisedPlane(self.raw[box], self.noise)
+        return NormalisedPlane(self.raw[box], self.noise.cropped(box))
 
 
 # The planes beside one, each with the step to it.
@@ -86,13 +96,13 @@ class PlaneReader:
         along = [n for n, (axis, size) in enumerate(others) if axis in "TZ" and size > 1]
         stride = math.prod(size for _, size in others[along[0] + 1 :]) if along and reach else 1
         pixels = math.prod(stack.plane_shape)
-        plane_bytes = pixels * (stack.data.dtype.itemsize + 4) + 8 * min(pixels, _COMPARED_SIDE**2)
+        plane_bytes = pixels * (stack.data.dtype.itemsize + 14) + 8 * min(pixels, _COMPARED_SIDE**2)
         # A colour picture's planes are always kept, as the preview asks for them tile by tile.
         affordable = _CACHE_BYTES // plane_bytes // (2 * reach + 1)
         capacity = (2 * reach + 1) * max(min(stride, affordable), stack.length("S"))
         self._planes = RecentlyUsed[tuple[int, ...], NormalisedPlane](capacity)
 
-    def read(self, index: PlaneIndex, noise: NoiseModel) -> tuple[NormalisedPlane, Adjacent]:
+    def read(self, index: PlaneIndex, noise: PlaneNoise) -> tuple[NormalisedPlane, Adjacent]:
         """Return a plane and those beside it. An end plane looks farther in."""
         stack, count = self._stack, 2 * self._reach
         found = []
@@ -103,26 +113,10 @@ class PlaneReader:
         own = self._plane(index, noise)
         return own, [(step, self._plane(other, noise)) for step, other in found[:count]]
 
-    def _plane(self, index: PlaneIndex, noise: NoiseModel) -> NormalisedPlane:
+    def _plane(self, index: PlaneIndex, noise: PlaneNoise) -> NormalisedPlane:
         plane = self._planes.get(position_of(index))
         # Under a gain ramp, each slice sees the others in its own units.
-        if plane is None or plane.noise != noise:
+        if plane is None or plane.noise.model != noise.model:
             plane = NormalisedPlane(plane.raw if plane else self._stack.read_plane(index), noise)
             self._planes.put(position_of(index), plane)
         return plane
-
-
-def _normalised(pixels: NDArray[Any], noise: NoiseModel) -> NDArray[np.float32]:
-    missing = ~np.isfinite(pixels)
-    if missing.all():
-        return np.zeros(pixels.shape, np.float32)
-    if missing.any():
-        nearest = distance_transform_edt(missing, return_distances=False, return_indices=True)
-        pixels = pixels[tuple(nearest)]
-    farthest = max(float(pixels.max()) - noise.offset, noise.offset - float(pixels.min()))
-    if farthest > _MAX_VALUE * noise.unit:
-        raise InputError(
-            "Some pixels are over 10¹⁵ times larger than the noise; "
-            "if such values mark missing data, replace them with NaN."
-        )
-    return noise.normalise(pixels)

@@ -4,8 +4,6 @@ A ring holds too few photons to tell how finely the specimen is resolved. The po
 area in a few bands of frequency does, so one network can serve any lens and any pixel size.
 """
 
-from functools import partial
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import correlate1d
@@ -28,9 +26,14 @@ def cell_side(geometry: Geometry) -> int:
     return geometry.hole + _FILTER_REACH
 
 
-def describe_cells(pixels: _Floats, noise: UnitNoise, side: int) -> _Floats:
+def describe_cells(
+    pixels: _Floats, measured: NDArray[np.bool_], noise: UnitNoise, side: int
+) -> _Floats:
     """Return (rows, columns, features): each band's log power over the noise's, near and far."""
-    cell_sums = partial(_cell_sums, side=side)
+
+    def cell_sums(plane: _Floats) -> NDArray[np.float64]:
+        return _cell_sums(plane * measured, side)
+
     across = pixels - _blur(pixels, 1, 1)
     powers, smooth = [cell_sums(np.square(across - _blur(across, 1, 0)))], pixels
     for steps in _BLURS:

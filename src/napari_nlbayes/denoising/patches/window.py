@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.model import UnitNoise
+from napari_nlbayes.denoising.patches.geometry import Geometry, flatten
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Window:
         The same window of each plane in `AdjacentPlanes`, stacked, and that class's flag.
     texture, cells
         The rows of `describe_cells` that the tile needs, and which of them each patch takes.
+    excess_variance
+        What each pixel has over the noise model's, which is vast where it is missing.
     """
 
     pixels: NDArray[np.float32]
@@ -43,6 +46,7 @@ class Window:
     has_both_sides: bool
     texture: NDArray[np.float32]
     cells: NDArray[np.intp]
+    excess_variance: NDArray[np.float32] | None = None
 
     @property
     def tile_shape(self) -> tuple[int, int]:
@@ -59,6 +63,14 @@ class Window:
     def adjacency(self) -> NDArray[np.int32]:
         """Return the number of adjacent planes, and `has_both_sides`, for each row."""
         return np.full((len(self.pixels), 2), (len(self.adjacent), self.has_both_sides), np.int32)
+
+    def patch_excess(self, centres: NDArray[np.int64], geometry: Geometry) -> NDArray[Any] | None:
+        """Return `excess_variance` with a row for each of these patches, unless they have none."""
+        if self.excess_variance is None:
+            return None
+        steps = flatten(geometry.patch_offsets(), self.pixels.shape[1])
+        excess = self.excess_variance.ravel()[centres[:, None] + steps]
+        return excess if excess.any() else None
 
     def centres(self) -> NDArray[np.int64]:
         """Return the flat index of each patch centre, row by row."""

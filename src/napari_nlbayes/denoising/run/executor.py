@@ -1,4 +1,4 @@
-"""The one way in which planes are denoised: a plan is run into a sink, which gives a report."""
+"""The one way in which planes are denoised: a plan is run into a sink, which gives reports."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -6,10 +6,9 @@ from contextlib import closing
 import numpy as np
 
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
-from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.result import Denoised, result_from
+from napari_nlbayes.denoising.run.result import Denoised, Reports, add_report, result_from
 from napari_nlbayes.jobs import Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
 
@@ -26,16 +25,16 @@ def this_computer(
 
 def execute(
     plan: Plan, planes: Sequence[PlaneIndex], sink: Sink, computer: Computer = this_computer
-) -> Job[Report]:
-    report = Report()
+) -> Job[Reports]:
+    reports: Reports = {}
     with closing(computer(plan, planes)) as jobs:
         for done, index in enumerate(planes):
             start, end = done / len(planes), (done + 1) / len(planes)
             yield Progress(STAGE, start)
             plane = yield from part_of(next(jobs), STAGE, start, end)
             sink(index, plane)
-            report += plane.report
-    return report
+            add_report(reports, plan, index, plane.report)
+    return reports
 
 
 class MemorySink:
@@ -50,5 +49,5 @@ class MemorySink:
 
 
 def into_memory(plan: Plan, sink: MemorySink) -> Job[Denoised]:
-    report = yield from execute(plan, plan.planes(), sink)
-    return result_from(plan, sink.image, sink.std, report)
+    reports = yield from execute(plan, plan.planes(), sink)
+    return result_from(plan, sink.image, sink.std, reports)

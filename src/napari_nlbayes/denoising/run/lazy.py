@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from threading import Lock
 from typing import Any
 
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
-from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.result import Denoised, reported_entries, result_from
+from napari_nlbayes.denoising.run.result import (
+    Denoised,
+    Reports,
+    add_report,
+    reported_entries,
+    result_from,
+)
 from napari_nlbayes.jobs import Job, finish
 from napari_nlbayes.lazy import RecentlyUsed, lazy_planes
 from napari_nlbayes.stack import PlaneIndex, position_of
@@ -28,7 +32,7 @@ class LazyPlanes:
         plane_bytes = math.prod(plan.stack.plane_shape) * (8 if plan.settings.uncertainty else 4)
         self.capacity = max(_CACHE_BYTES // plane_bytes, _MIN_CACHED)
         self._cache = RecentlyUsed[tuple[int, ...], DenoisedPlane](self.capacity)
-        self._report, self._reported = Report(), set[tuple[int, ...]]()
+        self._reports, self._reported = Reports(), set[tuple[int, ...]]()
         self._records: list[dict[str, Any]] = []
         self._reporting, self._computing = Lock(), Lock()
 
@@ -39,19 +43,24 @@ class LazyPlanes:
         def array(name: str) -> Any:
             return lazy_planes(self.stack, lambda index: getattr(self._at(index), name))
 
-        report = self._plan.denoiser.report()
         std = array("std") if self._plan.settings.uncertainty else None
-        return result_from(self._plan, array("image"), std, report, self.keep_current)
+        return result_from(self._plan, array("image"), std, Reports(), self.keep_current)
 
     def keep_current(self, record: dict[str, Any]) -> None:
         """Bring a copy of the record up to date whenever a plane has been computed."""
         with self._reporting:
             self._records.append(record)
 
+    def findings(self) -> tuple[list[str], str | None]:
+        """Return the notes that the planes so far have added, and their verdict."""
+        with self._reporting:
+            before, now = (reported_entries(self._plan, own) for own in (Reports(), self._reports))
+        return [note for note in now["notes"] if note not in before["notes"]], now["verdict"]
+
     def missing(self, planes: Sequence[PlaneIndex]) -> list[PlaneIndex]:
         return [index for index in planes if self._cache.get(position_of(index)) is None]
 
-    def fetch_job(self, planes: Sequence[PlaneIndex]) -> Job[Report]:
+    def fetch_job(self, planes: Sequence[PlaneIndex]) -> Job[Reports]:
         """Compute planes ahead of their use."""
         return execute(self._plan, self.missing(planes), self._keep)
 
@@ -66,10 +75,9 @@ class LazyPlanes:
         position = position_of(index)
         with self._reporting:
             # A plane that is computed again counts once.
-            is_new = position not in self._reported
-            self._report += plane.report if is_new else replace(plane.report, missing=0)
-            self._reported.add(position)
-            if self._report.devices:
+            if position not in self._reported:
+                add_report(self._reports, self._plan, index, plane.report)
+                self._reported.add(position)
                 for record in self._records:
-                    record.update(reported_entries(self._plan, self._report))
+                    record.update(reported_entries(self._plan, self._reports))
         self._cache.put(position, plane)

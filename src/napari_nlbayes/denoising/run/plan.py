@@ -14,6 +14,7 @@ from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.channels import FittedStack, NoisyStack
 from napari_nlbayes.denoising.patches.planes import PlaneReader
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, load_prior
+from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.jobs import Job
@@ -57,7 +58,7 @@ class Plan:
 
     def task(self, index: PlaneIndex) -> PlaneTask:
         """Read what one plane needs."""
-        if (noise := self.image.model(index)) is None:
+        if (noise := self.image.at(index)) is None:
             return PlaneTask(self.stack.read_plane(index))
         return PlaneTask(*self._reader.read(index, noise))
 
@@ -69,6 +70,6 @@ class Plan:
 
 def plan_job(stack: Stack, settings: DenoiseSettings) -> Job[Plan]:
     """Plan a run on one stack."""
-    image = NoisyStack(stack, settings.noise)
+    image = ConfirmedStack(stack, settings.noise)
     prior = yield from prior_job(settings, [image])
     return Plan((yield from image.fit_job()), prior, settings)

@@ -82,8 +82,8 @@ class Previewer:
             self._tiles.put((*position_of(index), *tile), inner)
 
         start = time.perf_counter()
-        report = yield from part_of(execute(self._plan, [index], keep, on_the_tile), _STAGE, 0, 0)
-        if report.devices:
+        reports = yield from part_of(execute(self._plan, [index], keep, on_the_tile), _STAGE, 0, 0)
+        if any(report.planes for report in reports.values()):
             self._seconds_per_pixel.append((time.perf_counter() - start) / part.raw.size)
 
     def _has(self, view: View, tile: tuple[int, int]) -> bool:

@@ -2,16 +2,26 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.noise.channels import FittedStack
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.stack import Stack
+from napari_nlbayes.denoising.run.verdict import judge
+from napari_nlbayes.lazy import lazy_planes
+from napari_nlbayes.stack import PlaneIndex, Stack
+
+# By the number of the channel.
+Reports = dict[int, Report]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +53,22 @@ class Denoised:
         return self._input.models
 
     @property
+    def verdict(self) -> str | None:
+        """That of `check`. A lazy result's rests on the planes so far, and starts as None."""
+        return cast(str | None, self._record["verdict"])
+
+    @property
+    def defects(self) -> Any:
+        """A dask array that is True at the hot pixels, dead pixels and cosmic rays."""
+        image = self._input
+
+        def find(index: PlaneIndex) -> NDArray[np.bool_]:
+            raw, noise = image.stack.read_plane(index), image.at(index)
+            return Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
+
+        return lazy_planes(image.stack, find, bool)
+
+    @property
     def record(self) -> dict[str, Any]:
         """A copy of the version, settings, prior and noise fit, as plain JSON types.
 
@@ -56,15 +82,22 @@ class Denoised:
         return tuple(self._record["notes"])
 
 
+def add_report(reports: Reports, plan: Plan, index: PlaneIndex, report: Report) -> None:
+    if not plan.stack.is_alpha(index):
+        channel = plan.stack.channel_of(index)
+        reports[channel] = reports.get(channel, Report()) + report
+
+
 def result_from(
     plan: Plan,
     image: Any,
     std: Any,
-    report: Report,
+    reports: Reports,
     keep_current: Callable[[dict[str, Any]], None] | None = None,
 ) -> Denoised:
     """`keep_current` is given each copy of the record, if planes have yet to be computed."""
-    own, to_save = record_of(plan, report), record_of(plan, report)
+    own = record_of(plan, reports)
+    to_save = copy.deepcopy(own)
     if keep_current:
         keep_current(own)
         keep_current(to_save)
@@ -77,27 +110,66 @@ def input_of(result: Denoised) -> FittedStack:
     return result._input
 
 
-def record_of(plan: Plan, report: Report) -> dict[str, Any]:
-    image = plan.image
+def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
+    image, known = plan.image, plan.settings.noise
     return {
         "version": __version__,
         "axes": image.stack.axes,
-        "noise_source": "given" if image.is_noise_known else "fitted",
+        "noise_source": "fitted" if known is None else "given",
+        "detector": known.summary() if isinstance(known, Detector) else None,
         "noise": [model and model.summary() for model in image.models],
         "noise_by_slice": [
             [model.summary() for model in channel.by_slice] if channel else []
             for channel in image.noise
         ],
+        "zoom": [
+            list(zoom.factors) if channel and (zoom := channel.overall.zoom) else None
+            for channel in image.noise
+        ],
+        "keep_defects": plan.settings.keep_defects,
         "prior": plan.prior.summary(),
-        **reported_entries(plan, report),
+        **reported_entries(plan, reports),
     }
 
 
-def reported_entries(plan: Plan, report: Report) -> dict[str, Any]:
+def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
     """Return the part of a record that changes as planes are denoised."""
+    total = sum(reports.values(), Report())
+    worked = total if total.devices else plan.denoiser.report()
+    checks = [
+        noise and judge(noise, reports.get(number, Report()), plan.settings.noise is not None)
+        for number, noise in enumerate(plan.image.noise)
+    ]
+    judged = [check for check in checks if check]
+    worst = max(judged, key=lambda check: check.severity)
     of_training = plan.prior.provenance["notes"] if plan.settings.training else []
+    notes = [*plan.image.notes(), *of_training, *_pixel_notes(plan, total), *total.incidents]
+    for number, check in enumerate(checks, 1):
+        if check and check.severity:
+            notes.append((f"Channel {number}: " if len(checks) > 1 else "") + check.explanation)
     return {
-        "device": ", ".join(report.devices),
-        "precision": ", ".join(report.precisions),
-        "notes": [*plan.image.notes(), *of_training, *report.notes()],
+        "device": ", ".join(worked.devices),
+        "precision": ", ".join(worked.precisions),
+        "missing_pixels": total.missing,
+        "defective_pixels": total.defects,
+        "checked_planes": total.planes,
+        # Nothing is fine before a plane of it has been seen.
+        "verdict": worst.verdict if total.planes or worst.severity else None,
+        "checks": [check and asdict(check) for check in checks],
+        "notes": notes,
     }
+
+
+def _pixel_notes(plan: Plan, report: Report) -> list[str]:
+    notes = []
+    if report.missing:
+        notes.append(
+            "Missing pixels (NaN or infinite, masked, or a fill) were left as they are: "
+            f"{report.missing} in all."
+        )
+    if report.defects:
+        fate = "kept" if plan.settings.keep_defects else "filled in"
+        notes.append(
+            f"Hot pixels, dead pixels and cosmic rays were {fate}: {report.defects} in all."
+        )
+    return notes

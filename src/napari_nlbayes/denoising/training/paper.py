@@ -12,6 +12,7 @@ import torch
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
@@ -76,7 +77,7 @@ def _time_steps(
 ) -> Job[tuple[float, float]]:
     """Return the seconds for a step and for a validation, on random numbers."""
     pixels = np.random.default_rng(0).poisson(10, (2 * CROP, 2 * CROP))
-    plane = NoisyPlane(NormalisedPlane(pixels, NoiseModel(1)), geometry)
+    plane = NoisyPlane(NormalisedPlane(pixels, PlaneNoise(NoiseModel(1))), geometry)
     crops = Crops([plane.window(tile) for tile in plane.tiles(2 * CROP)], geometry)
     network = PaperNetwork(geometry, architecture).to(device)
     trainer, seconds = PaperTrainer(network, crops, _TIMED_STEPS, 0), []

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from napari_nlbayes.denoising.noise.channels import NoisyStack, evenly_spaced
-from napari_nlbayes.denoising.noise.fit import NoNoiseError
+from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
+from napari_nlbayes.denoising.noise.channels import NoisyStack
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.matching import MAX_TILE_SIDE
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from napari_nlbayes.batch.files import Files, list_images, read_stacks
 from napari_nlbayes.batch.outcomes import Outcome
-from napari_nlbayes.denoising.noise.channels import KnownNoise, NoisyStack, unless_blank
+from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
+from napari_nlbayes.denoising.noise.channels import KnownNoise, unless_blank
 from napari_nlbayes.denoising.noise.detector import Detector, models_of
-from napari_nlbayes.denoising.noise.fit import NoNoiseError
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.errors import InputError
@@ -84,18 +84,18 @@ def denoise_to(
     check_free(target, image.stack.files, overwrite=True)
     (plan,) = yield from _plans([image], settings, on_trained)
     from napari_nlbayes.batch.streaming import denoise_to_file
-    from napari_nlbayes.denoising.inference.report import Report
     from napari_nlbayes.denoising.run.result import result_from
 
     assert plan is not None
     reports = yield from denoise_to_file(plan, target, keep_type)
     (saved,) = read(target)
-    stacks = saved.split_channels()
-    if len(image.layers) == 1:
-        stacks, reports = [saved], [sum(reports, Report())]
+    stacks, parts = [saved], [reports]
+    if len(image.layers) > 1:
+        stacks, places = saved.split_channels(), plan.image.channels_by_place()
+        parts = [dict(enumerate(reports[number] for number in own)) for own in places]
     return [
-        LayerResult(result_from(own, stack.data, None, report)) if own else None
-        for own, stack, report in zip(_by_layer(image, plan), stacks, reports, strict=True)
+        LayerResult(result_from(own, stack.data, None, part)) if own else None
+        for own, stack, part in zip(_by_layer(image, plan), stacks, parts, strict=True)
     ]
 
 
@@ -107,8 +107,9 @@ def _plans(
     """Plan each image with one prior for all. One with no noise has None, unless all are so."""
     yield from load_denoising()
     from napari_nlbayes.denoising.run.plan import Plan, prior_job
+    from napari_nlbayes.denoising.run.trial import ConfirmedStack
 
-    stacks = [NoisyStack(image.stack, settings.noise) for image in images]
+    stacks = [ConfirmedStack(image.stack, settings.noise) for image in images]
     prior = yield from prior_job(settings, stacks)
     if settings.training:
         on_trained(prior)
@@ -214,9 +215,10 @@ class TrainingRequest:
 
 def train(request: TrainingRequest, on_validation: "Callable[[Validation], None]") -> "Job[Prior]":
     yield from load_denoising()
+    from napari_nlbayes.denoising.run.trial import ConfirmedStack
     from napari_nlbayes.denoising.training.job import train_job
 
-    images = (NoisyStack(stack, request.settings.noise) for stack in request.stacks())
+    images = (ConfirmedStack(stack, request.settings.noise) for stack in request.stacks())
     return (yield from train_job(images, request.settings, on_validation))
 
 

@@ -17,8 +17,8 @@ from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 from napari_nlbayes.stack import PlaneIndex
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.inference.report import Report
     from napari_nlbayes.denoising.run.lazy import LazyPlanes
+    from napari_nlbayes.denoising.run.result import Reports
 
 # napari's events hold their callbacks weakly, and a view must outlast the dock that made it.
 _VIEWS: set["LazyView"] = set()
@@ -43,7 +43,7 @@ class LazyView:
         layer.events.visible.connect(self._on_toggled)
         viewer.layers.events.removed.connect(self._on_removed)
         planes.keep_current(layer.metadata[METADATA_KEY])
-        self._has_warned = False
+        self._announced: set[str | None] = set()
         _VIEWS.add(self)
         self._follow()
 
@@ -74,11 +74,12 @@ class LazyView:
             self._fetching = missing
             self._runner.start(self._planes.fetch_job(missing), self._on_fetched)
 
-    def _on_fetched(self, report: "Report") -> None:
-        # Once only, as every plane may give the same cause.
-        if report.notes() and not self._has_warned:
-            self._has_warned = True
-            show_warning(f"In the planes of {self._layer.name} in view: {' '.join(report.notes())}")
+    def _on_fetched(self, _: "Reports") -> None:
+        notes, verdict = self._planes.findings()
+        # Once for each verdict, as every plane may give the same cause.
+        if notes and verdict not in self._announced:
+            self._announced.add(verdict)
+            show_warning(f"In the planes of {self._layer.name} so far: {' '.join(notes)}")
         if self._is_wanted and not self._planes.missing(self._planes_in_view()):
             self._show(True)
         else:

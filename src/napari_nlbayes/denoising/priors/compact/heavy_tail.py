@@ -40,11 +40,17 @@ class HeavyTailMixture:
         # In that basis each broad Gaussian removes a fixed share of every coefficient.
         self._shares: Tensor = 1 / (1 + torch.tensor(_VARIANCES)[:, None] * spectrum.float())
 
-    def mix(self, posterior: PatchPosterior, normalisation: PatchNormalisation) -> list[Tensor]:
+    def mix(
+        self, posterior: PatchPosterior, normalisation: PatchNormalisation, is_even: bool = True
+    ) -> list[Tensor]:
         """Return the mixture's residual and, if solved for, its square and its variance.
 
-        All have one patch per column, and are in normalised units.
+        All have one patch per column, and are in normalised units. `is_even` says that no pixel
+        is noisier than its brightness makes it.
         """
+        excess_residual = None
+        if not is_even:
+            posterior, excess_residual = _evened(posterior, normalisation)
         basis, shares = (
             tensor.to(posterior.noisy.device) for tensor in (self._basis, self._shares)
         )
@@ -68,10 +74,29 @@ class HeavyTailMixture:
 
         mixed = weights[0] * residual + sd * (basis @ (coefficients * (shares.T @ weights[1:])))
         scale = normalisation.scale.T
+        total = (mixed if excess_residual is None else mixed + excess_residual.T) * scale
         if posterior.variance is None:
-            return [mixed * scale]
+            return [total]
         variance = weights[0] * (posterior.variance.T + (residual - mixed).square())
         for weight, share in zip(weights[1:], shares[:, :, None], strict=True):
             disagreement = sd * (basis @ (coefficients * share)) - mixed
             variance += weight * (sd.square() * (basis.square() @ (1 - share)) + disagreement**2)
-        return [mixed * scale, (mixed * scale) ** 2, variance * scale**2]
+        return [total, total**2, variance * scale**2]
+
+
+def _evened(
+    posterior: PatchPosterior, normalisation: PatchNormalisation
+) -> tuple[PatchPosterior, Tensor]:
+    """Return the patches that give the same estimate under even noise, and what that took off."""
+    noise = normalisation.noise_variance(posterior.mean)
+    kept = noise / posterior.noise
+    taken = posterior.residual * (1 - kept)
+    evened = PatchPosterior(
+        posterior.noisy - taken,
+        posterior.mean,
+        noise,
+        posterior.residual - taken,
+        posterior.variance,
+        posterior.half_log_determinant + kept.log().sum(1) / 2,
+    )
+    return evened, taken

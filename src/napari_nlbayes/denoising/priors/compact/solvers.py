@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.noise.channels import evenly_spaced
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches import context
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.holdout import TooFewPixelsError
@@ -71,6 +71,17 @@ class _CompactSolver(Solver):
     ) -> NDArray[np.float32]: ...
 
 
+def _noise_variance(
+    normalisation: context.PatchNormalisation,
+    mean: torch.Tensor,
+    excess: NDArray[np.float32] | None,
+) -> torch.Tensor:
+    noise = normalisation.noise_variance(mean)
+    if excess is None:
+        return noise
+    return noise + torch.from_numpy(excess).to(noise.device) / normalisation.scale**2
+
+
 class CompiledSolver(_CompactSolver):
     """One tile per core, each from search to solve, so that no core waits for another."""
 
@@ -100,7 +111,8 @@ class CompiledSolver(_CompactSolver):
                 centres[part], steps[part], models[part], texture, upright[part]
             )
             mean, factor = network(patches.features)
-            noise = patches.normalisation.noise_variance(mean)
+            excess = window.patch_excess(centres[part], geometry)
+            noise = _noise_variance(patches.normalisation, mean, excess)
             deviation, lower, diagonal = map(by_column, (patches.noisy - mean, factor, noise))
             columns = compiled_posterior(deviation, lower, diagonal, uncertainty)
             residual, variance, determinant = map(torch.from_numpy, columns)
@@ -113,7 +125,7 @@ class CompiledSolver(_CompactSolver):
                 determinant,
             )
             for term, total in zip(
-                self._mixture.mix(solved, patches.normalisation), sums, strict=True
+                self._mixture.mix(solved, patches.normalisation, excess is None), sums, strict=True
             ):
                 gatherer.scatter(term.contiguous().numpy(), centres[part], total)
         edge = window.margin - geometry.half
@@ -136,12 +148,13 @@ class TorchSolver(_CompactSolver):
         steps = torch.from_numpy(find_neighbours(window, geometry)).to(self.device).long()
         noisy, around = context.gather(window, steps, geometry)
         mean, factor = network.to(self.device)(describe(around))
-        noise = around.normalisation.noise_variance(mean)
+        excess = window.patch_excess(window.centres(), geometry)
+        noise = _noise_variance(around.normalisation, mean, excess)
         residual, variance, determinant = posterior.posterior(noisy, mean, factor, noise)
         solved = PatchPosterior(
             noisy, mean, noise, residual, variance if uncertainty else None, determinant
         )
-        terms = torch.stack(self._mixture.mix(solved, around.normalisation))
+        terms = torch.stack(self._mixture.mix(solved, around.normalisation, excess is None))
         height, width = (size + geometry.patch - 1 for size in window.tile_shape)
         sums = torch.nn.functional.fold(terms, (height, width), geometry.patch)
         return sums[:, 0].cpu().numpy()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.noise.channels import evenly_spaced
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.geometry import Geometry, flatten
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Window

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.optimize import least_squares
 
-from napari_nlbayes.denoising.noise.curve import BLOCK, stable_order
+from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, stable_order
 from napari_nlbayes.denoising.noise.spectrum import Spectrum, frequencies, lag_one, power
 
 _Floats = NDArray[np.float64]
 _Mask = NDArray[np.bool_]
 
-_COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
+COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
 _VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
 _COARSE = (_VERTICAL + _HORIZONTAL > 0) & (_VERTICAL + _HORIZONTAL <= 2)
 # Offsets of whole rows or columns fall on the two axes alone.
@@ -38,12 +38,17 @@ _MAX_UNEVENNESS = 1.15
 _ORDERS_ALONG_ONE, _ORDERS_ALONG_BOTH = 4, 5
 
 
+def block_response(basis: _Floats) -> _Floats:
+    """Return the share that each of `frequencies` has in each coefficient of a block's side."""
+    omega = frequencies()
+    response: _Floats = np.abs(np.exp(1j * np.outer(omega, np.arange(BLOCK))) @ basis) ** 2
+    return response / len(omega)
+
+
 def expected_energy(spectrum: Spectrum | list[list[float]], basis: _Floats) -> _Floats:
     """Return the variance of each coefficient of a block, for noise of unit variance."""
-    omega = frequencies()
-    response = np.abs(np.exp(1j * np.outer(omega, np.arange(BLOCK))) @ basis) ** 2
-    shares = power(spectrum, omega, omega)
-    energy: _Floats = response.T @ (shares / shares.sum()) @ response
+    response, shares = block_response(basis), power(spectrum, frequencies(), frequencies())
+    energy: _Floats = response.T @ (shares / shares.mean()) @ response
     return energy
 
 
@@ -83,7 +88,7 @@ def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:
     Then come the factors by which their middle frequencies grow with their coarse ones, and
     with brightness. Those of noise do not, and those of a specimen's texture do.
     """
-    energy = (_COSINES.T @ blocks @ _COSINES) ** 2
+    energy = (COSINES.T @ blocks @ COSINES) ** 2
     groups = []
     for group in np.array_split(stable_order(blocks.mean(axis=(1, 2))), _GROUPS):
         by_flatness = group[stable_order(np.sqrt(energy[group][:, _COARSE].sum(axis=1)))]
@@ -108,8 +113,8 @@ def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
 
     Optics blur more steeply than a camera's processing, and an image holds more than its noise.
     """
-    expected = expected_energy(spectrum, _COSINES)
-    fine = ((_COSINES.T @ blocks @ _COSINES)[:, _FINE] ** 2).mean()
+    expected = expected_energy(spectrum, COSINES)
+    fine = ((COSINES.T @ blocks @ COSINES)[:, _FINE] ** 2).mean()
     variance = fine / expected[_FINE].mean()
     is_gentle = expected[_COARSE].mean() < _MAX_STEEPNESS * np.quantile(expected[_FINE], 0.25)
     return bool(is_gentle and variance < share * blocks.var())
@@ -135,7 +140,7 @@ def _fit(energy: _Floats, band: _Mask, free: _Mask, count: int) -> _Floats:
         return terms
 
     def residuals(values: _Floats) -> _Floats:
-        misfit = np.log(expected_energy(terms_of(values).tolist(), _COSINES) / energy)[band]
+        misfit = np.log(expected_energy(terms_of(values).tolist(), COSINES) / energy)[band]
         return np.concatenate([(misfit - misfit.mean()) / error, values * orders**2 / 2])
 
     return terms_of(least_squares(residuals, np.zeros(len(orders)), bounds=(-4, 4)).x)

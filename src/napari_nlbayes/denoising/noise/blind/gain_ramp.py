@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import median_filter, uniform_filter
 
-from napari_nlbayes.denoising.noise.fit import fit_noise
+from napari_nlbayes.denoising.noise.blind.blocks import Blocks
+from napari_nlbayes.denoising.noise.blind.survey import survey_noise
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
 
@@ -31,9 +32,11 @@ class DepthFit:
 
     @classmethod
     def of(cls, planes: Sequence[NDArray[Any]], depth: float, spectrum: Spectrum) -> "DepthFit":
-        model = fit_noise(planes, _BLOCKS_PER_DEPTH, spectrum)
+        model = survey_noise(
+            Blocks.of([[own] for own in planes], _BLOCKS_PER_DEPTH), spectrum
+        ).model
         stride = max(1, round(planes[0].size ** 0.5 / 512))
-        sample = np.nan_to_num(planes[0][::stride, ::stride].astype(np.float64), posinf=0, neginf=0)
+        sample = np.nan_to_num(planes[0][::stride, ::stride].astype(np.float64), nan=model.offset)
         bright = np.quantile(uniform_filter(sample, 4), 0.98)
         shot_variance = model.variance(bright) - model.read_noise**2
         tells_gain = shot_variance > max(model.read_noise**2, _MIN_PHOTONS * model.gain**2)

@@ -1,0 +1,1 @@
+"""Measuring the noise from the pixels alone, in small blocks."""

@@ -1,0 +1,154 @@
+"""The spectrum of noise that was interpolated, as by registration or rotation.
+
+Interpolation takes power from the high frequencies and leaves the low ones. With s = sin²(ω / 2)
+on each axis, what is left is ``(1 − a_y s_yⁿ) (1 − a_x s_xⁿ) (1 − b s_y s_x)``. A bilinear shift
+by t has n = 1 and a = 4 t (1 − t), sharper kernels have a larger n, and a rotation empties the
+corners. It is fitted beside a scan line's own correlation and what remains of the specimen.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, stable_order
+from napari_nlbayes.denoising.noise.blind.correlation import COSINES, block_response
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.spectrum import Spectrum, frequencies, power, spectrum_of
+
+_Floats = NDArray[np.float64]
+
+_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
+_COARSE = (_VERTICAL + _HORIZONTAL > 0) & (_VERTICAL + _HORIZONTAL <= 2)
+# Offsets of whole rows or columns fall on the two axes alone.
+_FITTED = (_VERTICAL > 0) & (_HORIZONTAL > 0) & ~_COARSE
+_MIDDLE = _FITTED & (_VERTICAL + _HORIZONTAL <= 5)
+_OMEGA, _RESPONSE = frequencies(), block_response(COSINES)
+_S = np.sin(_OMEGA / 2) ** 2
+_RADII = np.hypot(_OMEGA[:, None], _OMEGA)
+
+_MIN_BLOCKS, _GROUPS = 24, 4
+_MODEL_ERROR = 0.04
+# In squared standard errors: the mean over the frequencies, and the total that must be gained.
+_MAX_MISFIT, _MIN_GAIN = 3.0, 40.0
+# The specimen's share of the middle frequencies, above which the noise is guesswork.
+_MAX_SPECIMEN = 0.6
+_MIN_LENS_SD = 0.9
+# Too much noise costs less than too little, so what both could explain goes to the noise.
+_SPECIMEN_PENALTY = 15.0
+# A spectrum is stored as its logarithm, which a true zero would not fit.
+_MIN_POWER = 0.01
+# For a_y, a_x, log n, b and the scan line's term: the start, the bounds, and the prior's SD.
+_START, _LOWEST, _HIGHEST, _SPREAD = np.array(
+    [(0.5, -1, 1, 1), (0.5, -1, 1, 1), (0.3, 0, 2, 1), (0.1, 0, 1, 0.5), (0, -0.5, 1.5, 0.2)]
+).T
+
+
+@dataclass(frozen=True)
+class _Energy:
+    """The mean energy of plain blocks at the fitted frequencies, over their noise's variance."""
+
+    mean: _Floats
+    relative_error: _Floats
+    white_floor: float
+
+
+@dataclass(frozen=True)
+class _Fit:
+    power: _Floats
+    misfit: float
+    specimen: float
+
+
+def fit_interpolation(blocks: Blocks, known: Spectrum) -> Spectrum | None:
+    """Return an interpolation's spectrum, if that explains the blocks and `known` does not."""
+    energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
+    return _better_than(known, _plain_energy(blocks, energy, None), level_error=np.inf)
+
+
+def refit_interpolation(blocks: Blocks, noise: NoiseModel) -> Spectrum | None:
+    """The same for one plane of a channel, whose power at low frequencies is already known."""
+    energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
+    levels = blocks.level * blocks.span + blocks.lowest
+    variance = noise.whitened().variance(levels).mean(axis=(1, 2)) / blocks.span**2
+    return _better_than(noise.spectrum, _plain_energy(blocks, energy, variance), level_error=0.05)
+
+
+def _plain_energy(blocks: Blocks, energy: _Floats, variance: _Floats | None) -> _Energy | None:
+    """Pool the flatter half of the blocks, at the levels of brightness with the least texture."""
+    if len(energy) < _MIN_BLOCKS:
+        return None
+    by_brightness = stable_order(blocks.level.mean(axis=(1, 2)))
+    roughness = np.sqrt(energy[:, _COARSE].sum(axis=1))
+    groups, scales = [], []
+    for group in np.array_split(by_brightness, min(_GROUPS, len(energy) // _MIN_BLOCKS)):
+        flat = group[stable_order(roughness[group])[: len(group) * 2 // 3]]
+        scale = (energy[flat][:, _FITTED] if variance is None else variance[flat]).mean()
+        scales.append(scale or 1.0)
+        groups.append(energy[flat] / scales[-1])
+    texture = np.array([g[:, _MIDDLE].mean() / (g[:, _FITTED].mean() or 1) for g in groups])
+    is_plain = texture <= (1.05 + 2 / np.sqrt(len(groups[0]))) * texture.min()
+    pooled = np.concatenate([own for own, kept in zip(groups, is_plain, strict=True) if kept])
+    mean = pooled[:, _FITTED].mean(axis=0) + 1e-9
+    # Overlapping blocks count for about half.
+    scatter = np.median(pooled[:, _FITTED].std(axis=0) / mean) / np.sqrt(len(pooled) / 2)
+    error = np.full(len(mean), np.hypot(scatter, _MODEL_ERROR))
+    return _Energy(mean, error, float(np.mean(blocks.white_floor / np.array(scales)[is_plain])))
+
+
+def _better_than(known: Spectrum, energy: _Energy | None, level_error: float) -> Spectrum | None:
+    if energy is None:
+        return None
+    before = _fit(energy, level_error, power(known, _OMEGA, _OMEGA))
+    if before.misfit < _MIN_GAIN + len(energy.mean) / 2:
+        return None
+    after = _fit(energy, level_error, None)
+    is_better = after.misfit < min(before.misfit - _MIN_GAIN, before.misfit / 2)
+    is_good = after.misfit < _MAX_MISFIT * len(energy.mean) and after.specimen < _MAX_SPECIMEN
+    if not (is_better and is_good):
+        return None
+    return spectrum_of(np.hypot(after.power, _MIN_POWER))
+
+
+def _interpolated(values: _Floats) -> _Floats:
+    along_y, along_x, log_order, corners, along_lines = values
+    falling = _S ** np.exp(log_order)
+    shares = np.outer(
+        1 - along_y * falling, (1 - along_x * falling) * np.exp(-2 * along_lines * _S)
+    )
+    relative: _Floats = shares * (1 - corners * np.outer(_S, _S))
+    return relative
+
+
+def _fit(energy: _Energy, level_error: float, fixed: _Floats | None) -> _Fit:
+    """Fit the noise's level, the specimen's level and sharpness, and the spectrum unless fixed."""
+
+    def parts(values: _Floats) -> tuple[_Floats, _Floats, _Floats]:
+        level, specimen, lens, floor_share = *np.exp(values[:2]), *values[2:4]
+        shape = _interpolated(values[4:]) if fixed is None else fixed
+        floor = floor_share * min(energy.white_floor / level, 0.5) * (fixed is None)
+        noise = shape * (1 - floor) + floor
+        signal = specimen * shape * np.exp(-((lens * _RADII) ** 2))
+        in_noise, in_signal = (level * (_RESPONSE.T @ own @ _RESPONSE) for own in (noise, signal))
+        return noise, in_noise, in_signal
+
+    def residuals(values: _Floats) -> _Floats:
+        _, noise, signal = parts(values)
+        share = signal / (noise + signal)
+        # A Gaussian is a rough model of a specimen.
+        error = np.hypot(energy.relative_error, 0.15 * share[_FITTED])
+        misfit = np.log((noise + signal)[_FITTED] / energy.mean) / error
+        penalty = [
+            values[0] / level_error,
+            (_SPECIMEN_PENALTY if fixed is None else 1) * share[_MIDDLE].mean(),
+        ]
+        return np.concatenate([misfit, penalty, values[4:] / _SPREAD[: len(values) - 4]])
+
+    start = [np.log(np.quantile(energy.mean, 0.7)), 1.0, 1.5, 0.0 if fixed is not None else 0.3]
+    lowest, highest = [-20, -5, _MIN_LENS_SD, 0], [20, 20, 6, 1]
+    if fixed is None:
+        start, lowest, highest = [*start, *_START], [*lowest, *_LOWEST], [*highest, *_HIGHEST]
+    found = least_squares(residuals, start, bounds=(lowest, highest), ftol=1e-3, max_nfev=30)
+    shape, noise, signal = parts(found.x)
+    return _Fit(shape, 2 * found.cost, float(np.mean((signal / (noise + signal))[_MIDDLE])))

@@ -1,0 +1,176 @@
+"""Fitting the noise model to blocks.
+
+Optics pass little detail at the highest spatial frequencies, so the energy that small blocks
+hold there is noise. Blocks are binned by brightness and a line is fitted through the bins.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import median_filter
+from scipy.special import expit, logit
+
+from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, MAX_CLIPPING, Blocks, stable_order
+from napari_nlbayes.denoising.noise.blind.correlation import expected_energy, fit_spectrum
+from napari_nlbayes.denoising.noise.blind.curve import MAX_LEAKAGE, Bins, fit_curve
+from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.spectrum import Spectrum
+
+_Floats = NDArray[np.float64]
+
+_MIN_BLOCKS_PER_BIN, _BLOCKS_PER_BIN = 12, 48
+_BINS_WANTED, _MAX_BINS = 6, 32
+# No detector follows the line better than this, however many blocks a bin holds.
+_MODEL_ERROR = 0.02
+_MAX_SPIKINESS = 12
+_PLAIN_SHARE, _MIN_PLAIN_BLOCKS = 0.15, 120
+
+# Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
+# up far less of a smooth edge, which matters in bright images.
+_BASIS = np.linalg.qr(np.vander(np.linspace(-1, 1, BLOCK), increasing=True)).Q
+_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
+# A band spans every frequency of one axis, so that slight correlation along it averages out.
+_NOISE_BANDS = np.stack([_VERTICAL >= 6, _HORIZONTAL >= 6])
+# Coarse, fine and finest detail. A specimen falls from each to the next by about one factor.
+_RINGS = np.maximum(_VERTICAL, _HORIZONTAL) // 2 == np.arange(1, 4)[:, None, None]
+_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (_VERTICAL + _HORIZONTAL >= 3)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A fitted model with the measurements behind it, in the image's units.
+
+    Attributes
+    ----------
+    level, variance
+        Of each bin of brightness.
+    steepness
+        How much more power plain areas hold at fine than at the finest frequencies, beyond what
+        the model's spectrum explains. A lens passes neither, so in raw data both are noise alike.
+    is_complete
+        False if fine detail hides the noise, everywhere or wherever there is light.
+    """
+
+    model: NoiseModel
+    level: _Floats
+    variance: _Floats
+    steepness: float
+    is_complete: bool
+
+
+def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
+    """Fit one noise model to blocks from one detector, and its spectrum unless given."""
+    if spectrum is None:
+        unsaturated = blocks.where(blocks.high == 0)
+        spectrum = fit_spectrum(unsaturated.detail[unsaturated.low <= MAX_CLIPPING])
+        along_lines = spectrum if 1 in np.shape(spectrum) else ()
+        spectrum = fit_interpolation(unsaturated, along_lines) or spectrum
+    expected = expected_energy(spectrum, _BASIS)
+    energy = (_BASIS.T @ blocks.detail @ _BASIS) ** 2 / expected
+    bins = _bin_by_brightness(blocks, energy, expected)
+    gain, offset, dark_variance = fit_curve(bins)
+    span, lowest = blocks.span, blocks.lowest
+    model = NoiseModel(
+        float(gain * span),
+        float(offset * span + lowest),
+        float(np.sqrt(dark_variance) * span),
+        *blocks.clipped,
+        spectrum,
+    )
+    level, variance = bins.level * span + lowest, bins.variance * span**2
+    rings = _ring_energy(energy)
+    return Survey(
+        model, level, variance, _steepness(rings, blocks.low > 0), _is_complete(bins, gain)
+    )
+
+
+def _ring_energy(energy: _Floats) -> _Floats:
+    return np.tensordot(energy, _RINGS / _RINGS.sum(axis=(1, 2), keepdims=True), ((1, 2), (1, 2)))
+
+
+def _steepness(rings: _Floats, is_clipped: NDArray[np.bool_]) -> float:
+    # A background that was clipped to zero leaves specks, which look like white noise.
+    rings = rings[~is_clipped] if np.sum(~is_clipped) >= _MIN_PLAIN_BLOCKS else rings
+    coarse, fine, finest = rings.T + 1e-300
+    # Choosing by the sum of the two bands favours neither.
+    count = max(int(_PLAIN_SHARE * len(rings)), _MIN_PLAIN_BLOCKS // 4)
+    return float(np.median((fine / finest)[np.argsort(coarse / (fine + finest))[:count]]))
+
+
+def _is_complete(bins: Bins, gain: float) -> bool:
+    """Say whether the bins that show their noise also tell how it grows up to the brightest."""
+    shows = bins.leakage < MAX_LEAKAGE
+    if not shows.any():
+        return False
+    seen, whole = (np.ptp(level) for level in (bins.level[shows], bins.level))
+    return bool(seen >= whole / 4 or gain * seen >= bins.variance[shows].min() / 2)
+
+
+def _bin_by_brightness(blocks: Blocks, energy: _Floats, expected: _Floats) -> Bins:
+    # Frequencies that interpolation has emptied hold mostly its flaws.
+    weights = _NOISE_BANDS * expected
+    weights /= weights.sum(axis=(1, 2), keepdims=True)
+    # How much each pixel's variance adds to the energy of a band.
+    footprints = _BASIS**2 @ weights @ _BASIS.T**2
+    band_energy = np.tensordot(energy, weights, ((1, 2), (1, 2)))
+    band_level = np.tensordot(blocks.level, footprints, ((1, 2), (1, 2)))
+    detail = energy[:, _DETAIL_BAND].mean(axis=1)
+
+    brightness = blocks.level.mean(axis=(1, 2))
+    groups = _brightness_groups(brightness)
+    # One spike outweighs all the noise of its bin.
+    spikiness = band_energy.mean(axis=1) + detail
+    groups = [
+        own[spikiness[own] <= _MAX_SPIKINESS * np.quantile(spikiness[own], 0.15)] for own in groups
+    ]
+    smooth = [group[_smoothest(detail[group], band_energy[group].mean())] for group in groups]
+    count = np.array([len(group) for group in smooth])
+    variance = np.array([band_energy[group].mean(axis=0) for group in smooth])
+    # Correlation along the scan line hides noise from one band; the other sees all of it.
+    band = int(np.average(variance.argmax(axis=1), weights=count) > 0.5)
+    variance = np.maximum(variance[:, band], 1e-20)
+    # Where even the smoothest blocks are full of detail, some of it passes for noise.
+    rings = _ring_energy(energy)
+    coarse, fine, finest = np.transpose([rings[group].mean(axis=0) + 1e-20 for group in smooth])
+    leakage = (fine - finest).clip(0) ** 2 / np.maximum(coarse, fine) / finest
+    # A spot that a block's edge cuts off looks like a photon, except to the finest of both axes.
+    in_corner = np.tensordot(energy, weights.prod(axis=0) / weights.prod(axis=0).sum(), 2)
+    corner = np.array([in_corner[group].mean() for group in smooth]) + 1e-20
+    leakage = np.maximum(leakage, variance / corner / (1.1 + 3 / np.sqrt(count)) - 1)
+    # A bin among leaky ones owes a clean look to chance.
+    leakage = np.maximum(leakage, median_filter(leakage, 5, mode="mirror"))
+    is_bound = leakage >= MAX_LEAKAGE
+    variance[is_bound] = np.minimum(variance, corner * np.exp(2.5 / np.sqrt(count)))[is_bound]
+    # Where the light lies in a few of a block's pixels, so does the noise.
+    light = [blocks.level[group] - brightness.min() for group in smooth]
+    unevenness = np.array([own.var(axis=(1, 2)).mean() for own in light]) - variance
+    unevenness = unevenness.clip(0) / np.array([np.mean(own**2) + 1e-20 for own in light])
+    return Bins(
+        count=count,
+        level=np.array([band_level[group, band].mean() for group in smooth]),
+        level_error=np.sqrt(variance * expected[0, 0]) / BLOCK,
+        variance=variance,
+        relative_error=np.sqrt(0.4 / count / (1 - unevenness).clip(0.2) + _MODEL_ERROR**2),
+        leakage=leakage + 0.01 * (coarse / finest - 1).clip(0, 30),
+        clipped_low=np.array([blocks.low[group].mean() for group in smooth]),
+        clipped_high=np.array([blocks.high[group].mean() for group in smooth]),
+    )
+
+
+def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
+    """Choose the blocks whose detail could be noise, or failing that the smoothest tenth."""
+    share = np.clip(np.mean(detail < 3 * noise_energy), 0.1, 0.9)
+    return stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
+
+
+def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
+    """Split blocks into bins, with small bins at both ends so that the rare levels count."""
+    # A tiny image gets smaller bins, since one bin would tell no gain at all.
+    size = min(_BLOCKS_PER_BIN, max(len(level) // _BINS_WANTED, _MIN_BLOCKS_PER_BIN))
+    count = min(len(level) // size, _MAX_BINS)
+    end = logit(min(max(size / 2 / len(level), 0.005), 0.5))
+    cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
+    return np.split(stable_order(level), np.unique(cuts.astype(int)))

@@ -1,0 +1,231 @@
+"""Hot pixels, dead pixels and cosmic rays: details that are too sharp to have come through a lens.
+
+An image is a sum of spots. If none is narrower than σ = 0.6 pixels, then along any row or column
+a pixel's height over the background is at most four times the geometric mean of its two
+neighbours' heights. A defect breaks that bound by more than noise can explain.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from napari_nlbayes.denoising.noise.model import NoiseModel
+
+_Mask = NDArray[np.bool_]
+_Floats = NDArray[np.float64]
+
+_MIN_LENS_SD = 0.6
+# A bright spot that the pixels sample too coarsely breaks the bound too, but by less than this.
+_MIN_BREACH = 3.0
+# In noise SDs: how high a defect is, and by how much it breaks the bound.
+_MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 2.7
+_MIN_FRINGE, _MIN_ATTACHED = 4.0, 0.8
+# Longer lines are stripes, or the signal of a kymograph.
+_MAX_LENGTH = 48
+_MIN_PLANES = 3
+_WINDOW = np.indices((5, 5)).reshape(2, -1) - 2
+_CENTRE, _OPPOSITES = 12, ([7, 11], [17, 13])
+_TOUCHING = np.abs(_WINDOW).max(axis=0) == 1
+_CELL_SIDES = (8, 16, 32)
+_MAX_PHOTON_IN_SDS, _MIN_PHOTONS = 30.0, 0.009
+
+
+@dataclass(frozen=True)
+class Spikes:
+    """The defects of a plane, and with them the spikes that a very sharp spot might yet explain."""
+
+    defects: _Mask
+    suspects: _Mask
+
+
+def find_spikes(plane: NDArray[Any], noise: NoiseModel) -> Spikes:
+    """Examine a plane of real numbers, in which NaN is missing."""
+    if min(plane.shape) < 5:
+        return Spikes(*np.zeros((2, *plane.shape), bool))
+    padded = np.pad(plane, 2, "reflect")
+    windows = _Windows(padded, np.array(np.nonzero(_stands_out(padded, noise))), noise)
+    scores = windows.scores()
+    suspects = windows.isolated(scores > _SUSPECT)
+    is_sure = (scores > _SURE) & suspects[*windows.places]
+    # One sure pixel condemns the whole of a cosmic ray's track.
+    defects = np.zeros(plane.shape, bool)
+    defects[*windows.places[:, is_sure]] = True
+    suspects = windows.with_fringe(suspects) & np.isfinite(plane)
+    if is_sure.any():
+        labels, _ = ndimage.label(suspects, np.ones((3, 3)))
+        defects = np.isin(labels, labels[defects])
+    return Spikes(defects, suspects)
+
+
+def _stands_out(padded: NDArray[Any], noise: NoiseModel) -> _Mask:
+    """Rule out most pixels quickly: a defect lies far from a neighbour on each axis or on one."""
+    centre = padded[2:-2, 2:-2]
+    sides = padded[1:-3, 2:-2], padded[3:-1, 2:-2], padded[2:-2, 1:-3], padded[2:-2, 3:-1]
+    lowest, highest = np.fmin.reduce(sides), np.fmax.reduce(sides)
+    step = np.fmax(centre - lowest, highest - centre) / noise.unit
+    variance = noise.normalised().variance((np.fmin(centre, lowest) - noise.offset) / noise.unit)
+    stands_out: _Mask = step > 0.9 * _MIN_HEIGHT * np.sqrt(variance)
+    return stands_out
+
+
+class _Windows:
+    """The 5×5 pixels around some places, as heights over a sloping background.
+
+    The heights of a window whose centre is dark are turned over.
+    """
+
+    def __init__(self, padded: NDArray[Any], places: NDArray[np.intp], noise: NoiseModel) -> None:
+        self._shape, self._noise = (padded.shape[0] - 4, padded.shape[1] - 4), noise
+        values = padded[*(places[:, :, None] + 2 + _WINDOW[:, None])].astype(np.float64)
+        # A missing pixel is taken to be like the one across the centre.
+        values = np.where(np.isnan(values), values[:, ::-1], values)
+        squares = values.reshape(-1, 5, 5)
+        for steps, ahead in zip(_WINDOW, (squares, squares.swapaxes(1, 2)), strict=True):
+            slope = _median((ahead[:, 3:] - ahead[:, :2]).reshape(-1, 10)) / 3
+            values = values - np.nan_to_num(slope) * steps
+        background = _median(values)
+        heights = values - background
+        # Where the specimen is busy, the background itself is uncertain.
+        sd = np.maximum(np.sqrt(_variance(noise, background)), _median(np.abs(heights)))
+        is_high = np.abs(heights[:, _CENTRE]) > _MIN_HEIGHT * sd[:, 0]
+        self.places, self._sd, heights = places[:, is_high], sd[is_high], heights[is_high]
+        self._shot = noise.gain * (heights[:, [_CENTRE]] > 0)
+        self._heights: _Floats = heights * np.sign(heights[:, [_CENTRE]])
+
+    def scores(self) -> _Floats:
+        """Return by how many noise SDs each centre breaks the bound."""
+        # Whatever smoothed the noise has smoothed the spots too.
+        ratio = np.exp(0.5 / (_MIN_LENS_SD**2 + np.clip(self._noise.correlation, 0, 0.5) / 2))
+        height = self._heights[:, [_CENTRE]]
+        first, second = (self._heights[:, side] for side in _OPPOSITES)
+        dimmer, brighter = np.minimum(first, second), np.maximum(first, second)
+        # A lone pixel: the neighbours' plain mean is at least their geometric mean.
+        allowed = (ratio * (first + second) / 2).mean(axis=1, keepdims=True)
+        weight = np.sum(ratio**2) / 8
+        light = (height + allowed).clip(0) / 2
+        variance = (1.1 + 1.1 * weight) * self._sd**2 + self._shot * light * (1 + ratio.mean() / 4)
+        alone = (height - allowed) / np.sqrt(variance)
+        # Part of a track or a blob: the dimmer neighbour on one axis is too dim for the other.
+        due = height**2 / ratio**2 / np.maximum(brighter, height / ratio)
+        due = np.where(brighter > height / ratio, due, height / ratio)
+        shortfall = due - np.where(brighter > height / ratio, dimmer, (first + second) / 2)
+        along = shortfall / np.sqrt(1.3 * self._sd**2 + self._shot * due)
+        least = np.sqrt((dimmer - 2 * self._sd).clip(0) * (brighter - 2 * self._sd).clip(0))
+        is_beyond_any_lens = height > _MIN_BREACH * ratio * least
+        scores = np.where(is_beyond_any_lens, np.fmax(alone, along), 0)
+        best: _Floats = np.nan_to_num(scores).max(axis=1)
+        return best
+
+    def isolated(self, is_sharp: _Mask) -> _Mask:
+        """Mark these centres, but not long lines, nor corners of something larger."""
+        marked = np.zeros(self._shape, bool)
+        if not is_sharp.any():
+            return marked
+        marked[*self.places[:, is_sharp]] = True
+        labels, count = ndimage.label(marked, np.ones((3, 3)))
+        is_kept = np.zeros(count + 1, bool)
+        is_kept[1:] = [
+            max(span.stop - span.start for span in box) <= _MAX_LENGTH
+            for box in ndimage.find_objects(labels)
+        ]
+        beside = np.pad(marked, 2, "reflect")[*(self.places[:, :, None] + 2 + _WINDOW[:, None])]
+        is_as_high = self._heights > _MIN_ATTACHED * self._heights[:, [_CENTRE]]
+        is_attached = (is_as_high & ~beside & _TOUCHING).any(axis=1)
+        # The highest pixel of each group decides.
+        order = np.argsort(self._heights[:, _CENTRE])
+        decided = np.zeros(count + 1, bool)
+        decided[labels[*self.places[:, order]]] = ~is_attached[order]
+        kept: _Mask = (is_kept & decided)[labels]
+        return kept
+
+    def with_fringe(self, marked: _Mask) -> _Mask:
+        """Add the pixels around, into which charge has leaked or interpolation has smeared it."""
+        is_fringe = (np.abs(self._heights) > _MIN_FRINGE * self._sd) & _TOUCHING
+        owners, steps = np.nonzero(is_fringe & marked[*self.places][:, None])
+        grown = np.pad(marked, 2)
+        grown[*(self.places[:, owners] + 2 + _WINDOW[:, steps])] = True
+        return grown[2:-2, 2:-2]
+
+
+def _variance(noise: NoiseModel, levels: NDArray[Any]) -> NDArray[Any]:
+    """Return the model's variance with its floor for the dark."""
+    variance: NDArray[Any] = noise.normalised().variance((levels - noise.offset) / noise.unit)
+    return variance * noise.unit**2
+
+
+def _median(rows: _Floats) -> _Floats:
+    """Return each row's median without its NaN, as a column."""
+    middle = (np.isfinite(rows).sum(axis=1, keepdims=True) - 1) // 2
+    return np.take_along_axis(np.sort(rows, axis=1), middle, axis=1)
+
+
+def find_lasting_defects(planes: Sequence[NDArray[Any]], noise: NoiseModel) -> _Mask:
+    """Mark the defects of the planes' mean, in which fainter ones stand out of the noise."""
+    if len(planes) < _MIN_PLANES:
+        return np.zeros(planes[0].shape, bool)
+    total, counts = np.zeros(planes[0].shape), np.zeros(planes[0].shape, np.int16)
+    lowest = highest = planes[0]
+    for plane in planes:
+        is_measured = np.isfinite(plane)
+        np.add(total, plane, out=total, where=is_measured)
+        counts += is_measured
+        lowest, highest = np.fmin(lowest, plane), np.fmax(highest, plane)
+    # Without each pixel's extremes, a cosmic ray in one plane leaves no trace.
+    mean = (total - lowest - highest) / (counts - 2).clip(1)
+    mean[counts < max(_MIN_PLANES, 0.75 * len(planes))] = np.nan
+    count = len(planes) - 1
+    of_mean = replace(noise, gain=noise.gain / count, read_noise=noise.read_noise / count**0.5)
+    return find_spikes(mean, of_mean).defects
+
+
+def noise_ceiling(planes: Sequence[NDArray[Any]]) -> NoiseModel | None:
+    """Return a model of more noise than the planes can hold, which defects do not sway.
+
+    It tells defects from lone photons before there is a fit. Light that comes in photons of a
+    size g has a variance of at least g times its mean, so any lit and even area bounds g.
+    """
+    tamed = [np.minimum(plane, _highest_neighbour(plane)) for plane in planes]
+    gain, dark_level, dark_sd = np.inf, 0.0, 0.0
+    for side in _CELL_SIDES:
+        cells = np.concatenate([_cells(plane, side) for plane in tamed])
+        cells = cells[np.isfinite(cells).all(axis=1)]
+        if not len(cells):
+            break
+        mean, sd = cells.mean(axis=1), cells.std(axis=1)
+        dark = np.min(mean + 4 * sd / side)
+        if side == _CELL_SIDES[0]:
+            dark_level, dark_sd = dark, np.quantile(sd, 0.1)
+            # Read noise is the same everywhere, and no detector's photons dwarf it.
+            if np.median(sd) < 2 * dark_sd and dark_sd > 1e-4 * np.ptp(cells):
+                peaks = sum(np.sum(a - b > 4 * dark_sd) for a, b in zip(planes, tamed, strict=True))
+                could_be_photons = peaks >= _MIN_PHOTONS * sum(np.isfinite(a).sum() for a in planes)
+                gain = dark_sd * (_MAX_PHOTON_IN_SDS if could_be_photons else 1)
+        light = mean - dark - 4 * sd / side
+        # Clipping takes a cell's variance and leaves its light.
+        is_lit = (
+            (light > 1e-4 * np.ptp(cells))
+            & (cells.max(axis=1) < cells.max())
+            & (sd >= dark_sd)
+            & (sd > 0)
+        )
+        gain = np.min(sd[is_lit] ** 2 / light[is_lit], initial=gain)
+    return NoiseModel(2 * gain, dark_level, dark_sd) if np.isfinite(gain) else None
+
+
+def _highest_neighbour(plane: NDArray[Any]) -> NDArray[Any]:
+    padded = np.pad(plane, 1, "reflect")
+    beside = np.fmax(padded[:, :-2], padded[:, 2:])
+    rows = np.fmax(beside, padded[:, 1:-1])
+    highest: NDArray[Any] = np.fmax(beside[1:-1], np.fmax(rows[:-2], rows[2:]))
+    return highest
+
+
+def _cells(plane: NDArray[Any], side: int) -> _Floats:
+    rows, columns = (size // side for size in plane.shape)
+    grid = plane[: rows * side, : columns * side].reshape(rows, side, columns, side)
+    step = max(round((plane.size / 2**18) ** 0.5), 1)
+    return grid[::step, :, ::step].swapaxes(1, 2).reshape(-1, side * side).astype(np.float64)

@@ -1,0 +1,158 @@
+"""Pixels that hold no measurement, and what stands in for them while a plane is denoised.
+
+NaN says so itself. A fill, such as the zeros around a field or in a tile that was never acquired,
+is an area of one value that the noise beside it could not have left constant.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+_Mask = NDArray[np.bool_]
+
+# No detector counts this high: it is the end of a number type's range, and stands for no data.
+_MAX_MEASUREMENT = 1e30
+_CORE_SIDE, _MIN_LINE = 7, 32
+# Even where only a quarter of the pixels catch a photon, chance leaves no larger area empty.
+_MIN_AREA, _MIN_LIT_SHARE = 256, 0.25
+# A smaller group of impossible values is a defect, unless it lies at the plane's edge.
+_MIN_GROUP = 25
+# Distances from a fill. The first pixel beside it may be a blend of the fill and the data.
+_NEAR, _FAR = 2, 5
+_MIN_ABRUPTNESS, _MIN_ABRUPTNESS_IF_BRIGHT = 0.7, 0.95
+_OUTLINE_SCALE, _MAX_RAGGEDNESS = 11, 0.5
+_MAX_FILLS = 3
+_AROUND = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x])
+
+
+def find_missing(plane: NDArray[Any]) -> _Mask:
+    missing: _Mask = ~np.isfinite(plane)
+    if plane.dtype.kind == "f" and plane.dtype.itemsize > 2:
+        missing |= np.abs(plane) > _MAX_MEASUREMENT
+    data = plane[~missing] if missing.any() else plane
+    if not data.size or (data.size > 1 and data.min() == data.max()):
+        return np.ones(plane.shape, bool)
+    fills = missing.copy()
+    # Twice, as a field may have both zeros and a value for no data around it.
+    for _ in range(2):
+        fills |= _below_the_data(plane, fills)
+    cores = _constant_areas(plane) & ~fills
+    values, counts = np.unique(plane[cores], return_counts=True)
+    for value in values[np.argsort(-counts)[:_MAX_FILLS]]:
+        fills |= _abrupt_areas(plane, cores & (plane == value), value, fills)
+    # What is made of fills alone is a mask.
+    return missing if fills.all() else fills
+
+
+def _constant_areas(plane: NDArray[Any]) -> _Mask:
+    """Mark squares of one value, and whole rows and columns of one, as registration leaves."""
+    across, down = plane[:, 1:] == plane[:, :-1], plane[1:] == plane[:-1]
+    areas = np.zeros(plane.shape, bool)
+    if plane.shape[1] >= _MIN_LINE:
+        areas[across.all(axis=1)] = True
+    if plane.shape[0] >= _MIN_LINE:
+        areas[:, down.all(axis=0)] = True
+    flat = across[1:] & across[:-1] & down[:, 1:]
+    if np.count_nonzero(flat) >= (_CORE_SIDE - 1) ** 2:
+        centres = ndimage.minimum_filter(flat, _CORE_SIDE - 1, mode="nearest")
+        areas |= ndimage.maximum_filter(np.pad(centres, ((0, 1), (0, 1))), _CORE_SIDE)
+    return areas
+
+
+def _below_the_data(plane: NDArray[Any], missing: _Mask) -> _Mask:
+    """Mark groups of the lowest value if a gap parts it from the rest, as an offset parts zero."""
+    none = np.zeros(plane.shape, bool)
+    lowest = plane[~missing].min()
+    equal = plane == lowest
+    if not (equal[1:] & equal[:-1]).any() and not (equal[:, 1:] & equal[:, :-1]).any():
+        return none
+    others = ~(missing | equal)
+    # Lone photons on black lie apart from it too, but they form no field.
+    inner = (
+        others[1:-1, 1:-1] & others[:-2, :-2] & others[2:, 2:] & others[:-2, 2:] & others[2:, :-2]
+    )
+    if np.count_nonzero(inner) < max(_MIN_AREA, np.count_nonzero(others) / 2):
+        return none
+    heights = plane[1:-1, 1:-1][inner][:: inner.size // 100_000 + 1].astype(np.float64) - lowest
+    gap = np.quantile(heights, 0.01, method="lower")
+    higher = heights[heights > 1.001 * gap]
+    if not higher.size or gap <= 3 * (np.quantile(higher, 0.03) - gap):
+        return none
+    labels, _ = ndimage.label(equal, np.ones((3, 3)))
+    sizes = np.bincount(labels.ravel())
+    is_fill = sizes >= _MIN_GROUP
+    at_edge = np.r_[labels[0], labels[-1], labels[:, 0], labels[:, -1]]
+    is_fill[at_edge] |= sizes[at_edge] > 1
+    fills: _Mask = is_fill[labels] & equal
+    return fills
+
+
+def _abrupt_areas(plane: NDArray[Any], cores: _Mask, value: float, missing: _Mask) -> _Mask:
+    """Keep the areas at whose rim the light starts in full. Real black or saturation fades in."""
+    labels, count = ndimage.label(cores)
+    distance, nearest = ndimage.distance_transform_edt(~cores, return_indices=True)
+    others = plane[~(missing | cores)]
+    is_black, is_bright = not (others < value).any() or value == 0, not (others > value).any()
+    shares, means = [], []
+    for reach in (1 if is_bright else _NEAR, _FAR):
+        rim = (np.rint(distance) == reach) & ~missing
+        owners = labels[nearest[0][rim], nearest[1][rim]]
+        light = np.abs(plane[rim].astype(np.float64) - value)
+        pixels = np.bincount(owners, minlength=count + 1).clip(1)
+        shares.append(np.bincount(owners, light > 0, count + 1) / pixels)
+        means.append(np.bincount(owners, light, count + 1) / pixels)
+    # Black that photons left by chance has a ragged outline.
+    rounded = ndimage.uniform_filter(cores.astype(np.float32), _OUTLINE_SCALE) > 0.5
+    ragged, outline = (
+        np.bincount(labels[nearest[0][own], nearest[1][own]], minlength=count + 1)
+        for own in (rounded != cores, distance == 1)
+    )
+    is_fill = (
+        (np.bincount(labels.ravel()) >= _MIN_AREA)
+        & (ragged <= _MAX_RAGGEDNESS * outline)
+        & (np.minimum(*shares) >= (_MIN_LIT_SHARE if is_black else 0.8))
+        & (means[0] >= (_MIN_ABRUPTNESS_IF_BRIGHT if is_bright else _MIN_ABRUPTNESS) * means[1])
+    )
+    fills: _Mask = is_fill[labels] & cores
+    return fills
+
+
+def with_nan(plane: NDArray[Any], gaps: _Mask) -> NDArray[Any]:
+    """Return a copy in real numbers, with NaN in the gaps."""
+    copy = plane.astype(np.result_type(plane.dtype, np.float32))
+    copy[gaps] = np.nan
+    return copy
+
+
+def bridge(plane: NDArray[Any]) -> NDArray[Any]:
+    """Replace each NaN in a gap of up to two pixels across by the mean of those around it."""
+    gaps = np.isnan(plane)
+    if not gaps.any():
+        return plane
+    rows, columns = np.nonzero(gaps & ~ndimage.maximum_filter(ndimage.minimum_filter(gaps, 3), 3))
+    around = np.pad(plane, 1, constant_values=np.nan)[
+        rows[:, None] + 1 + _AROUND[:, 0], columns[:, None] + 1 + _AROUND[:, 1]
+    ]
+    weights = np.isfinite(around) / np.square(_AROUND).sum(axis=1) ** 2
+    bridged = plane.copy()
+    with np.errstate(invalid="ignore"):
+        bridged[rows, columns] = np.nansum(around * weights, axis=1) / weights.sum(axis=1)
+    return bridged
+
+
+def fill_in(plane: NDArray[Any]) -> NDArray[Any]:
+    """Bridge small gaps, and mirror the data into large ones as it is beyond a plane's edge."""
+    plane = bridge(plane)
+    gaps = np.isnan(plane)
+    if not gaps.any() or gaps.all():
+        return np.nan_to_num(plane) if gaps.any() else plane
+    nearest = ndimage.distance_transform_edt(gaps, return_distances=False, return_indices=True)
+    places = np.array(np.nonzero(gaps))
+    rim = nearest[:, gaps]
+    beyond = 2 * rim - places + np.sign(places - rim)
+    mirrored = beyond.clip(0, np.array(plane.shape)[:, None] - 1)
+    filled = plane.copy()
+    filled[gaps] = plane[*nearest[:, *mirrored]]
+    return filled

@@ -1,0 +1,138 @@
+"""One plane's way from raw pixels to white noise in known units, and back.
+
+A raw plane is modelled as: photons and read noise, with each pixel's own offset and gain; then
+defects; then a shift, a rotation or a zoom; then fills where there is no data. The steps are
+undone from the last to the first.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter, uniform_filter
+
+from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, NoNoiseError
+from napari_nlbayes.denoising.noise.blind.interpolation import refit_interpolation
+from napari_nlbayes.denoising.noise.defects import find_spikes
+from napari_nlbayes.denoising.noise.maps import PixelMaps
+from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.spectrum import colour, whiten
+from napari_nlbayes.denoising.noise.zoom import Zoom
+from napari_nlbayes.errors import InputError
+
+_Floats = NDArray[np.float32]
+_Mask = NDArray[np.bool_]
+
+# Squares of normalised values must fit float32.
+_MAX_VALUE = 1e15
+# A pixel that was not measured counts as one with this many times the noise variance.
+_UNMEASURED = 1000.0
+_BLOCKS_PER_PLANE = 3000
+
+
+@dataclass(frozen=True)
+class PlaneNoise:
+    """What is known of a plane before it is read. `lasting_defects` lie on the detector's grid."""
+
+    model: NoiseModel
+    zoom: Zoom | None = None
+    maps: PixelMaps | None = None
+    lasting_defects: _Mask | None = None
+
+    def cropped(self, box: tuple[slice, slice]) -> "PlaneNoise":
+        zoom, box = self.zoom.cropped(box) if self.zoom else (None, box)
+        lasting = None if self.lasting_defects is None else self.lasting_defects[box]
+        return PlaneNoise(self.model, zoom, self.maps and self.maps.cropped(box), lasting)
+
+
+class Readout:
+    """A plane on the detector's grid and in grey levels, with NaN where it measured nothing.
+
+    Attributes
+    ----------
+    missing, defects
+        On the raw plane's grid.
+    """
+
+    def __init__(self, raw: NDArray[Any], noise: PlaneNoise) -> None:
+        self._raw, self._noise = raw, noise
+        self.missing = find_missing(raw)
+        values = with_nan(raw, self.missing)
+        if noise.maps:
+            values = noise.maps.levelled(values, noise.model)
+        if noise.zoom:
+            values = noise.zoom.undo(values)
+        _check_range(values, noise.model)
+        lasting = np.zeros(values.shape, bool)
+        if noise.lasting_defects is not None:
+            lasting = noise.lasting_defects & np.isfinite(values)
+        spikes = find_spikes(values, noise.model)
+        self._with_spikes, self.values = values, with_nan(values, spikes.suspects | lasting)
+        self._defects = spikes.defects | lasting
+        self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
+
+    def own_model(self) -> NoiseModel:
+        """Return the channel's model, with this plane's spectrum if it was shifted on its own."""
+        model = self._noise.model
+        if min(self.values.shape) >= BLOCK:
+            with suppress(NoNoiseError):
+                blocks = Blocks.of([[self.values]], _BLOCKS_PER_PLANE)
+                if spectrum := refit_interpolation(blocks.where(blocks.high == 0), model):
+                    return model.whitened().coloured(spectrum)
+        return model
+
+    def whitened(self, model: NoiseModel) -> _Floats:
+        """Return the plane in normalised units, with white noise and no gaps."""
+        return whiten(fill_in(model.whitened().normalise(self.values)), model.spectrum)
+
+    def excess_variance(self, pixels: _Floats, white: NoiseModel) -> _Floats | None:
+        """Return what each of the `whitened` pixels has over the model's variance, if any does."""
+        gaps, maps = np.isnan(self.values), self._noise.maps
+        if not (maps or gaps.any()):
+            return None
+        excess = np.zeros(pixels.shape, np.float32)
+        if maps:
+            excess += maps.excess_variance(self._noise.model) / white.unit**2
+        excess[gaps] = _UNMEASURED * white.normalised().variance(pixels[gaps])
+        return excess
+
+    def minus(self, residual: _Floats, model: NoiseModel, keep_defects: bool) -> _Floats:
+        """Take a residual of the `whitened` plane from the raw one."""
+        # What was taken from a fill must not be filtered into the pixels beside it.
+        residual = residual * np.isfinite(self._with_spikes)
+        clean = fill_in(self.values) - colour(residual, model.spectrum) * model.whitened().unit
+        # A spike that may be a spot is left as it is, so that it is neither lost nor spread.
+        is_kept = np.isnan(self.values) & np.isfinite(self._with_spikes)
+        clean = np.where(
+            is_kept if keep_defects else is_kept & ~self._defects, self._with_spikes, clean
+        )
+        if zoom := self._noise.zoom:
+            clean = zoom.enlarge(clean) + self._beyond_the_zoom(zoom)
+        with np.errstate(over="ignore"):
+            return np.where(self.missing, self._raw, clean).astype(np.float32)
+
+    def on_raw_grid(self, plane: NDArray[Any]) -> NDArray[Any]:
+        return self._noise.zoom.nearest(plane) if self._noise.zoom else plane
+
+    def _beyond_the_zoom(self, zoom: Zoom) -> NDArray[Any]:
+        """Return what the zoom cannot have made, such as a scale bar. Mere rounding is dropped."""
+        rebuilt = zoom.enlarge(fill_in(self._with_spikes))
+        leftover = np.nan_to_num(with_nan(self._raw, self.missing) - rebuilt)
+        tolerance = 0.05 * self._noise.model.variance(rebuilt) + (self._raw.dtype.kind != "f") / 4
+        # Beside a gap, the leftover comes from what filled it.
+        is_beyond = (uniform_filter(leftover**2, 5) > tolerance) & ~maximum_filter(
+            self.missing, 6 * round(max(zoom.factors)) + 1
+        )
+        beyond: NDArray[Any] = leftover * is_beyond
+        return beyond
+
+
+def _check_range(values: NDArray[Any], model: NoiseModel) -> None:
+    if (np.abs(values - model.offset) > _MAX_VALUE * model.unit).any():
+        raise InputError(
+            "Some pixels are over 10¹⁵ times larger than the noise; "
+            "if such values mark missing data, replace them with NaN."
+        )
