@@ -21,12 +21,17 @@ class Flawed:
     raw: np.ndarray
     flawless: np.ndarray
     truth: np.ndarray
-    scored: np.ndarray
+    is_measured: np.ndarray
+    is_sound: np.ndarray
     noise: nlb.NoiseModel
     resample: Callable
 
     def error(self, image):
-        return np.sqrt(np.mean((image[self.scored] - self.truth[self.scored]) ** 2))
+        return np.sqrt(np.mean((image - self.truth)[self.is_measured] ** 2))
+
+    def error_elsewhere(self, image):
+        """Leave the defects out, as removing them would hide any harm to the other pixels."""
+        return np.sqrt(np.mean((image - self.truth)[self.is_measured & self.is_sound] ** 2))
 
 
 def soft_bodies(seed):
@@ -65,10 +70,9 @@ def flawed_phantom(seed):
         return np.stack([change(own) for change, own in zip(changes, planes, strict=True)])
 
     raw, truth = resample(raw), resample(noise.gain * photons + noise.offset)
-    # Defects are left out of the score, or removing them would hide any harm to the other pixels.
-    scored = np.abs(resample(is_good.astype(float)) - 1) < 1e-3
+    is_sound = np.abs(resample(is_good.astype(float)) - 1) < 1e-3
     raw, is_measured = _with_fills(raw, rng, words)
-    return Flawed(", ".join(words), raw, flawless, truth, scored & is_measured, noise, resample)
+    return Flawed(", ".join(words), raw, flawless, truth, is_measured, is_sound, noise, resample)
 
 
 def _with_defects(flawless, noise, rng, words):

@@ -20,6 +20,7 @@ import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.inference.tiling import average_patches
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.kinds import presets
@@ -68,7 +69,7 @@ def without_offset(noise, frame):
 def train(variant, fields, models, steps):
     geometry = presets()["nlbnn-p"].geometry.sized(None, variant.neighbours)
     planes = [
-        NoisyPlane(NormalisedPlane(frame, noise), geometry)
+        NoisyPlane(NormalisedPlane(frame, PlaneNoise(noise)), geometry)
         for own, noise in zip(fields, models, strict=True)
         for frame in own.frames
     ]
@@ -87,7 +88,7 @@ def train(variant, fields, models, steps):
 
 def as_shipped(pixels, noise, prior, known=None):
     denoiser = PlaneDenoiser(prior, DenoiseSettings(device="cpu", noise=known))
-    return finish(denoiser.job(PlaneTask(NormalisedPlane(pixels, noise)))).image
+    return finish(denoiser.job(PlaneTask(NormalisedPlane(pixels, PlaneNoise(noise))))).image
 
 
 def with_blind_fit(pixels, noise, prior):
@@ -95,7 +96,7 @@ def with_blind_fit(pixels, noise, prior):
 
 
 def with_mean_left_free(pixels, noise, prior):
-    plane = NoisyPlane(NormalisedPlane(pixels, noise), prior.geometry)
+    plane = NoisyPlane(NormalisedPlane(pixels, PlaneNoise(noise)), prior.geometry)
     solver = prior.model.solver(prior.geometry, CPU, "float32", is_noise_known=False)
     return pixels - finish(average_patches(solver, prior.geometry, plane, False))[0] * plane.unit
 

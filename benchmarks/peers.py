@@ -2,6 +2,7 @@
 
 import bm3d
 import numpy as np
+from scipy.integrate import cumulative_trapezoid
 from skimage.restoration import denoise_nl_means
 
 import napari_nlbayes as nlb
@@ -9,6 +10,16 @@ import napari_nlbayes as nlb
 
 def anscombe_bm3d(frame):
     return _after_anscombe(frame, _bm3d)
+
+
+def stabilised_bm3d(frame):
+    """Stabilise by the integral of 1 / SD, which also serves where the fit finds no gain."""
+    noise = nlb.estimate_noise(frame)
+    grey = np.linspace(frame.min(), frame.max(), 4096)
+    variance = noise.variance(grey) + 0.375 * noise.gain**2
+    even = cumulative_trapezoid(variance**-0.5, grey, initial=0)
+    unbiased = grey + np.gradient(variance, grey) / 4
+    return np.interp(bm3d.bm3d(np.interp(frame, grey, even), 1.0), even, unbiased)
 
 
 def anscombe_nl_means(frame):

@@ -23,7 +23,7 @@ def test_a_fault_of_ours_is_not_blamed_on_the_input(command, tmp_path, monkeypat
     def faulty_fit(planes):
         return planes[0] + planes[0][:5]
 
-    monkeypatch.setattr(channels, "fit_noise", faulty_fit)
+    monkeypatch.setattr(channels, "examine", faulty_fit)
     assert main(command.split()) == 1
     assert "Something unexpected went wrong (ValueError: operands" in capsys.readouterr().err
     assert "in faulty_fit" in caplog.text

@@ -1,6 +1,7 @@
 """Planes as the priors see them."""
 
 from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.adjacent import AdjacentPlanes
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
@@ -9,7 +10,7 @@ from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 def noisy_plane(pixels, geometry, adjacent=()):
     """Take the adjacent planes as they come, with no choice among them."""
     noise = NoiseModel(4, 100, 2)
-    plane = NoisyPlane(NormalisedPlane(pixels, noise), geometry)
+    plane = NoisyPlane(NormalisedPlane(pixels, PlaneNoise(noise)), geometry)
     plane.adjacent = AdjacentPlanes(tuple(map(noise.normalise, adjacent)))
     return plane
 

@@ -236,8 +236,8 @@ def test_each_file_is_opened_and_fitted_once_and_training_adds_one_opening(
     Path("raw").mkdir()
     for name in "abc":
         save(f"raw/{name}.tif", (48, 48), "YX")
-    opened, fits, scenes, fit = Counter(), [], tiff.scenes, channels.fit_noise
+    opened, fits, scenes, fit = Counter(), [], tiff.scenes, channels.examine
     monkeypatch.setattr(tiff, "scenes", lambda path, r: opened.update([path]) or scenes(path, r))
-    monkeypatch.setattr(channels, "fit_noise", lambda planes: fits.append(1) or fit(planes))
+    monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     assert main(f"denoise raw -o out {options}".split()) == 0
     assert (list(opened.values()), len(fits)) == (openings, 3)

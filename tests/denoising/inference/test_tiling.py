@@ -12,6 +12,7 @@ from phantoms import decibels_gained, phantom
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.inference.tiling import average_patches
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
@@ -37,7 +38,8 @@ def solver_of(solver_type, prior, *rest):
 @pytest.mark.parametrize("frames", [1, 3])
 def test_tiled_and_compiled_equals_untiled_and_plain(prior, frames):
     first, *others = (
-        NormalisedPlane(p, nlb.NoiseModel(4, 100, 2)) for p in phantom((frames, 200, 333))[1]
+        NormalisedPlane(p, PlaneNoise(nlb.NoiseModel(4, 100, 2)))
+        for p in phantom((frames, 200, 333))[1]
     )
     plane = NoisyPlane(first, prior.geometry, [(("T", 1), other) for other in others])
 

@@ -161,6 +161,6 @@ def test_a_result_too_large_for_memory_is_refused_before_any_plane_is_read():
 
 
 def test_training_on_the_spot_fits_the_noise_once(monkeypatch):
-    calls = calls_of(monkeypatch, channels, "fit_noise")
+    calls = calls_of(monkeypatch, channels, "examine")
     nlb.denoise(phantom((2, 48, 48))[1], "CYX", training_steps=1)
     assert len(calls) == 2

@@ -45,8 +45,8 @@ def test_a_saved_layer_equals_the_call(viewer, dock, run, qtbot, tmp_path, monke
 def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkeypatch):
     nlb.write(tmp_path / "raw.tif", nlb.Stack(NOISY[:2], "CYX"))
     viewer.open(tmp_path / "raw.tif", plugin="napari-nlbayes")
-    fits, fit = [], channels.fit_noise
-    monkeypatch.setattr(channels, "fit_noise", lambda planes: fits.append(1) or fit(planes))
+    fits, fit = [], channels.examine
+    monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     widget = dock("Denoise")
     widget.prior.value, widget.options.steps.value = TRAIN, 1
     assert (run(widget), len(fits)) == ("Added 2 layers.", 2)

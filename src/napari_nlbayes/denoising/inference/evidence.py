@@ -1,81 +1,96 @@
-"""What a plane's residual says about the result, which takes no ground truth."""
+"""What a plane says about its own result, which takes no ground truth.
+
+All planes here have white noise and normalised units.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import correlate1d, gaussian_filter, minimum_filter, uniform_filter
+from scipy.ndimage import gaussian_filter, minimum_filter, uniform_filter
+
+from napari_nlbayes.denoising.patches.cells import cell_sums
 
 _Floats = NDArray[np.float32]
+_Mask = NDArray[np.bool_]
 
 _WINDOW = 16
-# The share of white noise's power that a blur of σ = 1 keeps.
-_KEPT_BY_BLUR = 1 / (4 * np.pi)
-_TOO_MUCH_POWER = 2.0
+# The shares of white noise's power that a blur of σ = 1 keeps, and that each band holds.
+_KEPT_BY_BLUR, _FINE_POWER, _MIDDLE_POWER = 1 / (4 * np.pi), 8 / 9, 1 / 9 - 1 / 25
+_TOO_MUCH_POWER, _MAX_MIDDLE = 2.0, 2.0
+_MAX_KURTOSIS = 30.0
 _CLASSES, _MIN_WINDOWS = 3, 6
+# In the dark, a model's variance is a floor that says little.
+_NEGLIGIBLE_VARIANCE = 0.02
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Two signs that a plane's noise model is wrong.
+    """Signs that a plane's noise model is wrong. Chance is allowed for.
 
     Attributes
     ----------
     structure
         The share of the plane in which more coarse detail was removed than its noise holds.
     excess_noise
-        The finest detail that was removed over what the model allows, at the worst brightness.
+        The noise in plain areas over the model's, at the brightness where that is largest.
+    excess_model
+        The model's noise over that in all plain areas.
     """
 
     structure: float = 0.0
     excess_noise: float = 0.0
+    excess_model: float = 0.0
+
+
+class PlainWindows:
+    """The windows of a noisy plane whose detail looks like noise alone, and that noise."""
+
+    def __init__(self, noisy: _Floats, measured: _Mask) -> None:
+        self.inner: _Mask = minimum_filter(measured, 3)
+        smooth = uniform_filter(noisy, 3)
+        self.power: _Floats = (noisy - smooth).clip(-1e6, 1e6) ** 2 * self.inner / _FINE_POWER
+        middle = (smooth - uniform_filter(noisy, 5)) ** 2 * self.inner / _MIDDLE_POWER
+        counts = _window_sums(self.inner)
+        is_plain = _window_sums(middle) <= _MAX_MIDDLE * _window_sums(self.power)
+        self._chosen = is_plain & (counts >= _WINDOW**2 / 2)
+        # One spike that was not found would outweigh all the noise.
+        self._chosen &= (
+            _window_sums(self.power**2) * counts <= _MAX_KURTOSIS * _window_sums(self.power) ** 2
+        )
+        self._counts = counts[self._chosen]
+        self.variance = self.means(self.power)
+
+    def means(self, plane: _Floats) -> NDArray[np.float64]:
+        return _window_sums(plane * self.inner)[self._chosen] / self._counts
 
 
 def weigh_evidence(
-    noisy: _Floats, residual: _Floats, variance: _Floats, measured: NDArray[np.bool_]
+    noisy: _Floats, residual: _Floats, variance: _Floats, measured: _Mask
 ) -> Evidence:
-    """All are planes of white noise in normalised units."""
-    inner = minimum_filter(measured, 3)
-    if not inner.any():
+    plain = PlainWindows(noisy, measured)
+    if not (inner := plain.inner).any():
         return Evidence()
-    residual, variance = residual * measured, variance * inner
     # A model that overstates the noise must not excuse what it removed.
-    present = _local_mean((noisy - uniform_filter(noisy, 3)) ** 2 * inner) * 9 / 8
-    noise = np.minimum(_local_mean(variance), 1.5 * present) + 0.1 * variance.mean()
-    coarse = _local_mean(gaussian_filter(residual, 1) ** 2 * inner) / _KEPT_BY_BLUR
-    structure = np.mean((coarse > _TOO_MUCH_POWER * noise)[inner])
-    return Evidence(float(structure), _excess_noise(finest_detail(residual) ** 2 * inner, variance))
+    allowed, present = (uniform_filter(own * inner, _WINDOW) for own in (variance, plain.power))
+    noise = np.minimum(allowed, 1.5 * present) + 0.1 * variance[inner].mean()
+    coarse = uniform_filter(gaussian_filter(residual * measured, 1) ** 2 * inner, _WINDOW)
+    structure = float(np.mean((coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise)[inner]))
+
+    found, due = (own + _NEGLIGIBLE_VARIANCE for own in (plain.variance, plain.means(variance)))
+    order = np.argsort(due, kind="stable")
+    # Each class of brightness holds as much of the noise.
+    cuts = np.searchsorted(np.cumsum(due[order]), np.arange(1, _CLASSES) / _CLASSES * due.sum())
+    excess = max(_least_ratio(found[own], due[own]) for own in (order, *np.split(order, cuts)))
+    return Evidence(structure, excess, _least_ratio(due, found))
 
 
-def finest_detail(plane: _Floats) -> _Floats:
-    """Return the highest frequencies of both axes, scaled to keep the variance of white noise."""
-    detail: _Floats = correlate1d(correlate1d(plane, [1, -2, 1], 0), [1, -2, 1], 1) / 6
-    return detail
+def _least_ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> float:
+    if len(above) < _MIN_WINDOWS:
+        return 0.0
+    ratio = above.sum() / below.sum()
+    return float(ratio - 2.5 * np.linalg.norm(above - ratio * below) / below.sum())
 
 
-def _local_mean(plane: _Floats) -> _Floats:
-    mean: _Floats = uniform_filter(plane, _WINDOW)
-    return mean
-
-
-def _excess_noise(power: _Floats, variance: _Floats) -> float:
-    """Compare windows in classes that each hold as much noise, and allow for chance."""
-    rows, columns = (size // _WINDOW for size in power.shape)
-    found, allowed = (
-        plane[: rows * _WINDOW, : columns * _WINDOW]
-        .reshape(rows, _WINDOW, columns, _WINDOW)
-        .sum(axis=(1, 3), dtype=np.float64)
-        .ravel()
-        for plane in (power, variance)
-    )
-    order = np.argsort(allowed, kind="stable")
-    cuts = np.searchsorted(
-        np.cumsum(allowed[order]), np.arange(1, _CLASSES) / _CLASSES * allowed.sum()
-    )
-    worst = 0.0
-    for own in (order, *np.split(order, cuts)):
-        if len(own) >= _MIN_WINDOWS and (total := allowed[own].sum()):
-            ratio = found[own].sum() / total
-            error = np.linalg.norm(found[own] - ratio * allowed[own]) / total
-            worst = max(worst, float(ratio - 2 * error))
-    return worst
+def _window_sums(plane: _Floats | _Mask) -> NDArray[np.float64]:
+    return cell_sums(plane, _WINDOW).ravel()

@@ -14,7 +14,7 @@ class Report:
         The number of planes that were denoised and checked.
     missing, defects
         Numbers of pixels.
-    structure, excess_noise, defect_share
+    structure, excess_noise, excess_model, defect_share
         The worst plane's `Evidence`, and the largest share of a plane that was defects.
     devices, precisions
         What did the work in the end, and in which number type.
@@ -27,6 +27,7 @@ class Report:
     defects: int = 0
     structure: float = 0.0
     excess_noise: float = 0.0
+    excess_model: float = 0.0
     defect_share: float = 0.0
     devices: Sequence[str] = ()
     precisions: Sequence[str] = ()
@@ -39,6 +40,7 @@ class Report:
             defects=self.defects + other.defects,
             structure=max(self.structure, other.structure),
             excess_noise=max(self.excess_noise, other.excess_noise),
+            excess_model=max(self.excess_model, other.excess_model),
             defect_share=max(self.defect_share, other.defect_share),
             devices=sorted({*self.devices, *other.devices}),
             precisions=sorted({*self.precisions, *other.precisions}),

@@ -7,6 +7,7 @@ neighbours' heights. A defect breaks that bound by more than noise can explain.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _MIN_LENS_SD = 0.6
 # A bright spot that the pixels sample too coarsely breaks the bound too, but by less than this.
 _MIN_BREACH = 3.0
 # In noise SDs: how high a defect is, and by how much it breaks the bound.
-_MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 2.7
+_MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 3.5
 _MIN_FRINGE, _MIN_ATTACHED = 4.0, 0.8
 # Longer lines are stripes, or the signal of a kymograph.
 _MAX_LENGTH = 48
@@ -65,7 +66,7 @@ def _stands_out(padded: NDArray[Any], noise: NoiseModel) -> _Mask:
     """Rule out most pixels quickly: a defect lies far from a neighbour on each axis or on one."""
     centre = padded[2:-2, 2:-2]
     sides = padded[1:-3, 2:-2], padded[3:-1, 2:-2], padded[2:-2, 1:-3], padded[2:-2, 3:-1]
-    lowest, highest = np.fmin.reduce(sides), np.fmax.reduce(sides)
+    lowest, highest = reduce(np.fmin, sides), reduce(np.fmax, sides)
     step = np.fmax(centre - lowest, highest - centre) / noise.unit
     variance = noise.normalised().variance((np.fmin(centre, lowest) - noise.offset) / noise.unit)
     stands_out: _Mask = step > 0.9 * _MIN_HEIGHT * np.sqrt(variance)
@@ -153,8 +154,9 @@ class _Windows:
 
 def _variance(noise: NoiseModel, levels: NDArray[Any]) -> NDArray[Any]:
     """Return the model's variance with its floor for the dark."""
-    variance: NDArray[Any] = noise.normalised().variance((levels - noise.offset) / noise.unit)
-    return variance * noise.unit**2
+    unit = noise.unit
+    variance: NDArray[Any] = noise.normalised().variance((levels - noise.offset) / unit) * unit**2
+    return variance
 
 
 def _median(rows: _Floats) -> _Floats:

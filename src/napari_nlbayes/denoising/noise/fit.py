@@ -22,6 +22,7 @@ from napari_nlbayes.stack import middle_of
 
 _Plane = NDArray[Any]
 
+_MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
 _COMPARED_SIDE = 512
 _MIN_INDEPENDENCE = 0.8
 # Of the pixels that differ from one beside them. Noise of any strength leaves far more alone.
@@ -56,18 +57,17 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
         survey = survey_noise(_blocks(runs))
         model = survey.model
     # Defects sway a fit, and a better fit shows more of them.
-    removed = 0 if survey else -1
-    clean = runs
-    for _ in range(1 if known else 3):
+    removed, few = 0, _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
+    for _ in range(_MAX_ROUNDS):
         lasting = find_lasting_defects(planes, model)
         defects = [lasting | find_spikes(plane, model).suspects for plane in planes]
-        if abs((count := sum(map(np.count_nonzero, defects))) - removed) <= 0.1 * removed:
-            break
         cleaned = iter(map(with_nan, planes, defects))
-        clean, removed = [[next(cleaned) for _ in run] for run in runs], count
-        if not known:
-            survey = survey_noise(_blocks(clean))
-            model = survey.model
+        clean = [[next(cleaned) for _ in run] for run in runs]
+        count = sum(map(np.count_nonzero, defects))
+        if known or (survey and abs(count - removed) <= 0.1 * removed + few):
+            break
+        survey, removed = survey_noise(_blocks(clean)), count
+        model = survey.model
     if known:
         # Known noise may be given for planes that are too small or too plain to be measured.
         with suppress(InputError):

@@ -30,7 +30,7 @@ _Mask = NDArray[np.bool_]
 _MAX_VALUE = 1e15
 # A pixel that was not measured counts as one with this many times the noise variance.
 _UNMEASURED = 1000.0
-_BLOCKS_PER_PLANE = 3000
+_BLOCKS_PER_PLANE = 2000
 
 
 @dataclass(frozen=True)

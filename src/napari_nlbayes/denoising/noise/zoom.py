@@ -77,14 +77,16 @@ class Zoom:
         original: NDArray[Any] = _solve(rows, _solve(columns, fill_in(plane).T).T)
         # The solver's own error would pass for read noise where a photon counter had none.
         step = 2 ** np.floor(np.log2(np.abs(np.diff(original)).mean() / 200 + 1e-300))
-        original = (np.rint(original / step) * step).astype(plane.dtype)
+        original = np.asarray(np.rint(original / step) * step, plane.dtype)
         rows, columns = abs(rows), abs(columns)
         lost = rows.T @ (columns.T @ np.isnan(plane).T).T
         original[lost > 0.25 * np.outer(rows.sum(axis=0), columns.sum(axis=0))] = np.nan
         return original
 
     def nearest(self, original: NDArray[Any]) -> NDArray[Any]:
-        return original[np.ix_(*(matrix.argmax(axis=1) for matrix in self.matrices))]
+        rows, columns = (matrix.argmax(axis=1) for matrix in self.matrices)
+        enlarged: NDArray[Any] = original[np.ix_(rows, columns)]
+        return enlarged
 
     def cropped(self, box: tuple[slice, slice]) -> tuple["Zoom", tuple[slice, slice]]:
         """Return the zoom of this part, and the part of the original that it takes."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import correlate1d
 
 from napari_nlbayes.denoising.noise.model import UnitNoise
+from napari_nlbayes.denoising.patches.cells import cell_sums
 from napari_nlbayes.denoising.patches.geometry import Geometry
 
 _Floats = NDArray[np.float32]
@@ -31,17 +32,17 @@ def describe_cells(
 ) -> _Floats:
     """Return (rows, columns, features): each band's log power over the noise's, near and far."""
 
-    def cell_sums(plane: _Floats) -> NDArray[np.float64]:
-        return _cell_sums(plane * measured, side)
+    def measured_sums(plane: _Floats) -> NDArray[np.float64]:
+        return cell_sums(plane * measured, side)
 
     across = pixels - _blur(pixels, 1, 1)
-    powers, smooth = [cell_sums(np.square(across - _blur(across, 1, 0)))], pixels
+    powers, smooth = [measured_sums(np.square(across - _blur(across, 1, 0)))], pixels
     for steps in _BLURS:
         sharper, smooth = smooth, _blur(_blur(smooth, steps, 0), steps, 1)
-        powers.append(cell_sums(np.square(sharper - smooth)))
+        powers.append(measured_sums(np.square(sharper - smooth)))
     slopes = (correlate1d(smooth, [-0.5, 0, 0.5], axis) for axis in (0, 1))
-    powers.append(cell_sums(sum(map(np.square, slopes))))
-    cells = np.stack([*powers, cell_sums(noise.variance(smooth))], axis=-1)
+    powers.append(measured_sums(sum(map(np.square, slopes))))
+    cells = np.stack([*powers, measured_sums(noise.variance(smooth))], axis=-1)
 
     texture = []
     for width in _WIDTHS:
@@ -56,13 +57,6 @@ def _blur(plane: _Floats, steps: int, axis: int) -> _Floats:
     weights = [0.25, 0.5, 0.25] if steps == 1 else np.array([1, 4, 6, 4, 1]) / 16
     blurred: _Floats = correlate1d(plane, weights, axis)
     return blurred
-
-
-def _cell_sums(plane: _Floats, side: int) -> NDArray[np.float64]:
-    plane = np.pad(plane, [(0, -size % side) for size in plane.shape])
-    rows = plane.reshape(-1, side, plane.shape[1]).sum(axis=1)
-    sums: NDArray[np.float64] = rows.reshape(len(rows), -1, side).sum(axis=2, dtype=np.float64)
-    return sums
 
 
 def _around(cells: NDArray[np.float64], width: float) -> NDArray[np.float64]:

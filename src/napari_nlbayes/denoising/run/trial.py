@@ -1,16 +1,15 @@
-"""Confirming a blind noise fit against the residual that it gives, and fitting again if need be."""
+"""Confirming a blind noise fit by denoising with it, and fitting again if the two disagree."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import nnls
 
-from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneDenoiser, PlaneTask
-from napari_nlbayes.denoising.noise.blind.blocks import Blocks
-from napari_nlbayes.denoising.noise.blind.survey import survey_noise
+from napari_nlbayes.denoising.inference.evidence import PlainWindows
+from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.noise.fit import Sample
 from napari_nlbayes.denoising.noise.model import NoiseModel
@@ -18,12 +17,11 @@ from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.noise.sampling import STAGE
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.prior import bundled_prior
-from napari_nlbayes.denoising.run.verdict import MAX_EXCESS_NOISE, MAX_STRUCTURE
+from napari_nlbayes.denoising.run.verdict import MAX_EXCESS_MODEL, MAX_EXCESS_NOISE
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 
-_SIDE = 128
+_SIDE = 96
 _MAX_REFITS = 3
 
 
@@ -37,20 +35,19 @@ class ConfirmedStack(NoisyStack):
 
 def _confirm(sample: Sample) -> NoiseModel:
     part = _brightest_part(max(sample.planes, key=lambda plane: np.isfinite(plane).sum()))
-    model, blind = sample.noise.model, sample.noise.model
-    trial = _denoise(part, model)
-    for _ in range(_MAX_REFITS):
-        if _disagreement(trial) <= 1:
+    model = sample.noise.model
+    for refits in range(1 + _MAX_REFITS):
+        plane = NormalisedPlane(part, PlaneNoise(model))
+        trial = finish(_denoiser().job(PlaneTask(plane)))
+        report = trial.report
+        # A new fit must be borne out, whereas the first need only go uncontradicted.
+        if refits and report.excess_noise < 1 / MAX_EXCESS_MODEL:
+            break
+        if report.excess_noise <= MAX_EXCESS_NOISE and report.excess_model <= MAX_EXCESS_MODEL:
             return model
-        with suppress(InputError):
-            refitted = _fit_residual(part, trial.image, model)
-            again = _denoise(part, refitted)
-            if _disagreement(again) < _disagreement(trial):
-                model, trial = refitted, again
-                continue
-        break
+        model = _refitted(plane, trial.image)
     # A fit to one small part is worth less than that to the whole, unless it settles the matter.
-    return model if _disagreement(trial) <= 1 else blind
+    return sample.noise.model
 
 
 def _brightest_part(plane: NDArray[Any]) -> NDArray[Any]:
@@ -63,10 +60,6 @@ def _brightest_part(plane: NDArray[Any]) -> NDArray[Any]:
     return max(parts, key=lambda part: np.nansum(part - darkest))
 
 
-def _denoise(part: NDArray[Any], model: NoiseModel) -> DenoisedPlane:
-    return finish(_denoiser().job(PlaneTask(NormalisedPlane(part, PlaneNoise(model)))))
-
-
 @cache
 def _denoiser() -> PlaneDenoiser:
     """Always the same, so that a fit does not depend on a run's prior or device."""
@@ -75,16 +68,19 @@ def _denoiser() -> PlaneDenoiser:
     return PlaneDenoiser(quick, DenoiseSettings(device="cpu", precision="float32"))
 
 
-def _disagreement(trial: DenoisedPlane) -> float:
-    """Return 1 at the limit of what a run calls fine."""
-    report = trial.report
-    return max(report.excess_noise / MAX_EXCESS_NOISE, (report.structure / MAX_STRUCTURE) ** 0.1)
-
-
-def _fit_residual(noisy: NDArray[Any], clean: NDArray[Any], model: NoiseModel) -> NoiseModel:
-    """The specimen has left the residual, and the result gives each pixel's brightness."""
-    # Two frames whose mean is the result, and whose difference is the residual.
-    half = (noisy - clean) / 2**0.5
-    blocks = Blocks.of([[clean + half, clean - half]])
-    refitted = survey_noise(blocks, model.spectrum).model
-    return replace(refitted, clipped_low=model.clipped_low, clipped_high=model.clipped_high)
+def _refitted(plane: NormalisedPlane, clean: NDArray[Any]) -> NoiseModel:
+    """Fit the noise of plain windows to the brightness that the result gives them."""
+    white, measured = plane.model.whitened(), np.isfinite(plane.readout.values)
+    plain = PlainWindows(plane.pixels, measured)
+    light = plain.means(np.nan_to_num(white.normalise(clean)))
+    darkest = light.min()
+    terms = np.column_stack([light - darkest, np.ones(len(light))])
+    weights = 1 / (plain.variance + np.median(plain.variance) + 1e-9)
+    (slope, dark), _ = nnls(terms * weights[:, None], plain.variance * weights)
+    refitted = replace(
+        white,
+        gain=float(slope * white.unit),
+        offset=float(white.offset + darkest * white.unit),
+        read_noise=float(max(dark, 1e-6) ** 0.5 * white.unit),
+    )
+    return refitted.coloured(plane.noise.model.spectrum)

@@ -15,13 +15,15 @@ FINE, NOISE_LEFT, STRUCTURE_REMOVED, SATURATED, UNMODELLED, PROCESSED = VERDICTS
     "processed",
 )
 
-MAX_STRUCTURE, MAX_EXCESS_NOISE = 0.01, 1.25
+MAX_STRUCTURE, MAX_EXCESS_NOISE, MAX_EXCESS_MODEL = 0.01, 1.2, 2.0
 
 # Most raw images are near 1. Sharp, bright ones on a clipped background reach 1.6.
 _MAX_RAW_STEEPNESS = 1.8
+_BLIND_ERROR = 1.35
 _MAX_SATURATION = 0.01
-_MAX_DEFECT_SHARE = 0.03
+_MAX_DEFECT_SHARE, _MAX_SMEARED_SHARE = 0.05, 0.002
 _NOTABLE_CORRELATION = 0.3
+_APART = "If the planes were recorded with different settings, denoise them apart."
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ def judge(noise: ChannelNoise, report: Report, is_noise_known: bool) -> Judgemen
     """Give the worst verdict that applies."""
     model, survey = noise.overall.model, noise.survey
     remedy = "Check the noise that you entered." if is_noise_known else ""
+    excess_noise, excess_model = report.excess_noise, report.excess_model
+    if is_noise_known and survey and survey.is_complete:
+        # A bright image may have no plain window, yet a blind fit finds its noise.
+        blind, given = (
+            own.whitened().variance(survey.level).mean() for own in (survey.model, model)
+        )
+        excess_noise = max(excess_noise, blind / given / _BLIND_ERROR)
+        excess_model = max(excess_model, given / blind / _BLIND_ERROR)
     if survey and survey.steepness > _MAX_RAW_STEEPNESS:
         return Judgement(
             PROCESSED,
@@ -69,13 +79,23 @@ def judge(noise: ChannelNoise, report: Report, is_noise_known: bool) -> Judgemen
             f"Structure was removed in {report.structure:.0%} of a plane; the residual shows "
             "where. " + (remedy or "Train a prior on this data."),
         )
-    if report.excess_noise > MAX_EXCESS_NOISE:
+    if excess_model > MAX_EXCESS_MODEL:
+        return Judgement(
+            STRUCTURE_REMOVED,
+            f"Faint structure was removed, as a plane has only {1 / excess_model:.0%} of "
+            f"the model's noise variance. {remedy or _APART}",
+        )
+    if report.defect_share > _MAX_SMEARED_SHARE and min(model.correlation) > 0:
+        return Judgement(
+            NOISE_LEFT,
+            "Interpolation has smeared this image's hot pixels, so the fainter ones pass for "
+            "spots. Denoise before you register or rotate.",
+        )
+    if excess_noise > MAX_EXCESS_NOISE:
         return Judgement(
             NOISE_LEFT,
             "Some noise was left in, as a plane has more than the model allows. "
-            + (
-                remedy or "If the planes were recorded with different settings, denoise them apart."
-            ),
+            + (remedy or _APART),
         )
     fine = "Fine: what was removed looks like noise."
     if max(model.correlation) >= _NOTABLE_CORRELATION:

@@ -104,7 +104,9 @@ def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDAr
     def windows(plane: NDArray[Any]) -> NDArray[Any]:
         return sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
 
-    counts = np.stack([windows(own).sum(axis=(2, 3)) for own in gaps])
+    counts = np.zeros((len(planes), *windows(gaps[0]).shape[:2]), int)
+    if any(own.any() for own in gaps):
+        counts = np.stack([windows(own).sum(axis=(2, 3)) for own in gaps])
     wanted = counts.max(axis=0) < BLOCK**2 // 2
     pixels = np.stack([windows(bridge(plane))[wanted] for plane in planes]).astype(np.float64)
     return pixels, counts[:, wanted]

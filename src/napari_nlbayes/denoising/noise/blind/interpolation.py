@@ -28,7 +28,7 @@ _OMEGA, _RESPONSE = frequencies(), block_response(COSINES)
 _S = np.sin(_OMEGA / 2) ** 2
 _RADII = np.hypot(_OMEGA[:, None], _OMEGA)
 
-_MIN_BLOCKS, _GROUPS = 24, 4
+_MIN_BLOCKS, _MAX_BLOCKS, _GROUPS = 24, 6000, 4
 _MODEL_ERROR = 0.04
 # In squared standard errors: the mean over the frequencies, and the total that must be gained.
 _MAX_MISFIT, _MIN_GAIN = 3.0, 40.0
@@ -57,12 +57,14 @@ class _Energy:
 @dataclass(frozen=True)
 class _Fit:
     power: _Floats
+    log_level: float
     misfit: float
     specimen: float
 
 
 def fit_interpolation(blocks: Blocks, known: Spectrum) -> Spectrum | None:
     """Return an interpolation's spectrum, if that explains the blocks and `known` does not."""
+    blocks = blocks.where(np.arange(0, len(blocks.low), len(blocks.low) // _MAX_BLOCKS + 1))
     energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
     return _better_than(known, _plain_energy(blocks, energy, None), level_error=np.inf)
 
@@ -106,7 +108,7 @@ def _better_than(known: Spectrum, energy: _Energy | None, level_error: float) ->
     after = _fit(energy, level_error, None)
     is_better = after.misfit < min(before.misfit - _MIN_GAIN, before.misfit / 2)
     is_good = after.misfit < _MAX_MISFIT * len(energy.mean) and after.specimen < _MAX_SPECIMEN
-    if not (is_better and is_good):
+    if not (is_better and is_good and abs(after.log_level) < 4 * level_error):
         return None
     return spectrum_of(np.hypot(after.power, _MIN_POWER))
 
@@ -145,10 +147,19 @@ def _fit(energy: _Energy, level_error: float, fixed: _Floats | None) -> _Fit:
         ]
         return np.concatenate([misfit, penalty, values[4:] / _SPREAD[: len(values) - 4]])
 
-    start = [np.log(np.quantile(energy.mean, 0.7)), 1.0, 1.5, 0.0 if fixed is not None else 0.3]
+    start = [
+        np.log(np.quantile(energy.mean, 0.7)).clip(-19, 19),
+        1.0,
+        1.5,
+        0.0 if fixed is not None else 0.3,
+    ]
     lowest, highest = [-20, -5, _MIN_LENS_SD, 0], [20, 20, 6, 1]
     if fixed is None:
-        start, lowest, highest = [*start, *_START], [*lowest, *_LOWEST], [*highest, *_HIGHEST]
+        # Only shrinking an image adds to the high frequencies, and never to one plane's alone.
+        least = _LOWEST if np.isinf(level_error) else np.maximum(_LOWEST, -0.05)
+        start, lowest, highest = [*start, *_START], [*lowest, *least], [*highest, *_HIGHEST]
     found = least_squares(residuals, start, bounds=(lowest, highest), ftol=1e-3, max_nfev=30)
     shape, noise, signal = parts(found.x)
-    return _Fit(shape, 2 * found.cost, float(np.mean((signal / (noise + signal))[_MIDDLE])))
+    return _Fit(
+        shape, found.x[0], 2 * found.cost, float(np.mean((signal / (noise + signal))[_MIDDLE]))
+    )

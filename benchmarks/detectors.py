@@ -1,0 +1,134 @@
+"""Default settings on real detectors' flaws: real pairs, flawed phantoms, regions and camera maps.
+
+Usage: NLBAYES_DATA=folder python benchmarks/detectors.py [pairs] [phantoms] [regions] [maps]
+"""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import tifffile
+from common import data_folder
+from flawed import beads, cells, flawed_phantom, soft_bodies
+from peers import stabilised_bm3d
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+from napari_nlbayes.stack import middle_of
+
+PHANTOMS, REGION, SCORED_SIDE = 200, 24, 384
+# The share of a raw image's squared difference from its reference that is the reference's own.
+REFERENCE_NOISE = {"nikon_confocal_repeats": 1 / 2, "photon_counting": 1 / 16}
+
+
+def middle(path):
+    return middle_of(tifffile.imread(path), SCORED_SIDE)
+
+
+def decibels_gained(path, restored):
+    def beside(kind):
+        return path.with_name(path.name.replace("_raw", f"_{kind}"))
+
+    truth = middle(beside("gt") if beside("gt").exists() else beside("ref")).astype(float)
+    valid = middle(beside("valid")) > 0 if beside("valid").exists() else np.isfinite(truth)
+    before, after = (np.mean((own - truth)[valid] ** 2) for own in (middle(path), restored))
+    in_reference = before * REFERENCE_NOISE.get(path.parent.name, 0)
+    return 10 * np.log10((before - in_reference) / (after - in_reference))
+
+
+def pairs():
+    print("| pair | gain, dB | bm3d's | verdict |\n|---|---|---|---|")
+    gains = []
+    for path in sorted(data_folder("pairs").glob("*/*_raw.tif")):
+        if tifffile.imread(path).ndim == 2:
+            result = nlb.denoise(raw := middle(path))
+            ours, peer = (
+                decibels_gained(path, own) for own in (result.image, stabilised_bm3d(raw))
+            )
+            name = f"{path.parent.name}/{path.stem.removesuffix('_raw')}"
+            print(f"| {name} | {ours:.2f} | {peer:.2f} | {result.verdict} |", flush=True)
+            gains.append((ours, ours - peer))
+    ours, lead = np.transpose(gains)
+    print(f"\nLeast gain {ours.min():.2f} dB; lead {lead.mean():.2f} dB, at least {lead.min():.2f}")
+
+
+def phantoms():
+    rows, verdicts = [], Counter()
+    for seed in range(PHANTOMS):
+        phantom = flawed_phantom(seed)
+        result = nlb.denoise(phantom.raw, "TYX")
+        told = nlb.denoise(phantom.raw, "TYX", noise=phantom.noise).image
+        ideal = phantom.resample(nlb.denoise(phantom.flawless, "TYX", noise=phantom.noise).image)
+        ratios = [phantom.error(result.image) / phantom.error(own) for own in (phantom.raw, told)]
+        elsewhere = [phantom.error_elsewhere(own) for own in (result.image, phantom.raw, ideal)]
+        ratios += [elsewhere[0] / elsewhere[1], elsewhere[0] / elsewhere[2]]
+        is_fine = result.verdict == "fine"
+        if max(ratios[0], ratios[2]) > 1 or (is_fine and max(ratios[1], ratios[3]) > 1.5):
+            print(seed, np.round(ratios, 2), result.verdict, phantom.description, flush=True)
+        rows.append((*ratios, is_fine))
+        verdicts[result.verdict] += 1
+    *ratios, is_fine = np.transpose(rows)
+    print("\n| error over that of | median | largest | over the limit |\n|---|---|---|---|")
+    for name, ratio, limit, counted in zip(
+        (
+            "the input",
+            "the true model",
+            "the input, beside defects",
+            "a flawless image, beside them",
+        ),
+        ratios,
+        (1, 1.5, 1, 1.5),
+        (True, is_fine > 0, True, is_fine > 0),
+        strict=True,
+    ):
+        over = np.sum((ratio > limit) & counted)
+        print(f"| {name} | {np.median(ratio):.2f} | {ratio.max():.2f} | {over} |")
+    print(dict(verdicts))
+
+
+def regions():
+    """Regions are classed by their true brightness, so that their noise does not choose them."""
+    rows = []
+    for seed in range(96):
+        light = (cells, soft_bodies, beads)[seed % 3](seed)
+        photons = light / light.mean() * 100 ** (seed / 95)
+        raw = simulate.detect(photons, gain=4, offset=100, read_noise=2, seed=seed)
+        planes = [photons, *((own - 100) / 4 for own in (raw, nlb.denoise(raw).image))]
+        side = len(raw) // REGION
+        grids = np.array(planes)[:, : side * REGION, : side * REGION]
+        rows.append(grids.reshape(3, side, REGION, side, REGION).mean(axis=(2, 4)).reshape(3, -1))
+    truth, raw, denoised = np.concatenate(rows, axis=1)
+    shift, error = denoised - raw, np.sqrt(truth + 0.25) / REGION
+    print(
+        "| photons | regions | mean shift | in standard errors | mean size of a shift, in those |"
+    )
+    print("|---" * 5 + "|")
+    for low, high in ((1, 2), (2, 5), (5, 10), (10, 20), (20, 50), (50, 100)):
+        own = (truth >= low) & (truth < high)
+        scores = shift[own] / error[own]
+        print(
+            f"| {low}–{high} | {own.sum()} | {shift[own].sum() / raw[own].sum():+.2%} "
+            f"| {scores.mean():+.2f} | {np.abs(scores).mean():.2f} |"
+        )
+
+
+def maps():
+    folder = data_folder("pairs", "miro_tirf")
+    planes = (middle(folder / f"camera_{name}.tif") for name in ("offset", "gain", "var"))
+    detector = nlb.detector_from_maps(*planes)
+    print("| gain, dB | blind | the maps' typical values | the maps |\n|---|---|---|---|")
+    for path in sorted(folder.glob("*_raw.tif")):
+        gains = (
+            decibels_gained(path, nlb.denoise(middle(path), noise=noise).image)
+            for noise in (None, detector.models[0], detector)
+        )
+        print(f"| {path.stem.removesuffix('_raw')} | {' | '.join(f'{own:.2f}' for own in gains)} |")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for part in (pairs, phantoms, regions, maps):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
+            print()
