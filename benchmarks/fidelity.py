@@ -17,7 +17,8 @@ from phantoms import BACKGROUND, expose, psnr
 from scipy.ndimage import gaussian_filter, label, uniform_filter
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.noise.fit import fit_noise
+from napari_nlbayes.denoising.noise.blind.blocks import Blocks
+from napari_nlbayes.denoising.noise.blind.survey import survey_noise
 from napari_nlbayes.denoising.priors.prior import bundled_prior
 
 SPOT_SDS = (2, 3, 4, 6, 8, 12, 16)
@@ -33,7 +34,7 @@ def table(header, rows):
 def stacks():
     def simulated(name, truth, axes):
         noisy = expose(truth)
-        noise = fit_noise(list(noisy))
+        noise = nlb.denoise(noisy, axes, lazy=True).noise[0]
         singly = np.array([nlb.denoise(plane, noise=noise).image for plane in noisy])
         scores = [psnr(image, truth) for image in (singly, nlb.denoise(noisy, axes).image)]
         return name, *(f"{score:.2f}" for score in scores), ""
@@ -97,7 +98,9 @@ def spots():
 
 def correlated():
     def scores(noisy, score):
-        white = nlb.denoise(noisy, noise=fit_noise([noisy], spectrum=()))
+        white = nlb.denoise(
+            noisy, noise=survey_noise(Blocks.of([[noisy.astype(float)]]), spectrum=()).model
+        )
         result = nlb.denoise(noisy)
         images = (noisy, white.image, result.image)
         return [*(score(image) for image in images), max(result.noise[0].correlation)]

@@ -13,7 +13,8 @@ from specimens import Specimens
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.noise.channels import NoisyStack, evenly_spaced
+from napari_nlbayes.denoising.noise.channels import NoisyStack
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import PlaneReader
 from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
@@ -45,9 +46,9 @@ GEOMETRY = SETTINGS.geometry_to_train()
 def windows_of(stack, known=None):
     image = finish(NoisyStack(stack, known).fit_job())
     reader = PlaneReader(stack, GEOMETRY.adjacent_planes)
-    for channel, noise in zip(stack.channels(), image.models, strict=True):
+    for channel, noise in zip(stack.channels(), image.noise, strict=True):
         for index in evenly_spaced(channel, 12):
-            own, adjacent = reader.read(index, noise)
+            own, adjacent = reader.read(index, noise.overall)
             plane = NoisyPlane(own, GEOMETRY, adjacent)
             yield from (plane.window(tile) for tile in plane.tiles(128))
 

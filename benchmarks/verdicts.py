@@ -14,7 +14,7 @@ from skimage.restoration import richardson_lucy
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.denoising.check import VERDICTS
+from napari_nlbayes.denoising.run.verdict import VERDICTS
 
 SIDE = 256
 

@@ -20,9 +20,10 @@ def test_a_fault_of_ours_is_not_blamed_on_the_input(command, tmp_path, monkeypat
     assert "The image is constant" in capsys.readouterr().err
     assert not caplog.records
 
-    def faulty_fit(planes):
-        return planes[0] + planes[0][:5]
+    def faulty_fit(runs, *_):
+        return runs[0][0] + runs[0][0][:5]
 
+    tifffile.imwrite("raw.tif", phantom((48, 48))[1])
     monkeypatch.setattr(channels, "examine", faulty_fit)
     assert main(command.split()) == 1
     assert "Something unexpected went wrong (ValueError: operands" in capsys.readouterr().err

@@ -20,6 +20,8 @@ EXAMPLES = [
 ]
 
 
+# One example trains for a few steps only.
+@pytest.mark.filterwarnings("ignore:Structure was removed")
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_python_examples_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -17,8 +17,8 @@ from phantoms import CountingStack, phantom
 import napari_nlbayes as nlb
 from napari_nlbayes.batch.streaming import denoise_to_file
 from napari_nlbayes.cli import main
-from napari_nlbayes.denoising.inference.plane import PlaneDenoiser
 from napari_nlbayes.denoising.noise import channels
+from napari_nlbayes.denoising.run import executor
 from napari_nlbayes.denoising.run.plan import Plan, plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io import write as writing
@@ -35,8 +35,8 @@ def denoise(tmp_path, monkeypatch, prior_file):
 
 @pytest.fixture
 def planes_run(monkeypatch):
-    tasks, job = [], PlaneDenoiser.job
-    monkeypatch.setattr(PlaneDenoiser, "job", lambda *args: tasks.append(1) or job(*args))
+    tasks, add_report = [], executor.add_report
+    monkeypatch.setattr(executor, "add_report", lambda *args: tasks.append(1) or add_report(*args))
     return tasks
 
 

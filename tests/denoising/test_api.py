@@ -111,7 +111,9 @@ def test_a_nearly_empty_image_stays_nearly_empty():
 
 def test_an_image_without_noise_is_hardly_changed():
     truth = gaussian_filter(phantom((96, 96))[0], 1)
-    assert rmse(nlb.denoise(truth).image, truth) < 0.005 * truth.std()
+    with pytest.warns(UserWarning, match="processed"):
+        restored = nlb.denoise(truth).image
+    assert rmse(restored, truth) < 0.005 * truth.std()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -181,7 +183,8 @@ def test_one_prior_serves_any_mix_of_axes(prior, order):
 def test_known_noise_replaces_the_fit(prior):
     _, noisy = phantom((2, 64, 64))
     models = [nlb.NoiseModel(4, 100, 2), nlb.NoiseModel(0, 0, 0.01)]
-    result = nlb.denoise(noisy, "CYX", prior, noise=models)
+    with pytest.warns(UserWarning, match="Channel 2: Some noise was left"):
+        result = nlb.denoise(noisy, "CYX", prior, noise=models)
     assert result.noise == tuple(models)
     assert rmse(result.image[1], noisy[1]) < 0.1 * rmse(result.image[0], noisy[0])
     with pytest.raises(ValueError, match=r"2 noise models .* 1 channel"):

@@ -1,5 +1,6 @@
 """What a measurement rests on, with the bundled prior: spots, stacks and correlated noise."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -63,6 +64,7 @@ def test_unrelated_frames_do_no_harm():
     assert gain_over_single_planes(np.stack([cells((96, 96), seed) for seed in range(4)])) > -0.01
 
 
+@pytest.mark.filterwarnings("ignore:.*Faint structure was removed")
 @pytest.mark.parametrize("mix", [[1], [0.5, 0.5]])
 def test_planes_that_share_their_noise_do_no_harm(mix):
     truth = np.stack([cells((96, 96))] * 3)
@@ -89,7 +91,8 @@ def test_noise_correlated_along_lines_is_found_and_removed(axis):
     (model,) = result.noise
     assert model.correlation == pytest.approx((0.4 - 0.4 * axis, 0.4 * axis), abs=0.05)
     assert model.variance(truth).mean() == pytest.approx(noise.var(), rel=0.1)
-    as_white = nlb.denoise(truth + noise, noise=replace(model, spectrum=())).image
+    with pytest.warns(UserWarning, match="noise that you entered"):
+        as_white = nlb.denoise(truth + noise, noise=replace(model, spectrum=())).image
     assert decibels_gained(result.image, as_white, truth) > 1
 
 
@@ -118,9 +121,48 @@ def test_stripes_are_not_amplified():
     assert rmse((result.image - truth).mean(axis=1), 0) < offsets.std()
 
 
+@pytest.mark.filterwarnings("ignore:This image looks already processed")
 def test_the_non_local_pass_pays_on_a_repetitive_specimen():
     motif = gaussian_filter(np.random.default_rng(0).random((11, 13)) ** 6, 1, mode="wrap")
     truth = np.tile(30 * motif / motif.max() + 1, (9, 8))
     result = nlb.denoise(noisy := simulate.detect(truth))
     ring_only = replace(result.prior, geometry=replace(result.prior.geometry, group=0))
     assert decibels_gained(result.image, nlb.denoise(noisy, prior=ring_only).image, truth) > 0.5
+
+
+@pytest.mark.parametrize("mean", [1, 10, 100])
+def test_dim_and_bright_regions_keep_their_means(mean):
+    light = cells((192, 192))
+    photons = light * mean / light.mean()
+    noisy = simulate.detect(photons)
+    truth, raw, restored = (
+        own.reshape(8, 24, 8, 24).mean(axis=(1, 3)).ravel()
+        for own in (photons, noisy, nlb.denoise(noisy).image)
+    )
+    shifts = (restored - raw) / np.sqrt(truth) * 24
+    for third in np.array_split(np.argsort(truth), 3):
+        assert abs(shifts[third].mean()) < 0.3
+
+
+def test_a_change_in_one_corner_does_not_reach_the_other():
+    noisy = simulate.detect(cells((192, 192)))
+    changed = noisy.copy()
+    changed[:12, :12] = simulate.detect(np.full((12, 12), 3000.0))
+    before, after = (nlb.denoise(own, noise=DETECTOR).image for own in (noisy, changed))
+    np.testing.assert_allclose(after[160:, 160:], before[160:, 160:], atol=1e-3)
+
+
+def test_a_camera_s_maps_remove_its_pattern_and_its_noisy_pixels():
+    rng, photons = np.random.default_rng(0), cells((96, 96)) / 3
+    offset, gain = rng.normal(100, 1.5, 96) + np.zeros((96, 1)), rng.normal(2, 0.08, (96, 96))
+    variance = np.where(rng.random((96, 96)) < 0.03, 150.0, 2.0)
+    noisy = gain * rng.poisson(photons) + rng.normal(offset, variance**0.5)
+    detector = nlb.detector_from_maps(offset, gain, variance)
+    (model,) = detector.models
+    result = nlb.denoise(noisy, noise=detector)
+    with warnings.catch_warnings(action="ignore"):
+        without = nlb.denoise(noisy, noise=model).image
+    assert decibels_gained(result.image, without, model.gain * photons + model.offset) > 1
+    assert (result.verdict, result.record["detector"]["has_maps"]) == ("fine", True)
+    with pytest.raises(nlb.InputError, match="maps have 96×96 pixels and the image 50×96"):
+        nlb.denoise(noisy[:50], noise=detector)

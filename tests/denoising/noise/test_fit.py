@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from phantoms import phantom
-from scipy.ndimage import convolve1d
+from phantoms import phantom, rmse
+from scipy.ndimage import convolve1d, gaussian_filter, uniform_filter1d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
+from napari_nlbayes.denoising.noise import channels
+from napari_nlbayes.denoising.noise.fit import examine
 
 
 @pytest.mark.parametrize("peak", [5, 40, 1000, 10_000])
@@ -97,3 +101,54 @@ def test_a_black_border_does_not_raise_the_noise_of_the_background():
     noisy[:, :6] = 0
     expected = 4 * (truth.min() - 2000) + 9
     assert nlb.estimate_noise(noisy).variance(truth.min()) < 3 * expected
+
+
+@pytest.mark.parametrize("mean", [0.02, 0.1, 1])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_gain_of_sparse_photon_counts(mean, seed):
+    light = simulate.confocal_specimen((128, 128), seed=seed)
+    counts = simulate.detect(light * mean / light.mean(), gain=3, seed=seed)
+    assert nlb.estimate_noise(counts).gain == pytest.approx(3, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:The noise cannot be measured", "ignore:This image looks")
+@pytest.mark.parametrize("sd", [0.7, 1, 2])
+@pytest.mark.parametrize("peak", [100, 10_000])
+def test_bright_beads_on_black_do_not_get_worse(sd, peak):
+    points = np.zeros((96, 96))
+    points[*np.random.default_rng(0).integers(3, 93, (2, 25))] = 2 * np.pi * sd**2
+    photons = peak * (gaussian_filter(points, sd) + 0.001)
+    noisy = simulate.detect(photons, gain=4, offset=100, read_noise=3)
+    assert rmse(nlb.denoise(noisy).image, 4 * photons + 100) < rmse(noisy, 4 * photons + 100)
+
+
+def fine_texture():
+    field = gaussian_filter(np.random.default_rng(0).normal(size=(96, 96)), 0.7)
+    return 1000 * np.exp(0.4 * field / field.std())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_differences_between_frames_see_the_noise_beneath_a_fine_texture():
+    movie = simulate.detect(np.stack([fine_texture()] * 4), gain=2)
+    (model,) = nlb.denoise(movie, "TYX", lazy=True).noise
+    assert model.variance(2000) == pytest.approx(4000, rel=0.1)
+
+
+def test_frames_that_share_their_noise_are_not_subtracted():
+    _, noisy = phantom((12, 64, 64))
+    averaged = uniform_filter1d(noisy, 3, axis=0)[1:-1]
+    (model,) = nlb.denoise(averaged, "TYX", lazy=True).noise
+    assert model.variance(150) == pytest.approx(204 / 3, rel=0.15)
+
+
+@pytest.mark.parametrize("wrong", [0.3, 4])
+def test_a_fit_that_the_trial_contradicts_is_made_again(wrong, monkeypatch):
+    def mistaken(*arguments):
+        sample = examine(*arguments)
+        model = nlb.NoiseModel(4 * wrong, 100, 2 * wrong**0.5)
+        return replace(sample, noise=replace(sample.noise, model=model))
+
+    monkeypatch.setattr(channels, "examine", mistaken)
+    truth, noisy = phantom((128, 128), 10)
+    level = np.quantile(truth, 0.7)
+    assert nlb.estimate_noise(noisy).variance(level) == pytest.approx(4 * level - 396, rel=0.2)

@@ -12,6 +12,7 @@ from scipy.ndimage import uniform_filter
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
+from napari_nlbayes.denoising.inference.light import lost_light
 from napari_nlbayes.denoising.priors import kinds
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Solver
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
@@ -82,6 +83,10 @@ def test_a_new_kind_trains_saves_denoises_and_is_described(monkeypatch, tmp_path
     nlb.write("raw.tif", nlb.Stack(noisy, "YX"))
     assert main(["train", "raw.tif", "-o", "blur.safetensors", "--preset", "blur"]) == 0
     result = nlb.denoise(noisy, prior="blur.safetensors")
-    np.testing.assert_allclose(result.image, uniform_filter(noisy, 3), atol=0.01)
+    blur = uniform_filter(noisy, 3).astype(np.float32)
+    (model,) = result.noise
+    variance = model.normalised().variance(model.normalise(blur))
+    conserved = blur + lost_light(np.float32(noisy - blur), variance)
+    np.testing.assert_allclose(result.image, conserved, atol=0.01)
     assert decibels_gained(result.image, noisy, truth) > 5
     assert "The prior was a blur of 3 pixels" in denoising_methods([result.record], False, False)

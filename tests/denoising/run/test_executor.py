@@ -70,7 +70,7 @@ def assert_equal_runs(expected, routes):
 @pytest.mark.parametrize("suffix", [".tif", ".ome.tif", ".ome.zarr"])
 def test_all_routes_agree(raw, cluster, suffix):
     eager = nlb.denoise(raw)
-    assert eager.notes[-1] == "NaN or infinite pixels were left as they are: 3 in all."
+    assert eager.record["missing_pixels"] == 3
     routes = {
         "lazy": lazily(raw),
         "written": lazily_to_a_file(raw, f"lazy{suffix}"),
@@ -123,7 +123,17 @@ def test_a_lazy_result_works_while_a_dask_client_is_active(raw, cluster):
 def test_a_result_cannot_be_changed_and_shows_no_machinery(raw):
     result = nlb.denoise(raw)
     public = {name for name in dir(result) if not name.startswith("_")}
-    assert public == {"image", "std", "stack", "noise", "prior", "notes", "record"}
+    assert public == {
+        "image",
+        "std",
+        "stack",
+        "noise",
+        "prior",
+        "notes",
+        "record",
+        "verdict",
+        "defects",
+    }
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.std = 1
     result.record["notes"].clear()
@@ -141,14 +151,14 @@ def calls_of(monkeypatch, module, name):
 
 @pytest.mark.parametrize("axes", ["TCYX", "CTYX", "TZYX"])
 def test_each_plane_is_normalised_once(axes, monkeypatch):
-    calls = calls_of(monkeypatch, planes, "_normalised")
+    calls = calls_of(monkeypatch, planes, "Readout")
     nlb.denoise(phantom((7, 6, 16, 16))[1], axes, noise=nlb.NoiseModel(4, 100, 2))
     assert len(calls) == 42
 
 
 def test_channels_too_large_to_keep_together_are_still_normalised_once(monkeypatch):
     monkeypatch.setattr(planes, "_CACHE_BYTES", 0)
-    calls = calls_of(monkeypatch, planes, "_normalised")
+    calls = calls_of(monkeypatch, planes, "Readout")
     nlb.denoise(phantom((7, 3, 16, 16))[1], "ZCYX", noise=nlb.NoiseModel(4, 100, 2))
     assert len(calls) == 21
 

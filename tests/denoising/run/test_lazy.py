@@ -42,7 +42,8 @@ def test_the_fit_follows_a_gain_ramped_with_depth(prior, gains):
     result = nlb.denoise(noisy, "ZYX", prior)
     (by_slice,) = result.record["noise_by_slice"]
     np.testing.assert_allclose([model["gain"] for model in by_slice], gains, rtol=0.15)
-    one_gain = nlb.denoise(noisy, "ZYX", prior, noise=result.noise[0])
+    with pytest.warns(UserWarning, match="noise that you entered"):
+        one_gain = nlb.denoise(noisy, "ZYX", prior, noise=result.noise[0])
     assert rmse(result.image, truth) < rmse(one_gain.image, truth)
 
 

@@ -21,6 +21,9 @@ from napari_nlbayes.denoising.training import checkpoints as checkpoint_files
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.denoising.training.paper_trainer import PaperTrainer
 
+# A network that has had a few steps does remove structure, and the run says so.
+pytestmark = pytest.mark.filterwarnings("ignore:Structure was removed")
+
 SMALL = nlb.PaperArchitecture(layers=3, features=16)
 TRUTH, NOISY = phantom((48, 52))
 

@@ -18,7 +18,9 @@ _WINDOW = 16
 # The shares of white noise's power that a blur of σ = 1 keeps, and that each band holds.
 _KEPT_BY_BLUR, _FINE_POWER, _MIDDLE_POWER = 1 / (4 * np.pi), 8 / 9, 1 / 9 - 1 / 25
 _TOO_MUCH_POWER, _MAX_MIDDLE = 2.0, 2.0
-_MAX_KURTOSIS = 30.0
+_MAX_KURTOSIS, _LEAKAGE = 30.0, 0.25
+# No detector follows a line more closely at every brightness.
+_BEND = 1.15
 _CLASSES, _MIN_WINDOWS = 3, 6
 # In the dark, a model's variance is a floor that says little.
 _NEGLIGIBLE_VARIANCE = 0.02
@@ -54,12 +56,16 @@ class PlainWindows:
         counts = _window_sums(self.inner)
         is_plain = _window_sums(middle) <= _MAX_MIDDLE * _window_sums(self.power)
         self._chosen = is_plain & (counts >= _WINDOW**2 / 2)
-        # One spike that was not found would outweigh all the noise.
-        self._chosen &= (
-            _window_sums(self.power**2) * counts <= _MAX_KURTOSIS * _window_sums(self.power) ** 2
+        # One spike that was not found outweighs all the noise, unless photons make such spikes.
+        is_spiky = (
+            _window_sums(self.power**2) * counts > _MAX_KURTOSIS * _window_sums(self.power) ** 2
         )
+        if np.sum(is_spiky & self._chosen) < np.sum(self._chosen) / 3:
+            self._chosen &= ~is_spiky
         self._counts = counts[self._chosen]
-        self.variance = self.means(self.power)
+        fine = self.means(self.power)
+        # What the middle band holds over the fine one is specimen, of which some reaches both.
+        self.variance = fine - _LEAKAGE * (self.means(middle) - fine)
 
     def means(self, plane: _Floats) -> NDArray[np.float64]:
         return _window_sums(plane * self.inner)[self._chosen] / self._counts
@@ -81,7 +87,8 @@ def weigh_evidence(
     order = np.argsort(due, kind="stable")
     # Each class of brightness holds as much of the noise.
     cuts = np.searchsorted(np.cumsum(due[order]), np.arange(1, _CLASSES) / _CLASSES * due.sum())
-    excess = max(_least_ratio(found[own], due[own]) for own in (order, *np.split(order, cuts)))
+    in_classes = max(_least_ratio(found[own], due[own]) for own in np.split(order, cuts))
+    excess = max(_least_ratio(found, due), in_classes / _BEND)
     return Evidence(structure, excess, _least_ratio(due, found))
 
 
@@ -89,7 +96,9 @@ def _least_ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> floa
     if len(above) < _MIN_WINDOWS:
         return 0.0
     ratio = above.sum() / below.sum()
-    return float(ratio - 2.5 * np.linalg.norm(above - ratio * below) / below.sum())
+    error = np.linalg.norm(above - ratio * below) / below.sum()
+    # A few windows may agree by chance, and a stack has many planes in which to do so.
+    return float(ratio - (2.5 + 12 / len(above)) * error)
 
 
 def _window_sums(plane: _Floats | _Mask) -> NDArray[np.float64]:

@@ -51,7 +51,8 @@ def find_spikes(plane: NDArray[Any], noise: NoiseModel) -> Spikes:
     windows = _Windows(padded, np.array(np.nonzero(_stands_out(padded, noise))), noise)
     scores = windows.scores()
     suspects = windows.isolated(scores > _SUSPECT)
-    is_sure = (scores > _SURE) & suspects[*windows.places]
+    # No spot is a dip, so a dip gets no benefit of the doubt.
+    is_sure = (scores > np.where(windows.is_dip, _SUSPECT, _SURE)) & suspects[*windows.places]
     # One sure pixel condemns the whole of a cosmic ray's track.
     defects = np.zeros(plane.shape, bool)
     defects[*windows.places[:, is_sure]] = True
@@ -91,10 +92,11 @@ class _Windows:
         background = _median(values)
         heights = values - background
         # Where the specimen is busy, the background itself is uncertain.
-        sd = np.maximum(np.sqrt(_variance(noise, background)), _median(np.abs(heights)))
+        sd = np.maximum(np.sqrt(_variance(noise, background)), 1.3 * _median(np.abs(heights)))
         is_high = np.abs(heights[:, _CENTRE]) > _MIN_HEIGHT * sd[:, 0]
         self.places, self._sd, heights = places[:, is_high], sd[is_high], heights[is_high]
-        self._shot = noise.gain * (heights[:, [_CENTRE]] > 0)
+        self.is_dip: _Mask = heights[:, _CENTRE] < 0
+        self._shot = noise.gain * ~self.is_dip[:, None]
         self._heights: _Floats = heights * np.sign(heights[:, [_CENTRE]])
 
     def scores(self) -> _Floats:

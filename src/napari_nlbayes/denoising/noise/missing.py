@@ -126,12 +126,18 @@ def with_nan(plane: NDArray[Any], gaps: _Mask) -> NDArray[Any]:
     return copy
 
 
+def wide_gaps(gaps: _Mask, margin: int = 0) -> _Mask:
+    """Return the gaps that are three pixels across or more, grown by a margin."""
+    wide: _Mask = ndimage.maximum_filter(ndimage.minimum_filter(gaps, 3), 3 + 2 * margin)
+    return wide
+
+
 def bridge(plane: NDArray[Any]) -> NDArray[Any]:
     """Replace each NaN in a gap of up to two pixels across by the mean of those around it."""
     gaps = np.isnan(plane)
     if not gaps.any():
         return plane
-    rows, columns = np.nonzero(gaps & ~ndimage.maximum_filter(ndimage.minimum_filter(gaps, 3), 3))
+    rows, columns = np.nonzero(gaps & ~wide_gaps(gaps))
     around = np.pad(plane, 1, constant_values=np.nan)[
         rows[:, None] + 1 + _AROUND[:, 0], columns[:, None] + 1 + _AROUND[:, 1]
     ]

@@ -27,7 +27,7 @@ _MIN_FACTOR, _MAX_FACTOR = 1.15, 10
 _MIN_SIDE, _EXAMINED_SIDE, _LINES = 32, 512, 24
 _MIN_MODULATION, _MIN_SIGNIFICANCE = 0.08, 6.0
 # Of the enlarged plane's own fine detail, beside what rounding explains.
-_MAX_LEFTOVER = 0.03
+_MAX_LEFTOVER, _MAX_ROUNDING = 0.03, 0.5
 # Shares of the pixels, and the squared SDs within which that share of Gaussian noise lies.
 _NORMAL_QUANTILES = ((0.3, 0.15), (0.9, 2.7))
 _REACH = 6
@@ -229,7 +229,12 @@ class _Lattice:
             )
             for share, square in _NORMAL_QUANTILES
         )
-        return float(max(misfits)) if fine.any() else np.inf
+        # Rounding excuses nothing if the plane holds no more than that itself.
+        return (
+            float(max(*misfits, unexplained.mean() / (_MAX_ROUNDING * fine.mean() + 1e-300)))
+            if fine.any()
+            else np.inf
+        )
 
     def _rebuilt(
         self, kernel: _Kernel, lattice: Sequence[float], span: int

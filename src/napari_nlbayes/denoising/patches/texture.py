@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import correlate1d
 
+from napari_nlbayes.denoising.noise.missing import wide_gaps
 from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.cells import cell_sums
 from napari_nlbayes.denoising.patches.geometry import Geometry
@@ -31,6 +32,9 @@ def describe_cells(
     pixels: _Floats, measured: NDArray[np.bool_], noise: UnitNoise, side: int
 ) -> _Floats:
     """Return (rows, columns, features): each band's log power over the noise's, near and far."""
+    if not measured.all():
+        # What fills a gap is a copy of other pixels, perhaps of the patch's own.
+        measured = measured & ~wide_gaps(~measured, _FILTER_REACH)
 
     def measured_sums(plane: _Floats) -> NDArray[np.float64]:
         return cell_sums(plane * measured, side)

@@ -164,7 +164,7 @@ def _pixel_notes(plan: Plan, report: Report) -> list[str]:
     notes = []
     if report.missing:
         notes.append(
-            "Missing pixels (NaN or infinite, masked, or a fill) were left as they are: "
+            "NaN or infinite pixels, masked ones and fills were left as they are: "
             f"{report.missing} in all."
         )
     if report.defects:

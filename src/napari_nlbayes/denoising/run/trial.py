@@ -22,7 +22,7 @@ from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 
 _SIDE = 96
-_MAX_REFITS = 3
+_MAX_REFITS, _OLD_SLOPE_WEIGHT = 3, 0.5
 
 
 class ConfirmedStack(NoisyStack):
@@ -76,7 +76,11 @@ def _refitted(plane: NormalisedPlane, clean: NDArray[Any]) -> NoiseModel:
     darkest = light.min()
     terms = np.column_stack([light - darkest, np.ones(len(light))])
     weights = 1 / (plain.variance + np.median(plain.variance) + 1e-9)
-    (slope, dark), _ = nnls(terms * weights[:, None], plain.variance * weights)
+    # The old slope counts as one more window, and decides if all are equally bright.
+    (slope, dark), _ = nnls(
+        np.vstack([terms * weights[:, None], [_OLD_SLOPE_WEIGHT, 0]]),
+        np.append(plain.variance * weights, _OLD_SLOPE_WEIGHT * white.normalised().slope),
+    )
     refitted = replace(
         white,
         gain=float(slope * white.unit),

@@ -15,11 +15,10 @@ _DARK_SPREAD = 5.0
 # A bin with more is only an upper bound.
 MAX_LEAKAGE, _MAX_LEAKAGE_BELOW = 0.7, 0.2
 _PULL = 0.05
+_ORIGIN_ERROR, _ORIGIN_WEIGHT = 0.03, 3.0
 _BORDER_VARIANCE = 4
 # The gains and dark variances that are tried first, as multiples of those that the bins suggest.
 _GRID = np.geomspace(1e-6, 10, 72)
-# A heavily clipped bin fits almost any line once it is corrected, so it costs this much more.
-_DOUBT = 0.5
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def fit_curve(bins: Bins) -> tuple[float, float, float]:
     if bins.clipped_low.any() and np.median(bins.clipped_low) <= MAX_CLIPPING:
         # A photon counter's zeros are no clipping, and its bins lie on a line as they are.
         *line, unclipped_cost = _fit_line(_unclip(bins, bins.clipped_low, side=-1))
-        if unclipped_cost + _DOUBT * np.sum(bins.clipped_low > MAX_CLIPPING) < cost:
+        if unclipped_cost < cost:
             gain, intercept = line
     dark = bins.where(_is_dark(bins))
     dark_level = np.average(dark.level, weights=dark.count)
@@ -111,7 +110,12 @@ def _fit_line(bins: Bins) -> tuple[float, float, float]:
     light, least_gain = level - level.min(), _least_gain(bins.where(is_dark))
     # The darkest bins have almost no variance, and must not outweigh all the others.
     floor = 0.02 * np.median(variance)
-    scales = np.array([np.max(variance) / (np.ptp(light) or 1), np.median(variance)])
+    steepest = np.max(variance) / np.ptp(light) if light.any() else 0.0
+    # If most pixels caught nothing, the line passes through the origin, as a photon counter's does.
+    is_sparse = np.median(bins.clipped_low) > 0.5
+    if is_sparse:
+        steepest = np.max(variance / level.clip(1e-12))
+    scales = np.array([max(steepest, least_gain), np.median(variance)])
 
     def costs_of(gain: _Floats, dark: _Floats) -> _Floats:
         line = gain * scales[0] * light + dark * scales[1]
@@ -124,6 +128,9 @@ def _fit_line(bins: Bins) -> tuple[float, float, float]:
         # Where the bins allow any gain, a low one is safe: it leaves bright detail as it is.
         pull = np.log((gain * scales[0] + 1e-12) / (least_gain + 1e-12))
         prior = np.where(pull > 0, _PULL * pull, pull**2) / len(light)
+        if is_sparse:
+            at_origin = dark - gain * scales[0] * level.min() / scales[1]
+            prior = prior + np.log1p((at_origin / _ORIGIN_ERROR) ** 2) * _ORIGIN_WEIGHT / len(light)
         costs: _Floats = np.log1p(scores**2 / 3) * weights + prior
         return costs
 
@@ -136,6 +143,6 @@ def _fit_line(bins: Bins) -> tuple[float, float, float]:
         best = np.array([gains[row], darks[column]])
     gain, dark = best * scales
     # A slope that the bins cannot tell from none would put the offset anywhere.
-    if gain * np.ptp(light) < 0.01 * dark:
+    if gain * max(np.ptp(light), gain) < 0.01 * dark:
         return 0.0, float(dark + gain * light.mean()), float(costs.min())
     return float(gain), float(dark - gain * level.min()), float(costs.min())

@@ -27,13 +27,15 @@ _MIDDLE = _FITTED & (_VERTICAL + _HORIZONTAL <= 5)
 _OMEGA, _RESPONSE = frequencies(), block_response(COSINES)
 _S = np.sin(_OMEGA / 2) ** 2
 _RADII = np.hypot(_OMEGA[:, None], _OMEGA)
+_CORNERS = np.outer(_S, _S)
 
 _MIN_BLOCKS, _MAX_BLOCKS, _GROUPS = 24, 6000, 4
-_MODEL_ERROR = 0.04
+_MODEL_ERROR, _LEVEL_ERROR = 0.04, 0.05
 # In squared standard errors: the mean over the frequencies, and the total that must be gained.
 _MAX_MISFIT, _MIN_GAIN = 3.0, 40.0
 # The specimen's share of the middle frequencies, above which the noise is guesswork.
-_MAX_SPECIMEN = 0.6
+_MAX_SPECIMEN, _MAX_SPECIMEN_IF_EVEN, _EVEN_SHARE = 0.6, 0.12, 0.5
+_MAX_COARSE = 1.5
 _MIN_LENS_SD = 0.9
 # Too much noise costs less than too little, so what both could explain goes to the noise.
 _SPECIMEN_PENALTY = 15.0
@@ -64,9 +66,14 @@ class _Fit:
 
 def fit_interpolation(blocks: Blocks, known: Spectrum) -> Spectrum | None:
     """Return an interpolation's spectrum, if that explains the blocks and `known` does not."""
+    if len(blocks.low) < _MIN_BLOCKS:
+        return None
     blocks = blocks.where(np.arange(0, len(blocks.low), len(blocks.low) // _MAX_BLOCKS + 1))
     energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
-    return _better_than(known, _plain_energy(blocks, energy, None), level_error=np.inf)
+    # An even texture as fine as the pixels looks much like interpolated noise.
+    is_even = np.median(blocks.detail.var(axis=(1, 2))) > _EVEN_SHARE * blocks.detail.var()
+    max_specimen = _MAX_SPECIMEN_IF_EVEN if is_even else _MAX_SPECIMEN
+    return _better_than(known, _plain_energy(blocks, energy, None), np.inf, max_specimen)
 
 
 def refit_interpolation(blocks: Blocks, noise: NoiseModel) -> Spectrum | None:
@@ -74,7 +81,9 @@ def refit_interpolation(blocks: Blocks, noise: NoiseModel) -> Spectrum | None:
     energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
     levels = blocks.level * blocks.span + blocks.lowest
     variance = noise.whitened().variance(levels).mean(axis=(1, 2)) / blocks.span**2
-    return _better_than(noise.spectrum, _plain_energy(blocks, energy, variance), level_error=0.05)
+    return _better_than(
+        noise.spectrum, _plain_energy(blocks, energy, variance), _LEVEL_ERROR, _MAX_SPECIMEN
+    )
 
 
 def _plain_energy(blocks: Blocks, energy: _Floats, variance: _Floats | None) -> _Energy | None:
@@ -82,10 +91,13 @@ def _plain_energy(blocks: Blocks, energy: _Floats, variance: _Floats | None) -> 
     if len(energy) < _MIN_BLOCKS:
         return None
     by_brightness = stable_order(blocks.level.mean(axis=(1, 2)))
-    roughness = np.sqrt(energy[:, _COARSE].sum(axis=1))
+    coarse = energy[:, _COARSE].mean(axis=1)
     groups, scales = [], []
     for group in np.array_split(by_brightness, min(_GROUPS, len(energy) // _MIN_BLOCKS)):
-        flat = group[stable_order(roughness[group])[: len(group) * 2 // 3]]
+        flat = group[stable_order(np.sqrt(coarse[group]))]
+        # Among lone photons, choosing at all would choose by their place in the block.
+        if coarse[group].mean() > _MAX_COARSE * energy[group][:, _MIDDLE].mean():
+            flat = flat[: len(group) * 2 // 3]
         scale = (energy[flat][:, _FITTED] if variance is None else variance[flat]).mean()
         scales.append(scale or 1.0)
         groups.append(energy[flat] / scales[-1])
@@ -99,7 +111,9 @@ def _plain_energy(blocks: Blocks, energy: _Floats, variance: _Floats | None) -> 
     return _Energy(mean, error, float(np.mean(blocks.white_floor / np.array(scales)[is_plain])))
 
 
-def _better_than(known: Spectrum, energy: _Energy | None, level_error: float) -> Spectrum | None:
+def _better_than(
+    known: Spectrum, energy: _Energy | None, level_error: float, max_specimen: float
+) -> Spectrum | None:
     if energy is None:
         return None
     before = _fit(energy, level_error, power(known, _OMEGA, _OMEGA))
@@ -107,7 +121,10 @@ def _better_than(known: Spectrum, energy: _Energy | None, level_error: float) ->
         return None
     after = _fit(energy, level_error, None)
     is_better = after.misfit < min(before.misfit - _MIN_GAIN, before.misfit / 2)
-    is_good = after.misfit < _MAX_MISFIT * len(energy.mean) and after.specimen < _MAX_SPECIMEN
+    is_good = (
+        after.misfit < max(_MAX_MISFIT * len(energy.mean), before.misfit / 10)
+        and after.specimen < max_specimen
+    )
     if not (is_better and is_good and abs(after.log_level) < 4 * level_error):
         return None
     return spectrum_of(np.hypot(after.power, _MIN_POWER))
@@ -119,7 +136,7 @@ def _interpolated(values: _Floats) -> _Floats:
     shares = np.outer(
         1 - along_y * falling, (1 - along_x * falling) * np.exp(-2 * along_lines * _S)
     )
-    relative: _Floats = shares * (1 - corners * np.outer(_S, _S))
+    relative: _Floats = shares * (1 - corners * _CORNERS)
     return relative
 
 

@@ -26,6 +26,9 @@ _BINS_WANTED, _MAX_BINS = 6, 32
 # No detector follows the line better than this, however many blocks a bin holds.
 _MODEL_ERROR = 0.02
 _MAX_SPIKINESS = 12
+_MAX_CONTRAST, _MAX_BEND = 8.0, 3.0
+# By this factor at most do uneven pulses make that slope steeper than the gain.
+_PULSE_SKEW = 1.3
 _PLAIN_SHARE, _MIN_PLAIN_BLOCKS = 0.15, 120
 
 # Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
@@ -72,6 +75,9 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
     energy = (_BASIS.T @ blocks.detail @ _BASIS) ** 2 / expected
     bins = _bin_by_brightness(blocks, energy, expected)
     gain, offset, dark_variance = fit_curve(bins)
+    # Spikes that are far larger than the photons in the bins are no pulses, but defects.
+    if gain < (of_pulses := _gain_of_sparse_light(blocks, energy, expected)) < _MAX_BEND * gain:
+        gain = of_pulses
     span, lowest = blocks.span, blocks.lowest
     model = NoiseModel(
         float(gain * span),
@@ -85,6 +91,22 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
     return Survey(
         model, level, variance, _steepness(rings, blocks.low > 0), _is_complete(bins, gain)
     )
+
+
+def _gain_of_sparse_light(blocks: Blocks, energy: _Floats, expected: _Floats) -> float:
+    """Return a lower bound on the gain if blocks differ in brightness mostly by chance.
+
+    A photomultiplier's pulses vary in size. Bins then sort blocks by the size of their few pulses
+    and lie on a parabola, whose start is all that a robust line would follow.
+    """
+    level = blocks.level.mean(axis=(1, 2))
+    fine = np.average(energy[:, _NOISE_BANDS.any(axis=0)], 1, expected[_NOISE_BANDS.any(axis=0)])
+    if (
+        len(level) < _MIN_PLAIN_BLOCKS
+        or not 0 < level.var() < _MAX_CONTRAST * fine.mean() * expected[0, 0] / BLOCK**2
+    ):
+        return 0.0
+    return float(np.cov(level, fine)[0, 1] / level.var() / _PULSE_SKEW)
 
 
 def _ring_energy(energy: _Floats) -> _Floats:
