@@ -83,6 +83,7 @@ def test_the_verdict_is_in_the_record_and_one_bad_plane_decides_it():
     assert (result.record["verdict"], result.record["checked_planes"]) == ("noise left", 9)
 
 
+@pytest.mark.filterwarnings("ignore:Hot pixels")
 @pytest.mark.parametrize("peak", [1, 30, 1000])
 def test_an_understated_noise_is_not_fine(peak):
     with pytest.warns(UserWarning, match="noise that you entered"):

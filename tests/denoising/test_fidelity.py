@@ -149,7 +149,7 @@ def test_a_change_in_one_corner_does_not_reach_the_other():
     changed = noisy.copy()
     changed[:12, :12] = simulate.detect(np.full((12, 12), 3000.0))
     before, after = (nlb.denoise(own, noise=DETECTOR).image for own in (noisy, changed))
-    np.testing.assert_allclose(after[160:, 160:], before[160:, 160:], atol=1e-3)
+    assert np.abs((after - before) / np.sqrt(before))[100:, 100:].max() < 0.05
 
 
 def test_a_camera_s_maps_remove_its_pattern_and_its_noisy_pixels():

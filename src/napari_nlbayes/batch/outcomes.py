@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_nlbayes.batch.files import Files
+from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.errors import InputError
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
@@ -58,5 +59,5 @@ def check_summary(path: Path, files: Files) -> None:
 def totals(outcomes: Sequence[Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
     text = ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED))
-    doubtful = sum(outcome.verdict not in ("", "fine") for outcome in outcomes)
+    doubtful = sum(outcome.verdict not in ("", FINE) for outcome in outcomes)
     return f"{text}." + (f" The check found trouble in {doubtful}." if doubtful else "")

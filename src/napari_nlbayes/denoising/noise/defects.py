@@ -43,12 +43,18 @@ class Spikes:
     suspects: _Mask
 
 
-def find_spikes(plane: NDArray[Any], noise: NoiseModel) -> Spikes:
-    """Examine a plane of real numbers, in which NaN is missing."""
+def find_spikes(
+    plane: NDArray[Any], noise: NoiseModel, excess: NDArray[Any] | None = None
+) -> Spikes:
+    """Examine a plane of real numbers, in which NaN is missing.
+
+    `excess` is each pixel's variance over the model's, where a calibration tells it.
+    """
     if min(plane.shape) < 5:
         return Spikes(*np.zeros((2, *plane.shape), bool))
     padded = np.pad(plane, 2, "reflect")
-    windows = _Windows(padded, np.array(np.nonzero(_stands_out(padded, noise))), noise)
+    places = np.array(np.nonzero(_stands_out(padded, noise)))
+    windows = _Windows(padded, places, noise, 0.0 if excess is None else excess[*places])
     scores = windows.scores()
     suspects = windows.isolated(scores > _SUSPECT)
     # No spot is a dip, so a dip gets no benefit of the doubt.
@@ -80,7 +86,13 @@ class _Windows:
     The heights of a window whose centre is dark are turned over.
     """
 
-    def __init__(self, padded: NDArray[Any], places: NDArray[np.intp], noise: NoiseModel) -> None:
+    def __init__(
+        self,
+        padded: NDArray[Any],
+        places: NDArray[np.intp],
+        noise: NoiseModel,
+        excess: NDArray[Any] | float,
+    ) -> None:
         self._shape, self._noise = (padded.shape[0] - 4, padded.shape[1] - 4), noise
         values = padded[*(places[:, :, None] + 2 + _WINDOW[:, None])].astype(np.float64)
         # A missing pixel is taken to be like the one across the centre.
@@ -93,7 +105,7 @@ class _Windows:
         heights = values - background
         # Where the specimen is busy, the background itself is uncertain.
         sd = np.maximum(np.sqrt(_variance(noise, background)), 1.3 * _median(np.abs(heights)))
-        is_high = np.abs(heights[:, _CENTRE]) > _MIN_HEIGHT * sd[:, 0]
+        is_high = np.abs(heights[:, _CENTRE]) > _MIN_HEIGHT * np.sqrt(sd[:, 0] ** 2 + excess)
         self.places, self._sd, heights = places[:, is_high], sd[is_high], heights[is_high]
         self.is_dip: _Mask = heights[:, _CENTRE] < 0
         self._shot = noise.gain * ~self.is_dip[:, None]
@@ -167,7 +179,9 @@ def _median(rows: _Floats) -> _Floats:
     return np.take_along_axis(np.sort(rows, axis=1), middle, axis=1)
 
 
-def find_lasting_defects(planes: Sequence[NDArray[Any]], noise: NoiseModel) -> _Mask:
+def find_lasting_defects(
+    planes: Sequence[NDArray[Any]], noise: NoiseModel, excess: NDArray[Any] | None
+) -> _Mask:
     """Mark the defects of the planes' mean, in which fainter ones stand out of the noise."""
     if len(planes) < _MIN_PLANES:
         return np.zeros(planes[0].shape, bool)
@@ -183,7 +197,7 @@ def find_lasting_defects(planes: Sequence[NDArray[Any]], noise: NoiseModel) -> _
     mean[counts < max(_MIN_PLANES, 0.75 * len(planes))] = np.nan
     count = len(planes) - 1
     of_mean = replace(noise, gain=noise.gain / count, read_noise=noise.read_noise / count**0.5)
-    return find_spikes(mean, of_mean).defects
+    return find_spikes(mean, of_mean, None if excess is None else excess / count).defects
 
 
 def noise_ceiling(planes: Sequence[NDArray[Any]]) -> NoiseModel | None:

@@ -47,10 +47,12 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     fullest = max((run[0] for run in runs), key=lambda plane: np.isfinite(plane).sum())
     zoom = None if maps else find_zoom(fullest)
     _refuse_labels(zoom.undo(fullest) if zoom else fullest)
+    excess = None
     if zoom:
         runs = [[zoom.undo(plane) for plane in run] for run in runs]
     elif maps and known:
         runs = [[maps.levelled(plane, known) for plane in run] for run in runs]
+        excess = maps.excess_variance(known)
     planes = [plane for run in runs for plane in run]
     model, survey = known or noise_ceiling(planes), None
     if model is None:
@@ -59,8 +61,8 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     # Defects sway a fit, and a better fit shows more of them.
     removed, few = 0, _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
     for _ in range(_MAX_ROUNDS):
-        lasting = find_lasting_defects(planes, model)
-        defects = [lasting | find_spikes(plane, model).suspects for plane in planes]
+        lasting = find_lasting_defects(planes, model, excess)
+        defects = [lasting | find_spikes(plane, model, excess).suspects for plane in planes]
         cleaned = iter(map(with_nan, planes, defects))
         clean = [[next(cleaned) for _ in run] for run in runs]
         count = sum(map(np.count_nonzero, defects))
@@ -107,15 +109,17 @@ def _refuse_labels(plane: _Plane) -> None:
     alike = sum(
         plane[y : y + height, x : x + width] == centre for y in range(3) for x in range(3)
     ) + np.zeros(centre.shape, np.uint8)
-    edges, lone = np.count_nonzero((alike > 0) & (alike < 9)), np.count_nonzero(alike == 1)
-    solid = centre[alike == 9]
+    values, edges = centre[alike > 0], np.count_nonzero((alike > 0) & (alike < 9))
+    if not edges:
+        return
     # Sparse photons leave solid areas too, but only of black.
-    is_painted = (
-        np.sum(solid > np.nanmin(plane)) > _MIN_SOLID_SHARE * edges
-        or np.ptp(centre[alike > 0]) == 0
-    )
-    is_binary = np.isin(centre[alike > 0], (np.nanmin(plane), np.nanmax(plane))).all()
-    if edges and is_painted and (is_binary or lone < _MIN_LONE_SHARE * edges):
+    above = (centre > values.min()) | (np.ptp(values) == 0)
+    is_painted = np.count_nonzero(above & (alike == 9)) > _MIN_SOLID_SHARE * edges
+    if not is_painted or np.mean(alike[above & (alike > 0)] == 1) > 0.5:
+        return
+    # Noise leaves many pixels alone, whereas each label does so once at most.
+    levels, lone = len(np.unique(values)), np.count_nonzero(alike == 1)
+    if levels <= 2 or lone < max(levels, _MIN_LONE_SHARE * edges):
         raise NoNoiseError(
             "This is a mask or a label image: its areas are constant, so it has no noise to remove."
         )

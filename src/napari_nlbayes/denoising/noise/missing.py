@@ -16,7 +16,7 @@ _Mask = NDArray[np.bool_]
 _MAX_MEASUREMENT = 1e30
 _CORE_SIDE, _MIN_LINE = 7, 32
 # Even where only a quarter of the pixels catch a photon, chance leaves no larger area empty.
-_MIN_AREA, _MIN_LIT_SHARE = 256, 0.25
+_MIN_AREA, _MIN_LIT_SHARE = 500, 0.25
 # A smaller group of impossible values is a defect, unless it lies at the plane's edge.
 _MIN_GROUP = 25
 # Distances from a fill. The first pixel beside it may be a blend of the fill and the data.
@@ -73,7 +73,7 @@ def _below_the_data(plane: NDArray[Any], missing: _Mask) -> _Mask:
     inner = (
         others[1:-1, 1:-1] & others[:-2, :-2] & others[2:, 2:] & others[:-2, 2:] & others[2:, :-2]
     )
-    if np.count_nonzero(inner) < max(_MIN_AREA, np.count_nonzero(others) / 2):
+    if np.count_nonzero(inner) < max(_MIN_AREA / 4, np.count_nonzero(others) / 2):
         return none
     heights = plane[1:-1, 1:-1][inner][:: inner.size // 100_000 + 1].astype(np.float64) - lowest
     gap = np.quantile(heights, 0.01, method="lower")

@@ -69,7 +69,8 @@ class Readout:
         lasting = np.zeros(values.shape, bool)
         if noise.lasting_defects is not None:
             lasting = noise.lasting_defects & np.isfinite(values)
-        spikes = find_spikes(values, noise.model)
+        self._excess = noise.maps.excess_variance(noise.model) if noise.maps else None
+        spikes = find_spikes(values, noise.model, self._excess)
         self._with_spikes, self.values = values, with_nan(values, spikes.suspects | lasting)
         self._defects = spikes.defects | lasting
         self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
@@ -90,12 +91,12 @@ class Readout:
 
     def excess_variance(self, pixels: _Floats, white: NoiseModel) -> _Floats | None:
         """Return what each of the `whitened` pixels has over the model's variance, if any does."""
-        gaps, maps = np.isnan(self.values), self._noise.maps
-        if not (maps or gaps.any()):
+        gaps = np.isnan(self.values)
+        if self._excess is None and not gaps.any():
             return None
         excess = np.zeros(pixels.shape, np.float32)
-        if maps:
-            excess += maps.excess_variance(self._noise.model) / white.unit**2
+        if self._excess is not None:
+            excess += self._excess / white.unit**2
         excess[gaps] = _UNMEASURED * white.normalised().variance(pixels[gaps])
         return excess
 

@@ -194,7 +194,12 @@ class _Lattice:
         lattice = self._refined(kernel, lattice, span)
         if self._misfit(kernel, lattice, span, rounding) > 1:
             return None
-        return self._matrix(kernel, lattice, np.arange(self._size))
+        # At a factor of two, several kernels fit alike. Only the true one leaves the noise white.
+        leftovers = [self._rebuilt(own, lattice, span)[0].var() for own in _KERNELS]
+        limit = 1.1 * min(leftovers) + 1e-7 * np.diff(self._lines, axis=0).var()
+        fitting = (own for own, left in zip(_KERNELS, leftovers, strict=True) if left <= limit)
+        matrices = (self._matrix(own, lattice, np.arange(self._size)) for own in fitting)
+        return min(matrices, key=lambda matrix: _colouring(_solve(matrix, self._lines)))
 
     def _uncropped(self, step: float) -> Iterator[Sequence[float]]:
         """Yield the lattices whose outer pixels' centres, or outer edges, are the plane's."""
@@ -254,6 +259,12 @@ class _Lattice:
         row, tap = np.nonzero(weights)
         columns = (sources[row, tap].clip(first, last) - first).astype(int)
         return sparse.csr_array((weights[row, tap], (row, columns)))
+
+
+def _colouring(lines: _Floats) -> float:
+    """Return how far the finest detail is from that of white noise, whose correlation is −0.8."""
+    signs = np.sign(np.diff(lines, 4, axis=0))
+    return float(abs(np.sin(np.pi / 2 * np.mean(signs[1:] * signs[:-1])) + 0.8))
 
 
 def _solve(matrix: Any, lines: NDArray[Any]) -> _Floats:

@@ -54,6 +54,8 @@ class NoisePlot(_Plot):
     def show_noise(self, channels: "Sequence[ChannelCheck]") -> None:
         self.clear()
         for number, channel in enumerate(channels):
+            if not channel.intensity.size:
+                continue
             colour = _LINES[number % len(_LINES)]
             measured, fitted = (None, None) if number else ("measured", "fitted")
             dots = {"symbol": "o", "symbolSize": 6, "symbolBrush": colour, "symbolPen": None}

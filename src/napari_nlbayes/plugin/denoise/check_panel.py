@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from magicgui.widgets import PushButton
 from napari.components import ViewerModel
-from napari.layers import Image
+from napari.layers import Image, Labels
+from napari.utils.colormaps import DirectLabelColormap
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_nlbayes.plugin.common.controls import BUSY, PlotSlot, block, plain_label
@@ -15,7 +16,7 @@ from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
-from napari_nlbayes.plugin.layers.results import add_result
+from napari_nlbayes.plugin.layers.results import add_result, placement
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.check import Check
@@ -24,7 +25,7 @@ _SDS_SHOWN = 2
 
 
 class CheckPanel(QWidget):
-    """The verdict and the plot. The owner places `button`, and the job runs in its panel."""
+    """The verdict and the plot. The owner places the buttons, and the job runs in its panel."""
 
     def __init__(self, viewer: ViewerModel, panel: JobPanel) -> None:
         super().__init__()
@@ -33,7 +34,11 @@ class CheckPanel(QWidget):
         self._residuals: list[Image] = []
         self.button = PushButton(
             text="Check the result",
-            tooltip="Show what was removed, and look for signs of trouble in it.",
+            tooltip="Show what was removed, and the noise that was measured.",
+        )
+        self.defects_button = PushButton(
+            text="Show defective pixels",
+            tooltip="Add a layer of the hot pixels, dead pixels and cosmic rays that were found.",
         )
         self.verdict, self.plot = plain_label(), PlotSlot("NoisePlot")
         layout = QVBoxLayout(self)
@@ -41,6 +46,7 @@ class CheckPanel(QWidget):
         layout.addWidget(self.verdict)
         layout.addWidget(self.plot)
         self.button.changed.connect(self._run)
+        self.defects_button.changed.connect(self._add_defects)
         panel.busy_changed.connect(self.refresh)
         self.offer({})
 
@@ -53,10 +59,34 @@ class CheckPanel(QWidget):
         if not any(layer in self._viewer.layers for layer in self._layers):
             self._results, self._layers, self._residuals = {}, (), []
         self.button.visible = bool(self._results)
+        self.defects_button.visible = bool(self._with_defects())
         is_checked = any(layer in self._viewer.layers for layer in self._residuals)
         done = "This result has been checked." if is_checked else ""
         block(self.button, BUSY if self._panel.is_busy else done)
         self.setVisible(bool(self._residuals))
+
+    def _with_defects(self) -> dict[Image, LayerResult]:
+        """A lazy result's defects are not counted yet, so it may have some."""
+        return {
+            source: result
+            for source, result in self._results.items()
+            if result.lazy or result.denoised.record["defective_pixels"]
+        }
+
+    def _add_defects(self) -> None:
+        for source, result in self._with_defects().items():
+            defects = result.denoised.defects
+            marks = (defects.any(axis=-1) if source.rgb else defects).astype(np.uint8)
+            colours = {None: "transparent", 1: "magenta"}
+            self._viewer.add_layer(
+                Labels(
+                    marks,
+                    name=f"{source.name} defects",
+                    colormap=DirectLabelColormap(color_dict=colours),
+                    opacity=1,
+                    **placement(source),
+                )
+            )
 
     def _run(self) -> None:
         results = self._results
@@ -86,7 +116,14 @@ class CheckPanel(QWidget):
         self.refresh()
 
     def _add_residual(self, source: Image, result: LayerResult, check: "Check") -> Image:
-        limit = _SDS_SHOWN * max(np.quantile(own.variance, 0.75) for own in check.channels) ** 0.5
+        limit = (
+            _SDS_SHOWN
+            * max(
+                own.model.variance(np.quantile(source.contrast_limits, 0.3))
+                for own in check.channels
+            )
+            ** 0.5
+        )
         look = {"colormap": "gray", "gamma": 1, "blending": "translucent", "opacity": 1}
         record = {**result.denoised.record, "quantity": "residual"}
         return add_result(

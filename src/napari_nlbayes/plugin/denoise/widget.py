@@ -10,6 +10,7 @@ from napari.layers import Image
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.noise.detector import describe
+from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.jobs import Job
@@ -82,6 +83,7 @@ class DenoiseWidget(JobWidget):
             self.run_button,
             self.panel,
             button_row(self.check.button, self.copy_button),
+            self.check.defects_button,
             self.check,
             self.regions,
         )
@@ -254,5 +256,11 @@ def _remarks(results: list[LayerResult], known: KnownNoise) -> list[str]:
         )
     if correlation := max(max(model.correlation) for model in models):
         lines.append(f"Adjacent pixels' noise is correlated ({correlation:.2f}).")
+    if zooms := [zoom for result in results for zoom in result.denoised.record["zoom"] if zoom]:
+        lines.append(
+            f"It was enlarged {max(zooms[0]):.2g}×, and is denoised on its original pixels."
+        )
+    if all(result.denoised.verdict == FINE for result in results):
+        lines.append("Checked: what was removed looks like noise.")
     notes = (note for result in results for note in result.denoised.notes)
     return lines + list(dict.fromkeys(notes))

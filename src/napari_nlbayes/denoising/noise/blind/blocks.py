@@ -116,9 +116,10 @@ def _vary(ranges: _Floats) -> NDArray[np.bool_]:
     """Mark the blocks that hold more than the ringing of photons that were interpolated afar."""
     if not ranges.any():
         return ranges > 0
-    # Ringing fades over decades, whereas read noise or a photon sets a floor.
+    # Ringing fades over decades, whereas read noise, a grey level or a photon sets a floor.
     faintest, typical = np.quantile(ranges[ranges > 0], [0.02, 0.6])
-    varies: NDArray[np.bool_] = ranges > (0.05 * typical if typical > 100 * faintest else 0)
+    is_ringing = typical > 100 * faintest and ranges[ranges > 0].min() < faintest / 1.1
+    varies: NDArray[np.bool_] = ranges > (0.05 * typical if is_ringing else 0)
     return varies
 
 

@@ -116,7 +116,8 @@ def _better_than(
 ) -> Spectrum | None:
     if energy is None:
         return None
-    before = _fit(energy, level_error, power(known, _OMEGA, _OMEGA))
+    # A plane that is merely noisier or quieter than its channel has not been interpolated.
+    before = _fit(energy, np.inf, power(known, _OMEGA, _OMEGA))
     if before.misfit < _MIN_GAIN + len(energy.mean) / 2:
         return None
     after = _fit(energy, level_error, None)
