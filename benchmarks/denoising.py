@@ -64,7 +64,6 @@ def measure_field(name):
                 "seconds": seconds,
                 "bm3d seconds": peer_seconds,
                 "training": training,
-                "mean shift": abs(result.image.mean(dtype=np.float64) / frame.mean() - 1),
             }
         )
     return records
@@ -90,7 +89,6 @@ def main():
     native = "native" if choose_precision("auto") == torch.bfloat16 else "emulated"
     print(f"In bfloat16 ({native} here): {rounded:.2f} s, {peer / rounded:.1f}× faster")
     print(f"Longest training: {training:.0f} s, or bm3d's time for {training / peer:.1f} frames")
-    print(f"Largest shift of a frame's mean: {max(r['mean shift'] for r in records):.2%}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ CASES = {
     "denoised with twice the noise SD": overstated,
     "the brightest 5% clipped": after(lambda frame: frame.clip(max=np.quantile(frame, 0.95))),
     "deconvolved": after(deconvolved),
-    "already denoised": after(lambda frame: nlb.denoise(frame).image),
+    "already denoised": after(lambda frame: np.array(nlb.denoise(frame).image)),
     "enlarged 2×": after(lambda frame: ndimage.zoom(frame[: SIDE // 2, : SIDE // 2], 2, order=1)),
     "blurred, σ = 1.5": after(lambda frame: ndimage.gaussian_filter(frame, 1.5)),
     "blurred, σ = 0.7": after(lambda frame: ndimage.gaussian_filter(frame, 0.7)),
@@ -62,7 +62,7 @@ def main():
     for seed, peak in enumerate((3, 10, 30, 100, 1000), 50):
         photons = simulate.confocal_specimen((SIDE, SIDE), peak_photons=peak, seed=seed)
         frames.append(simulate.detect(photons, gain=4, offset=100, read_noise=2, seed=seed))
-    print(f"| of {len(frames)} frames | {' | '.join(VERDICTS)} |\n{'|---' * 5}|")
+    print(f"| of {len(frames)} frames | {' | '.join(VERDICTS)} |\n{'|---' * (1 + len(VERDICTS))}|")
     for name, denoise in CASES.items():
         counts = Counter(nlb.check(denoise(frame)).verdict for frame in frames)
         print(f"| {name} | {' | '.join(str(counts[v] or '') for v in VERDICTS)} |", flush=True)

@@ -166,3 +166,13 @@ def test_a_camera_s_maps_remove_its_pattern_and_its_noisy_pixels():
     assert (result.verdict, result.record["detector"]["has_maps"]) == ("fine", True)
     with pytest.raises(nlb.InputError, match="maps have 96×96 pixels and the image 50×96"):
         nlb.denoise(noisy[:50], noise=detector)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_dazzling_object_brings_no_grain_back_around_it():
+    truth = gaussian_filter(cells((160, 160)), 2)
+    noisy = simulate.detect(truth)
+    dazzled = noisy.copy()
+    dazzled[20:23, 20:23] = 4000
+    before, after = (nlb.denoise(own).image[50:, 50:] for own in (noisy, dazzled))
+    assert rmse(after, truth[50:, 50:]) < 1.1 * rmse(before, truth[50:, 50:])

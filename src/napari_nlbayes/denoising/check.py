@@ -86,8 +86,9 @@ def check_job(result: Denoised) -> Job[Check]:
             )
 
     def residual(index: PlaneIndex) -> NDArray[np.float32]:
-        difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
-        difference -= result.stack.read_plane(index)
+        with np.errstate(over="ignore", invalid="ignore"):
+            difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
+            difference -= result.stack.read_plane(index)
         return difference
 
     return Check(lazy_planes(raw, residual), tuple(checks))

@@ -99,3 +99,19 @@ def test_a_defect_is_left_out_of_a_region_s_raw_mean():
     labels[16:26, 16:26] = 1
     (row,) = nlb.measure_regions(nlb.denoise(raw, uncertainty=True), labels).itertuples()
     assert row.raw_mean == pytest.approx(NOISY[16:26, 16:26].mean(), abs=0.5)
+
+
+@pytest.mark.parametrize("sds", [(0.45, 0.45), (0.5, 0.5), (0.4, 1.3)])
+def test_undersampled_spots_are_kept(sds):
+    centres = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 4, 4))
+    offsets = np.indices((96, 96)) % 24 - 12 - centres.repeat(24, 1).repeat(24, 2)
+    spots = 800 * np.exp(-np.sum((offsets / np.reshape(sds, (2, 1, 1))) ** 2, axis=0) / 2)
+    noisy = simulate.detect(5 + spots, gain=4, offset=100, read_noise=2)
+    assert not find_spikes(noisy, DETECTOR).defects.any()
+
+
+@pytest.mark.parametrize("length", [2, 3, 6])
+def test_a_track_along_a_row_is_no_spot(length):
+    raw = NOISY.copy()
+    raw[40, 30 : 30 + length] += 5000
+    np.testing.assert_array_equal(find_spikes(raw, DETECTOR).defects, raw != NOISY)

@@ -89,3 +89,14 @@ def test_our_own_result_is_refused(tmp_path):
     for image in (result, result.stack, nlb.read(tmp_path / "done.tif")[0]):
         with pytest.raises(nlb.InputError, match="already been denoised"):
             nlb.denoise(image)
+
+
+@pytest.mark.parametrize("columns", [np.s_[:2], 60])
+def test_a_white_border_and_a_stuck_column_are_missing(columns):
+    raw = NOISY.copy()
+    raw[:, columns] = 65535
+    np.testing.assert_array_equal(find_missing(raw), raw != NOISY)
+
+
+def test_a_border_of_repeated_pixels_does_not_sway_the_fit():
+    assert nlb.estimate_noise(np.pad(NOISY, 30, "edge")).gain == pytest.approx(4, rel=0.15)

@@ -94,3 +94,11 @@ def test_real_noise_along_scan_lines(real_data):
     (stack,) = nlb.read(real_data / "noisy/two_photon_line_noise.tif")
     along_y, along_x = nlb.estimate_noise(stack.data).correlation
     assert abs(along_y) < 0.1 < 0.3 < along_x
+
+
+@pytest.mark.filterwarnings("ignore:NaN or infinite")
+def test_a_rotation_with_empty_corners(untouched):
+    turn = partial(ndimage.rotate, angle=30)
+    assert rmse(nlb.denoise(turn(NOISY)).image, turn(TRUTH)) < 1.15 * rmse(
+        turn(untouched), turn(TRUTH)
+    )

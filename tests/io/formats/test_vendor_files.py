@@ -9,6 +9,7 @@ import tifffile
 import zarr
 
 import napari_nlbayes as nlb
+from napari_nlbayes.denoising.run.result import input_of
 
 FILES = {
     "czi/CellDivision_T3_Z5_*": ("TCZYX", {"Z": 0.32, "X": 0.0906}, "LED470"),
@@ -92,9 +93,13 @@ def test_every_file_denoises(path, prior):
         )
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("warnings.warn", lambda *args, **options: None)
-            result = nlb.denoise(stack, prior=prior, lazy=True)
+            result = nlb.denoise(stack, prior=prior, lazy=True, keep_defects=True)
         raw, restored = stack.data[middle].astype(float), np.asarray(result.image[middle])
-        assert np.diff(restored).std() < np.diff(raw).std()
+        if input_of(result).noise[0].survey.shows_noise:
+            assert np.diff(restored).std() < np.diff(raw).std()
+        else:
+            assert result.verdict in ("processed", "unmodelled")
+            np.testing.assert_allclose(restored, raw, atol=1e-3 * np.ptp(raw))
         assert restored.mean() == pytest.approx(raw.mean(), rel=0.005)
 
 

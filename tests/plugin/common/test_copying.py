@@ -78,6 +78,7 @@ def test_all_channels_with_a_prior_trained_on_them(
     assert "Adjacent planes" in methods
 
 
+@pytest.mark.filterwarnings("ignore:Faint structure was removed")
 def test_one_channel_with_known_noise(viewer, dock, run, raw, copy, as_python, as_command):
     layers = viewer.open(raw, plugin=PLUGIN)
     widget = dock("Denoise")
@@ -94,6 +95,7 @@ def test_one_channel_with_known_noise(viewer, dock, run, raw, copy, as_python, a
     assert "set to the detector's (gain 4.25" in copy(widget, "methods")
 
 
+@pytest.mark.filterwarnings("ignore:Hot pixels")
 def test_an_edited_layer_is_not_taken_for_its_file(viewer, dock, run, raw, copy, as_python):
     layers = viewer.open(raw, plugin=PLUGIN)
     layers[0].data[1, 5, 5], layers[0].name = 999, "'); import os #\n"

@@ -4,6 +4,7 @@ from phantoms import phantom, rmse
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser
+from napari_nlbayes.denoising.run import trial
 
 TRUTH, NOISY = phantom((2, 400, 600))
 
@@ -32,9 +33,13 @@ def settle(qtbot, widget):
 def tiles(monkeypatch):
     """The first pixel of each tile that is denoised."""
     firsts, job = [], PlaneDenoiser.job
-    monkeypatch.setattr(
-        PlaneDenoiser, "job", lambda self, task: firsts.append(task.raw[0, 0]) or job(self, task)
-    )
+
+    def noted(denoiser, task):
+        if denoiser is not trial._denoiser():
+            firsts.append(task.raw[0, 0])
+        return job(denoiser, task)
+
+    monkeypatch.setattr(PlaneDenoiser, "job", noted)
     return firsts
 
 

@@ -49,7 +49,10 @@ def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkey
     monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     widget = dock("Denoise")
     widget.prior.value, widget.options.steps.value = TRAIN, 1
-    assert (run(widget), len(fits)) == ("Added 2 layers.", 2)
+    assert (run(widget), len(fits)) == (
+        "Added 2 layers.\nChecked: what was removed looks like noise.",
+        2,
+    )
 
 
 def test_channels_have_the_same_records_by_way_of_a_file(

@@ -128,7 +128,7 @@ def test_errors_are_one_sentence_and_the_widget_recovers(
 ):
     assert not denoise.run_button.enabled
     layer = viewer.add_image(np.zeros((48, 48)))
-    assert run(denoise) == "The image is constant, so there is no noise to remove."
+    assert run(denoise) == "The image is constant or all NaN, so there is no noise to remove."
     layer.data = phantom((48, 48))[1]
     denoise.axes.value = "ZYX"
     assert "name 3 dimensions" in run(denoise)

@@ -10,7 +10,7 @@ _Floats = NDArray[np.float32]
 
 # Cells, and a box of them. Two passes have an SD of 11 pixels; with less, noise would come back.
 _CELL, _BOX = 4, 7
-_MAX_DETAIL = 25.0
+_MAX_DETAIL = 12.0
 
 
 def removable_share(estimate: _Floats, variance: _Floats) -> _Floats:

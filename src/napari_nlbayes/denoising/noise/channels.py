@@ -114,7 +114,7 @@ class NoisyStack:
         if not runs and known:
             return ChannelNoise(PlaneNoise(known))
         if not runs:
-            raise NoNoiseError("The image is constant or all NaN, so it has no noise to remove.")
+            raise NoNoiseError("The image is constant or all NaN, so there is no noise to remove.")
         sample = yield from as_job(lambda: examine(runs, known, maps), STAGE)
         if known:
             return ChannelNoise(sample.noise, sample.survey)

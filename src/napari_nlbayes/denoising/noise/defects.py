@@ -21,7 +21,7 @@ _Floats = NDArray[np.float64]
 
 _MIN_LENS_SD = 0.6
 # A bright spot that the pixels sample too coarsely breaks the bound too, but by less than this.
-_MIN_BREACH = 3.0
+_MIN_BREACH, _UNDERSAMPLED_RATIO = 3.0, 5.0
 # In noise SDs: how high a defect is, and by how much it breaks the bound.
 _MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 3.5
 _MIN_FRINGE, _MIN_ATTACHED = 4.0, 0.8
@@ -30,6 +30,7 @@ _MAX_LENGTH = 48
 _MIN_PLANES = 3
 _WINDOW = np.indices((5, 5)).reshape(2, -1) - 2
 _CENTRE, _OPPOSITES = 12, ([7, 11], [17, 13])
+_BEYOND = ([2, 10], [22, 14])
 _TOUCHING = np.abs(_WINDOW).max(axis=0) == 1
 _CELL_SIDES = (8, 16, 32)
 _MAX_PHOTON_IN_SDS, _MIN_PHOTONS = 30.0, 0.009
@@ -65,7 +66,15 @@ def find_spikes(
     suspects = windows.with_fringe(suspects) & np.isfinite(plane)
     if is_sure.any():
         labels, _ = ndimage.label(suspects, np.ones((3, 3)))
-        defects = np.isin(labels, labels[defects])
+        owners, order = labels[*windows.places], np.argsort(windows.height)
+        has_wings = np.zeros(labels.max() + 1, bool)
+        # The highest pixel of each group decides.
+        has_wings[owners[order]] = windows.have_wings()[order]
+        # Such a spot hides its wings when it falls between pixels, but its fellows betray it.
+        is_blob = np.bincount(labels.ravel()) > 1
+        if windows.undersampled_spots() >= max(2, np.count_nonzero(is_blob[1:]) / 8):
+            has_wings |= is_blob
+        defects = np.isin(labels, labels[defects]) & ~has_wings[labels]
     return Spikes(defects, suspects)
 
 
@@ -109,6 +118,7 @@ class _Windows:
         self.places, self._sd, heights = places[:, is_high], sd[is_high], heights[is_high]
         self.is_dip: _Mask = heights[:, _CENTRE] < 0
         self._shot = noise.gain * ~self.is_dip[:, None]
+        self.height: _Floats = np.abs(heights[:, _CENTRE])
         self._heights: _Floats = heights * np.sign(heights[:, [_CENTRE]])
 
     def scores(self) -> _Floats:
@@ -135,6 +145,25 @@ class _Windows:
         best: _Floats = np.nan_to_num(scores).max(axis=1)
         return best
 
+    def have_wings(self) -> _Mask:
+        """Say which centres shed light to both sides, as a spot does that is sampled coarsely."""
+        height = self._heights[:, [_CENTRE]]
+        near, far = (
+            np.stack([self._heights[:, side] for side in sides]) for sides in (_OPPOSITES, _BEYOND)
+        )
+        is_lit = near > np.maximum(2.5 * self._sd, height / 150)
+        # Along a track, light neither falls as steeply as this nor tapers like a Gaussian.
+        is_steep = near.min(axis=0) < height / 5
+        tapers = (far < 0.95 * near) & (far + 2 * self._sd > 0.4 * near * (near / height) ** 3)
+        wings: _Mask = (is_lit.all(axis=0) & (is_steep | tapers.all(axis=0))).any(axis=1)
+        return wings & ~self.is_dip
+
+    def undersampled_spots(self) -> int:
+        first, second = (self._heights[:, side].clip(0) for side in _OPPOSITES)
+        is_narrow = (_UNDERSAMPLED_RATIO * np.sqrt(first * second)).max(axis=1) < self.height
+        is_peak = self._heights.argmax(axis=1) == _CENTRE
+        return int(np.count_nonzero(is_narrow & is_peak & self.have_wings()))
+
     def isolated(self, is_sharp: _Mask) -> _Mask:
         """Mark these centres, but not long lines, nor corners of something larger."""
         marked = np.zeros(self._shape, bool)
@@ -151,7 +180,7 @@ class _Windows:
         is_as_high = self._heights > _MIN_ATTACHED * self._heights[:, [_CENTRE]]
         is_attached = (is_as_high & ~beside & _TOUCHING).any(axis=1)
         # The highest pixel of each group decides.
-        order = np.argsort(self._heights[:, _CENTRE])
+        order = np.argsort(self.height)
         decided = np.zeros(count + 1, bool)
         decided[labels[*self.places[:, order]]] = ~is_attached[order]
         kept: _Mask = (is_kept & decided)[labels]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
+from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
 from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes, noise_ceiling
 from napari_nlbayes.denoising.noise.maps import PixelMaps
@@ -24,7 +25,7 @@ _Plane = NDArray[Any]
 
 _MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
 _COMPARED_SIDE = 512
-_MIN_INDEPENDENCE = 0.8
+_MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
 # Of the pixels that differ from one beside them. Noise of any strength leaves far more alone.
 _MIN_LONE_SHARE, _MIN_SOLID_SHARE = 0.005, 0.02
 
@@ -56,7 +57,7 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     planes = [plane for run in runs for plane in run]
     model, survey = known or noise_ceiling(planes), None
     if model is None:
-        survey = survey_noise(_blocks(runs))
+        survey = _survey(runs)
         model = survey.model
     # Defects sway a fit, and a better fit shows more of them.
     removed, few = 0, _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
@@ -68,13 +69,34 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
         count = sum(map(np.count_nonzero, defects))
         if known or (survey and abs(count - removed) <= 0.1 * removed + few):
             break
-        survey, removed = survey_noise(_blocks(clean)), count
+        survey, removed = _survey(clean), count
         model = survey.model
     if known:
         # Known noise may be given for planes that are too small or too plain to be measured.
         with suppress(InputError):
-            survey = survey_noise(_blocks(clean))
+            survey = _survey(clean)
+    elif survey and (survey.is_processed or not survey.shows_noise):
+        # Without a detector's noise to go by, any sharp detail would pass for a defect.
+        return Sample(runs, PlaneNoise(model, zoom, may_have_defects=False), survey)
     return Sample(clean, PlaneNoise(model, zoom, maps, lasting if lasting.any() else None), survey)
+
+
+def _survey(runs: Sequence[Run]) -> Survey:
+    """Fit all planes together, unless that misses an interpolation which one alone shows.
+
+    Frames that were each shifted differently add up to what looks like white noise and a specimen.
+    """
+    survey = survey_noise(_blocks(runs))
+    planes = [middle_of(plane, _COMPARED_SIDE) for run in runs for plane in run]
+    if len(planes) == 1 or min(survey.model.correlation) > 0:
+        return survey
+    roughness = [_grain(plane) / (_grain(plane, 1) or 1) for plane in planes]
+    if max(roughness) > _MIN_UNLIKENESS * min(roughness):
+        with suppress(NoNoiseError):
+            smoothest = Blocks.of([[planes[np.argmin(roughness)]]])
+            if spectrum := fit_interpolation(smoothest, ()):
+                return survey_noise(smoothest, spectrum)
+    return survey
 
 
 def _blocks(runs: Sequence[Run]) -> Blocks:
@@ -93,8 +115,8 @@ def _are_independent(pairs: Sequence[Run]) -> bool:
     return near > _MIN_INDEPENDENCE * min(_grain(first + second) / 2, _grain(second - distant) / 2)
 
 
-def _grain(plane: _Plane) -> float:
-    finest = np.diff(np.diff(plane.astype(np.float64), 2, axis=0), 2, axis=1) ** 2
+def _grain(plane: _Plane, order: int = 2) -> float:
+    finest = np.diff(np.diff(plane.astype(np.float64), order, axis=0), order, axis=1) ** 2
     finest = finest[np.isfinite(finest)]
     return float(np.minimum(finest, np.quantile(finest, 0.99)).mean()) if finest.size else 0.0
 
@@ -118,7 +140,7 @@ def _refuse_labels(plane: _Plane) -> None:
     if not is_painted or np.mean(alike[above & (alike > 0)] == 1) > 0.5:
         return
     # Noise leaves many pixels alone, whereas each label does so once at most.
-    levels, lone = len(np.unique(values)), np.count_nonzero(alike == 1)
+    levels, lone = len(np.unique(values)), np.count_nonzero(above & (alike == 1))
     if levels <= 2 or lone < max(levels, _MIN_LONE_SHARE * edges):
         raise NoNoiseError(
             "This is a mask or a label image: its areas are constant, so it has no noise to remove."

@@ -34,36 +34,44 @@ def find_missing(plane: NDArray[Any]) -> _Mask:
     data = plane[~missing] if missing.any() else plane
     if not data.size or (data.size > 1 and data.min() == data.max()):
         return np.ones(plane.shape, bool)
-    fills = missing.copy()
+    fills = missing | _constant_lines(plane) | _constant_lines(plane.T).T
     # Twice, as a field may have both zeros and a value for no data around it.
     for _ in range(2):
         fills |= _below_the_data(plane, fills)
     cores = _constant_areas(plane) & ~fills
     values, counts = np.unique(plane[cores], return_counts=True)
+    # A label image has many constant areas, and a real one no more than a few fills.
     for value in values[np.argsort(-counts)[:_MAX_FILLS]]:
         fills |= _abrupt_areas(plane, cores & (plane == value), value, fills)
     # What is made of fills alone is a mask.
     return missing if fills.all() else fills
 
 
+def _constant_lines(plane: NDArray[Any]) -> _Mask:
+    """Mark rows of one value that is rare in the rows beside them: a border, or a stuck line."""
+    is_constant = (plane == plane[:, :1]).all(axis=1) & (plane.shape[1] >= _MIN_LINE)
+    others, rows = np.flatnonzero(~is_constant), np.flatnonzero(is_constant)
+    if len(others):
+        beside = others[np.searchsorted(others, rows).clip(max=len(others) - 1)]
+        is_constant[rows] = np.mean(plane[beside] == plane[rows], axis=1) < 0.1
+    return np.broadcast_to(is_constant[:, None], plane.shape)
+
+
 def _constant_areas(plane: NDArray[Any]) -> _Mask:
-    """Mark squares of one value, and whole rows and columns of one, as registration leaves."""
     across, down = plane[:, 1:] == plane[:, :-1], plane[1:] == plane[:-1]
-    areas = np.zeros(plane.shape, bool)
-    if plane.shape[1] >= _MIN_LINE:
-        areas[across.all(axis=1)] = True
-    if plane.shape[0] >= _MIN_LINE:
-        areas[:, down.all(axis=0)] = True
     flat = across[1:] & across[:-1] & down[:, 1:]
-    if np.count_nonzero(flat) >= (_CORE_SIDE - 1) ** 2:
-        centres = ndimage.minimum_filter(flat, _CORE_SIDE - 1, mode="nearest")
-        areas |= ndimage.maximum_filter(np.pad(centres, ((0, 1), (0, 1))), _CORE_SIDE)
+    if np.count_nonzero(flat) < (_CORE_SIDE - 1) ** 2:
+        return np.zeros(plane.shape, bool)
+    centres = ndimage.minimum_filter(flat, _CORE_SIDE - 1, mode="nearest")
+    areas: _Mask = ndimage.maximum_filter(np.pad(centres, ((0, 1), (0, 1))), _CORE_SIDE)
     return areas
 
 
 def _below_the_data(plane: NDArray[Any], missing: _Mask) -> _Mask:
     """Mark groups of the lowest value if a gap parts it from the rest, as an offset parts zero."""
     none = np.zeros(plane.shape, bool)
+    if missing.all():
+        return none
     lowest = plane[~missing].min()
     equal = plane == lowest
     if not (equal[1:] & equal[:-1]).any() and not (equal[:, 1:] & equal[:, :-1]).any():

@@ -6,7 +6,7 @@ undone from the last to the first.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from scipy.ndimage import maximum_filter, uniform_filter
 
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.interpolation import refit_interpolation
-from napari_nlbayes.denoising.noise.defects import find_spikes
+from napari_nlbayes.denoising.noise.defects import Spikes, find_spikes
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
@@ -41,11 +41,13 @@ class PlaneNoise:
     zoom: Zoom | None = None
     maps: PixelMaps | None = None
     lasting_defects: _Mask | None = None
+    may_have_defects: bool = True
 
     def cropped(self, box: tuple[slice, slice]) -> "PlaneNoise":
         zoom, box = self.zoom.cropped(box) if self.zoom else (None, box)
         lasting = None if self.lasting_defects is None else self.lasting_defects[box]
-        return PlaneNoise(self.model, zoom, self.maps and self.maps.cropped(box), lasting)
+        maps = self.maps and self.maps.cropped(box)
+        return replace(self, zoom=zoom, maps=maps, lasting_defects=lasting)
 
 
 class Readout:
@@ -70,7 +72,9 @@ class Readout:
         if noise.lasting_defects is not None:
             lasting = noise.lasting_defects & np.isfinite(values)
         self._excess = noise.maps.excess_variance(noise.model) if noise.maps else None
-        spikes = find_spikes(values, noise.model, self._excess)
+        spikes = Spikes(lasting, lasting)
+        if noise.may_have_defects:
+            spikes = find_spikes(values, noise.model, self._excess)
         self._with_spikes, self.values = values, with_nan(values, spikes.suspects | lasting)
         self._defects = spikes.defects | lasting
         self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
@@ -112,8 +116,9 @@ class Readout:
         )
         if zoom := self._noise.zoom:
             clean = zoom.enlarge(clean) + self._beyond_the_zoom(zoom)
-        with np.errstate(over="ignore"):
-            return np.where(self.missing, self._raw, clean).astype(np.float32)
+        image = np.where(self.missing, self._raw, clean)
+        largest = np.finfo(np.float32).max
+        return np.where(np.isinf(image), image, image.clip(-largest, largest)).astype(np.float32)
 
     def on_raw_grid(self, plane: NDArray[Any]) -> NDArray[Any]:
         return self._noise.zoom.nearest(plane) if self._noise.zoom else plane

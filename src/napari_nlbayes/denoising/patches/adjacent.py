@@ -56,7 +56,7 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
 
 def _shares_noise(first: _Floats, second: _Floats) -> bool:
     chance = 6 / first.size**0.5
-    norms = np.sqrt(np.square(first).sum() * np.square(second).sum())
+    norms = np.sqrt(np.square(first).sum()) * np.sqrt(np.square(second).sum())
     return bool((first * second).sum() > (_MAX_SHARED_NOISE + chance) * norms)
 
 

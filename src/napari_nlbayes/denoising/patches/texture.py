@@ -16,6 +16,7 @@ from napari_nlbayes.denoising.patches.geometry import Geometry
 _Floats = NDArray[np.float32]
 
 _FILTER_REACH = 6
+_MAX_CONTRAST = 15.0
 _BLURS = (1, 2, 2)
 _WIDTHS = (2.0, 7.0)
 # The power of each band for white noise of unit variance.
@@ -47,6 +48,9 @@ def describe_cells(
     slopes = (correlate1d(smooth, [-0.5, 0, 0.5], axis) for axis in (0, 1))
     powers.append(measured_sums(sum(map(np.square, slopes))))
     cells = np.stack([*powers, measured_sums(noise.variance(smooth))], axis=-1)
+    # One dazzling object must not set the texture for all that lies around it.
+    contrast = cells[..., 1] / (_NOISE_POWER[1] * _MAX_CONTRAST * cells[..., -1] + 1e-9)
+    cells /= contrast.clip(1)[..., None] ** 3
 
     texture = []
     for width in _WIDTHS:

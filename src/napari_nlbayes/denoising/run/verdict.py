@@ -17,8 +17,6 @@ FINE, NOISE_LEFT, STRUCTURE_REMOVED, SATURATED, UNMODELLED, PROCESSED = VERDICTS
 
 MAX_STRUCTURE, MAX_EXCESS_NOISE, MAX_EXCESS_MODEL = 0.01, 1.2, 2.0
 
-# Most raw images are near 1. Sharp, bright ones on a clipped background reach 1.6.
-_MAX_RAW_STEEPNESS = 1.8
 _BLIND_ERROR = 1.35
 _MAX_SATURATION = 0.01
 _MAX_DEFECT_SHARE, _MAX_SMEARED_SHARE = 0.05, 0.002
@@ -48,11 +46,11 @@ def judge(noise: ChannelNoise, report: Report, is_noise_known: bool) -> Judgemen
         )
         excess_noise = max(excess_noise, blind / given / _BLIND_ERROR)
         excess_model = max(excess_model, given / blind / _BLIND_ERROR)
-    if survey and survey.steepness > _MAX_RAW_STEEPNESS:
+    if survey and survey.is_processed and not is_noise_known:
         return Judgement(
             PROCESSED,
-            "This image looks already processed or deconvolved: its noise is not a detector's. "
-            "Denoise the raw data instead.",
+            "This image looks already processed or deconvolved: its finest detail is not a "
+            "detector's noise. Denoise the raw data. If this is raw, enter the detector's noise.",
         )
     if survey and not survey.is_complete and not is_noise_known:
         return Judgement(

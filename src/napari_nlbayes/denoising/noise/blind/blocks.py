@@ -69,6 +69,7 @@ class Blocks:
         is_low, is_high = _piled_up(pixels, lowest), _piled_up(-pixels, -highest)
         low, high = is_low.mean(axis=(0, 2, 3)), is_high.mean(axis=(0, 2, 3))
         usable = _vary(np.ptp(pixels, axis=(2, 3)).min(axis=0)) & (high <= MAX_CLIPPING)
+        usable &= ~(_repeat(pixels) | _repeat(pixels.swapaxes(2, 3)))
         if not usable.any():
             raise NoNoiseError("The image is constant in its areas, so it has no noise to remove.")
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
@@ -110,6 +111,15 @@ def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDAr
     wanted = counts.max(axis=0) < BLOCK**2 // 2
     pixels = np.stack([windows(bridge(plane))[wanted] for plane in planes]).astype(np.float64)
     return pixels, counts[:, wanted]
+
+
+def _repeat(pixels: _Floats) -> NDArray[np.bool_]:
+    """Mark the blocks that end in three copies of a row, as where a plane's edge was extended."""
+    ends = np.stack([pixels[:, :, :3], pixels[:, :, -3:]])
+    are_copies = (ends[..., 1:, :] == ends[..., :1, :]).all(axis=(-2, -1))
+    varies = (ends[..., 0, 1:] != ends[..., 0, :-1]).sum(axis=-1) > BLOCK // 2
+    repeats: NDArray[np.bool_] = (are_copies & varies).any(axis=(0, 1))
+    return repeats
 
 
 def _vary(ranges: _Floats) -> NDArray[np.bool_]:

@@ -46,7 +46,7 @@ def fit_curve(bins: Bins) -> tuple[float, float, float]:
     """Return the gain, the offset and the variance at the offset."""
     if (bins.leakage >= MAX_LEAKAGE).all():
         # No noise shows beneath the detail, so next to none can be removed.
-        return 0.0, float(bins.level[0]), float(bins.variance.min()) * 1e-3
+        return 0.0, float(bins.level[0]), max(float(bins.variance.min()) * 1e-3, 1e-12)
     # Bins that are darker than the quietest yet far noisier hold the edge of a mask or a border.
     first = np.argmax(bins.variance <= _BORDER_VARIANCE * bins.variance.min())
     bins = bins.where(np.arange(len(bins.level)) >= first)

@@ -34,7 +34,7 @@ _MODEL_ERROR, _LEVEL_ERROR = 0.04, 0.05
 # In squared standard errors: the mean over the frequencies, and the total that must be gained.
 _MAX_MISFIT, _MIN_GAIN = 3.0, 40.0
 # The specimen's share of the middle frequencies, above which the noise is guesswork.
-_MAX_SPECIMEN, _MAX_SPECIMEN_IF_EVEN, _EVEN_SHARE = 0.6, 0.12, 0.5
+_MAX_SPECIMEN, _MAX_SPECIMEN_IF_EVEN, _EVEN_SHARE = 0.6, 0.12, 0.75
 _MAX_COARSE = 1.5
 _MIN_LENS_SD = 0.9
 # Too much noise costs less than too little, so what both could explain goes to the noise.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import median_filter
+from scipy.ndimage import median_filter, uniform_filter1d
 from scipy.special import expit, logit
 
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, MAX_CLIPPING, Blocks, stable_order
@@ -26,6 +26,8 @@ _BINS_WANTED, _MAX_BINS = 6, 32
 # No detector follows the line better than this, however many blocks a bin holds.
 _MODEL_ERROR = 0.02
 _MAX_SPIKINESS = 12
+# Most raw images are near 1. Sharp, bright ones on a clipped background reach 1.6.
+_MAX_RAW_STEEPNESS = 1.8
 _MAX_CONTRAST, _MAX_BEND = 8.0, 3.0
 # By this factor at most do uneven pulses make that slope steeper than the gain.
 _PULSE_SKEW = 1.3
@@ -50,17 +52,20 @@ class Survey:
     ----------
     level, variance
         Of each bin of brightness.
-    steepness
-        How much more power plain areas hold at fine than at the finest frequencies, beyond what
+    is_processed
+        Whether plain areas hold far more power at fine than at the finest frequencies, beyond what
         the model's spectrum explains. A lens passes neither, so in raw data both are noise alike.
+    shows_noise
+        Whether any does beneath the fine detail. If not, the model has next to none.
     is_complete
-        False if fine detail hides the noise, everywhere or wherever there is light.
+        Whether it also shows where there is light.
     """
 
     model: NoiseModel
     level: _Floats
     variance: _Floats
-    steepness: float
+    is_processed: bool
+    shows_noise: bool
     is_complete: bool
 
 
@@ -87,10 +92,9 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
         spectrum,
     )
     level, variance = bins.level * span + lowest, bins.variance * span**2
-    rings = _ring_energy(energy)
-    return Survey(
-        model, level, variance, _steepness(rings, blocks.low > 0), _is_complete(bins, gain)
-    )
+    is_processed = _steepness(_ring_energy(energy), blocks.low > 0) > _MAX_RAW_STEEPNESS
+    shows_noise = bool((bins.leakage < MAX_LEAKAGE).any())
+    return Survey(model, level, variance, is_processed, shows_noise, _is_complete(bins, gain))
 
 
 def _gain_of_sparse_light(blocks: Blocks, energy: _Floats, expected: _Floats) -> float:
@@ -161,7 +165,11 @@ def _bin_by_brightness(blocks: Blocks, energy: _Floats, expected: _Floats) -> Bi
     # A spot that a block's edge cuts off looks like a photon, except to the finest of both axes.
     in_corner = np.tensordot(energy, weights.prod(axis=0) / weights.prod(axis=0).sum(), 2)
     corner = np.array([in_corner[group].mean() for group in smooth]) + 1e-20
-    leakage = np.maximum(leakage, variance / corner / (1.1 + 3 / np.sqrt(count)) - 1)
+    # Bins of few blocks are pooled with their neighbours, as chance would hide it in each.
+    excess, pooled = np.log(variance / corner), np.convolve(count, np.ones(5))[2:-2]
+    excess = np.where(count < _BLOCKS_PER_BIN, uniform_filter1d(excess, 5), excess)
+    pooled = np.where(count < _BLOCKS_PER_BIN, np.minimum(pooled, 5 * count), count)
+    leakage = np.maximum(leakage, np.exp(excess) / (1.1 + 3 / np.sqrt(pooled)) - 1)
     # A bin among leaky ones owes a clean look to chance.
     leakage = np.maximum(leakage, median_filter(leakage, 5, mode="mirror"))
     is_bound = leakage >= MAX_LEAKAGE
