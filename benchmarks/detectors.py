@@ -20,6 +20,8 @@ from napari_nlbayes.stack import middle_of
 PHANTOMS, REGION, SCORED_SIDE = 200, 24, 384
 # The share of a raw image's squared difference from its reference that is the reference's own.
 REFERENCE_NOISE = {"nikon_confocal_repeats": 1 / 2, "photon_counting": 1 / 16}
+# In the dark parts of the raw frames, a pixel's variance rises by this much per unit of the map.
+VARIANCE_FACTOR = 2.1
 
 
 def middle(path):
@@ -115,15 +117,19 @@ def regions():
 
 def maps():
     folder = data_folder("pairs", "miro_tirf")
-    planes = (middle(folder / f"camera_{name}.tif") for name in ("offset", "gain", "var"))
-    detector = nlb.detector_from_maps(*planes)
-    print("| gain, dB | blind | the maps' typical values | the maps |\n|---|---|---|---|")
+    offset, gain, variance = (middle(folder / f"camera_{n}.tif") for n in ("offset", "gain", "var"))
+    given, scaled = (
+        nlb.detector_from_maps(offset, gain, variance * n) for n in (1, VARIANCE_FACTOR)
+    )
+    columns = ["blind", "maps", "their verdict", "scaled maps", "their typical values alone"]
+    print(f"| gain, dB | {' | '.join(columns)} |\n{'|---' * 6}|")
     for path in sorted(folder.glob("*_raw.tif")):
-        gains = (
-            decibels_gained(path, nlb.denoise(middle(path), noise=noise).image)
-            for noise in (None, detector.models[0], detector)
-        )
-        print(f"| {path.stem.removesuffix('_raw')} | {' | '.join(f'{own:.2f}' for own in gains)} |")
+        results = [
+            nlb.denoise(middle(path), noise=own) for own in (None, given, scaled, scaled.models[0])
+        ]
+        row = [f"{decibels_gained(path, result.image):.2f}" for result in results]
+        row.insert(2, results[1].verdict)
+        print(f"| {path.stem.removesuffix('_raw')} | {' | '.join(row)} |")
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def test_kept_defects_still_spare_the_other_pixels():
     np.testing.assert_array_equal(kept, np.where(is_defect, np.float32(raw), filled))
 
 
+@pytest.mark.filterwarnings("ignore:Lone bright pixels")
 @pytest.mark.parametrize("peak", [0.3, 40])
 def test_many_hot_pixels_sway_neither_the_fit_nor_the_rest(peak):
     truth, noisy = phantom((128, 128), peak)
@@ -81,16 +82,26 @@ def test_a_warm_pixel_is_found_by_lasting():
     assert defects.sum() == 16
 
 
-@pytest.mark.parametrize("gain", [20, 100])
-def test_a_photomultiplier_s_lone_pulses_are_light(gain):
-    rng, photons = (
-        np.random.default_rng(0),
-        simulate.confocal_specimen((128, 128), peak_photons=0.3),
-    )
+def pulses(gain, mean, seed=0):
+    rng, light = np.random.default_rng(seed), simulate.confocal_specimen((128, 128), seed=seed)
+    photons = light * mean / light.mean()
     noisy = rng.gamma(rng.poisson(photons) + 1e-12, gain) + rng.normal(100, 2, photons.shape)
+    return gain * photons + 100, noisy
+
+
+@pytest.mark.parametrize("mean", [0.02, 0.1])
+@pytest.mark.parametrize("gain", [20, 100])
+def test_a_photomultiplier_s_lone_pulses_are_light(gain, mean):
+    truth, noisy = pulses(gain, mean)
     result = nlb.denoise(noisy)
     assert result.record["defective_pixels"] == 0
-    assert rmse(result.image, gain * photons + 100) < 0.3 * rmse(noisy, gain * photons + 100)
+    assert rmse(result.image, truth) < 0.3 * rmse(noisy, truth)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pulses_too_rare_to_be_told_from_hot_pixels_are_not_fine(seed):
+    with pytest.warns(UserWarning, match="may be photons or hot pixels"):
+        assert nlb.denoise(pulses(100, 0.005, seed)[1]).verdict == "unmodelled"
 
 
 def test_a_defect_is_left_out_of_a_region_s_raw_mean():

@@ -116,7 +116,7 @@ class NoisyStack:
         if not runs:
             raise NoNoiseError("The image is constant or all NaN, so there is no noise to remove.")
         sample = yield from as_job(lambda: examine(runs, known, maps), STAGE)
-        if known:
+        if known or not sample.noise.is_raw:
             return ChannelNoise(sample.noise, sample.survey)
         if ramp := (yield from _fit_ramp(stack, channel, sample.noise)):
             return ChannelNoise(sample.noise, sample.survey, ramp)

@@ -151,9 +151,9 @@ class _Windows:
         near, far = (
             np.stack([self._heights[:, side] for side in sides]) for sides in (_OPPOSITES, _BEYOND)
         )
-        is_lit = near > np.maximum(2.5 * self._sd, height / 150)
+        is_lit = near > np.maximum(2.5 * self._sd, height / 100)
         # Along a track, light neither falls as steeply as this nor tapers like a Gaussian.
-        is_steep = near.min(axis=0) < height / 5
+        is_steep = (near.min(axis=0) < height / 5) & (far < near / 3 + self._sd).all(axis=0)
         tapers = (far < 0.95 * near) & (far + 2 * self._sd > 0.4 * near * (near / height) ** 3)
         wings: _Mask = (is_lit.all(axis=0) & (is_steep | tapers.all(axis=0))).any(axis=1)
         return wings & ~self.is_dip

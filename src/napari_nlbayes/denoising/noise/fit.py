@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from napari_nlbayes.stack import middle_of
 _Plane = NDArray[Any]
 
 _MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
+_MIN_PHOTONS, _MAX_OVER_CEILING, _MIN_PASSING_SHARE = 0.5, 10.0, 0.001
 _COMPARED_SIDE = 512
 _MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
 # Of the pixels that differ from one beside them. Noise of any strength leaves far more alone.
@@ -55,7 +56,8 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
         runs = [[maps.levelled(plane, known) for plane in run] for run in runs]
         excess = maps.excess_variance(known)
     planes = [plane for run in runs for plane in run]
-    model, survey = known or noise_ceiling(planes), None
+    ceiling = None if known else noise_ceiling(planes)
+    model, survey = known or ceiling, None
     if model is None:
         survey = _survey(runs)
         model = survey.model
@@ -77,8 +79,21 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
             survey = _survey(clean)
     elif survey and (survey.is_processed or not survey.shows_noise):
         # Without a detector's noise to go by, any sharp detail would pass for a defect.
-        return Sample(runs, PlaneNoise(model, zoom, may_have_defects=False), survey)
+        return Sample(runs, PlaneNoise(model, zoom, is_raw=False), survey)
+    passing_share = np.mean([np.mean(own & ~lasting) for own in defects])
+    if survey and ceiling and _rests_on_spikes(survey, ceiling, float(passing_share)):
+        survey = replace(survey, rests_on_spikes=True)
     return Sample(clean, PlaneNoise(model, zoom, maps, lasting if lasting.any() else None), survey)
+
+
+def _rests_on_spikes(survey: Survey, ceiling: NoiseModel, passing_share: float) -> bool:
+    """Say whether all the light there is lies in spikes, which may be photons or defects."""
+    model, brightest = survey.model, survey.level.max()
+    is_sparse = brightest - model.offset < _MIN_PHOTONS * model.gain
+    were_kept = is_sparse and model.gain > _MAX_OVER_CEILING * ceiling.gain
+    # Noise alone spreads the blocks' levels over most of an SD.
+    is_blank = np.ptp(survey.level) < model.whitened().variance(brightest) ** 0.5
+    return bool(were_kept or (is_blank and passing_share > _MIN_PASSING_SHARE))
 
 
 def _survey(runs: Sequence[Run]) -> Survey:
@@ -141,7 +156,8 @@ def _refuse_labels(plane: _Plane) -> None:
         return
     # Noise leaves many pixels alone, whereas each label does so once at most.
     levels, lone = len(np.unique(values)), np.count_nonzero(above & (alike == 1))
-    if levels <= 2 or lone < max(levels, _MIN_LONE_SHARE * edges):
+    could_be_labels = lone < levels and not (values % 1).any()
+    if levels <= 2 or could_be_labels or lone < _MIN_LONE_SHARE * edges:
         raise NoNoiseError(
             "This is a mask or a label image: its areas are constant, so it has no noise to remove."
         )

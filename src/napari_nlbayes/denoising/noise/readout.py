@@ -35,13 +35,16 @@ _BLOCKS_PER_PLANE = 2000
 
 @dataclass(frozen=True)
 class PlaneNoise:
-    """What is known of a plane before it is read. `lasting_defects` lie on the detector's grid."""
+    """What is known of a plane before it is read.
+
+    `lasting_defects` lie on the detector's grid. Unless it `is_raw`, no defects are sought.
+    """
 
     model: NoiseModel
     zoom: Zoom | None = None
     maps: PixelMaps | None = None
     lasting_defects: _Mask | None = None
-    may_have_defects: bool = True
+    is_raw: bool = True
 
     def cropped(self, box: tuple[slice, slice]) -> "PlaneNoise":
         zoom, box = self.zoom.cropped(box) if self.zoom else (None, box)
@@ -73,7 +76,7 @@ class Readout:
             lasting = noise.lasting_defects & np.isfinite(values)
         self._excess = noise.maps.excess_variance(noise.model) if noise.maps else None
         spikes = Spikes(lasting, lasting)
-        if noise.may_have_defects:
+        if noise.is_raw:
             spikes = find_spikes(values, noise.model, self._excess)
         self._with_spikes, self.values = values, with_nan(values, spikes.suspects | lasting)
         self._defects = spikes.defects | lasting

@@ -102,6 +102,11 @@ def find_zoom(plane: NDArray[Any]) -> Zoom | None:
     found = [_enlargement(plane), _enlargement(plane.T)]
     if all(matrix is None for matrix in found):
         return None
+    for axis, lines in enumerate((plane, plane.T)):
+        if found[axis] is None:
+            # Most zooms are alike on both axes, and the pattern may show on one alone.
+            enlarged, original = found[1 - axis].shape
+            found[axis] = _enlargement(lines, [(original - 1) / (enlarged - 1)])
     rows, columns = (
         sparse.eye_array(size, format="csr") if matrix is None else matrix
         for matrix, size in zip(found, plane.shape, strict=True)
@@ -109,7 +114,7 @@ def find_zoom(plane: NDArray[Any]) -> Zoom | None:
     return Zoom((rows, columns))
 
 
-def _enlargement(plane: NDArray[Any]) -> Any:
+def _enlargement(plane: NDArray[Any], steps: Sequence[float] = ()) -> Any:
     """Return the matrix for the first axis, or None."""
     measured = np.flatnonzero(np.isfinite(plane).sum(axis=0) >= _MIN_SIDE)
     lines = plane[:, measured[:: len(measured) // _EXAMINED_SIDE + 1]].astype(np.float64)
@@ -117,7 +122,7 @@ def _enlargement(plane: NDArray[Any]) -> Any:
         return None
     if (sources := _repeated_rows(lines)) is not None:
         return sparse.csr_array((np.ones(len(sources)), (np.arange(len(sources)), sources)))
-    if not (steps := _likely_steps(lines)):
+    if not (steps := steps or _likely_steps(lines)):
         return None
     lines = lines[:, np.argsort(np.isnan(lines).sum(axis=0), kind="stable")[: 4 * _LINES : 4]]
     # Rounding to whole grey levels adds this variance.
@@ -176,11 +181,12 @@ class _Lattice:
         span = round(32 / step)
         if not self._rebuilt(_KERNELS[0], (step, 0), span)[0].size:
             return None
-        kernel, phase = min(
-            product(_KERNELS[:3], np.arange(8) / 8),
-            key=lambda pair: self._misfit(pair[0], (step, pair[1]), span, rounding),
+        starts = [*((step, phase / 8) for phase in range(8)), *self._uncropped(step)]
+        kernel, lattice = min(
+            product(_KERNELS[:3], starts),
+            key=lambda pair: self._misfit(pair[0], pair[1], span, rounding),
         )
-        lattice = self._refined(kernel, (step, phase), span)
+        lattice = self._refined(kernel, lattice, span)
         kernel = min(_KERNELS, key=lambda own: self._misfit(own, lattice, span, rounding))
         if self._misfit(kernel, lattice, span, rounding) > 10:
             return None

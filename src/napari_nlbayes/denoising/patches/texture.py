@@ -16,11 +16,12 @@ from napari_nlbayes.denoising.patches.geometry import Geometry
 _Floats = NDArray[np.float32]
 
 _FILTER_REACH = 6
-_MAX_CONTRAST = 15.0
 _BLURS = (1, 2, 2)
 _WIDTHS = (2.0, 7.0)
 # The power of each band for white noise of unit variance.
 _NOISE_POWER = np.array([0.14, 0.64, 0.042, 0.0048, 0.0096], np.float32)
+# In each band, a cell with more than this many times the noise's power holds something dazzling.
+_MAX_CONTRAST = np.array([15, 15, 300, 3000, 10_000])
 TEXTURE_FEATURES = len(_WIDTHS) * len(_NOISE_POWER)
 
 
@@ -49,8 +50,8 @@ def describe_cells(
     powers.append(measured_sums(sum(map(np.square, slopes))))
     cells = np.stack([*powers, measured_sums(noise.variance(smooth))], axis=-1)
     # One dazzling object must not set the texture for all that lies around it.
-    contrast = cells[..., 1] / (_NOISE_POWER[1] * _MAX_CONTRAST * cells[..., -1] + 1e-9)
-    cells /= contrast.clip(1)[..., None] ** 3
+    contrast = cells[..., :-1] / (_NOISE_POWER * _MAX_CONTRAST * cells[..., -1:] + 1e-9)
+    cells /= contrast.max(axis=-1, keepdims=True).clip(1) ** 3
 
     texture = []
     for width in _WIDTHS:

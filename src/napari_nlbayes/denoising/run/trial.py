@@ -21,8 +21,8 @@ from napari_nlbayes.denoising.run.verdict import MAX_EXCESS_MODEL, MAX_EXCESS_NO
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 
-_SIDE = 96
-_MAX_REFITS, _OLD_SLOPE_WEIGHT = 3, 0.5
+_SIDE, _MAX_GROWTH = 96, 5.0
+_MAX_REFITS, _OLD_SLOPE_WEIGHT = 3, 0.2
 
 
 class ConfirmedStack(NoisyStack):
@@ -46,6 +46,9 @@ def _confirm(sample: Sample) -> NoiseModel:
         if report.excess_noise <= MAX_EXCESS_NOISE and report.excess_model <= MAX_EXCESS_MODEL:
             return model
         model = _refitted(plane, trial.image)
+        # So large a change comes from defects that were missed, and not from the noise.
+        if model.unit > _MAX_GROWTH * sample.noise.model.unit:
+            break
     # A fit to one small part is worth less than that to the whole, unless it settles the matter.
     return sample.noise.model
 
@@ -73,14 +76,18 @@ def _refitted(plane: NormalisedPlane, clean: NDArray[Any]) -> NoiseModel:
     white, measured = plane.model.whitened(), np.isfinite(plane.readout.values)
     plain = PlainWindows(plane.pixels, measured)
     light = plain.means(np.nan_to_num(white.normalise(clean)))
-    darkest = light.min()
-    terms = np.column_stack([light - darkest, np.ones(len(light))])
-    weights = 1 / (plain.variance + np.median(plain.variance) + 1e-9)
-    # The old slope counts as one more window, and decides if all are equally bright.
-    (slope, dark), _ = nnls(
-        np.vstack([terms * weights[:, None], [_OLD_SLOPE_WEIGHT, 0]]),
-        np.append(plain.variance * weights, _OLD_SLOPE_WEIGHT * white.normalised().slope),
-    )
+    darkest = np.quantile(light, 0.25)
+    terms = np.column_stack([(light - darkest).clip(0), np.ones(len(light))])
+    expected = plain.variance
+    # Twice, as weights from the measurements themselves favour those that came out low.
+    for _pass in range(2):
+        weights = 1 / (expected + 0.3 * np.median(expected) + 1e-9)
+        # The old slope counts as one more window, and decides if all are equally bright.
+        (slope, dark), _ = nnls(
+            np.vstack([terms * weights[:, None], [_OLD_SLOPE_WEIGHT, 0]]),
+            np.append(plain.variance * weights, _OLD_SLOPE_WEIGHT * white.normalised().slope),
+        )
+        expected = terms @ (slope, dark)
     refitted = replace(
         white,
         gain=float(slope * white.unit),

@@ -58,6 +58,12 @@ def judge(noise: ChannelNoise, report: Report, is_noise_known: bool) -> Judgemen
             "The noise cannot be measured in the bright parts, which are all fine detail, so "
             "little was removed from them. Enter or calibrate the detector's noise.",
         )
+    if survey and survey.rests_on_spikes:
+        return Judgement(
+            UNMODELLED,
+            "Lone bright pixels hold all the light, and may be photons or hot pixels. "
+            "Enter or calibrate the detector's noise.",
+        )
     if report.defect_share > _MAX_DEFECT_SHARE:
         return Judgement(
             UNMODELLED,

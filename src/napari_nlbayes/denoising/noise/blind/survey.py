@@ -59,6 +59,8 @@ class Survey:
         Whether any does beneath the fine detail. If not, the model has next to none.
     is_complete
         Whether it also shows where there is light.
+    rests_on_spikes
+        Whether all the light lies in lone spikes, which may be photons or defects.
     """
 
     model: NoiseModel
@@ -67,6 +69,7 @@ class Survey:
     is_processed: bool
     shows_noise: bool
     is_complete: bool
+    rests_on_spikes: bool = False
 
 
 def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
