@@ -241,3 +241,13 @@ def test_each_file_is_opened_and_fitted_once_and_training_adds_one_opening(
     monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     assert main(f"denoise raw -o out {options}".split()) == 0
     assert (list(opened.values()), len(fits)) == (openings, 3)
+
+
+def test_the_summary_holds_each_verdict_and_keeps_it_for_results_done_before(denoise, capsys):
+    noisy = phantom((64, 64))[1]
+    tifffile.imwrite("raw/a.tif", noisy)
+    tifffile.imwrite("raw/b.tif", noisy.clip(max=np.quantile(noisy, 0.95)))
+    for _ in range(2):
+        assert denoise("raw -o out --summary table.csv") == 0
+        assert pd.read_csv("table.csv").verdict.tolist() == ["fine", "saturated"]
+        assert "The check found trouble in 1." in capsys.readouterr().out

@@ -65,3 +65,16 @@ def test_channels_have_the_same_records_by_way_of_a_file(
     records = [layer.metadata["nlbayes"] for layer in viewer.layers[2:]]
     assert records[:2] == records[2:]
     assert [len(record["notes"]) for record in records] == [0, 1, 0, 1]
+
+
+def test_the_widget_gives_the_verdict_and_offers_the_defects(viewer, dock, run):
+    noisy = phantom((64, 64))[1]
+    noisy[20, 30] = 9000
+    viewer.add_image(noisy, name="cells", scale=(2, 2))
+    widget = dock("Denoise")
+    run(widget)
+    assert "Checked: what was removed looks like noise." in widget.panel.message.text()
+    assert "cosmic rays were filled in: 1 in all" in widget.panel.message.text()
+    widget.check.defects_button.native.click()
+    layer = viewer.layers["cells defects"]
+    assert (np.argwhere(np.asarray(layer.data)).tolist(), list(layer.scale)) == ([[20, 30]], [2, 2])

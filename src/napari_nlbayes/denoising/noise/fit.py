@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
+from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
+from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
-from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes, noise_ceiling
+from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes
+from napari_nlbayes.denoising.noise.labels import refuse_labels
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.missing import with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.noise.sampling import Run
-from napari_nlbayes.denoising.noise.zoom import find_zoom
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
 
@@ -27,8 +29,6 @@ _MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
 _MIN_PHOTONS, _MAX_OVER_CEILING, _MIN_PASSING_SHARE = 0.5, 10.0, 0.001
 _COMPARED_SIDE = 512
 _MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
-# Of the pixels that differ from one beside them. Noise of any strength leaves far more alone.
-_MIN_LONE_SHARE, _MIN_SOLID_SHARE = 0.005, 0.02
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     """Undo a zoom, find the defects and, unless it is known, fit the noise of what is left."""
     fullest = max((run[0] for run in runs), key=lambda plane: np.isfinite(plane).sum())
     zoom = None if maps else find_zoom(fullest)
-    _refuse_labels(zoom.undo(fullest) if zoom else fullest)
+    refuse_labels(zoom.undo(fullest) if zoom else fullest)
     excess = None
     if zoom:
         runs = [[zoom.undo(plane) for plane in run] for run in runs]
@@ -134,30 +134,3 @@ def _grain(plane: _Plane, order: int = 2) -> float:
     finest = np.diff(np.diff(plane.astype(np.float64), order, axis=0), order, axis=1) ** 2
     finest = finest[np.isfinite(finest)]
     return float(np.minimum(finest, np.quantile(finest, 0.99)).mean()) if finest.size else 0.0
-
-
-def _refuse_labels(plane: _Plane) -> None:
-    """Raise a `NoNoiseError` for a mask or a label image."""
-    plane = middle_of(plane, 4 * _COMPARED_SIDE)
-    if min(plane.shape) < 3:
-        return
-    centre = plane[1:-1, 1:-1]
-    height, width = centre.shape
-    alike = sum(
-        plane[y : y + height, x : x + width] == centre for y in range(3) for x in range(3)
-    ) + np.zeros(centre.shape, np.uint8)
-    values, edges = centre[alike > 0], np.count_nonzero((alike > 0) & (alike < 9))
-    if not edges:
-        return
-    # Sparse photons leave solid areas too, but only of black.
-    above = (centre > values.min()) | (np.ptp(values) == 0)
-    is_painted = np.count_nonzero(above & (alike == 9)) > _MIN_SOLID_SHARE * edges
-    if not is_painted or np.mean(alike[above & (alike > 0)] == 1) > 0.5:
-        return
-    # Noise leaves many pixels alone, whereas each label does so once at most.
-    levels, lone = len(np.unique(values)), np.count_nonzero(above & (alike == 1))
-    could_be_labels = lone < levels and not (values % 1).any()
-    if levels <= 2 or could_be_labels or lone < _MIN_LONE_SHARE * edges:
-        raise NoNoiseError(
-            "This is a mask or a label image: its areas are constant, so it has no noise to remove."
-        )
