@@ -118,10 +118,9 @@ def regions():
 def maps():
     folder = data_folder("pairs", "miro_tirf")
     offset, gain, variance = (middle(folder / f"camera_{n}.tif") for n in ("offset", "gain", "var"))
-    given, scaled = (
-        nlb.detector_from_maps(offset, gain, variance * n) for n in (1, VARIANCE_FACTOR)
-    )
-    columns = ["blind", "maps", "their verdict", "scaled maps", "their typical values alone"]
+    given = nlb.detector_from_maps(offset, gain, variance)
+    scaled = nlb.detector_from_maps(offset, 0 * gain + gain.mean(), variance * VARIANCE_FACTOR)
+    columns = ["blind", "maps", "their verdict", "corrected maps", "their typical values alone"]
     print(f"| gain, dB | {' | '.join(columns)} |\n{'|---' * 6}|")
     for path in sorted(folder.glob("*_raw.tif")):
         results = [

@@ -213,6 +213,7 @@ def non_local():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     warnings.filterwarnings("ignore", "(?s).*saturated")
     parts = {part.__name__: part for part in (stacks, spots, correlated, error_bars, non_local)}
     for name in sys.argv[1:] or parts:

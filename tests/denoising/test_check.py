@@ -114,3 +114,10 @@ def test_noise_that_cannot_be_measured_is_said_so_and_little_is_removed():
         result = nlb.denoise(noisy)
     assert result.verdict in ("unmodelled", "processed")
     assert np.abs(result.image - noisy).max() < 0.3 * noisy.max() ** 0.5
+
+
+def test_a_gain_map_that_the_image_lacks_is_not_fine():
+    gain = np.random.default_rng(0).normal(4, 0.2, (128, 128))
+    detector = nlb.detector_from_maps(100 + 0 * gain, gain, 4 + 0 * gain)
+    with pytest.warns(UserWarning, match="gain map"):
+        assert nlb.denoise(phantom((128, 128), 300)[1], noise=detector).verdict == "unmodelled"

@@ -27,7 +27,7 @@ _MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 3.5
 _MIN_FRINGE, _MIN_ATTACHED = 4.0, 0.8
 # Longer lines are stripes, or the signal of a kymograph.
 _MAX_LENGTH = 48
-_MIN_PLANES = 3
+_MIN_PLANES, _MIN_PHOTONS = 3, 5
 _WINDOW = np.indices((5, 5)).reshape(2, -1) - 2
 _CENTRE, _OPPOSITES = 12, ([7, 11], [17, 13])
 _BEYOND = ([2, 10], [22, 14])
@@ -77,13 +77,18 @@ def find_spikes(
 
 
 def _stands_out(padded: NDArray[Any], noise: NoiseModel) -> _Mask:
-    """Rule out most pixels quickly: a defect lies far from a neighbour on each axis or on one."""
+    """Rule out most pixels quickly: a defect lies far from one of its neighbours."""
     centre = padded[2:-2, 2:-2]
     sides = padded[1:-3, 2:-2], padded[3:-1, 2:-2], padded[2:-2, 1:-3], padded[2:-2, 3:-1]
     lowest, highest = reduce(np.fmin, sides), reduce(np.fmax, sides)
-    step = np.fmax(centre - lowest, highest - centre) / noise.unit
-    variance = noise.normalised().variance((np.fmin(centre, lowest) - noise.offset) / noise.unit)
-    stands_out: _Mask = step > 0.9 * _MIN_HEIGHT * np.sqrt(variance)
+
+    def is_clear(step: NDArray[Any], level: NDArray[Any]) -> NDArray[Any]:
+        clear: NDArray[Any] = (step / (0.9 * _MIN_HEIGHT)) > _sd(noise, level)
+        return clear
+
+    # In the dark a lone photon is many SDs high, and there are too many to examine each.
+    is_high = is_clear(centre - lowest, lowest) & (centre - lowest > _MIN_PHOTONS * noise.gain)
+    stands_out: _Mask = is_high | is_clear(highest - centre, (highest + centre) / 2)
     return stands_out
 
 
@@ -111,7 +116,7 @@ class _Windows:
         background = _median(values)
         heights = values - background
         # Where the specimen is busy, the background itself is uncertain.
-        sd = np.maximum(np.sqrt(_variance(noise, background)), 1.3 * _median(np.abs(heights)))
+        sd = np.maximum(_sd(noise, background), 1.3 * _median(np.abs(heights)))
         is_high = np.abs(heights[:, _CENTRE]) > _MIN_HEIGHT * np.sqrt(sd[:, 0] ** 2 + excess)
         self.places, self._sd, heights = places[:, is_high], sd[is_high], heights[is_high]
         self.is_dip: _Mask = heights[:, _CENTRE] < 0
@@ -193,11 +198,12 @@ class _Windows:
         return grown[2:-2, 2:-2]
 
 
-def _variance(noise: NoiseModel, levels: NDArray[Any]) -> NDArray[Any]:
-    """Return the model's variance with its floor for the dark."""
+def _sd(noise: NoiseModel, levels: NDArray[Any]) -> NDArray[Any]:
+    """Return the model's SD with its floor for the dark."""
     unit = noise.unit
-    variance: NDArray[Any] = noise.normalised().variance((levels - noise.offset) / unit) * unit**2
-    return variance
+    variance: NDArray[Any] = noise.normalised().variance((levels - noise.offset) / unit)
+    sd: NDArray[Any] = np.sqrt(variance) * unit
+    return sd
 
 
 def _median(rows: _Floats) -> _Floats:

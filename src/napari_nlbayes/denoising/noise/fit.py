@@ -76,7 +76,8 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     if known:
         # Known noise may be given for planes that are too small or too plain to be measured.
         with suppress(InputError):
-            survey = _survey(clean)
+            lacks_gain_map = bool(maps and maps.gain_is_absent_from(fullest))
+            survey = replace(_survey(clean), lacks_gain_map=lacks_gain_map)
     elif survey and (survey.is_processed or not survey.shows_noise):
         # Without a detector's noise to go by, any sharp detail would pass for a defect.
         return Sample(runs, PlaneNoise(model, zoom, is_raw=False), survey)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import minimum_filter, uniform_filter
 
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError, as_array
@@ -42,6 +43,16 @@ class PixelMaps:
         """Return how much noisier than the model each pixel of a levelled plane is."""
         excess: _Floats = self.variance * (model.gain / self.gain) ** 2 - model.read_noise**2
         return excess.clip(0)
+
+    def gain_is_absent_from(self, plane: NDArray[Any]) -> bool:
+        """Say whether a raw plane clearly lacks the gain's pattern, which levelling would add."""
+        light = np.nan_to_num(plane.astype(np.float64) - self.offset)
+        around = uniform_filter(light, 5)
+        due = around * (self.gain / uniform_filter(self.gain.astype(np.float64), 5) - 1)
+        found = (light - around) * minimum_filter(np.isfinite(plane), 5)
+        due *= found != 0
+        total = np.sum(due**2)
+        return bool(np.sum(due * found) + 4 * np.linalg.norm(due * found) < total / 2 - 1e-9)
 
     def cropped(self, box: tuple[slice, slice]) -> "PixelMaps":
         return PixelMaps(self.offset[box], self.gain[box], self.variance[box])

@@ -64,6 +64,12 @@ def judge(noise: ChannelNoise, report: Report, is_noise_known: bool) -> Judgemen
             "Lone bright pixels hold all the light, and may be photons or hot pixels. "
             "Enter or calibrate the detector's noise.",
         )
+    if survey and survey.lacks_gain_map:
+        return Judgement(
+            UNMODELLED,
+            "The image does not have the pattern of the calibration's gain map, so correcting for "
+            "it adds one. The camera may correct the gain itself; use a calibration without it.",
+        )
     if report.defect_share > _MAX_DEFECT_SHARE:
         return Judgement(
             UNMODELLED,

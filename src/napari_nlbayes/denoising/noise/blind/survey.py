@@ -61,6 +61,8 @@ class Survey:
         Whether it also shows where there is light.
     rests_on_spikes
         Whether all the light lies in lone spikes, which may be photons or defects.
+    lacks_gain_map
+        Whether the pixels contradict the gain map of their calibration.
     """
 
     model: NoiseModel
@@ -70,6 +72,7 @@ class Survey:
     shows_noise: bool
     is_complete: bool
     rests_on_spikes: bool = False
+    lacks_gain_map: bool = False
 
 
 def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
