@@ -19,7 +19,6 @@ from scipy.optimize import nnls
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
-from napari_nlbayes.denoising.inference.tiling import average_patches
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
@@ -98,7 +97,7 @@ def with_blind_fit(pixels, noise, prior):
 def with_mean_left_free(pixels, noise, prior):
     plane = NoisyPlane(NormalisedPlane(pixels, PlaneNoise(noise)), prior.geometry)
     solver = prior.model.solver(prior.geometry, CPU, "float32", is_noise_known=False)
-    return pixels - finish(average_patches(solver, prior.geometry, plane, False))[0] * plane.unit
+    return pixels - finish(solver.estimate(plane, False)).residual * plane.unit
 
 
 def report(name, restore, prior, fields, models):

@@ -21,19 +21,19 @@ class Specimens:
         self.rng, self.pictures = np.random.default_rng(seed), pictures
 
     def plane(self):
-        parts = self._parts(1) if self.rng.random() < 0.6 else self._parts(5)
+        parts = self.parts(1) if self.rng.random() < 0.6 else self.parts(5)
         return self._expose(sum(part[len(part) // 2] for part in parts), "YX")
 
     def stack(self):
         planes = self.rng.choice([2, 3, 5, 5, 6])
         if self.rng.random() < 0.45:
-            return self._expose(sum(self._parts(planes + 4))[2:-2], "ZYX")
+            return self._expose(sum(self.parts(planes + 4))[2:-2], "ZYX")
         return self._expose(self._film(planes), "TYX")
 
     def _between(self, low, high):
         return np.exp(self.rng.uniform(np.log(low), np.log(high)))
 
-    def _parts(self, depth):
+    def parts(self, depth):
         """Return a few kinds of structure, each as seen through one lens."""
         rng, shape = self.rng, (depth, SIDE + 2 * _MARGIN, SIDE + 2 * _MARGIN)
         self._psf = rng.choice([self._between(0.6, 3), self._between(1, 2.2)])
@@ -143,8 +143,8 @@ class Specimens:
         """Return a scene that is still, or whose parts drift, flow, blink or are replaced."""
         rng, self._z_step = self.rng, 1.0
         if rng.random() < 0.08:
-            return np.stack([sum(self._parts(1))[0] for _ in range(frames)])
-        parts, is_alive = [part[0] for part in self._parts(1)], rng.random() < 0.6
+            return np.stack([sum(self.parts(1))[0] for _ in range(frames)])
+        parts, is_alive = [part[0] for part in self.parts(1)], rng.random() < 0.6
         shape, times = parts[0].shape, np.arange(frames) - frames // 2
         film = np.zeros((frames, *shape))
         for part in parts:

@@ -1,116 +1,132 @@
 """Train the bundled prior, as docs/bundled-prior.md describes.
 
-Usage: NLBAYES_DATA=folder python benchmarks/train_bundled.py OUTPUT [--length 0.1] [--without NAME]
+Usage: NLBAYES_DATA=folder python benchmarks/train_bundled.py WORK_FOLDER [--stages N]
+
+Each stage leaves a prior in the folder, and the last is the bundled one. Run the same command
+again to resume.
 """
 
 import argparse
 import time
+import warnings
 from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
 
-import numpy as np
-from common import data_folder
-from specimens import Specimens
+import torch
+from recipe import sources
+from recipe.scenes import Scenes
+from recipe.trainer import Stage, Trainer
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.noise.channels import NoisyStack
-from napari_nlbayes.denoising.noise.sampling import evenly_spaced
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.patches.planes import PlaneReader
-from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
-from napari_nlbayes.denoising.settings import TrainingSettings
-from napari_nlbayes.denoising.training.compact import compact_stage
-from napari_nlbayes.denoising.training.job import first_prior
-from napari_nlbayes.denoising.training.loop import optimise
-from napari_nlbayes.denoising.training.sampling import image_summary
+from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalArchitecture
+from napari_nlbayes.denoising.training.checkpoints import CheckpointFile
+from napari_nlbayes.denoising.training.loop import TrainingStage, optimise
 from napari_nlbayes.jobs import finish
 
-# The widefield fields are left out, so that they can score correlated noise.
-FIELDS = [f"TwoPhoton_{name}" for name in ("BPAE_R", "BPAE_G", "BPAE_B", "MICE")] + [
-    "Confocal_other"
+# The first stage sees no specimens. Its prior removes their noise, and FMD's, for the others.
+STAGES = [
+    Stage(
+        2000, 1.0, side=64, planes=9, stacks=5, picture_share=0.25, real_share=0.17, emphasis=(3, 3)
+    ),
+    Stage(
+        18_000,
+        0.6,
+        side=80,
+        planes=8,
+        stacks=4,
+        picture_share=0.55,
+        real_share=0.17,
+        emphasis=(1.5, 3),
+    ),
 ]
-STACKS = ["xy_calibrated_16bit__cells_eres_noisy", "xyz_8bit__chromosomes"]
-PLANES, FILMS = 1500, 400
-PLANE_STEPS, STACK_STEPS = 40_000, 28_000
-# How often each network's patches come from the FMD frames, and from the other real images.
-PLANE_SHARES, STACK_SHARES = (0.45, 0.03), (0.2, 0.03)
+GEOMETRY = nlb.Geometry(surroundings=False)
 LICENCE = (
     "CC BY-SA 4.0. Trained in part on the Fluorescence Microscopy Denoising dataset (Zhang et al., "
-    "CVPR 2019, DOI 10.7274/r0-ed2r-4052, CC BY-SA 4.0) "
-    "and on NEUBIAS training-resources (CC BY 4.0)."
+    "CVPR 2019, DOI 10.7274/r0-ed2r-4052, CC BY-SA 4.0) and on the public images that "
+    "bundled.NOTICE in napari-nlbayes credits."
 )
-SETTINGS = TrainingSettings(from_scratch=True)
-GEOMETRY = SETTINGS.geometry_to_train()
 
 
-def windows_of(stack, known=None):
-    image = finish(NoisyStack(stack, known).fit_job())
-    reader = PlaneReader(stack, GEOMETRY.adjacent_planes)
-    for channel, noise in zip(stack.channels(), image.noise, strict=True):
-        for index in evenly_spaced(channel, 12):
-            own, adjacent = reader.read(index, noise.overall)
-            plane = NoisyPlane(own, GEOMETRY, adjacent)
-            yield from (plane.window(tile) for tile in plane.tiles(128))
-
-
-def fmd_stack(name):
-    paths = sorted(data_folder("fmd/train/raw").glob(f"{name}_*.png"))
-    return nlb.Stack(np.stack([nlb.read(path)[0].data for path in paths]), "TYX", name=name)
-
-
-def stage(simulated, real, real_shares, steps):
-    """Each simulated window counts alike; a real one by its noise, as in a user's training."""
-    windows, shares = list(simulated), [1.0] * len(simulated)
-    for images, share in zip(real, real_shares, strict=True):
-        for own in images:
-            sd = np.array([max(window.pixels.mean(), 0.1) ** 0.5 for window in own])
-            areas = np.array([np.prod(window.tile_shape) / 128**2 for window in own])
-            whole = share / (1 - sum(real_shares)) * len(simulated) / len(images)
-            windows += own
-            shares += list(whole * sd / (sd @ areas))
-    return compact_stage(finish(PatchSet.job(windows, GEOMETRY, shares)), steps)
-
-
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("output")
-    parser.add_argument("--length", type=float, default=1, help="a share of the full recipe")
-    parser.add_argument("--without", nargs="*", default=[], help="FMD fields to leave out")
-    options = parser.parse_args()
-    fields = [name for name in FIELDS if name not in options.without]
-    means = [nlb.read(data_folder("fmd/train/gt", f"{name}_1.png"))[0].data for name in fields]
-    specimens = Specimens(0, [mean.astype(np.float64) for mean in means])
-    real = [
-        [fmd_stack(name) for name in fields],
-        [nlb.read(data_folder("stacks", f"{name}.tif"))[0] for name in STACKS],
+def untrained():
+    names = [
+        "simulated specimens",
+        *sources.FIELDS,
+        *(path.stem for path in sources.specimen_paths()),
     ]
-    cut = [[list(windows_of(stack)) for stack in stacks] for stacks in real]
-    amount = options.length**0.5
+    provenance = {
+        "version": nlb.__version__,
+        "images": [{"name": name} for name in names],
+        "seed": 0,
+        "started_from": None,
+        "notes": [],
+        "licence": LICENCE,
+        "cpu_minutes": 0,
+    }
+    return nlb.Prior.build(GEOMETRY, ConvolutionalArchitecture(), provenance)
 
-    planes = [w for _ in range(int(PLANES * amount)) for w in windows_of(*specimens.plane())]
-    alone = [[[window.alone() for window in own] for own in images] for images in cut]
-    stages = [stage(planes, alone, PLANE_SHARES, int(PLANE_STEPS * options.length))]
-    films = [w for _ in range(int(FILMS * amount)) for w in windows_of(*specimens.stack())]
-    adjacent = [[own for own in map(with_adjacent, images) if own] for images in cut]
-    stages.append(
-        stage(with_adjacent(films), adjacent, STACK_SHARES, int(STACK_STEPS * options.length))
+
+def cleaned(planes, prior):
+    local = replace(prior, geometry=replace(GEOMETRY, group=0))
+    with warnings.catch_warnings(action="ignore"):
+        return [nlb.denoise(plane, prior=local, device="cpu").image for plane in planes]
+
+
+def real_pictures(folder, number):
+    means = sources.fmd_means()
+    if number == 1:
+        return sources.pictures(means, [])
+    first = nlb.load_prior(folder / "stage1.safetensors")
+    clean = sources.cached(
+        folder / "pictures.npz", lambda: cleaned([*means, *sources.specimen_planes()], first)
     )
-    del planes, films
-
-    images = [{"name": "simulated specimens", "shape": [128, 128], "axes": "YX"}]
-    images += [image_summary(stack) for stacks in real for stack in stacks]
-    first = first_prior(SETTINGS).with_provenance(images=images)
-    prior = finish(optimise(first, stages, CPU, report))
-    replace(prior, provenance={**prior.provenance, "licence": LICENCE}).save(options.output)
-    print(f"{time.process_time() / 60:.0f} minutes of CPU")
+    return sources.pictures(clean[: len(means)], clean[len(means) :])
 
 
-def with_adjacent(windows):
-    return [window for window in windows if len(window.adjacent)]
+def train_stage(prior, folder, number):
+    stage, start = STAGES[number - 1], time.process_time()
+    scenes = Scenes(
+        sources.cached(folder / "planes.npz", sources.simulated_planes),
+        sources.cached(folder / "volumes.npz", sources.simulated_volumes),
+        real_pictures(folder, number),
+        stage.picture_share,
+    )
+    pairs = sources.RealPairs()
+    planned = TrainingStage(
+        lambda prior, *_: Trainer(prior.model.network, stage, scenes, pairs, number),
+        stage.steps * (stage.planes + stage.stacks) * stage.side**2,
+        stage.steps,
+        checkpoint=CheckpointFile(folder, f"stage{number}"),
+    )
+    trained = finish(optimise(prior, [planned], CPU, report))
+    return trained.with_provenance(
+        trained=datetime.now(UTC).isoformat(timespec="seconds"),
+        stage=number,
+        cpu_minutes=round(prior.provenance["cpu_minutes"] + (time.process_time() - start) / 60),
+    )
 
 
 def report(state):
     print(f"{state.step}: {state.loss:.4f}, held out {state.validation_loss:.4f}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--stages", type=int, default=len(STAGES), help="stop after this many")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    # Tiny gradients would otherwise slow the processor down.
+    torch.set_flush_denormal(True)
+    prior = untrained()
+    for number in range(1, options.stages + 1):
+        path = options.folder / f"stage{number}.safetensors"
+        if not path.exists():
+            train_stage(prior, options.folder, number).save(path)
+        prior = nlb.load_prior(path)
+        print(f"{path}: {prior.provenance['cpu_minutes']} minutes of CPU so far", flush=True)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ MODULES = {
 LEVELS = {
     "": ["*", "denoising fibres io", "batch", "recipes", "plugin", "cli"],
     "denoising": [
-        *("hardware", "noise", "calibration patches", "priors", "settings"),
+        *("hardware filters", "noise", "calibration patches", "priors", "settings"),
         *("training inference", "run", "api check regions"),
     ],
     "io": ["scene units layout detection", "formats", "*"],

@@ -11,7 +11,10 @@ def noisy_plane(pixels, geometry, adjacent=()):
     """Take the adjacent planes as they come, with no choice among them."""
     noise = NoiseModel(4, 100, 2)
     plane = NoisyPlane(NormalisedPlane(pixels, PlaneNoise(noise)), geometry)
-    plane.adjacent = AdjacentPlanes(tuple(map(noise.normalise, adjacent)))
+    steps = [("T", step) for step in (1, 2, 3, 4)]
+    plane.adjacent = AdjacentPlanes(
+        tuple(map(noise.normalise, adjacent)), tuple(steps[: len(adjacent)])
+    )
     return plane
 
 

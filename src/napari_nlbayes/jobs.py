@@ -1,11 +1,11 @@
 """Long work as generators, so that every front end can show it and stop it."""
 
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from napari_nlbayes.threads import core_count, in_background, submit
 
@@ -55,6 +55,31 @@ def as_job(call: Callable[[], T], stage: str | Progress) -> Job[T]:
     meanwhile = Progress(stage) if isinstance(stage, str) else stage
     yield meanwhile
     return (yield from result_of(in_background(call), meanwhile))
+
+
+class BackgroundJob(Generic[T]):
+    """Runs a job on a thread of its own, from now until it ends or is stopped."""
+
+    def __init__(self, job: Job[T], start: Progress) -> None:
+        self._progress, self._is_stopped = start, False
+        self._future = in_background(lambda: finish(job, self._watch))
+
+    def result(self) -> Job[T]:
+        while not wait([self._future], _POLL_SECONDS).done:
+            yield self._progress
+        try:
+            return self._future.result()
+        finally:
+            # An error's traceback would otherwise form a cycle, and keep the job's files open.
+            del self._future
+
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def _watch(self, progress: Progress) -> None:
+        if self._is_stopped:
+            raise CancelledError
+        self._progress = progress
 
 
 def side_by_side(jobs: Iterator[Job[object]], count: int, stage: str) -> Job[None]:

@@ -61,6 +61,26 @@ class RecentlyUsed(Generic[K, V]):
                 self._values.popitem(last=False)
 
 
+class computed_once(Generic[V]):
+    """A cached property for which threads wait, each for its own object only.
+
+    `functools.cached_property` locks all objects together in Python 3.11, and none after it.
+    """
+
+    def __init__(self, compute: Callable[[Any], V]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: object, owner: type) -> V:
+        kept, lock_name = vars(instance), f"{self._name} lock"
+        with kept.setdefault(lock_name, Lock()):
+            if self._name not in kept:
+                kept[self._name] = self._compute(instance)
+        # A lock cannot be pickled, and the value now hides this descriptor.
+        kept.pop(lock_name, None)
+        value: V = kept[self._name]
+        return value
+
+
 def is_lazy(data: Any) -> bool:
     return not isinstance(data, np.ndarray) or isinstance(data, np.memmap)
 

@@ -79,7 +79,7 @@ class ArrayFormat:
 
 
 # Here, so that a dropped prior can be checked without importing torch.
-PRIOR_FORMAT = ArrayFormat("prior", 3)
+PRIOR_FORMAT = ArrayFormat("prior", 4)
 DETECTOR_FORMAT = ArrayFormat("detector", 1)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from phantoms import decibels_gained, phantom, rmse, spots
-from scipy.ndimage import gaussian_filter, shift
+from scipy.ndimage import gaussian_filter, shift, uniform_filter
 from scipy.signal import lfilter
 
 import napari_nlbayes as nlb
@@ -26,10 +26,32 @@ def gain_over_single_planes(truth, axes="TYX", noisy=None):
     return decibels_gained(together, singly, truth)
 
 
-def test_small_bright_spots_keep_their_flux():
-    light, boxes = spots(8, 192)
-    restored = nlb.denoise(simulate.detect(10 + light)).image
-    assert 0.85 < (restored[boxes] - 10).sum() / light[boxes].sum() < 1.05
+@pytest.mark.parametrize("frames", [1, 5])
+@pytest.mark.parametrize(("peak_sds", "least"), [(3, 0.6), (4, 0.85), (8, 0.95)])
+def test_faint_spots_keep_their_flux(peak_sds, least, frames):
+    light, boxes = spots(peak_sds, 384)
+    truth = np.full((frames, *light.shape), 10.0)
+    truth[frames // 2] += light
+    restored = np.asarray(nlb.denoise(simulate.detect(truth), "TYX", lazy=True).image[frames // 2])
+    assert least < (restored[boxes] - 10).sum() / light[boxes].sum() < 1.05
+
+
+def test_no_spot_is_made_of_noise():
+    light, boxes = spots(2, 24)
+    restored = nlb.denoise(simulate.detect(np.full((512, 512), 10.0))).image
+    assert uniform_filter(restored - 10, 3).max() < light[boxes].mean()
+
+
+@pytest.mark.parametrize("photons", [30, 100])
+def test_a_rise_in_one_frame_is_kept_as_when_planes_are_taken_alone(photons):
+    regions = (np.indices((256, 256)) % 32 - 12).astype(np.uint8).max(axis=0) < 9
+    truth = np.full((5, 256, 256), float(photons))
+    truth[2] *= 1 + 0.12 * regions
+    together, apart = (
+        np.asarray(nlb.denoise(simulate.detect(truth), axes, noise=DETECTOR, lazy=True).image[2])
+        for axes in ("TYX", "NYX")
+    )
+    assert (together - photons)[regions].sum() > 0.95 * (apart - photons)[regions].sum()
 
 
 def test_a_spot_in_one_frame_stays_there():
@@ -126,8 +148,10 @@ def test_the_non_local_pass_pays_on_a_repetitive_specimen():
     motif = gaussian_filter(np.random.default_rng(0).random((11, 13)) ** 6, 1, mode="wrap")
     truth = np.tile(30 * motif / motif.max() + 1, (9, 8))
     result = nlb.denoise(noisy := simulate.detect(truth))
-    ring_only = replace(result.prior, geometry=replace(result.prior.geometry, group=0))
-    assert decibels_gained(result.image, nlb.denoise(noisy, prior=ring_only).image, truth) > 0.5
+    local = replace(result.prior, geometry=replace(result.prior.geometry, group=0))
+    assert decibels_gained(result.image, nlb.denoise(noisy, prior=local).image, truth) > 0.5
+    assert result.record["non_local_planes"] == 1
+    assert nlb.denoise(simulate.detect(cells((192, 192)))).record["non_local_planes"] == 0
 
 
 @pytest.mark.parametrize("mean", [1, 10, 100])

@@ -16,9 +16,9 @@ from napari_nlbayes.batch.files import Files, files_in, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
-from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, NoisyStack
 from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.cluster import cluster_at
 from napari_nlbayes.denoising.run.executor import Computer, this_computer
 from napari_nlbayes.denoising.run.plan import Plan, prior_job

@@ -13,9 +13,9 @@ from napari_nlbayes.batch.files import files_in
 from napari_nlbayes.batch.targets import is_png
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
-from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import Reports, add_report, record_of

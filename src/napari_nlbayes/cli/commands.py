@@ -142,6 +142,7 @@ def _train(options: argparse.Namespace) -> None:
     )
     prior = ProgressBars().watch(train_job(images, settings))
     prior.save(files.output)
+    print(prior.provenance["assessment"])
     _report(files.output, prior.provenance["notes"])
 
 

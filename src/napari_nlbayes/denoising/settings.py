@@ -44,6 +44,10 @@ class TrainingSettings:
             raise InputError("The seed must be a whole number from 0 to 2⁶³ − 1.")
         if self.preset != DEFAULT_PRESET and self.kind is not preset_named(self.preset)[0]:
             raise InputError(f"The preset {self.preset} has another kind of architecture.")
+        if not self.kind.presets:
+            raise InputError(
+                "This architecture cannot be trained on noisy images; choose a preset."
+            )
         self.geometry_to_train()
 
     @property

@@ -39,22 +39,23 @@ class Counting:
     decisions: int
 
 
-def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty: bool) -> str:
+def denoising_methods(records: Sequence[_Record], uncertainty: bool) -> str:
     """Describe runs that share their prior and settings."""
     prior = records[0]["prior"]
-    geometry, kind = prior["geometry"], KINDS[prior["architecture"]["kind"]]
+    geometry, kind = prior["geometry"], prior["architecture"]["kind"]
+    is_convolutional = kind in ("convolutional", "adapted")
     patch = geometry["patch"]
     sentences = [
         f"Images were denoised with napari-nlbayes {records[0]['version']}, by averaging "
         f"Bayesian estimates of all overlapping {patch}×{patch} patches "
-        f"({_PAPER if kind.recipe else _NL_BAYES}).",
-        _bundled_sentence(prior) if is_bundled else _prior_sentence(prior),
+        f"({_NL_BAYES if kind == 'classical' else _PAPER}).",
+        _prior_sentence(prior),
     ]
-    if "stack_validation_loss" in prior["provenance"] or _is_adapted(prior):
+    if is_convolutional or "stack_validation_loss" in prior["provenance"] or _is_adapted(prior):
         along = {axis for record in records for axis in record["axes"]} & set("TZ")
         if along and geometry["adjacent_planes"]:
             sentences.append("Adjacent planes informed each plane where they fitted it.")
-    if geometry["group"]:
+    if any(record.get("non_local_planes") for record in records):
         sentences.append(f"Similar blocks were then filtered together ({_NL_BAYES}).")
     sentences.append(_noise_sentence(records))
     if any(any(record.get("zoom", ())) for record in records):
@@ -64,7 +65,12 @@ def denoising_methods(records: Sequence[_Record], is_bundled: bool, uncertainty:
         sentences.append(f"Hot pixels, dead pixels and cosmic rays were excluded, and {fate}.")
     sentences.append("Intensity was conserved locally.")
     if uncertainty:
-        sentences.append("Error bars were derived from the posterior variances.")
+        source = (
+            "predicted by the network"
+            if is_convolutional
+            else "derived from the posterior variances"
+        )
+        sentences.append(f"Error bars were {source}.")
     return _with_references(sentences)
 
 
@@ -120,8 +126,8 @@ def _is_adapted(prior: _Record) -> bool:
 
 def _bundled_sentence(prior: _Record) -> str:
     return (
-        f"The prior was the built-in network (checksum {prior['checksum'][:12]}), trained on "
-        f"simulated and public images ({_FMD})."
+        f"The prior was the built-in convolutional network (checksum {prior['checksum'][:12]}), "
+        f"trained on simulated and public images ({_FMD})."
     )
 
 
@@ -129,13 +135,16 @@ def _prior_sentence(prior: _Record) -> str:
     provenance, architecture = prior["provenance"], prior["architecture"]
     kind = KINDS[architecture["kind"]]
     model = kind.description.format(**prior["geometry"], **architecture)
-    if not kind.recipe:
+    if kind is KINDS["classical"]:
         return f"Each patch's prior was {model} ({_NL_BAYES})."
-    start = f", starting from the built-in one ({_FMD})" if _is_adapted(prior) else ""
+    if kind is KINDS["convolutional"]:
+        return _bundled_sentence(prior)
+    start = f", starting from built-in weights ({_FMD})" if _is_adapted(prior) else ""
     count = len(provenance["images"])
     return (
-        f"The prior was {model} (checksum {prior['checksum'][:12]}), trained without clean data "
-        f"on {count} noisy image{'s' if count > 1 else ''} with seed {provenance['seed']}{start}. "
+        f"The prior (checksum {prior['checksum'][:12]}) was {model} that was trained "
+        f"without clean data on {count} noisy image{'s' if count > 1 else ''} "
+        f"with seed {provenance['seed']}{start}. "
         f"The weights of step {provenance['step']:,} of {provenance['planned_steps']:,} were kept."
     )
 

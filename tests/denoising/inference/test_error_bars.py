@@ -17,14 +17,15 @@ def test_intervals_cover_the_truth(photons):
     result = nlb.denoise(noisy, uncertainty=True)
     slope = np.hypot(*np.gradient(truth))
     edges = slope > np.quantile(slope, 0.95)
-    assert 0.92 < coverage(result.image - truth, result.std) < 0.99
-    assert coverage((result.image - truth)[edges], result.std[edges]) > 0.84
+    assert 0.93 < coverage(result.image - truth, result.std) < 0.97
+    assert coverage((result.image - truth)[edges], result.std[edges]) > 0.9
 
 
-def test_intervals_cover_spots():
-    light, boxes = spots(8, 256)
+@pytest.mark.parametrize("peak_sds", [4, 8])
+def test_intervals_cover_spots(peak_sds):
+    light, boxes = spots(peak_sds, 256)
     result = nlb.denoise(simulate.detect(10 + light), uncertainty=True)
-    assert coverage((result.image - 10 - light)[boxes], result.std[boxes]) > 0.88
+    assert coverage((result.image - 10 - light)[boxes], result.std[boxes]) > 0.9
     table = nlb.measure_regions(result, label(boxes)[0])
     assert coverage(table["mean"] - 10 - light[boxes].mean(), table.standard_error) > 0.85
 

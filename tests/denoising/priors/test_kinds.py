@@ -12,9 +12,11 @@ from scipy.ndimage import uniform_filter
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
+from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.inference.light import lost_light
 from napari_nlbayes.denoising.priors import kinds
-from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Solver
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
+from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.jobs import as_job
@@ -28,14 +30,15 @@ class BlurArchitecture(BaseArchitecture):
 
 
 @dataclass
-class BlurModel(PriorModel, Solver):
+class BlurModel(PriorModel, BlindSpotSolver):
     architecture_type, device, tile_side = BlurArchitecture, torch.device("cpu"), 64
+    geometry: nlb.Geometry
     side: int
     share: torch.Tensor
 
     @classmethod
     def build(cls, geometry, architecture, weights=None, seed=0):
-        return cls(architecture.side, weights["share"] if weights else torch.zeros(1))
+        return cls(geometry, architecture.side, weights["share"] if weights else torch.zeros(1))
 
     def weights(self):
         return {"share": self.share}
@@ -43,7 +46,7 @@ class BlurModel(PriorModel, Solver):
     def solver(self, geometry, device, precision, is_noise_known):
         return self
 
-    def for_plane(self, plane):
+    def for_image(self, sample):
         def solve(window, uncertainty):
             residual = window.pixels - uniform_filter(window.pixels, self.side)
             return self.share.item() * window.crop(residual)[None]
@@ -68,7 +71,9 @@ class BlurTrainer:
 
 
 def stages(windows, settings):
-    stage = TrainingStage(lambda prior, *_: BlurTrainer(prior.model), len(windows), 4)
+    stage = TrainingStage(
+        lambda prior, *_: BlurTrainer(prior.model), len(windows), 4, windows=windows
+    )
     return as_job(lambda: [stage], "Preparing")
 
 
@@ -86,7 +91,8 @@ def test_a_new_kind_trains_saves_denoises_and_is_described(monkeypatch, tmp_path
     blur = uniform_filter(noisy, 3).astype(np.float32)
     (model,) = result.noise
     variance = model.normalised().variance(model.normalise(blur))
-    conserved = blur + lost_light(np.float32(noisy - blur), variance)
+    lost = lost_light(cell_sums(noisy - blur, 4), cell_sums(variance, 4))
+    conserved = blur + variance * np.kron(lost, np.ones((4, 4)))[:70, :70]
     np.testing.assert_allclose(result.image, conserved, atol=0.01)
     assert decibels_gained(result.image, noisy, truth) > 5
-    assert "The prior was a blur of 3 pixels" in denoising_methods([result.record], False, False)
+    assert "was a blur of 3 pixels" in denoising_methods([result.record], False)

@@ -19,6 +19,7 @@ from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.patches.context import gather
 from napari_nlbayes.denoising.patches.matching import find_neighbours
 from napari_nlbayes.denoising.priors.compact.network import describe
+from napari_nlbayes.jobs import finish
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -61,10 +62,23 @@ def test_files_of_format_3_still_mean_the_same(kind):
     prior = nlb.load_prior(FIXTURES / f"prior_format_3_{kind}.safetensors")
     expected = safetensors.numpy.load_file(FIXTURES / "prior_format_3_expected.safetensors")
     plane = noisy_plane(expected["noisy"], prior.geometry)
-    solve = prior.model.solver(prior.geometry, CPU, "float32", False).for_plane(plane)
-    sums = solve(plane.window(plane.tiles(128)[0]), False)
+    solver_for = prior.model.solver(prior.geometry, CPU, "float32", False).for_image
+    window = plane.window(plane.tiles(128)[0])
+    sums = solver_for([window])(window, False)
     # Another processor's rounding may swap two neighbours that are almost equally near.
     assert np.quantile(np.abs(sums - expected[kind]), 0.9) < 1e-3 * expected[kind].std()
+
+
+@pytest.mark.parametrize("kind", ["convolutional", "adapted"])
+@pytest.mark.parametrize("planes", [1, 3])
+def test_files_of_format_4_still_mean_the_same(kind, planes):
+    prior = nlb.load_prior(FIXTURES / f"prior_format_4_{kind}.safetensors")
+    expected = safetensors.numpy.load_file(FIXTURES / "prior_format_4_expected.safetensors")
+    own, *adjacent = expected["noisy"][:planes]
+    plane = noisy_plane(own, prior.geometry, adjacent)
+    found = finish(prior.model.solver(prior.geometry, CPU, "float32", False).estimate(plane, True))
+    both = [found.residual, found.variance]
+    np.testing.assert_allclose(both, expected[f"{kind} of {planes}"], rtol=1e-3, atol=1e-3)
 
 
 def test_the_bundled_prior_is_small_and_credits_its_data():
@@ -79,7 +93,7 @@ def test_the_bundled_prior_is_small_and_credits_its_data():
 def predict(prior, noisy, *adjacent):
     """Run the network on the contexts of a few patches of a plane."""
     window = replace(
-        whole_window(noisy_plane(noisy, prior.geometry, adjacent)), has_both_sides=True
+        whole_window(noisy_plane(noisy, prior.geometry, adjacent)), steps=(("T", -1), ("T", 1))
     )
     steps = torch.from_numpy(find_neighbours(window, prior.geometry)).long()
     network = prior.model.stack_network if adjacent else prior.model.network
@@ -116,10 +130,15 @@ def test_other_checkpoints_are_refused_and_never_executed(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format_version": "4"}, "newer prior format 4; update"),
+        ({"format_version": "5"}, "newer prior format 5; update"),
         ({"geometry": json.dumps({"adjacent_planes": 99})}, "adjacent_planes"),
         ({"geometry": json.dumps({"search_radius": 10**9})}, "search_radius"),
-        ({"geometry": json.dumps({"patch": 3})}, "settings do not fit"),
+        ({"geometry": json.dumps({"ring": 3})}, "settings do not fit"),
+        ({"geometry": json.dumps({"patch": 3})}, "patches of 5×5"),
+        (
+            {"architecture": json.dumps({"kind": "convolutional", "widths": [8] * 9})},
+            "1 to 3 levels",
+        ),
         ({"architecture": json.dumps({"widths": [8], "components": 2})}, "one component"),
         ({"architecture": json.dumps({"widths": [10**9]})}, "layers of width"),
         ({"architecture": json.dumps({"kind": "unet"})}, "no prior of the kind 'unet'"),
@@ -137,7 +156,7 @@ def test_settings_that_this_version_cannot_honour(prior_file, tmp_path, changes,
 
 def test_a_diverged_prior_is_never_saved(prior, tmp_path):
     model = copy.deepcopy(prior.model)
-    model.network.head_bias[0] = torch.nan
+    model.compact.network.head_bias[0] = torch.nan
     with pytest.raises(nlb.InputError, match="diverged"):
         replace(prior, model=model).save(tmp_path / "p")
     assert not list(tmp_path.iterdir())

@@ -9,17 +9,17 @@ import pytest
 from phantoms import phantom
 from qtpy.QtCore import QThreadPool
 
-from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.plugin.denoise.priors import FROM_FILE
 
 
 @pytest.fixture
 def tile_threads(monkeypatch):
     """The thread that solved each tile."""
-    threads, solve = [], CompiledSolver.sum_patches
+    threads, solve = [], ConvolutionalSolver.solve
     monkeypatch.setattr(
-        CompiledSolver,
-        "sum_patches",
+        ConvolutionalSolver,
+        "solve",
         lambda *args: threads.append(threading.current_thread()) or solve(*args),
     )
     return threads

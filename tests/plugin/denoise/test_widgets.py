@@ -9,7 +9,7 @@ from phantoms import decibels_gained, phantom
 from qtpy.QtWidgets import QFileDialog
 
 import napari_nlbayes as nlb
-from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.plugin.demo import start_demo
 from napari_nlbayes.plugin.denoise.priors import BUNDLED, FROM_FILE, TRAIN
 from napari_nlbayes.plugin.denoise.train_widget import FOLDER
@@ -140,7 +140,7 @@ def test_errors_are_one_sentence_and_the_widget_recovers(
         raise RuntimeError("no luck\nand a second line")
 
     with monkeypatch.context() as patch:
-        patch.setattr(CompiledSolver, "sum_patches", fail)
+        patch.setattr(ConvolutionalSolver, "solve", fail)
         denoise.options.device.value = "cpu"
         assert run(denoise) == "Something unexpected went wrong (RuntimeError: no luck)."
     assert len(viewer.layers) == 1

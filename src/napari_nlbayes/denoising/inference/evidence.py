@@ -4,14 +4,17 @@ All planes here have white noise and normalised units.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter, minimum_filter, uniform_filter
+from scipy.ndimage import gaussian_filter, uniform_filter
 
-from napari_nlbayes.denoising.patches.cells import cell_sums
+from napari_nlbayes.denoising.filters import box_mean, cell_sums, over_squares
+from napari_nlbayes.denoising.inference.light import CELL
 
 _Floats = NDArray[np.float32]
+_Cells = NDArray[np.float64]
 _Mask = NDArray[np.bool_]
 
 _WINDOW = 16
@@ -45,45 +48,71 @@ class Evidence:
     excess_model: float = 0.0
 
 
+def power_maps(
+    noisy: _Floats, residual: _Floats, variance: _Floats, measured: _Mask
+) -> list[_Floats]:
+    """Return the planes whose sums over cells make `Powers`. They reach 4 pixels."""
+    inner = over_squares(np.logical_and, measured, 3).astype(np.float32)
+    smooth = box_mean(noisy, 3)
+    fine = (noisy - smooth).clip(-1e6, 1e6) ** 2 * inner / _FINE_POWER
+    middle = (smooth - box_mean(noisy, 5)) ** 2 * inner / _MIDDLE_POWER
+    removed = gaussian_filter(residual * measured, 1) ** 2 * inner
+    return [inner, fine, fine**2, middle, removed, variance * inner]
+
+
+class Powers(NamedTuple):
+    """Sums over each cell of `CELL` pixels a side, of those pixels that no gap touches.
+
+    Attributes
+    ----------
+    fine, middle
+        The noisy plane's power in two bands, scaled so that white noise has its variance in each.
+    removed, variance
+        The power of the residual's coarse detail, and the model's noise.
+    """
+
+    pixels: _Cells
+    fine: _Cells
+    fine_squared: _Cells
+    middle: _Cells
+    removed: _Cells
+    variance: _Cells
+
+
 class PlainWindows:
     """The windows of a noisy plane whose detail looks like noise alone, and that noise."""
 
-    def __init__(self, noisy: _Floats, measured: _Mask) -> None:
-        self.inner: _Mask = minimum_filter(measured, 3)
-        smooth = uniform_filter(noisy, 3)
-        self.power: _Floats = (noisy - smooth).clip(-1e6, 1e6) ** 2 * self.inner / _FINE_POWER
-        middle = (smooth - uniform_filter(noisy, 5)) ** 2 * self.inner / _MIDDLE_POWER
-        counts = _window_sums(self.inner)
-        is_plain = _window_sums(middle) <= _MAX_MIDDLE * _window_sums(self.power)
-        self._chosen = is_plain & (counts >= _WINDOW**2 / 2)
+    def __init__(self, powers: Powers) -> None:
+        counts, fine, fine_squared, middle, *_ = map(_window_sums, powers)
+        self._chosen = (middle <= _MAX_MIDDLE * fine) & (counts >= _WINDOW**2 / 2)
         # One spike that was not found outweighs all the noise, unless photons make such spikes.
-        is_spiky = (
-            _window_sums(self.power**2) * counts > _MAX_KURTOSIS * _window_sums(self.power) ** 2
-        )
+        is_spiky = fine_squared * counts > _MAX_KURTOSIS * fine**2
         if np.sum(is_spiky & self._chosen) < np.sum(self._chosen) / 3:
             self._chosen &= ~is_spiky
         self._counts = counts[self._chosen]
-        fine = self.means(self.power)
         # What the middle band holds over the fine one is specimen, of which some reaches both.
-        self.variance = fine - _LEAKAGE * (self.means(middle) - fine)
+        self.variance = self.means(powers.fine - _LEAKAGE * (powers.middle - powers.fine))
 
-    def means(self, plane: _Floats) -> NDArray[np.float64]:
-        return _window_sums(plane * self.inner)[self._chosen] / self._counts
+    def means(self, cells: _Cells) -> _Cells:
+        return _window_sums(cells)[self._chosen] / self._counts
 
 
-def weigh_evidence(
-    noisy: _Floats, residual: _Floats, variance: _Floats, measured: _Mask
-) -> Evidence:
-    plain = PlainWindows(noisy, measured)
-    if not (inner := plain.inner).any():
+def weigh_evidence(powers: Powers) -> Evidence:
+    if not (pixels := powers.pixels.sum()):
         return Evidence()
+    plain = PlainWindows(powers)
     # A model that overstates the noise must not excuse what it removed.
-    allowed, present = (uniform_filter(own * inner, _WINDOW) for own in (variance, plain.power))
-    noise = np.minimum(allowed, 1.5 * present) + 0.1 * variance[inner].mean()
-    coarse = uniform_filter(gaussian_filter(residual * measured, 1) ** 2 * inner, _WINDOW)
-    structure = float(np.mean((coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise)[inner]))
-
-    found, due = (own + _NEGLIGIBLE_VARIANCE for own in (plain.variance, plain.means(variance)))
+    allowed, present, coarse = (
+        uniform_filter(own, _WINDOW // CELL) / CELL**2
+        for own in (powers.variance, powers.fine, powers.removed)
+    )
+    noise = np.minimum(allowed, 1.5 * present) + 0.1 * powers.variance.sum() / pixels
+    structure = float(
+        powers.pixels[coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise].sum() / pixels
+    )
+    found, due = (
+        own + _NEGLIGIBLE_VARIANCE for own in (plain.variance, plain.means(powers.variance))
+    )
     order = np.argsort(due, kind="stable")
     # Each class of brightness holds as much of the noise.
     cuts = np.searchsorted(np.cumsum(due[order]), np.arange(1, _CLASSES) / _CLASSES * due.sum())
@@ -92,7 +121,7 @@ def weigh_evidence(
     return Evidence(structure, excess, _least_ratio(due, found))
 
 
-def _least_ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> float:
+def _least_ratio(above: _Cells, below: _Cells) -> float:
     if len(above) < _MIN_WINDOWS:
         return 0.0
     ratio = above.sum() / below.sum()
@@ -101,5 +130,5 @@ def _least_ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> floa
     return float(ratio - (2.5 + 12 / len(above)) * error)
 
 
-def _window_sums(plane: _Floats | _Mask) -> NDArray[np.float64]:
-    return cell_sums(plane, _WINDOW).ravel()
+def _window_sums(cells: _Cells) -> _Cells:
+    return cell_sums(cells, _WINDOW // CELL).ravel()

@@ -3,7 +3,7 @@
 Blocks are grouped on the network's estimate, which can compare their centres as a noisy image
 cannot. A group's mean and covariance in that estimate are the Gaussian prior of its members, as
 in the second step of NL-Bayes (Lebrun, Buades and Morel, 2013). It needs no training, and runs
-on the CPU whatever the device.
+on all of the processor's cores whatever the device.
 """
 
 import math
@@ -12,25 +12,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
 
-from napari_nlbayes.denoising.inference.compiled_grouping import (
-    BLOCK,
-    RADIUS,
-    SPAN,
-    add_residual,
-    block_distances,
-    noise_shares,
-    read_deviations,
-)
 from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.window import Tile, split
+from napari_nlbayes.denoising.priors.solver import each_tile
+from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float32]
 
+BLOCK, RADIUS = 8, 16
+SPAN = 2 * RADIUS + 1
 _TILE_BLOCKS = 16
-_GROUPS_AT_ONCE = 16
-_OUTSIDE = 1e17
-_STEPS = np.indices((SPAN, SPAN)).reshape(2, -1) - RADIUS
+_GROUPS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,19 @@ class Grouping:
     noise: UnitNoise
     size: int
 
-    def tiles(self) -> list[Tile]:
+    def residual(self) -> Job[_Floats]:
+        """Return what the pass removes, averaged over each pixel's blocks."""
+        total = np.zeros((2, *self.noisy.shape), np.float32)
+
+        def add(tile: Tile, sums: _Floats) -> None:
+            total[:, *self._span(tile)] += sums
+
+        yield from each_tile(self._tiles(), self._sum_blocks, add)
+        residual = self.noisy - self.estimate
+        np.divide(total[0], total[1], out=residual, where=total[1] > 0)
+        return residual
+
+    def _tiles(self) -> list[Tile]:
         """Split the grid of blocks. A plane too small to fill a group well has none."""
         places = [min(max(side - BLOCK + 1, 0), RADIUS + 1) for side in self.noisy.shape]
         if math.prod(places) < 1.5 * self.size:
@@ -50,7 +57,7 @@ class Grouping:
         rows, columns = (split(0, math.ceil(n / BLOCK), _TILE_BLOCKS) for n in self.noisy.shape)
         return [Tile(own_rows, own_columns) for own_rows in rows for own_columns in columns]
 
-    def span(self, tile: Tile) -> tuple[slice, slice]:
+    def _span(self, tile: Tile) -> tuple[slice, slice]:
         """Return the pixels that a tile's groups can hold."""
         rows, columns = (
             slice(max(BLOCK * blocks.start - RADIUS, 0), min(BLOCK * blocks.stop + RADIUS, side))
@@ -59,41 +66,77 @@ class Grouping:
         return rows, columns
 
     @torch.inference_mode()
-    def sum_blocks(self, tile: Tile) -> _Floats:
-        """Return the sum of the blocks' residual over `span`, and their count."""
-        span = self.span(tile)
+    def _sum_blocks(self, tile: Tile) -> _Floats:
+        """Return the sum of the blocks' residual over `_span`, and their count."""
+        span = self._span(tile)
         height, width = self.noisy[span].shape
         # The last blocks may overhang the plane.
         overhang = [(0, -size % BLOCK) for size in (height, width)]
-        noisy, estimate = (
-            np.pad(plane[span], overhang, "symmetric") for plane in (self.noisy, self.estimate)
+        planes = np.stack(
+            [np.pad(own[span], overhang, "symmetric") for own in (self.noisy, self.estimate)]
         )
-        corners = self._groups(estimate, tile, span)
-        sums = np.zeros((2, *noisy.shape), np.float32)
-        for start in range(0, len(corners), _GROUPS_AT_ONCE):
-            groups = corners[start : start + _GROUPS_AT_ONCE]
-            clean, raw, means = map(torch.from_numpy, read_deviations(estimate, noisy, groups))
-            variances = self.noise.variance(means.numpy().mean(axis=1))
-            shares = clean.mT @ clean
-            noise_shares(shares.numpy(), variances, self.size)
-            residual, lost = ((blocks @ shares).numpy() for blocks in (raw, clean))
-            add_residual(residual, lost, variances, groups, sums)
-        return sums[:, :height, :width]
+        noisy, clean = functional.unfold(torch.from_numpy(planes)[:, None], BLOCK).mT.contiguous()
+        sums, counts = torch.zeros_like(noisy), torch.zeros(len(noisy))
+        for groups in torch.split(self._groups(planes[1], tile, span), _GROUPS_AT_ONCE):
+            members = groups.flatten()
+            blocks = (
+                own.index_select(0, members).unflatten(0, groups.shape) for own in (noisy, clean)
+            )
+            sums.index_add_(0, members, self._removed(*blocks).flatten(0, 1))
+            counts += members.bincount(minlength=len(counts))
+        both = torch.stack([sums.T, counts.expand(BLOCK**2, -1)])
+        return functional.fold(both, planes.shape[1:], BLOCK)[:, 0, :height, :width].numpy()
 
-    def _groups(
-        self, estimate: _Floats, tile: Tile, span: tuple[slice, slice]
-    ) -> NDArray[np.int64]:
-        """Return the flat corners of the blocks most like each one of the tile's."""
-        guide = np.pad(self.noise.stabilise(estimate), RADIUS, constant_values=_OUTSIDE)
+    def _removed(self, noisy: Tensor, clean: Tensor) -> Tensor:
+        """Filter (groups, members, pixels) by ``σ² (C + σ² I)⁻¹``."""
+        means = clean.mean(1, keepdim=True)
+        variances = torch.from_numpy(self.noise.variance(means.mean(2, keepdim=True).numpy()))
+        deviations = clean - means
+        ratios = deviations.mT @ deviations / (self.size * variances)
+        diagonal = ratios.diagonal(dim1=1, dim2=2)
+        # The trace's share keeps it positive definite in float32 where contrast dwarfs the noise.
+        diagonal += 1 + 1e-5 * diagonal.sum(1, keepdim=True)
+        shares = torch.cholesky_inverse(torch.linalg.cholesky_ex(ratios).L)
+        # Where the filter takes more than the noise from the first estimate, that is a detail
+        # which the group lacks, such as a spot, and is given back.
+        lost = deviations @ shares
+        kept = 1 - 1 / (1 + (lost.square() / variances).square())
+        return (noisy - means) @ shares - lost * kept
+
+    def _groups(self, estimate: _Floats, tile: Tile, span: tuple[slice, slice]) -> Tensor:
+        """Return the numbers, row by row, of the blocks most like each one of the tile's."""
         rows, columns = (
-            BLOCK * np.array(blocks) - own.start
+            BLOCK * torch.tensor(blocks) - own.start
             for blocks, own in zip((tile.rows, tile.columns), span, strict=True)
         )
-        top, left = rows[0] + RADIUS, columns[0] + RADIUS
-        distances = block_distances(guide, top, left, len(rows), len(columns))
+        guide = np.pad(self.noise.stabilise(estimate), RADIUS, constant_values=np.nan)
+        areas = torch.from_numpy(guide)[rows[0] :, columns[0] :]
+        for axis, count in enumerate((len(rows), len(columns))):
+            areas = areas.unfold(axis, BLOCK + 2 * RADIUS, BLOCK).narrow(axis, 0, count)
+        distances = block_distances(areas.flatten(0, 1)).flatten(1)
         distances[:, SPAN**2 // 2] = -1
-        nearest = np.sort(np.argpartition(distances, self.size - 1)[:, : self.size])
-        width = estimate.shape[1]
-        steps = (_STEPS[0] * width + _STEPS[1])[nearest]
-        corners: NDArray[np.int64] = (rows[:, None] * width + columns).reshape(-1, 1) + steps
-        return corners
+        nearest = distances.topk(self.size, largest=False, sorted=False).indices.sort().values
+        per_row, steps = estimate.shape[1] - BLOCK + 1, torch.arange(-RADIUS, RADIUS + 1)
+        corners = (rows[:, None] * per_row + columns).view(-1, 1)
+        numbers: Tensor = corners + (steps[:, None] * per_row + steps).flatten()[nearest]
+        return numbers
+
+
+def block_distances(areas: Tensor) -> Tensor:
+    """Return the squared distance from the block in the middle of each area to all in the area.
+
+    It is infinite for blocks that hold NaN, which stands for what is beyond the plane.
+    """
+    reach = (areas.shape[1] - BLOCK) // 2
+    middle = slice(reach, reach + BLOCK)
+    # In double precision, as the distances are small differences between these sums.
+    areas = areas.double() - areas[:, middle, middle].mean((1, 2), keepdim=True)
+    is_outside = areas.isnan()
+    areas = areas.masked_fill(is_outside, 0)
+    own = areas[:, middle, middle]
+    waves = torch.fft.rfft2(areas) * torch.fft.rfft2(own, areas.shape[1:]).conj()
+    products = torch.fft.irfft2(waves, areas.shape[1:])[:, : 1 - BLOCK, : 1 - BLOCK]
+    squares = areas.square().masked_fill(is_outside, torch.inf)
+    powers = squares.unfold(1, BLOCK, 1).sum(3).unfold(2, BLOCK, 1).sum(3)
+    distances: Tensor = powers - 2 * products + own.square().sum((1, 2), keepdim=True)
+    return distances

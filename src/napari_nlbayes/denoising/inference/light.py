@@ -2,14 +2,15 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import correlate1d, maximum_filter, uniform_filter
+from scipy.ndimage import uniform_filter
 
-from napari_nlbayes.denoising.patches.cells import cell_sums
+from napari_nlbayes.denoising.filters import finest_detail, over_squares
 
 _Floats = NDArray[np.float32]
+_Cells = NDArray[np.float64]
 
 # Cells, and a box of them. Two passes have an SD of 11 pixels; with less, noise would come back.
-_CELL, _BOX = 4, 7
+CELL, _BOX = 4, 7
 _MAX_DETAIL = 12.0
 
 
@@ -18,25 +19,25 @@ def removable_share(estimate: _Floats, variance: _Floats) -> _Floats:
 
     No frequency is then left in which noise could be told from signal, and a prior can only harm.
     """
-    finest = correlate1d(correlate1d(estimate, [1, -2, 1], 0), [1, -2, 1], 1) / 6
-    excess = maximum_filter(finest**2 / variance, 3) / _MAX_DETAIL
+    excess = over_squares(np.maximum, finest_detail(estimate) ** 2 / variance, 3) / (
+        36 * _MAX_DETAIL
+    )
     share: _Floats = 1 / (1 + excess.clip(max=1e6) ** 2)
     return share
 
 
-def lost_light(residual: _Floats, variance: _Floats) -> _Floats:
-    """Return the residual's local mean, shared out in proportion to each pixel's variance.
+def lost_light(residual: _Cells, variance: _Cells) -> _Floats:
+    """From sums over cells, return the residual's local mean for each unit of variance.
 
-    Dark areas then stay as they are. The blur is symmetric, so the sum is the residual's own.
+    Shared out so, it leaves dark areas as they are. The blur is symmetric, so the sum is the
+    residual's own.
     """
-    taken, around = (_blur(cell_sums(plane, _CELL)) for plane in (residual, variance))
+    taken, around = _blur(residual), _blur(variance)
     # Running sums leave a trace where there should be none.
     share = _blur(np.divide(taken, around, out=np.zeros_like(around), where=around > 1e-6))
-    per_pixel = share.astype(np.float32).repeat(_CELL, 0).repeat(_CELL, 1)
-    lost: _Floats = variance * per_pixel[: variance.shape[0], : variance.shape[1]]
-    return lost
+    return share.astype(np.float32)
 
 
-def _blur(cells: NDArray[np.float64]) -> NDArray[np.float64]:
-    blurred: NDArray[np.float64] = uniform_filter(uniform_filter(cells, _BOX), _BOX)
+def _blur(cells: _Cells) -> _Cells:
+    blurred: _Cells = uniform_filter(uniform_filter(cells, _BOX), _BOX)
     return blurred

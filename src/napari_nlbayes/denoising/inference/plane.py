@@ -8,32 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
-from napari_nlbayes.denoising.inference.error_bars import error_variance
+from napari_nlbayes.denoising.inference.conclusion import conclude
 from napari_nlbayes.denoising.inference.evidence import Evidence, weigh_evidence
 from napari_nlbayes.denoising.inference.grouping import Grouping
-from napari_nlbayes.denoising.inference.light import lost_light, removable_share
+from napari_nlbayes.denoising.inference.repetition import repetitiveness
 from napari_nlbayes.denoising.inference.report import Report
-from napari_nlbayes.denoising.inference.tiling import (
-    STAGE,
-    average_blocks,
-    average_patches,
-    on_the_pool,
-)
-from napari_nlbayes.denoising.patches.adjacent import AdjacentPlanes
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
-from napari_nlbayes.denoising.priors.model import Solver
+from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import Job, Progress, part_of, result_of
-from napari_nlbayes.threads import submit
+from napari_nlbayes.jobs import Job, part_of
 
 _Floats = NDArray[np.float32]
 
 _FIRST_PASS_SHARE = 0.75
-_MIN_DEVICE_TILE = 64
+_BLIND_SPOT_GROUP_WEIGHT = 0.5
 # The non-local pass sees one plane's photons alone, so it counts for less beside a stack's.
-_GROUP_WEIGHT, _GROUP_WEIGHT_IN_STACKS = 0.5, 0.15
+_GROUP_WEIGHT_IN_STACKS = 0.3
 
 
 @dataclass(frozen=True)
@@ -68,6 +61,7 @@ class _Solved:
     residual: _Floats
     std: _Floats | None
     evidence: Evidence
+    is_non_local: bool = False
 
 
 class PlaneDenoiser:
@@ -75,7 +69,10 @@ class PlaneDenoiser:
 
     def __init__(self, prior: Prior, settings: DenoiseSettings) -> None:
         self._geometry, self._uncertainty = prior.geometry, settings.uncertainty
-        self._keep_defects = settings.keep_defects
+        self._keep_defects, self._is_convolutional = (
+            settings.keep_defects,
+            prior.model.is_convolutional,
+        )
         self._solver_on = partial(
             prior.model.solver, prior.geometry, is_noise_known=settings.noise is not None
         )
@@ -95,37 +92,48 @@ class PlaneDenoiser:
             image = own.astype(np.float32)
             std = np.zeros_like(image) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
-        plane = yield from on_the_pool(lambda: self._prepare(own, task.adjacent))
-        solved = _Solved(np.zeros_like(plane.pixels), np.zeros_like(plane.pixels), Evidence())
+        plane = yield from on_the_pool(partial(NoisyPlane, own, self._geometry, task.adjacent))
         if plane.measured.any():
             solved = yield from self._solve(plane)
-        return (
-            yield from result_of(submit(partial(self._finish, own, solved)), Progress(STAGE, 1))
-        )
+        else:
+            solved = _Solved(np.zeros_like(plane.pixels), np.zeros_like(plane.pixels), Evidence())
+        del plane
+        return (yield from on_the_pool(partial(self._finish, own, solved), 1))
 
     def _solve(self, plane: NoisyPlane) -> Job[_Solved]:
-        means = yield from part_of(self._first_pass(plane), STAGE, 0, _FIRST_PASS_SHARE)
-        estimate = plane.pixels - means[0]
-        excess = 0.0 if plane.excess_variance is None else plane.excess_variance
-        # From here on, a noisier pixel stands for an ordinary one that says as much.
-        residual = means[0] / (1 + excess / plane.noise.variance(estimate))
-        noisy = estimate + residual
-        if group := self._geometry.group:
-            grouping = Grouping(noisy, estimate, plane.noise, group)
-            second = yield from part_of(average_blocks(grouping), STAGE, _FIRST_PASS_SHARE, 1)
-            share = _GROUP_WEIGHT_IN_STACKS if plane.adjacent.planes else _GROUP_WEIGHT
-            residual += share * (second - residual)
+        first = yield from part_of(self._first_pass(plane), STAGE, 0, _FIRST_PASS_SHARE)
+        estimate, noisy = plane.pixels - first.residual, plane.pixels
+        if plane.excess_variance is not None:
+            # From here on, a noisier pixel stands for an ordinary one that says as much.
+            noisy = estimate + first.residual / (
+                1 + plane.excess_variance / plane.noise.variance(estimate)
+            )
+        if weight := (
+            yield from on_the_pool(
+                partial(self._non_local_weight, plane, first, estimate), _FIRST_PASS_SHARE
+            )
+        ):
+            grouping = Grouping(noisy, estimate, plane.noise, self._geometry.group)
+            second = yield from part_of(grouping.residual(), STAGE, _FIRST_PASS_SHARE, 1)
+            change = noisy - second - estimate
+            if self._is_convolutional:
+                change = shared_change(change, plane.noise.variance(estimate) ** 0.5)
+            estimate += weight * change
+        error = first.variance if self._uncertainty else None
+        del first
+        residual, powers = yield from part_of(conclude(plane, noisy, estimate), STAGE, 1, 1)
+        std = None if error is None else np.sqrt(error) * np.float32(plane.unit)
+        return _Solved(residual, std, weigh_evidence(powers), weight > 0)
 
-        def conclude(residual: _Floats) -> _Solved:
-            variance, measured = plane.noise.variance(noisy - residual), plane.measured
-            error = error_variance(means, variance + excess) if self._uncertainty else None
-            residual = residual * removable_share(noisy - residual, variance)
-            residual -= lost_light(residual * measured, variance * measured)
-            evidence = weigh_evidence(noisy, residual, variance, measured)
-            std = None if error is None else np.sqrt(error) * np.float32(plane.unit)
-            return _Solved(residual + (plane.pixels - noisy), std, evidence)
-
-        return (yield from result_of(submit(partial(conclude, residual)), Progress(STAGE, 1)))
+    def _non_local_weight(
+        self, plane: NoisyPlane, first: PlaneEstimate, estimate: _Floats
+    ) -> float:
+        if not self._geometry.group:
+            return 0.0
+        weight = _BLIND_SPOT_GROUP_WEIGHT
+        if self._is_convolutional and first.variance is not None:
+            weight = repetitiveness(estimate, first.variance, plane.noise)
+        return weight * (_GROUP_WEIGHT_IN_STACKS if first.used_adjacent_planes else 1)
 
     def _finish(self, own: NormalisedPlane, solved: _Solved) -> DenoisedPlane:
         readout, std = own.readout, None
@@ -136,6 +144,7 @@ class PlaneDenoiser:
         report = replace(
             self.report(),
             planes=int(missing < image.size),
+            non_local_planes=int(solved.is_non_local),
             missing=missing,
             defects=defects,
             defect_share=defects / max(image.size - missing, 1),
@@ -143,27 +152,18 @@ class PlaneDenoiser:
         )
         return DenoisedPlane(image, std, report)
 
-    def _prepare(self, own: NormalisedPlane, adjacent: Adjacent) -> NoisyPlane:
-        plane = NoisyPlane(own, self._geometry, adjacent)
-        if plane.adjacent.planes and not self._solver.adjacent_planes_help(plane):
-            plane.adjacent = AdjacentPlanes()
-        return plane
-
-    def _first_pass(self, plane: NoisyPlane) -> Job[_Floats]:
+    def _first_pass(self, plane: NoisyPlane) -> Job[PlaneEstimate]:
         while True:
             solver = self._solver
             try:
-                return (
-                    yield from average_patches(solver, self._geometry, plane, self._uncertainty)
-                )
+                return (yield from solver.estimate(plane, self._uncertainty))
             except RuntimeError as error:
                 if solver.device == CPU:
                     raise
                 self._fall_back(solver, error)
 
     def _fall_back(self, solver: Solver, error: RuntimeError) -> None:
-        if is_out_of_memory(error) and solver.tile_side // 2 >= _MIN_DEVICE_TILE:
-            solver.tile_side //= 2
+        if is_out_of_memory(error) and solver.use_less_memory():
             self._incidents = [
                 f"The {solver.device.type} device ran out of memory, so smaller tiles were used."
             ]

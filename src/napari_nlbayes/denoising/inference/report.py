@@ -10,8 +10,8 @@ class Report:
 
     Attributes
     ----------
-    planes
-        The number of planes that were denoised and checked.
+    planes, non_local_planes
+        How many were denoised and checked, and how many of those took the non-local pass.
     missing, defects
         Numbers of pixels.
     structure, excess_noise, excess_model, defect_share
@@ -23,6 +23,7 @@ class Report:
     """
 
     planes: int = 0
+    non_local_planes: int = 0
     missing: int = 0
     defects: int = 0
     structure: float = 0.0
@@ -36,6 +37,7 @@ class Report:
     def __add__(self, other: "Report") -> "Report":
         return Report(
             planes=self.planes + other.planes,
+            non_local_planes=self.non_local_planes + other.non_local_planes,
             missing=self.missing + other.missing,
             defects=self.defects + other.defects,
             structure=max(self.structure, other.structure),

@@ -27,6 +27,7 @@ _MIN_HEIGHT, _SURE, _SUSPECT = 6.0, 4.7, 3.5
 _MIN_FRINGE, _MIN_ATTACHED = 4.0, 0.8
 # Longer lines are stripes, or the signal of a kymograph.
 _MAX_LENGTH = 48
+_BAND = 64
 _MIN_PLANES, _MIN_PHOTONS = 3, 5
 _WINDOW = np.indices((5, 5)).reshape(2, -1) - 2
 _CENTRE, _OPPOSITES = 12, ([7, 11], [17, 13])
@@ -52,7 +53,10 @@ def find_spikes(
     if min(plane.shape) < 5:
         return Spikes(*np.zeros((2, *plane.shape), bool))
     padded = np.pad(plane, 2, "reflect")
-    places = np.array(np.nonzero(_stands_out(padded, noise)))
+    # In bands, which stay in the processor's cache.
+    bands = (padded[top : top + _BAND + 4] for top in range(0, len(plane), _BAND))
+    stands_out = np.concatenate([_stands_out(band, noise) for band in bands])
+    places = np.array(np.divmod(np.flatnonzero(stands_out), plane.shape[1]))
     windows = _Windows(padded, places, noise, 0.0 if excess is None else excess[*places])
     scores = windows.scores()
     suspects = windows.isolated(scores > _SUSPECT)
@@ -86,9 +90,10 @@ def _stands_out(padded: NDArray[Any], noise: NoiseModel) -> _Mask:
         clear: NDArray[Any] = (step / (0.9 * _MIN_HEIGHT)) > _sd(noise, level)
         return clear
 
+    rise, fall = centre - lowest, highest - centre
     # In the dark a lone photon is many SDs high, and there are too many to examine each.
-    is_high = is_clear(centre - lowest, lowest) & (centre - lowest > _MIN_PHOTONS * noise.gain)
-    stands_out: _Mask = is_high | is_clear(highest - centre, (highest + centre) / 2)
+    is_high = is_clear(rise, lowest) & (rise > _MIN_PHOTONS * noise.gain)
+    stands_out: _Mask = is_high | is_clear(fall, centre + fall / 2)
     return stands_out
 
 

@@ -46,7 +46,7 @@ class Sample:
 
 def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | None = None) -> Sample:
     """Undo a zoom, find the defects and, unless it is known, fit the noise of what is left."""
-    fullest = max((run[0] for run in runs), key=lambda plane: np.isfinite(plane).sum())
+    fullest = max((run[0] for run in runs), key=lambda plane: np.count_nonzero(np.isfinite(plane)))
     zoom = None if maps else find_zoom(fullest)
     refuse_labels(zoom.undo(fullest) if zoom else fullest)
     excess = None

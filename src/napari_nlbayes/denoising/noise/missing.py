@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from napari_nlbayes.denoising.filters import over_squares
+
 _Mask = NDArray[np.bool_]
 
 # No detector counts this high: it is the end of a number type's range, and stands for no data.
@@ -36,7 +38,8 @@ def find_missing(plane: NDArray[Any]) -> _Mask:
         return np.ones(plane.shape, bool)
     fills = missing | _constant_lines(plane) | _constant_lines(plane.T).T
     # Twice, as a field may have both zeros and a value for no data around it.
-    for _ in range(2):
+    if (below := _below_the_data(plane, fills)).any():
+        fills |= below
         fills |= _below_the_data(plane, fills)
     cores = _constant_areas(plane) & ~fills
     values, counts = np.unique(plane[cores], return_counts=True)
@@ -60,10 +63,12 @@ def _constant_lines(plane: NDArray[Any]) -> _Mask:
 def _constant_areas(plane: NDArray[Any]) -> _Mask:
     across, down = plane[:, 1:] == plane[:, :-1], plane[1:] == plane[:-1]
     flat = across[1:] & across[:-1] & down[:, 1:]
-    if np.count_nonzero(flat) < (_CORE_SIDE - 1) ** 2:
+    if np.count_nonzero(flat) < _MIN_AREA / 2:
         return np.zeros(plane.shape, bool)
-    centres = ndimage.minimum_filter(flat, _CORE_SIDE - 1, mode="nearest")
-    areas: _Mask = ndimage.maximum_filter(np.pad(centres, ((0, 1), (0, 1))), _CORE_SIDE)
+    # `flat` lies between the pixels, so four of its squares make up one around a pixel.
+    cells = np.pad(over_squares(np.logical_and, flat, _CORE_SIDE - 2), 1, "edge")
+    centres = cells[1:, 1:] & cells[:-1, :-1] & cells[1:, :-1] & cells[:-1, 1:]
+    areas: _Mask = over_squares(np.logical_or, centres, _CORE_SIDE)
     return areas
 
 
@@ -72,7 +77,7 @@ def _below_the_data(plane: NDArray[Any], missing: _Mask) -> _Mask:
     none = np.zeros(plane.shape, bool)
     if missing.all():
         return none
-    lowest = plane[~missing].min()
+    lowest = (plane[~missing] if missing.any() else plane).min()
     equal = plane == lowest
     if not (equal[1:] & equal[:-1]).any() and not (equal[:, 1:] & equal[:, :-1]).any():
         return none
@@ -100,6 +105,9 @@ def _below_the_data(plane: NDArray[Any], missing: _Mask) -> _Mask:
 def _abrupt_areas(plane: NDArray[Any], cores: _Mask, value: float, missing: _Mask) -> _Mask:
     """Keep the areas at whose rim the light starts in full. Real black or saturation fades in."""
     labels, count = ndimage.label(cores)
+    is_large = np.bincount(labels[cores], minlength=count + 1) >= _MIN_AREA
+    if not is_large.any():
+        return np.zeros(plane.shape, bool)
     distance, nearest = ndimage.distance_transform_edt(~cores, return_indices=True)
     others = plane[~(missing | cores)]
     is_black, is_bright = not (others < value).any() or value == 0, not (others > value).any()
@@ -118,7 +126,7 @@ def _abrupt_areas(plane: NDArray[Any], cores: _Mask, value: float, missing: _Mas
         for own in (rounded != cores, distance == 1)
     )
     is_fill = (
-        (np.bincount(labels.ravel()) >= _MIN_AREA)
+        is_large
         & (ragged <= _MAX_RAGGEDNESS * outline)
         & (np.minimum(*shares) >= (_MIN_LIT_SHARE if is_black else 0.8))
         & (means[0] >= (_MIN_ABRUPTNESS_IF_BRIGHT if is_bright else _MIN_ABRUPTNESS) * means[1])
@@ -136,7 +144,7 @@ def with_nan(plane: NDArray[Any], gaps: _Mask) -> NDArray[Any]:
 
 def wide_gaps(gaps: _Mask, margin: int = 0) -> _Mask:
     """Return the gaps that are three pixels across or more, grown by a margin."""
-    wide: _Mask = ndimage.maximum_filter(ndimage.minimum_filter(gaps, 3), 3 + 2 * margin)
+    wide: _Mask = over_squares(np.logical_or, over_squares(np.logical_and, gaps, 3), 3 + 2 * margin)
     return wide
 
 

@@ -118,4 +118,6 @@ class NoiseModel:
 
     def normalise(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
         """Return pixels in units that do not depend on bit depth, gain or offset."""
-        return ((pixels.astype(np.float64) - self.offset) / self.unit).astype(np.float32)
+        light = np.subtract(pixels, self.offset, dtype=np.float64)
+        light /= self.unit
+        return np.asarray(light, np.float32)

@@ -78,7 +78,11 @@ class Readout:
         spikes = Spikes(lasting, lasting)
         if noise.is_raw:
             spikes = find_spikes(values, noise.model, self._excess)
-        self._with_spikes, self.values = values, with_nan(values, spikes.suspects | lasting)
+        left_out = spikes.suspects | lasting
+        self._with_spikes, self.values = (
+            values,
+            with_nan(values, left_out) if left_out.any() else values,
+        )
         self._defects = spikes.defects | lasting
         self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
 
@@ -110,18 +114,22 @@ class Readout:
     def minus(self, residual: _Floats, model: NoiseModel, keep_defects: bool) -> _Floats:
         """Take a residual of the `whitened` plane from the raw one."""
         # What was taken from a fill must not be filtered into the pixels beside it.
-        residual = residual * np.isfinite(self._with_spikes)
-        clean = fill_in(self.values) - colour(residual, model.spectrum) * model.whitened().unit
+        is_known = np.isfinite(self._with_spikes)
+        removed = colour(residual * is_known, model.spectrum)
+        removed *= model.whitened().unit
+        clean = fill_in(self.values) - removed
         # A spike that may be a spot is left as it is, so that it is neither lost nor spread.
-        is_kept = np.isnan(self.values) & np.isfinite(self._with_spikes)
-        clean = np.where(
-            is_kept if keep_defects else is_kept & ~self._defects, self._with_spikes, clean
+        is_kept = np.isnan(self.values) & is_known
+        np.copyto(
+            clean, self._with_spikes, where=is_kept if keep_defects else is_kept & ~self._defects
         )
         if zoom := self._noise.zoom:
             clean = zoom.enlarge(clean) + self._beyond_the_zoom(zoom)
-        image = np.where(self.missing, self._raw, clean)
-        largest = np.finfo(np.float32).max
-        return np.where(np.isinf(image), image, image.clip(-largest, largest)).astype(np.float32)
+        np.copyto(clean, self._raw, "unsafe", where=self.missing)
+        if clean.dtype != np.float32:
+            largest = np.finfo(np.float32).max
+            clean = np.where(np.isinf(clean), clean, clean.clip(-largest, largest))
+        return np.asarray(clean, np.float32)
 
     def on_raw_grid(self, plane: NDArray[Any]) -> NDArray[Any]:
         return self._noise.zoom.nearest(plane) if self._noise.zoom else plane
@@ -140,7 +148,10 @@ class Readout:
 
 
 def _check_range(values: NDArray[Any], model: NoiseModel) -> None:
-    if (np.abs(values - model.offset) > _MAX_VALUE * model.unit).any():
+    if any(
+        abs(float(end.reduce(values, None)) - model.offset) > _MAX_VALUE * model.unit
+        for end in (np.fmin, np.fmax)
+    ):
         raise InputError(
             "Some pixels are over 10¹⁵ times larger than the noise; "
             "if such values mark missing data, replace them with NaN."

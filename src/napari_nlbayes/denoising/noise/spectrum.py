@@ -68,8 +68,15 @@ def colour(plane: NDArray[Any], spectrum: Spectrum) -> NDArray[Any]:
 def _filter(plane: NDArray[Any], spectrum: Spectrum, exponent: float) -> NDArray[Any]:
     if not spectrum:
         return plane
-    vertical, horizontal = (np.arange(size) * np.pi / size for size in plane.shape)
-    waves = fft.dctn(plane.astype(np.result_type(plane.dtype, np.float32)), overwrite_x=True)
-    waves *= power(spectrum, vertical, horizontal) ** exponent
-    filtered: NDArray[Any] = fft.idctn(waves, overwrite_x=True)
+    # Most noise is correlated along one axis alone, which is then the only one to transform.
+    axes = [axis for axis, terms in enumerate(np.shape(spectrum)) if terms > 1]
+    vertical, horizontal = (
+        np.arange(size if axis in axes else 1) * np.pi / size
+        for axis, size in enumerate(plane.shape)
+    )
+    waves = fft.dctn(
+        plane.astype(np.result_type(plane.dtype, np.float32)), axes=axes, overwrite_x=True
+    )
+    waves *= power(np.multiply(spectrum, exponent).tolist(), vertical, horizontal)
+    filtered: NDArray[Any] = fft.idctn(waves, axes=axes, overwrite_x=True)
     return filtered

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import fourier_shift
 
-from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
+from napari_nlbayes.denoising.patches.planes import Adjacent, Appearance, NormalisedPlane, Step
 
 _Floats = NDArray[np.float32]
 
 _MIN_SIDE = 8
-_MAX_SHIFT = 24
 _GAIN_FOR_A_SHIFT = 0.9
 _GAIN_FOR_A_NUDGE, _MIN_NUDGE = 0.97, 0.2
 _MAX_SHARED_NOISE = 0.2
@@ -20,16 +19,10 @@ _MAX_SHARED_NOISE = 0.2
 
 @dataclass(frozen=True)
 class AdjacentPlanes:
-    """Planes that are lined up with another and share none of its noise, the most alike first.
-
-    Attributes
-    ----------
-    has_both_sides
-        Whether the first two lie on opposite sides of it.
-    """
+    """Planes that are lined up with another and share none of its noise, the most alike first."""
 
     planes: tuple[_Floats, ...] = ()
-    has_both_sides: bool = False
+    steps: tuple[Step, ...] = ()
 
 
 def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlanes:
@@ -40,43 +33,44 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
     for step, other in adjacent:
         if other.appearance.is_blank:
             continue
-        shift, difference = _drift(plane.appearance.shapes, other.appearance.shapes)
+        shift, difference = _drift(plane.appearance, other.appearance)
         grain = other.appearance.grain
         moved = _shifted(grain, shift)
-        if not any(_shares_noise(seen, new) for seen in grains for new in (grain, moved)):
+        versions = (grain, moved) if any(shift) else (grain,)
+        if not any(_shares_noise(seen, new) for seen in grains for new in versions):
             grains.append(moved)
             rest = _subpixel_drift(plane.appearance.shapes, other.appearance.shapes, shift)
             ranked.append((difference, step, _nudged(_shifted(other.pixels, shift), rest)))
     # The nearest stay in front unless another is clearly more alike.
     ranked.sort(key=lambda entry: entry[0] * 1.1 ** abs(entry[1][1]))
-    steps = [step for _, step, _ in ranked[:2]]
-    has_both_sides = len(steps) == 2 and steps[0] == (steps[1][0], -steps[1][1])
-    return AdjacentPlanes(tuple(pixels for _, _, pixels in ranked), has_both_sides)
+    return AdjacentPlanes(tuple(entry[2] for entry in ranked), tuple(entry[1] for entry in ranked))
 
 
 def _shares_noise(first: _Floats, second: _Floats) -> bool:
     chance = 6 / first.size**0.5
-    norms = np.sqrt(np.square(first).sum()) * np.sqrt(np.square(second).sum())
-    return bool((first * second).sum() > (_MAX_SHARED_NOISE + chance) * norms)
+    norms = _dot(first, first) ** 0.5 * _dot(second, second) ** 0.5
+    return bool(_dot(first, second) > (_MAX_SHARED_NOISE + chance) * norms)
 
 
-def _drift(own: _Floats, other: _Floats) -> tuple[tuple[int, int], float]:
-    """Return the shift that lines `other` up, if one clearly helps, and the difference left."""
-    reach = [min(_MAX_SHIFT, size // 4) for size in own.shape]
-    rows, columns = (np.arange(-limit, limit + 1) for limit in reach)
-    shape = [
-        fft.next_fast_len(size + limit, True) for size, limit in zip(own.shape, reach, strict=True)
-    ]
-    # Slopes, since the correlation of a broad background would peak at no shift.
-    slopes = [[np.gradient(plane, axis=axis) for plane in (own, other)] for axis in (0, 1)]
-    product = sum(fft.rfft2(a, shape) * fft.rfft2(b, shape).conj() for a, b in slopes)
-    overlap = fft.irfft2(product, shape)[np.ix_(rows, columns)]
+def _dot(first: _Floats, second: _Floats) -> float:
+    return float(np.einsum("ij,ij->i", first, second).sum(dtype=np.float64))
+
+
+def _drift(plane: Appearance, beside: Appearance) -> tuple[tuple[int, int], float]:
+    """Return the shift that lines `beside` up, if one clearly helps, and the difference left."""
+    own, other = plane.shapes, beside.shapes
+    rows, columns = (np.arange(-limit, limit + 1) for limit in plane.max_shifts)
+    product = sum(
+        a * b.conj() for a, b in zip(plane.slope_spectra, beside.slope_spectra, strict=True)
+    )
+    overlap = fft.irfft(fft.ifft(product, axis=0)[rows], plane.padded_shape[1])[:, columns]
     row, column = np.unravel_index(overlap.argmax(), overlap.shape)
     shift = int(rows[row]), int(columns[column])
     inner = tuple(
         slice(abs(step), size - abs(step)) for step, size in zip(shift, own.shape, strict=True)
     )
-    still, moved = (float(np.var((own - b)[inner])) for b in (other, _shifted(other, shift)))
+    still = float(np.var((own - other)[inner]))
+    moved = float(np.var((own - _shifted(other, shift))[inner])) if any(shift) else still
     return (shift, moved) if moved < _GAIN_FOR_A_SHIFT * still else ((0, 0), still)
 
 
@@ -86,10 +80,15 @@ def _subpixel_drift(own: _Floats, other: _Floats, shift: tuple[int, int]) -> NDA
     own, other = own[inner], _shifted(other, shift)[inner]
     if min(own.shape) < _MIN_SIDE:
         return np.zeros(2)
-    slopes = np.reshape(np.gradient((own + other) / 2), (2, -1)).astype(np.float64)
-    difference = (other - own).ravel()
-    rest = np.linalg.lstsq(slopes @ slopes.T, slopes @ difference, rcond=None)[0].clip(-1, 1)
-    is_clear = np.var(difference - rest @ slopes) < _GAIN_FOR_A_NUDGE * np.var(difference)
+    # The shapes are smooth, so every second pixel tells as much.
+    mean, difference = (own + other) / 4, (other - own)[1:-1:2, 1:-1:2]
+    slopes = mean[2::2, 1:-1:2] - mean[:-2:2, 1:-1:2], mean[1:-1:2, 2::2] - mean[1:-1:2, :-2:2]
+    normal = [[_dot(first, second) for second in slopes] for first in slopes]
+    rest = np.linalg.lstsq(normal, [_dot(slope, difference) for slope in slopes], rcond=None)[
+        0
+    ].clip(-1, 1)
+    left = difference - float(rest[0]) * slopes[0] - float(rest[1]) * slopes[1]
+    is_clear = np.var(left) < _GAIN_FOR_A_NUDGE * np.var(difference)
     clear: NDArray[np.float64] = rest * (is_clear and np.hypot(*rest) >= _MIN_NUDGE)
     return clear
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter, minimum_filter
 
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.patches.window import Window
+from napari_nlbayes.denoising.patches.window import Tile, Window
 from napari_nlbayes.errors import InputError
 
 _MIN_PATCHES = 200
@@ -42,18 +42,23 @@ def held_share(pixels: int) -> float:
     return float(np.clip(30_000 / pixels, 0.04, 0.12))
 
 
-def hold_out(
-    weights: NDArray[Any], patch: int, share: float, number: int
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Hold out one block of a tile; return the weights for learning and for validation."""
+def held_block(shape: tuple[int, ...], patch: int, share: float, number: int) -> Tile:
+    """Return the part that is held out of the tile with this number."""
     spans = []
-    for size, stride in zip(weights.shape, (0.618, 0.414), strict=True):
+    for size, stride in zip(shape, (0.618, 0.414), strict=True):
         side = math.ceil(size * share**0.5)
         # The block keeps clear of the tile's edge, where the next tile's patches overlap.
         room = max(size - side - 2 * (patch - 1), 0)
         start = (size - side - room) // 2 + round((0.5 + number * stride) % 1 * room)
-        spans.append(slice(start, start + side))
+        spans.append(range(start, start + side))
+    return Tile(*spans)
+
+
+def hold_out(
+    weights: NDArray[Any], patch: int, share: float, number: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return a tile's weights for learning, and those for validation on its `held_block`."""
     held = np.zeros(weights.shape, bool)
-    held[tuple(spans)] = True
+    held[held_block(weights.shape, patch, share, number).box] = True
     overlapping = maximum_filter(held, 2 * patch - 1)
     return weights * ~overlapping, weights * held

@@ -1,15 +1,17 @@
 """A plane made ready for cutting into windows."""
 
+import copy
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.patches.adjacent import choose_adjacent
+from napari_nlbayes.denoising.patches.adjacent import AdjacentPlanes, choose_adjacent
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
 from napari_nlbayes.denoising.patches.texture import cell_side, describe_cells
 from napari_nlbayes.denoising.patches.window import Tile, Window, split
+from napari_nlbayes.lazy import computed_once
 
 
 class NoisyPlane:
@@ -22,11 +24,11 @@ class NoisyPlane:
         self.excess_variance = plane.readout.excess_variance(self.pixels, white)
         self.adjacent = choose_adjacent(plane, adjacent)
         self._geometry = geometry
-        self._texture = np.zeros((1, 1, 0), np.float32)
-        if geometry.surroundings:
-            self._texture = describe_cells(
-                self.pixels, self.measured, self.noise, cell_side(geometry)
-            )
+
+    def alone(self) -> "NoisyPlane":
+        plane = copy.copy(self)
+        plane.adjacent = AdjacentPlanes()
+        return plane
 
     def tiles(self, side: int, overhang: int = 0) -> list[Tile]:
         """Split the plane, grown by `overhang`, into even tiles of at most this side."""
@@ -42,10 +44,16 @@ class NoisyPlane:
         source = np.ix_(source_rows, source_columns)
         measured = np.outer(rows == source_rows, columns == source_columns) & self.measured[source]
         planes = np.stack([plane[source] for plane in (self.pixels, *self.adjacent.planes)])
-        adjacent = planes[1:], self.adjacent.has_both_sides
+        adjacent = planes[1:], self.adjacent.steps
         excess = None if self.excess_variance is None else self.excess_variance[source]
         texture = self._texture_of(tile)
         return Window(planes[0], measured, margin, self.noise, *adjacent, *texture, excess)
+
+    @computed_once
+    def _texture(self) -> NDArray[np.float32]:
+        if not self._geometry.surroundings:
+            return np.zeros((1, 1, 0), np.float32)
+        return describe_cells(self.pixels, self.measured, self.noise, cell_side(self._geometry))
 
     def _texture_of(self, tile: Tile) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
         rows, columns = (

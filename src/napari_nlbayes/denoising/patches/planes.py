@@ -3,24 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import correlate1d, gaussian_filter, maximum_filter
+from scipy import fft
+from scipy.ndimage import gaussian_filter
 
+from napari_nlbayes.denoising.filters import finest_detail, over_squares
 from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
 from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
-from napari_nlbayes.lazy import RecentlyUsed
+from napari_nlbayes.lazy import RecentlyUsed, computed_once
 from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
 
 _Floats = NDArray[np.float32]
 # An axis, and how many planes along it.
 Step = tuple[str, int]
 
-_COMPARED_SIDE = 512
+_COMPARED_SIDE, _MAX_SHIFT = 512, 24
 _CACHE_BYTES = 2**28
 
 
@@ -44,12 +45,26 @@ class Appearance:
     def of(cls, pixels: _Floats, gaps: NDArray[np.bool_], noise: UnitNoise) -> "Appearance":
         even = noise.stabilise(middle_of(pixels, _COMPARED_SIDE))
         smooth = gaussian_filter(even, 1.5, truncate=2)
-        grain = correlate1d(correlate1d(even, [1, -2, 1], 0), [1, -2, 1], 1)
+        grain = finest_detail(even)
         if gaps.any():
             # What fills a gap has seams, which every plane shares.
-            grain *= ~maximum_filter(middle_of(gaps, _COMPARED_SIDE), 7)
+            grain *= ~over_squares(np.logical_or, middle_of(gaps, _COMPARED_SIDE), 7)
         limit = 3 * grain.std()
         return cls(smooth - smooth.mean(), grain.clip(-limit, limit), not np.ptp(even))
+
+    @property
+    def max_shifts(self) -> list[int]:
+        return [min(_MAX_SHIFT, size // 4) for size in self.shapes.shape]
+
+    @property
+    def padded_shape(self) -> list[int]:
+        sizes = np.add(self.shapes.shape, self.max_shifts).tolist()
+        return [fft.next_fast_len(size, True) for size in sizes]
+
+    @computed_once
+    def slope_spectra(self) -> list[NDArray[np.complex64]]:
+        """Of the slopes, since the correlation of a broad background would peak at no shift."""
+        return [fft.rfft2(slope, self.padded_shape) for slope in np.gradient(self.shapes)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,20 +74,20 @@ class NormalisedPlane:
     raw: NDArray[Any]
     noise: PlaneNoise
 
-    @cached_property
+    @computed_once
     def readout(self) -> Readout:
         return Readout(self.raw, self.noise)
 
-    @cached_property
+    @computed_once
     def model(self) -> NoiseModel:
         return self.readout.own_model()
 
-    @cached_property
+    @computed_once
     def pixels(self) -> _Floats:
         """On the detector's grid, in normalised units, with white noise and no gaps."""
         return self.readout.whitened(self.model)
 
-    @cached_property
+    @computed_once
     def appearance(self) -> Appearance:
         return Appearance.of(
             self.pixels, np.isnan(self.readout.values), self.model.whitened().normalised()
@@ -96,7 +111,9 @@ class PlaneReader:
         along = [n for n, (axis, size) in enumerate(others) if axis in "TZ" and size > 1]
         stride = math.prod(size for _, size in others[along[0] + 1 :]) if along and reach else 1
         pixels = math.prod(stack.plane_shape)
-        plane_bytes = pixels * (stack.data.dtype.itemsize + 14) + 8 * min(pixels, _COMPARED_SIDE**2)
+        plane_bytes = pixels * (stack.data.dtype.itemsize + 14) + 18 * min(
+            pixels, _COMPARED_SIDE**2
+        )
         # A colour picture's planes are always kept, as the preview asks for them tile by tile.
         affordable = _CACHE_BYTES // plane_bytes // (2 * reach + 1)
         capacity = (2 * reach + 1) * max(min(stride, affordable), stack.length("S"))

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import correlate1d
 
+from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.noise.missing import wide_gaps
 from napari_nlbayes.denoising.noise.model import UnitNoise
-from napari_nlbayes.denoising.patches.cells import cell_sums
 from napari_nlbayes.denoising.patches.geometry import Geometry
 
 _Floats = NDArray[np.float32]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.geometry import Geometry, flatten
+from napari_nlbayes.denoising.patches.planes import Step
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Tile:
 
     rows: range
     columns: range
+
+    @property
+    def box(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class Window:
         Noise-normalised, mirrored beyond the plane's edges, with missing pixels filled in.
     measured
         False for the mirrored and the filled pixels.
-    adjacent, has_both_sides
-        The same window of each plane in `AdjacentPlanes`, stacked, and that class's flag.
+    adjacent, steps
+        The same window of each plane in `AdjacentPlanes`, stacked, and the step to each.
     texture, cells
         The rows of `describe_cells` that the tile needs, and which of them each patch takes.
     excess_variance
@@ -43,7 +48,7 @@ class Window:
     margin: int
     noise: UnitNoise
     adjacent: NDArray[np.float32]
-    has_both_sides: bool
+    steps: tuple[Step, ...]
     texture: NDArray[np.float32]
     cells: NDArray[np.intp]
     excess_variance: NDArray[np.float32] | None = None
@@ -53,12 +58,29 @@ class Window:
         height, width = self.pixels.shape
         return height - 2 * self.margin, width - 2 * self.margin
 
+    @property
+    def has_both_sides(self) -> bool:
+        """Whether the first two adjacent planes lie on opposite sides."""
+        return len(self.steps) > 1 and self.steps[0] == (self.steps[1][0], -self.steps[1][1])
+
+    def part(self, tile: Tile) -> "Window":
+        """Return the window of a part of the tile, given in the tile's own coordinates."""
+        box = tuple(slice(own.start, own.stop + 2 * self.margin) for own in tile.box)
+        return replace(
+            self,
+            pixels=self.pixels[box].copy(),
+            measured=self.measured[box],
+            adjacent=self.adjacent[:, *box].copy(),
+            cells=self.cells.reshape(self.tile_shape)[tile.box].ravel(),
+            excess_variance=None if self.excess_variance is None else self.excess_variance[box],
+        )
+
     def crop(self, array: NDArray[Any]) -> NDArray[Any]:
         """Cut the margin off an array of the window's shape."""
         return array[self.margin : -self.margin, self.margin : -self.margin]
 
     def alone(self) -> "Window":
-        return replace(self, adjacent=self.adjacent[:0], has_both_sides=False)
+        return replace(self, adjacent=self.adjacent[:0], steps=())
 
     def adjacency(self) -> NDArray[np.int32]:
         """Return the number of adjacent planes, and `has_both_sides`, for each row."""

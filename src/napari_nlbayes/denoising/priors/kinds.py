@@ -34,7 +34,7 @@ class PriorKind:
     model
         Its `PriorModel`, which brings the architecture and the solver.
     recipe
-        Its `TrainingRecipe`, or None if it learns nothing.
+        Its `TrainingRecipe`, or None if no preset of its own is trained.
     description
         For a methods paragraph, with the fields of the geometry and the architecture in braces.
     is_slow_to_train
@@ -62,6 +62,15 @@ _PAPER = Geometry(
 _CLASSICAL = replace(_PAPER, ring=3, neighbours=128, search_radius=8)
 
 KINDS = {
+    "convolutional": PriorKind(
+        "priors.convolutional.model:ConvolutionalModel", None, "a convolutional network", {}
+    ),
+    "adapted": PriorKind(
+        "priors.adapted:AdaptedModel",
+        None,
+        "the built-in convolutional network, averaged with a compact one",
+        {},
+    ),
     "compact": PriorKind(
         "priors.compact.model:CompactModel",
         "training.compact:RECIPE",

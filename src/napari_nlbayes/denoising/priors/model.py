@@ -2,25 +2,18 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
-from napari_nlbayes.denoising.patches.window import Window
+from napari_nlbayes.denoising.priors.solver import Solver
 from napari_nlbayes.errors import InputError
 
 Weights = Mapping[str, Tensor]
-# Sums a window's residual and, if asked for uncertainty, its square and the posterior variance.
-# Each is a plane in normalised units, over the tile and the half patch around it.
-WindowSolver = Callable[[Window, bool], NDArray[np.float32]]
-
 _MAX_NEIGHBOURS_SHOWN = 16
 
 
@@ -43,24 +36,12 @@ class BaseArchitecture:
         return self
 
 
-class Solver(ABC):
-    """Computes what the patches of a window say about their pixels, on one device."""
-
-    device: torch.device
-    tile_side: int
-    precision = "float32"
-
-    def adjacent_planes_help(self, plane: NoisyPlane) -> bool:
-        return True
-
-    @abstractmethod
-    def for_plane(self, plane: NoisyPlane) -> WindowSolver: ...
-
-
 class PriorModel(ABC):
     """The weights of a prior, which are never changed once it is made."""
 
     architecture_type: ClassVar[type[BaseArchitecture]]
+    # Such a prior needs the non-local pass only where a specimen repeats itself.
+    is_convolutional: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

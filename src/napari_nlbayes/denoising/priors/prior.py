@@ -89,6 +89,12 @@ def bundled_prior() -> Prior:
     return load_prior(Path(__file__).with_name("bundled.safetensors"))
 
 
+@cache
+def starting_point() -> Prior:
+    """Return the compact prior from which training starts."""
+    return load_prior(Path(__file__).with_name("starting_point.safetensors"))
+
+
 def load_prior(path: str | os.PathLike[str]) -> Prior:
     """Read a prior written by `Prior.save`. Nothing in the file is executed.
 

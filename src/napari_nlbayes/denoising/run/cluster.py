@@ -12,8 +12,8 @@ from typing import Any
 
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneDenoiser, PlaneTask
-from napari_nlbayes.denoising.inference.tiling import STAGE
 from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.executor import Computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.settings import DenoiseSettings

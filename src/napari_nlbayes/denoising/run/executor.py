@@ -1,16 +1,22 @@
 """The one way in which planes are denoised: a plan is run into a sink, which gives reports."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
-from napari_nlbayes.denoising.inference.tiling import STAGE
+from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import Denoised, Reports, add_report, result_from
-from napari_nlbayes.jobs import Job, Progress, part_of
+from napari_nlbayes.jobs import BackgroundJob, Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
+from napari_nlbayes.threads import core_count
+
+_MAX_PIXELS_UNDER_WAY = 2**24
 
 Sink = Callable[[PlaneIndex, DenoisedPlane], None]
 # Gives a job for each of these planes, in order. Closing it drops the work that it began ahead.
@@ -20,7 +26,22 @@ Computer = Callable[[Plan, Sequence[PlaneIndex]], Generator[Job[DenoisedPlane], 
 def this_computer(
     plan: Plan, planes: Sequence[PlaneIndex]
 ) -> Generator[Job[DenoisedPlane], None, None]:
-    return (plan.denoiser.job(plan.task(index)) for index in planes)
+    """Keep a few planes under way, so that no core idles while one is read, prepared or written."""
+    affordable = _MAX_PIXELS_UNDER_WAY // max(math.prod(plan.stack.plane_shape), 1)
+    ahead = min(core_count() + 1, affordable, len(planes))
+    if ahead < 2:
+        yield from (plan.denoiser.job(plan.task(index)) for index in planes)
+        return
+    running, waiting = deque[BackgroundJob[DenoisedPlane]](), iter(planes)
+    try:
+        for _ in planes:
+            for index in islice(waiting, ahead - len(running)):
+                running.append(BackgroundJob(plan.denoiser.job(plan.task(index)), Progress(STAGE)))
+            yield running[0].result()
+            running.popleft()
+    finally:
+        for job in running:
+            job.stop()
 
 
 def execute(

@@ -153,6 +153,7 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
         "missing_pixels": total.missing,
         "defective_pixels": total.defects,
         "checked_planes": total.planes,
+        "non_local_planes": total.non_local_planes,
         # Nothing is fine before a plane of it has been seen.
         "verdict": worst.verdict if total.planes or worst.severity else None,
         "checks": [check and asdict(check) for check in checks],

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from napari_nlbayes.denoising.inference.evidence import PlainWindows
+from napari_nlbayes.denoising.filters import cell_sums
+from napari_nlbayes.denoising.inference.evidence import PlainWindows, Powers, power_maps
+from napari_nlbayes.denoising.inference.light import CELL
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.noise.fit import Sample
@@ -74,8 +76,11 @@ def _denoiser() -> PlaneDenoiser:
 def _refitted(plane: NormalisedPlane, clean: NDArray[Any]) -> NoiseModel:
     """Fit the noise of plain windows to the brightness that the result gives them."""
     white, measured = plane.model.whitened(), np.isfinite(plane.readout.values)
-    plain = PlainWindows(plane.pixels, measured)
-    light = plain.means(np.nan_to_num(white.normalise(clean)))
+    # In the place of the variance, the light is averaged over the same pixels.
+    maps = power_maps(plane.pixels, plane.pixels, np.nan_to_num(white.normalise(clean)), measured)
+    powers = Powers(*(cell_sums(own, CELL) for own in maps))
+    plain = PlainWindows(powers)
+    light = plain.means(powers.variance)
     darkest = np.quantile(light, 0.25)
     terms = np.column_stack([(light - darkest).clip(0), np.ones(len(light))])
     expected = plain.variance

@@ -1,7 +1,8 @@
 """Training the compact kind of prior: the network for planes, and then the one for stacks."""
 
 import copy
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor
 from napari_nlbayes.denoising.hardware import CPU, on_one_core
 from napari_nlbayes.denoising.patches.holdout import TooFewPixelsError
 from napari_nlbayes.denoising.patches.window import Window
+from napari_nlbayes.denoising.priors.adapted import AdaptedArchitecture, AdaptedModel
 from napari_nlbayes.denoising.priors.compact.loss import mean_loss
 from napari_nlbayes.denoising.priors.compact.model import CompactModel
 from napari_nlbayes.denoising.priors.compact.network import CompactNetwork
 from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
-from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.priors.convolutional.model import ConvolutionalModel
+from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
 from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.optimiser import Optimiser
@@ -35,14 +38,28 @@ _FINE_TUNING_RATE_SCALE = 0.3
 
 def _stages(windows: list[Window], settings: TrainingSettings) -> Job[list[TrainingStage]]:
     geometry = settings.geometry_to_train()
-    sets = [(yield from PatchSet.job([window.alone() for window in windows], geometry))]
-    if in_stacks := [window for window in windows if len(window.adjacent)]:
-        with suppress(TooFewPixelsError):
-            sets.append((yield from PatchSet.job(in_stacks, geometry)))
-    return [compact_stage(patches, settings.steps) for patches in sets]
+    stages: list[TrainingStage] = []
+    for own in ([window.alone() for window in windows], [w for w in windows if len(w.adjacent)]):
+        if not own:
+            continue
+        # Too few pixels with adjacent planes are no reason to refuse the others.
+        with suppress(TooFewPixelsError) if stages else nullcontext():
+            patches = yield from PatchSet.job(own, geometry)
+            stages.append(replace(compact_stage(patches, settings.steps), windows=own))
+    return stages
 
 
-RECIPE = TrainingRecipe(Quota(), _stages)
+def _beside_bundled(trained: Prior, shares: Sequence[float]) -> Prior:
+    """Join a network that started from the built-in one with the bundled prior."""
+    bundled, (alone, in_stacks, *_) = bundled_prior(), [*shares, 0.0, 0.0]
+    assert isinstance(bundled.model, ConvolutionalModel)
+    assert isinstance(trained.model, CompactModel)
+    widths = (tuple(own.architecture.stored()["widths"]) for own in (trained, bundled))
+    model = AdaptedModel(bundled.model, trained.model, (alone, in_stacks))
+    return Prior(model, trained.geometry, AdaptedArchitecture(*widths), trained.provenance)
+
+
+RECIPE = TrainingRecipe(Quota(), _stages, beside_bundled=_beside_bundled)
 
 
 def compact_stage(patches: PatchSet, steps: int | None) -> TrainingStage:
@@ -84,7 +101,8 @@ class CompactTrainer:
         self._average = copy.deepcopy(network).requires_grad_(False)
         pairs = zip(network.parameters(), self._average.parameters(), strict=True)
         self._optimisers = [
-            Optimiser(parameter, mean, steps, rate_scale) for parameter, mean in pairs
+            Optimiser(parameter, mean, steps, rate_scale, parameter.ndim == 2)
+            for parameter, mean in pairs
         ]
         self.taken = 0
         shards = _CPU_SHARDS if network.head_bias.device == CPU else 1

@@ -1,6 +1,7 @@
 """Training a prior on noisy images alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -8,11 +9,15 @@ import numpy as np
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.hardware import CPU, choose_device, takeover_note
 from napari_nlbayes.denoising.noise.channels import NoisyStack
-from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
+from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, starting_point
 from napari_nlbayes.denoising.settings import TrainingSettings
+from napari_nlbayes.denoising.training.assessment import USUAL_SHARE, compare
 from napari_nlbayes.denoising.training.loop import (
+    Join,
     OnValidation,
     TrainingRecipe,
+    TrainingStage,
+    Validation,
     optimise,
 )
 from napari_nlbayes.denoising.training.sampling import sample_windows
@@ -30,26 +35,57 @@ def train_job(
     prior = first_prior(settings)
     recipe: TrainingRecipe | None = settings.kind.training_recipe()
     if recipe is None:
-        return prior
+        return prior.with_provenance(
+            assessment="This prior has no network, so nothing was trained."
+        )
     rng = np.random.default_rng(settings.seed)
     windows, summaries = yield from sample_windows(
         images, prior.geometry, rng, recipe.quota, skip_bad
     )
     prior = prior.with_provenance(images=summaries)
     stages = yield from recipe.stages(windows, settings)
+
+    join = recipe.beside_bundled if prior.provenance["started_from"] else None
+
+    def on_progress(state: Validation) -> None:
+        if on_validation:
+            on_validation(replace(state, best=_unjudged(state.best, stages, join)))
+
     try:
-        return (yield from optimise(prior, stages, device, on_validation))
+        trained = yield from optimise(prior, stages, device, on_progress)
     except RuntimeError as error:
         if device == CPU:
             raise
         prior = prior.with_provenance(notes=[takeover_note(device, error)])
-    return (yield from optimise(prior, stages, CPU, on_validation))
+        trained = yield from optimise(prior, stages, CPU, on_progress)
+    return (yield from _judged(trained, stages, join))
+
+
+def _judged(trained: Prior, stages: list[TrainingStage], join: Join | None) -> Job[Prior]:
+    """Give each network the share that does best on held-out patches, and say what that gains."""
+    is_blended, shares, sentences = join is not None, [], []
+    for stage in stages:
+        comparison = yield from compare(trained, stage.windows, is_blended)
+        shares.append(comparison.best_share() if is_blended else 1.0)
+        sentences.append(comparison.in_words(shares[-1]))
+    if len(sentences) > 1:
+        sentences = [f"Single planes. {sentences[0]}", f"Stacks. {sentences[1]}"]
+    return (join(trained, shares) if join else trained).with_provenance(
+        assessment="\n".join(sentences)
+    )
+
+
+def _unjudged(best: Prior, stages: list[TrainingStage], join: Join | None) -> Prior:
+    shares = [USUAL_SHARE for stage in stages if stage.loss_name in best.provenance]
+    return (join(best, shares) if join else best).with_provenance(
+        assessment="Training was stopped early, so whether it helped was not judged."
+    )
 
 
 def first_prior(settings: TrainingSettings) -> Prior:
-    """Return the bundled prior's networks if they fit the settings, and else an untrained one."""
+    """Return the built-in compact networks if they fit the settings, and else an untrained one."""
     geometry, architecture = settings.geometry_to_train(), settings.architecture_to_train()
-    start = None if settings.from_scratch else bundled_prior()
+    start = None if settings.from_scratch else starting_point()
     if start and (start.geometry.network_input(), start.architecture) != (
         geometry.network_input(),
         architecture,
@@ -60,10 +96,10 @@ def first_prior(settings: TrainingSettings) -> Prior:
         "trained": datetime.now(UTC).isoformat(timespec="seconds"),
         "images": [],
         "seed": settings.seed,
-        "started_from": start.checksum if start else None,
+        "started_from": bundled_prior().checksum if start else None,
         "notes": [],
     }
     if start is None:
         return Prior.build(geometry, architecture, provenance, seed=settings.seed)
-    provenance["licence"] = start.provenance["licence"]
+    provenance["licence"] = bundled_prior().provenance["licence"]
     return Prior.build(geometry, architecture, provenance, start.model.weights())

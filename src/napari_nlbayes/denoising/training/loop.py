@@ -1,7 +1,7 @@
 """The training loop that every kind of prior shares: step, validate, keep the best, and resume."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -46,6 +46,8 @@ class TrainingStage:
         Takes the prior so far, the device, and the steps of the stages before this one.
     loss_name
         The key of its best validation loss in the prior's provenance.
+    windows
+        What it learns from, on whose held-out blocks it is judged at the end.
     """
 
     make_trainer: Callable[[Prior, torch.device, int], Trainer]
@@ -53,6 +55,10 @@ class TrainingStage:
     steps: int
     loss_name: str = "validation_loss"
     checkpoint: CheckpointFile | None = None
+    windows: Sequence[Window] = ()
+
+
+Join = Callable[[Prior, Sequence[float]], Prior]
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,15 @@ class TrainingRecipe:
     ----------
     forecast
         Gives the steps of a training on these stacks, and the seconds that they take here.
+    beside_bundled
+        Averages a prior that started from built-in weights with the bundled one, given the share
+        of each stage's network.
     """
 
     quota: Quota
     stages: Callable[[list[Window], TrainingSettings], Job[list[TrainingStage]]]
     forecast: Callable[[Iterable[Stack], TrainingSettings], Job[tuple[int, float]]] | None = None
+    beside_bundled: Join | None = None
 
 
 @dataclass(frozen=True)

@@ -23,31 +23,44 @@ class Optimiser:
     one to stop at.
     """
 
-    def __init__(self, parameter: Tensor, average: Tensor, steps: int, rate_scale: float) -> None:
+    def __init__(
+        self, parameter: Tensor, average: Tensor, steps: int, rate_scale: float, uses_muon: bool
+    ) -> None:
         self._parameter, self._average, self._steps = parameter, average, steps
         self._momentum, self._square = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        self._rate_scale, self._taken = rate_scale, 0
+        self._rate_scale, self._uses_muon, self.taken = rate_scale, uses_muon, 0
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that, with `taken`, must be restored to go on from here."""
+        return {
+            "parameter": self._parameter.detach(),
+            "average": self._average,
+            "momentum": self._momentum,
+            "square": self._square,
+        }
 
     @torch.no_grad()
     def step(self, gradients: tuple[Tensor, ...]) -> None:
         """Take one step along the mean of these gradients."""
-        self._taken += 1
-        done, parameter = self._taken / self._steps, self._parameter
+        self.taken += 1
+        done, parameter = self.taken / self._steps, self._parameter
         rate_scale = self._rate_scale * min(
             done / _WARM_UP, 1, (1 - done + 1 / self._steps) / _DECAY
         )
         gradient = sum(gradients[1:], gradients[0]) / len(gradients)
         self._momentum.lerp_(gradient, 1 - _MOMENTUM)
-        if parameter.ndim == 2:
-            direction = _orthogonalise(gradient.lerp_(self._momentum, _MOMENTUM))
-            tallness = max(1, parameter.shape[0] / parameter.shape[1]) ** 0.5
+        if self._uses_muon:
+            direction = _orthogonalise(gradient.lerp_(self._momentum, _MOMENTUM).flatten(1))
+            tallness = max(1, direction.shape[0] / direction.shape[1]) ** 0.5
             parameter.mul_(1 - rate_scale * _MATRIX_RATE * _WEIGHT_DECAY)
-            parameter.add_(direction, alpha=-rate_scale * _MATRIX_RATE * tallness)
+            parameter.add_(
+                direction.reshape(parameter.shape), alpha=-rate_scale * _MATRIX_RATE * tallness
+            )
         else:
             self._square.lerp_(gradient**2, 1 - _SQUARE_MOMENTUM)
-            rms = (self._square / (1 - _SQUARE_MOMENTUM**self._taken)).sqrt() + 1e-8
+            rms = (self._square / (1 - _SQUARE_MOMENTUM**self.taken)).sqrt() + 1e-8
             parameter.addcdiv_(self._momentum, rms, value=-rate_scale * _VECTOR_RATE)
-        self._average.lerp_(parameter, 1 / max(min(self._taken, _AVERAGING * self._steps), 1))
+        self._average.lerp_(parameter, 1 / max(min(self.taken, _AVERAGING * self._steps), 1))
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def paper_stage(windows: list[Window], settings: TrainingSettings) -> TrainingSt
     decisive = (geometry, settings.architecture_to_train(), settings.seed, steps)
     digest = hashlib.sha256(repr((__version__, decisive, crops.fingerprint())).encode())
     checkpoint = CheckpointFile(settings.checkpoints, digest.hexdigest())
-    return TrainingStage(make_trainer, crops.size, steps, checkpoint=checkpoint)
+    return TrainingStage(make_trainer, crops.size, steps, checkpoint=checkpoint, windows=windows)
 
 
 def _forecast(stacks: Iterable[Stack], settings: TrainingSettings) -> Job[tuple[int, float]]:

@@ -54,7 +54,7 @@ def denoise(
     A lazy stack of several planes is denoised on demand, and any other into memory.
     """
     whole = yield from _plans(images, settings, on_trained)
-    from napari_nlbayes.denoising.inference.tiling import STAGE
+    from napari_nlbayes.denoising.priors.solver import STAGE
     from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
     from napari_nlbayes.denoising.run.lazy import LazyPlanes
 

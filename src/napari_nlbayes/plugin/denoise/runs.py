@@ -47,7 +47,9 @@ class DenoiseRun(Run):
         return with_inputs(self.images, lambda inputs: calls.denoise_command(inputs, options))
 
     def methods(self) -> Job[str]:
-        return as_job(lambda: _denoising_methods(self.records, self.settings.uncertainty), COPYING)
+        return as_job(
+            lambda: methods.denoising_methods(self.records, self.settings.uncertainty), COPYING
+        )
 
     def _options(self) -> dict[str, Any]:
         # After a device has failed there are two, and the first is the processor.
@@ -125,7 +127,7 @@ class BatchRun(Run):
         if not results:
             raise InputError("No image was denoised, so there is nothing to describe.")
         records = (read(path, lazy=True)[0].record for path in results[:_MAX_RECORDS])
-        return as_job(lambda: _denoising_methods(list(records), False), COPYING)
+        return as_job(lambda: methods.denoising_methods(list(records), False), COPYING)
 
     def _words(self) -> list[str]:
         request, settings = self.request, self.request.settings
@@ -141,10 +143,3 @@ class BatchRun(Run):
         }
         folder = Source(request.images.absolute(), axes=request.axes)
         return calls.words("denoise", [folder], request.results.absolute(), options)
-
-
-def _denoising_methods(records: Sequence[Any], uncertainty: bool) -> str:
-    from napari_nlbayes.denoising.priors.prior import bundled_prior
-
-    is_bundled = records[0]["prior"]["checksum"] == bundled_prior().checksum
-    return methods.denoising_methods(records, is_bundled, uncertainty)

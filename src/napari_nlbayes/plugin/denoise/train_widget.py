@@ -201,7 +201,9 @@ class TrainWidget(JobWidget):
         self.copy_button.offer(TrainRun(self._started, prior, is_whole))
         ready = f"{PRIORS.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
         known = [describe(noise)] if (noise := self._started.settings.noise) else []
-        self.panel.say("\n".join([ready, *known, *prior.provenance["notes"]]))
+        self.panel.say(
+            "\n".join([prior.provenance["assessment"], ready, *known, *prior.provenance["notes"]])
+        )
         self._update()
 
     def _save(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy import fft
 
 from napari_nlbayes.denoising.noise.missing import bridge
 from napari_nlbayes.errors import InputError
@@ -17,6 +18,12 @@ BLOCK = 8
 MAX_BLOCKS = 40_000
 # With a larger share of clipped pixels, the correction rests too much on Gaussian tails.
 MAX_CLIPPING = 0.3
+
+
+COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
+# The frequencies of a block's coefficients, and those that hold its coarsest detail.
+VERTICAL, HORIZONTAL = np.indices((BLOCK, BLOCK))
+COARSE = (VERTICAL + HORIZONTAL > 0) & (VERTICAL + HORIZONTAL <= 2)
 
 
 class NoNoiseError(InputError):
@@ -52,6 +59,8 @@ class Blocks:
     white_floor: float
 
     def where(self, chosen: NDArray[Any]) -> "Blocks":
+        if chosen.dtype == bool and chosen.all():
+            return self
         names = "detail", "level", "low", "high"
         return replace(self, **{name: getattr(self, name)[chosen] for name in names})
 
@@ -59,31 +68,47 @@ class Blocks:
     def of(cls, groups: Sequence[Sequence[NDArray[Any]]], max_blocks: int = MAX_BLOCKS) -> "Blocks":
         """Cut up single planes, or else pairs of frames of one scene. NaN is missing."""
         cut = [_cut(group, max_blocks // len(groups)) for group in groups]
-        pixels, gaps = (np.concatenate(parts, axis=1) for parts in zip(*cut, strict=True))
-        gaps = np.where(np.isfinite(pixels).all(axis=(0, 2, 3)), gaps.sum(axis=0), np.inf)
+        pixels, gaps = (np.concatenate(parts, axis=-1) for parts in zip(*cut, strict=True))
+        least, most = pixels.min(axis=(1, 2)), pixels.max(axis=(1, 2))
+        gaps = np.where(
+            (np.isfinite(least) & np.isfinite(most)).all(axis=0), gaps.sum(axis=0), np.inf
+        )
         if not np.isfinite(gaps).any():
             raise NoNoiseError("Too few pixels are neither NaN nor a fill to measure the noise.")
         # Bridged gaps hide a little noise, so they are let in only if most blocks have some.
-        pixels = pixels[:, gaps <= np.quantile(gaps[np.isfinite(gaps)], 0.2)]
-        lowest, highest = float(pixels.min()), float(pixels.max())
-        is_low, is_high = _piled_up(pixels, lowest), _piled_up(-pixels, -highest)
-        low, high = is_low.mean(axis=(0, 2, 3)), is_high.mean(axis=(0, 2, 3))
-        usable = _vary(np.ptp(pixels, axis=(2, 3)).min(axis=0)) & (high <= MAX_CLIPPING)
-        usable &= ~(_repeat(pixels) | _repeat(pixels.swapaxes(2, 3)))
+        if not (whole := gaps <= np.quantile(gaps[np.isfinite(gaps)], 0.2)).all():
+            pixels, least, most = (own.compress(whole, axis=-1) for own in (pixels, least, most))
+        lowest, highest = float(least.min()), float(most.max())
+        low, high = _piled_up(pixels, least), _piled_up(-pixels, -most)
+        usable = _vary((most.astype(np.float64) - least).min(axis=0)) & (high <= MAX_CLIPPING)
+        usable &= ~(_repeat(pixels) | _repeat(pixels.swapaxes(1, 2)))
         if not usable.any():
             raise NoNoiseError("The image is constant in its areas, so it has no noise to remove.")
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
         span = highest - lowest
-        scaled = (pixels[:, usable] - lowest) / span
-        level = scaled.mean(axis=0)
-        detail = level
+        scaled = np.moveaxis(pixels, -1, 1)[:, usable].astype(np.float64, order="C")
+        scaled -= lowest
+        scaled /= span
+        detail = level = scaled[0]
         if len(scaled) == 2:
-            detail = (scaled[0] - scaled[1]) / 2**0.5
+            level, detail = scaled.mean(axis=0), (scaled[0] - scaled[1]) / 2**0.5
             detail += (level - detail).mean(axis=(1, 2), keepdims=True)
         step = np.diff(np.unique(scaled[0, :: len(level) // 200 + 1])).min()
         clipped = float(low.mean()), float(high.mean())
         floor = step**2 / 12 if sum(map(len, groups)) == 1 else 1.0
         return cls(detail, level, low[usable], high[usable], lowest, span, clipped, floor)
+
+
+def energies(blocks: _Floats, basis: _Floats) -> _Floats:
+    """Return the squares of each block's coefficients in a basis that is the same on both axes."""
+    coefficients = basis.T @ (blocks.reshape(-1, BLOCK) @ basis).reshape(blocks.shape)
+    return np.square(coefficients, out=coefficients)
+
+
+def band_means(energy: _Floats, band: NDArray[Any]) -> _Floats:
+    """Return each block's mean over a band of its coefficients, given as a mask or weights."""
+    means: _Floats = np.einsum("nij,ij->n", energy, band / band.sum())
+    return means
 
 
 def stable_order(values: _Floats) -> NDArray[np.intp]:
@@ -92,7 +117,10 @@ def stable_order(values: _Floats) -> NDArray[np.intp]:
 
 
 def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDArray[Any]]:
-    """Return (planes, blocks, 8, 8), and the number of pixels that were bridged in each block."""
+    """Return (planes, 8, 8, blocks), and the number of pixels that were bridged in each block.
+
+    With the blocks innermost, sums over each of them are quick.
+    """
     if min(shape := planes[0].shape) < BLOCK:
         raise InputError(
             f"Planes of {shape[0]}×{shape[1]} pixels are too small to measure the "
@@ -103,22 +131,25 @@ def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDAr
     stride = max(BLOCK // 2, int(np.ceil(np.sqrt(measured / max_blocks))))
 
     def windows(plane: NDArray[Any]) -> NDArray[Any]:
-        return sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
+        squares = sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
+        return squares.transpose(2, 3, 0, 1).reshape(BLOCK, BLOCK, -1)
 
-    counts = np.zeros((len(planes), *windows(gaps[0]).shape[:2]), int)
-    if any(own.any() for own in gaps):
-        counts = np.stack([windows(own).sum(axis=(2, 3)) for own in gaps])
+    pixels = np.stack([windows(bridge(plane)) for plane in planes])
+    pixels = pixels.astype(np.result_type(pixels.dtype, np.float32), copy=False)
+    if not any(own.any() for own in gaps):
+        return pixels, np.zeros((len(planes), pixels.shape[-1]), int)
+    counts = np.stack([windows(own).sum(axis=(0, 1), dtype=np.uint8) for own in gaps]).astype(int)
     wanted = counts.max(axis=0) < BLOCK**2 // 2
-    pixels = np.stack([windows(bridge(plane))[wanted] for plane in planes]).astype(np.float64)
-    return pixels, counts[:, wanted]
+    return pixels.compress(wanted, axis=-1), counts[:, wanted]
 
 
 def _repeat(pixels: _Floats) -> NDArray[np.bool_]:
     """Mark the blocks that end in three copies of a row, as where a plane's edge was extended."""
-    ends = np.stack([pixels[:, :, :3], pixels[:, :, -3:]])
-    are_copies = (ends[..., 1:, :] == ends[..., :1, :]).all(axis=(-2, -1))
-    varies = (ends[..., 0, 1:] != ends[..., 0, :-1]).sum(axis=-1) > BLOCK // 2
-    repeats: NDArray[np.bool_] = (are_copies & varies).any(axis=(0, 1))
+    repeats = np.zeros(pixels.shape[-1], bool)
+    for end in (pixels[:, :3], pixels[:, -3:]):
+        are_copies = (end[:, 1:] == end[:, :1]).all(axis=(1, 2))
+        varies = (end[:, 0, 1:] != end[:, 0, :-1]).sum(axis=1) > BLOCK // 2
+        repeats |= (are_copies & varies).any(axis=0)
     return repeats
 
 
@@ -133,9 +164,17 @@ def _vary(ranges: _Floats) -> NDArray[np.bool_]:
     return varies
 
 
-def _piled_up(pixels: _Floats, lowest: float) -> NDArray[np.bool_]:
-    """Mark the pixels at the lowest value, if they are too many to be the tail of the noise."""
-    is_lowest: NDArray[np.bool_] = pixels == lowest
-    next_lowest = pixels.min(where=~is_lowest, initial=np.inf)
+def _piled_up(pixels: _Floats, least: _Floats) -> _Floats:
+    """Return each block's share at the lowest value, if too many are to be the noise's tail.
+
+    `least` holds the lowest value of each block in each plane.
+    """
+    lowest = least.min()
+    counts = (pixels == lowest).sum(axis=(0, 1, 2), dtype=np.uint8)
     # Blocks overlap, so one pixel is counted up to four times.
-    return is_lowest & bool(is_lowest.sum() > max((pixels == next_lowest).sum(), 16))
+    if counts.sum() <= 16:
+        return np.zeros(len(counts))
+    next_lowest = np.where(pixels == lowest, np.inf, pixels).min()
+    is_piled_up = counts.sum() > np.count_nonzero(pixels == next_lowest)
+    shares: _Floats = counts * is_piled_up / pixels[..., 0].size
+    return shares

@@ -24,26 +24,23 @@ def noise_ceiling(planes: Sequence[NDArray[Any]]) -> NoiseModel | None:
     gain, dark_level, dark_sd = np.inf, 0.0, 0.0
     for side in _CELL_SIDES:
         cells = np.concatenate([_cells(plane, side) for plane in tamed])
-        cells = cells[np.isfinite(cells).all(axis=1)]
+        if np.isnan(cells).any():
+            cells = cells[np.isfinite(cells).all(axis=1)]
         if not len(cells):
             break
-        mean, sd = cells.mean(axis=1), cells.std(axis=1)
+        mean, sd, highest = cells.mean(axis=1), cells.std(axis=1), cells.max(axis=1)
+        span = highest.max() - cells.min()
         dark = np.min(mean + 4 * sd / side)
         if side == _CELL_SIDES[0]:
             dark_level, dark_sd = dark, np.quantile(sd, 0.1)
             # Read noise is the same everywhere, and no detector's photons dwarf it.
-            if np.median(sd) < 2 * dark_sd and dark_sd > 1e-4 * np.ptp(cells):
+            if np.median(sd) < 2 * dark_sd and dark_sd > 1e-4 * span:
                 peaks = sum(np.sum(a - b > 4 * dark_sd) for a, b in zip(planes, tamed, strict=True))
                 could_be_photons = peaks >= _MIN_PHOTONS * sum(np.isfinite(a).sum() for a in planes)
                 gain = dark_sd * (_MAX_PHOTON_IN_SDS if could_be_photons else 1)
         light = mean - dark - 4 * sd / side
         # Clipping takes a cell's variance and leaves its light.
-        is_lit = (
-            (light > 1e-4 * np.ptp(cells))
-            & (cells.max(axis=1) < cells.max())
-            & (sd >= dark_sd)
-            & (sd > 0)
-        )
+        is_lit = (light > 1e-4 * span) & (highest < highest.max()) & (sd >= dark_sd) & (sd > 0)
         gain = np.min(sd[is_lit] ** 2 / light[is_lit], initial=gain)
     return NoiseModel(2 * gain, dark_level, dark_sd) if np.isfinite(gain) else None
 

@@ -7,22 +7,27 @@ the middle frequencies trusted too.
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft
 from scipy.optimize import least_squares
 
-from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, stable_order
+from napari_nlbayes.denoising.noise.blind.blocks import (
+    BLOCK,
+    COARSE,
+    COSINES,
+    HORIZONTAL,
+    VERTICAL,
+    band_means,
+    energies,
+    stable_order,
+)
 from napari_nlbayes.denoising.noise.spectrum import Spectrum, frequencies, lag_one, power
 
 _Floats = NDArray[np.float64]
 _Mask = NDArray[np.bool_]
 
-COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
-_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
-_COARSE = (_VERTICAL + _HORIZONTAL > 0) & (_VERTICAL + _HORIZONTAL <= 2)
 # Offsets of whole rows or columns fall on the two axes alone.
-_OFF_AXIS = (_VERTICAL > 0) & (_HORIZONTAL > 0)
-_FINE = _OFF_AXIS & (np.maximum(_VERTICAL, _HORIZONTAL) >= 6)
-_MIDDLE = _OFF_AXIS & ~_FINE & ~_COARSE
+_OFF_AXIS = (VERTICAL > 0) & (HORIZONTAL > 0)
+_FINE = _OFF_AXIS & (np.maximum(VERTICAL, HORIZONTAL) >= 6)
+_MIDDLE = _OFF_AXIS & ~_FINE & ~COARSE
 
 _MIN_BLOCKS = 100
 _GROUPS = 4
@@ -77,7 +82,7 @@ def fit_spectrum(blocks: _Floats) -> Spectrum:
         return ()
     is_along_x = abs(along_x) > abs(along_y)
     free = np.arange(_ORDERS_ALONG_ONE)[None] > 0
-    band = _OFF_AXIS & (_VERTICAL >= 5)
+    band = _OFF_AXIS & (VERTICAL >= 5)
     terms = _fit(energy, band, free, count) if is_along_x else _fit(energy, band.T, free.T, count)
     return _as_spectrum(terms) if max(map(abs, lag_one(terms.tolist()))) >= min_correlation else ()
 
@@ -88,13 +93,15 @@ def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:
     Then come the factors by which their middle frequencies grow with their coarse ones, and
     with brightness. Those of noise do not, and those of a specimen's texture do.
     """
-    energy = (COSINES.T @ blocks @ COSINES) ** 2
-    groups = []
+    energy = energies(blocks, COSINES)
+    coarse, middle, fine = (band_means(energy, band) for band in (COARSE, _MIDDLE, _FINE))
+    groups, scales = [], np.zeros(len(blocks))
     for group in np.array_split(stable_order(blocks.mean(axis=(1, 2))), _GROUPS):
-        by_flatness = group[stable_order(np.sqrt(energy[group][:, _COARSE].sum(axis=1)))]
-        flat = energy[by_flatness[: int(_FLAT_SHARE * len(group))]]
-        groups.append(flat / (flat[:, _FINE].mean() or 1))
-    detail = np.array([group[:, _MIDDLE].mean() for group in groups])
+        flat = group[stable_order(np.sqrt(coarse[group]))][: int(_FLAT_SHARE * len(group))]
+        scales[flat] = 1 / (fine[flat].mean() or 1)
+        groups.append(flat)
+    middle, fine = middle * scales, fine * scales
+    detail = np.array([middle[group].mean() for group in groups])
     tolerance = 1.03 + 2 / np.sqrt(len(groups[0]))
     kept = [
         group for group, own in zip(groups, detail, strict=True) if own <= tolerance * detail.min()
@@ -102,10 +109,14 @@ def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:
     flatter, rougher = (
         np.concatenate([np.array_split(group, 2)[half] for group in kept]) for half in (0, 1)
     )
-    ratios = [half[:, _MIDDLE].mean() / (half[:, _FINE].mean() or 1) for half in (flatter, rougher)]
+    ratios = [middle[half].mean() / (fine[half].mean() or 1) for half in (flatter, rougher)]
     pooled = np.concatenate([flatter, rougher])
     growths = ratios[1] / (ratios[0] or 1), np.median(detail) / (detail.min() or 1)
-    return pooled.mean(axis=0) + 1e-9, len(pooled), *growths
+    return (
+        np.einsum("n,nij->ij", scales[pooled], energy[pooled]) / len(pooled) + 1e-9,
+        len(pooled),
+        *growths,
+    )
 
 
 def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
@@ -114,17 +125,15 @@ def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
     Optics blur more steeply than a camera's processing, and an image holds more than its noise.
     """
     expected = expected_energy(spectrum, COSINES)
-    fine = ((COSINES.T @ blocks @ COSINES)[:, _FINE] ** 2).mean()
+    fine = band_means(energies(blocks, COSINES), _FINE).mean()
     variance = fine / expected[_FINE].mean()
-    is_gentle = expected[_COARSE].mean() < _MAX_STEEPNESS * np.quantile(expected[_FINE], 0.25)
+    is_gentle = expected[COARSE].mean() < _MAX_STEEPNESS * np.quantile(expected[_FINE], 0.25)
     return bool(is_gentle and variance < share * blocks.var())
 
 
 def _along_both(energy: _Floats, count: int) -> Spectrum:
     # The coarse coefficients chose the blocks, so they are taken to continue their neighbours.
-    energy = np.where(
-        _VERTICAL + _HORIZONTAL <= 2, energy[_VERTICAL + _HORIZONTAL == 3].mean(), energy
-    )
+    energy = np.where(VERTICAL + HORIZONTAL <= 2, energy[VERTICAL + HORIZONTAL == 3].mean(), energy)
     free = np.indices((_ORDERS_ALONG_BOTH,) * 2).sum(axis=0) > 0
     return _as_spectrum(_fit(energy, np.ones_like(_FINE), free, count))
 
@@ -134,16 +143,27 @@ def _fit(energy: _Floats, band: _Mask, free: _Mask, count: int) -> _Floats:
     orders = np.indices(free.shape).sum(axis=0)[free]
     error = np.hypot(2 / np.sqrt(count), 0.01)
 
-    def terms_of(values: _Floats) -> _Floats:
-        terms = np.zeros(free.shape)
-        terms[free] = values
-        return terms
+    response, omega = block_response(COSINES), frequencies()
+    # What each free term adds to the logarithm of the power.
+    waves = np.array([np.outer(np.cos(m * omega), np.cos(n * omega)) for m, n in np.argwhere(free)])
 
     def residuals(values: _Floats) -> _Floats:
-        misfit = np.log(expected_energy(terms_of(values).tolist(), COSINES) / energy)[band]
+        shares = np.exp(np.einsum("t,tij->ij", values, waves))
+        misfit = np.log(response.T @ shares @ response / energy)[band]
         return np.concatenate([(misfit - misfit.mean()) / error, values * orders**2 / 2])
 
-    return terms_of(least_squares(residuals, np.zeros(len(orders)), bounds=(-4, 4)).x)
+    def slopes(values: _Floats) -> _Floats:
+        shares = np.exp(np.einsum("t,tij->ij", values, waves))
+        rises = (response.T @ (waves * shares) @ response / (response.T @ shares @ response))[
+            :, band
+        ].T
+        return np.vstack([(rises - rises.mean(axis=0)) / error, np.diag(orders**2 / 2)])
+
+    terms = np.zeros(free.shape)
+    terms[free] = least_squares(
+        residuals, np.zeros(len(orders)), slopes, bounds=(-4, 4), ftol=1e-6
+    ).x
+    return terms
 
 
 def _as_spectrum(terms: _Floats) -> Spectrum:

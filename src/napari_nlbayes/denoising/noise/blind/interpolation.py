@@ -12,18 +12,25 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, stable_order
-from napari_nlbayes.denoising.noise.blind.correlation import COSINES, block_response
+from napari_nlbayes.denoising.noise.blind.blocks import (
+    COARSE,
+    COSINES,
+    HORIZONTAL,
+    VERTICAL,
+    Blocks,
+    band_means,
+    energies,
+    stable_order,
+)
+from napari_nlbayes.denoising.noise.blind.correlation import block_response
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum, frequencies, power, spectrum_of
 
 _Floats = NDArray[np.float64]
 
-_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
-_COARSE = (_VERTICAL + _HORIZONTAL > 0) & (_VERTICAL + _HORIZONTAL <= 2)
 # Offsets of whole rows or columns fall on the two axes alone.
-_FITTED = (_VERTICAL > 0) & (_HORIZONTAL > 0) & ~_COARSE
-_MIDDLE = _FITTED & (_VERTICAL + _HORIZONTAL <= 5)
+_FITTED = (VERTICAL > 0) & (HORIZONTAL > 0) & ~COARSE
+_MIDDLE = _FITTED & (VERTICAL + HORIZONTAL <= 5)
 _OMEGA, _RESPONSE = frequencies(), block_response(COSINES)
 _S = np.sin(_OMEGA / 2) ** 2
 _RADII = np.hypot(_OMEGA[:, None], _OMEGA)
@@ -37,6 +44,7 @@ _MAX_MISFIT, _MIN_GAIN = 3.0, 40.0
 _MAX_SPECIMEN, _MAX_SPECIMEN_IF_EVEN, _EVEN_SHARE = 0.6, 0.12, 0.75
 _MAX_COARSE = 1.5
 _MIN_LENS_SD = 0.9
+_SPECIMEN_RANGE = np.array([(-5, 20), np.log([_MIN_LENS_SD, 6])])
 # Too much noise costs less than too little, so what both could explain goes to the noise.
 _SPECIMEN_PENALTY = 15.0
 # A spectrum is stored as its logarithm, which a true zero would not fit.
@@ -69,7 +77,7 @@ def fit_interpolation(blocks: Blocks, known: Spectrum) -> Spectrum | None:
     if len(blocks.low) < _MIN_BLOCKS:
         return None
     blocks = blocks.where(np.arange(0, len(blocks.low), len(blocks.low) // _MAX_BLOCKS + 1))
-    energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
+    energy = energies(blocks.detail, COSINES)
     # An even texture as fine as the pixels looks much like interpolated noise.
     is_even = np.median(blocks.detail.var(axis=(1, 2))) > _EVEN_SHARE * blocks.detail.var()
     max_specimen = _MAX_SPECIMEN_IF_EVEN if is_even else _MAX_SPECIMEN
@@ -78,7 +86,7 @@ def fit_interpolation(blocks: Blocks, known: Spectrum) -> Spectrum | None:
 
 def refit_interpolation(blocks: Blocks, noise: NoiseModel) -> Spectrum | None:
     """The same for one plane of a channel, whose power at low frequencies is already known."""
-    energy = (COSINES.T @ blocks.detail @ COSINES) ** 2
+    energy = energies(blocks.detail, COSINES)
     levels = blocks.level * blocks.span + blocks.lowest
     variance = noise.whitened().variance(levels).mean(axis=(1, 2)) / blocks.span**2
     return _better_than(
@@ -91,22 +99,24 @@ def _plain_energy(blocks: Blocks, energy: _Floats, variance: _Floats | None) -> 
     if len(energy) < _MIN_BLOCKS:
         return None
     by_brightness = stable_order(blocks.level.mean(axis=(1, 2)))
-    coarse = energy[:, _COARSE].mean(axis=1)
+    coarse, middle, fitted = (band_means(energy, band) for band in (COARSE, _MIDDLE, _FITTED))
     groups, scales = [], []
     for group in np.array_split(by_brightness, min(_GROUPS, len(energy) // _MIN_BLOCKS)):
         flat = group[stable_order(np.sqrt(coarse[group]))]
         # Among lone photons, choosing at all would choose by their place in the block.
-        if coarse[group].mean() > _MAX_COARSE * energy[group][:, _MIDDLE].mean():
+        if coarse[group].mean() > _MAX_COARSE * middle[group].mean():
             flat = flat[: len(group) * 2 // 3]
-        scale = (energy[flat][:, _FITTED] if variance is None else variance[flat]).mean()
+        scale = (fitted if variance is None else variance)[flat].mean()
         scales.append(scale or 1.0)
-        groups.append(energy[flat] / scales[-1])
-    texture = np.array([g[:, _MIDDLE].mean() / (g[:, _FITTED].mean() or 1) for g in groups])
+        groups.append(flat)
+    texture = np.array([middle[own].mean() / (fitted[own].mean() or 1) for own in groups])
     is_plain = texture <= (1.05 + 2 / np.sqrt(len(groups[0]))) * texture.min()
-    pooled = np.concatenate([own for own, kept in zip(groups, is_plain, strict=True) if kept])
-    mean = pooled[:, _FITTED].mean(axis=0) + 1e-9
+    pooled = np.concatenate(
+        [energy[groups[n]][:, _FITTED] / scales[n] for n in np.flatnonzero(is_plain)]
+    )
+    mean = pooled.mean(axis=0) + 1e-9
     # Overlapping blocks count for about half.
-    scatter = np.median(pooled[:, _FITTED].std(axis=0) / mean) / np.sqrt(len(pooled) / 2)
+    scatter = np.median(pooled.std(axis=0) / mean) / np.sqrt(len(pooled) / 2)
     error = np.full(len(mean), np.hypot(scatter, _MODEL_ERROR))
     return _Energy(mean, error, float(np.mean(blocks.white_floor / np.array(scales)[is_plain])))
 
@@ -117,13 +127,13 @@ def _better_than(
     if energy is None:
         return None
     # A plane that is merely noisier or quieter than its channel has not been interpolated.
-    before = _fit(energy, np.inf, power(known, _OMEGA, _OMEGA))
-    if before.misfit < _MIN_GAIN + len(energy.mean) / 2:
+    before = _misfit(energy, power(known, _OMEGA, _OMEGA))
+    if before < _MIN_GAIN + len(energy.mean) / 2:
         return None
-    after = _fit(energy, level_error, None)
-    is_better = after.misfit < min(before.misfit - _MIN_GAIN, before.misfit / 2)
+    after = _fit(energy, level_error)
+    is_better = after.misfit < min(before - _MIN_GAIN, before / 2)
     is_good = (
-        after.misfit < max(_MAX_MISFIT * len(energy.mean), before.misfit / 10)
+        after.misfit < max(_MAX_MISFIT * len(energy.mean), before / 10)
         and after.specimen < max_specimen
     )
     if not (is_better and is_good and abs(after.log_level) < 4 * level_error):
@@ -141,13 +151,39 @@ def _interpolated(values: _Floats) -> _Floats:
     return relative
 
 
-def _fit(energy: _Energy, level_error: float, fixed: _Floats | None) -> _Fit:
-    """Fit the noise's level, the specimen's level and sharpness, and the spectrum unless fixed."""
+def _misfit(energy: _Energy, shape: _Floats) -> float:
+    """Return how badly a known spectrum fits, at the best level of noise and with any specimen."""
+    noise = _RESPONSE.T @ shape @ _RESPONSE
+    # The logarithms of the specimen's level, and of the SD of its lens.
+    best, reach = _SPECIMEN_RANGE.mean(axis=1), np.ptp(_SPECIMEN_RANGE, axis=1) / 2
+    for _ in range(4):
+        levels, lenses = np.linspace(best - reach, best + reach, 13).clip(*_SPECIMEN_RANGE.T).T
+        blurs = np.exp(-((np.exp(lenses)[:, None, None] * _OMEGA) ** 2))
+        blurred = (_RESPONSE.T * blurs) @ shape @ (_RESPONSE.T * blurs).swapaxes(1, 2)
+        signal = np.exp(levels)[:, None, None] * blurred[:, _FITTED]
+        total = noise[_FITTED] + signal
+        share, excess = signal / total, np.log(total / energy.mean)
+        weights = _relative_error(energy, share) ** -2
+        excess -= np.average(excess, 2, weights, keepdims=True)
+        misfits = (weights * excess**2).sum(axis=2) + share[..., _MIDDLE[_FITTED]].mean(axis=2) ** 2
+        row, column = np.unravel_index(misfits.argmin(), misfits.shape)
+        best, reach = np.array([levels[row], lenses[column]]), reach / 3
+    return float(misfits.min())
+
+
+def _relative_error(energy: _Energy, specimen_share: _Floats) -> _Floats:
+    """A Gaussian is a rough model of a specimen."""
+    error: _Floats = np.sqrt(energy.relative_error**2 + (0.15 * specimen_share) ** 2)
+    return error
+
+
+def _fit(energy: _Energy, level_error: float) -> _Fit:
+    """Fit the noise's level, the specimen's level and sharpness, and the spectrum."""
 
     def parts(values: _Floats) -> tuple[_Floats, _Floats, _Floats]:
         level, specimen, lens, floor_share = *np.exp(values[:2]), *values[2:4]
-        shape = _interpolated(values[4:]) if fixed is None else fixed
-        floor = floor_share * min(energy.white_floor / level, 0.5) * (fixed is None)
+        shape = _interpolated(values[4:])
+        floor = floor_share * min(energy.white_floor / level, 0.5)
         noise = shape * (1 - floor) + floor
         signal = specimen * shape * np.exp(-((lens * _RADII) ** 2))
         in_noise, in_signal = (level * (_RESPONSE.T @ own @ _RESPONSE) for own in (noise, signal))
@@ -156,27 +192,16 @@ def _fit(energy: _Energy, level_error: float, fixed: _Floats | None) -> _Fit:
     def residuals(values: _Floats) -> _Floats:
         _, noise, signal = parts(values)
         share = signal / (noise + signal)
-        # A Gaussian is a rough model of a specimen.
-        error = np.hypot(energy.relative_error, 0.15 * share[_FITTED])
+        error = _relative_error(energy, share[_FITTED])
         misfit = np.log((noise + signal)[_FITTED] / energy.mean) / error
-        penalty = [
-            values[0] / level_error,
-            (_SPECIMEN_PENALTY if fixed is None else 1) * share[_MIDDLE].mean(),
-        ]
-        return np.concatenate([misfit, penalty, values[4:] / _SPREAD[: len(values) - 4]])
+        penalty = [values[0] / level_error, _SPECIMEN_PENALTY * share[_MIDDLE].mean()]
+        return np.concatenate([misfit, penalty, values[4:] / _SPREAD])
 
-    start = [
-        np.log(np.quantile(energy.mean, 0.7)).clip(-19, 19),
-        1.0,
-        1.5,
-        0.0 if fixed is not None else 0.3,
-    ]
-    lowest, highest = [-20, -5, _MIN_LENS_SD, 0], [20, 20, 6, 1]
-    if fixed is None:
-        # Only shrinking an image adds to the high frequencies, and never to one plane's alone.
-        least = _LOWEST if np.isinf(level_error) else np.maximum(_LOWEST, -0.05)
-        start, lowest, highest = [*start, *_START], [*lowest, *least], [*highest, *_HIGHEST]
-    found = least_squares(residuals, start, bounds=(lowest, highest), ftol=1e-3, max_nfev=30)
+    start = [np.log(np.quantile(energy.mean, 0.7)).clip(-19, 19), 1.0, 1.5, 0.3, *_START]
+    # Only shrinking an image adds to the high frequencies, and never to one plane's alone.
+    least = _LOWEST if np.isinf(level_error) else np.maximum(_LOWEST, -0.05)
+    bounds = [-20, -5, _MIN_LENS_SD, 0, *least], [20, 20, 6, 1, *_HIGHEST]
+    found = least_squares(residuals, start, bounds=bounds, ftol=1e-3, max_nfev=30)
     shape, noise, signal = parts(found.x)
     return _Fit(
         shape, found.x[0], 2 * found.cost, float(np.mean((signal / (noise + signal))[_MIDDLE]))

@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 from scipy.ndimage import median_filter, uniform_filter1d
 from scipy.special import expit, logit
 
-from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, MAX_CLIPPING, Blocks, stable_order
+from napari_nlbayes.denoising.noise.blind.blocks import (
+    BLOCK,
+    HORIZONTAL,
+    MAX_CLIPPING,
+    VERTICAL,
+    Blocks,
+    band_means,
+    energies,
+    stable_order,
+)
 from napari_nlbayes.denoising.noise.blind.correlation import expected_energy, fit_spectrum
 from napari_nlbayes.denoising.noise.blind.curve import MAX_LEAKAGE, Bins, fit_curve
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
@@ -36,12 +45,11 @@ _PLAIN_SHARE, _MIN_PLAIN_BLOCKS = 0.15, 120
 # Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
 # up far less of a smooth edge, which matters in bright images.
 _BASIS = np.linalg.qr(np.vander(np.linspace(-1, 1, BLOCK), increasing=True)).Q
-_VERTICAL, _HORIZONTAL = np.indices((BLOCK, BLOCK))
 # A band spans every frequency of one axis, so that slight correlation along it averages out.
-_NOISE_BANDS = np.stack([_VERTICAL >= 6, _HORIZONTAL >= 6])
+_NOISE_BANDS = np.stack([VERTICAL >= 6, HORIZONTAL >= 6])
 # Coarse, fine and finest detail. A specimen falls from each to the next by about one factor.
-_RINGS = np.maximum(_VERTICAL, _HORIZONTAL) // 2 == np.arange(1, 4)[:, None, None]
-_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (_VERTICAL + _HORIZONTAL >= 3)
+_RINGS = np.maximum(VERTICAL, HORIZONTAL) // 2 == np.arange(1, 4)[:, None, None]
+_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (VERTICAL + HORIZONTAL >= 3)
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,14 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
     """Fit one noise model to blocks from one detector, and its spectrum unless given."""
     if spectrum is None:
         unsaturated = blocks.where(blocks.high == 0)
-        spectrum = fit_spectrum(unsaturated.detail[unsaturated.low <= MAX_CLIPPING])
+        spectrum = fit_spectrum(unsaturated.where(unsaturated.low <= MAX_CLIPPING).detail)
         along_lines = spectrum if 1 in np.shape(spectrum) else ()
         spectrum = fit_interpolation(unsaturated, along_lines) or spectrum
     expected = expected_energy(spectrum, _BASIS)
-    energy = (_BASIS.T @ blocks.detail @ _BASIS) ** 2 / expected
-    bins = _bin_by_brightness(blocks, energy, expected)
+    energy = energies(blocks.detail, _BASIS)
+    energy /= expected
+    rings = np.column_stack([band_means(energy, ring) for ring in _RINGS])
+    bins = _bin_by_brightness(blocks, energy, rings, expected)
     gain, offset, dark_variance = fit_curve(bins)
     # Spikes that are far larger than the photons in the bins are no pulses, but defects.
     if gain < (of_pulses := _gain_of_sparse_light(blocks, energy, expected)) < _MAX_BEND * gain:
@@ -98,7 +108,7 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
         spectrum,
     )
     level, variance = bins.level * span + lowest, bins.variance * span**2
-    is_processed = _steepness(_ring_energy(energy), blocks.low > 0) > _MAX_RAW_STEEPNESS
+    is_processed = _steepness(rings, blocks.low > 0) > _MAX_RAW_STEEPNESS
     shows_noise = bool((bins.leakage < MAX_LEAKAGE).any())
     return Survey(model, level, variance, is_processed, shows_noise, _is_complete(bins, gain))
 
@@ -110,17 +120,13 @@ def _gain_of_sparse_light(blocks: Blocks, energy: _Floats, expected: _Floats) ->
     and lie on a parabola, whose start is all that a robust line would follow.
     """
     level = blocks.level.mean(axis=(1, 2))
-    fine = np.average(energy[:, _NOISE_BANDS.any(axis=0)], 1, expected[_NOISE_BANDS.any(axis=0)])
+    fine = band_means(energy, _NOISE_BANDS.any(axis=0) * expected)
     if (
         len(level) < _MIN_PLAIN_BLOCKS
         or not 0 < level.var() < _MAX_CONTRAST * fine.mean() * expected[0, 0] / BLOCK**2
     ):
         return 0.0
     return float(np.cov(level, fine)[0, 1] / level.var() / _PULSE_SKEW)
-
-
-def _ring_energy(energy: _Floats) -> _Floats:
-    return np.tensordot(energy, _RINGS / _RINGS.sum(axis=(1, 2), keepdims=True), ((1, 2), (1, 2)))
 
 
 def _steepness(rings: _Floats, is_clipped: NDArray[np.bool_]) -> float:
@@ -141,15 +147,15 @@ def _is_complete(bins: Bins, gain: float) -> bool:
     return bool(seen >= whole / 4 or gain * seen >= bins.variance[shows].min() / 2)
 
 
-def _bin_by_brightness(blocks: Blocks, energy: _Floats, expected: _Floats) -> Bins:
+def _bin_by_brightness(blocks: Blocks, energy: _Floats, rings: _Floats, expected: _Floats) -> Bins:
     # Frequencies that interpolation has emptied hold mostly its flaws.
     weights = _NOISE_BANDS * expected
     weights /= weights.sum(axis=(1, 2), keepdims=True)
     # How much each pixel's variance adds to the energy of a band.
     footprints = _BASIS**2 @ weights @ _BASIS.T**2
-    band_energy = np.tensordot(energy, weights, ((1, 2), (1, 2)))
-    band_level = np.tensordot(blocks.level, footprints, ((1, 2), (1, 2)))
-    detail = energy[:, _DETAIL_BAND].mean(axis=1)
+    band_energy = np.column_stack([band_means(energy, own) for own in weights])
+    band_level = np.column_stack([band_means(blocks.level, own) for own in footprints])
+    detail = band_means(energy, _DETAIL_BAND)
 
     brightness = blocks.level.mean(axis=(1, 2))
     groups = _brightness_groups(brightness)
@@ -165,11 +171,10 @@ def _bin_by_brightness(blocks: Blocks, energy: _Floats, expected: _Floats) -> Bi
     band = int(np.average(variance.argmax(axis=1), weights=count) > 0.5)
     variance = np.maximum(variance[:, band], 1e-20)
     # Where even the smoothest blocks are full of detail, some of it passes for noise.
-    rings = _ring_energy(energy)
     coarse, fine, finest = np.transpose([rings[group].mean(axis=0) + 1e-20 for group in smooth])
     leakage = (fine - finest).clip(0) ** 2 / np.maximum(coarse, fine) / finest
     # A spot that a block's edge cuts off looks like a photon, except to the finest of both axes.
-    in_corner = np.tensordot(energy, weights.prod(axis=0) / weights.prod(axis=0).sum(), 2)
+    in_corner = band_means(energy, weights.prod(axis=0))
     corner = np.array([in_corner[group].mean() for group in smooth]) + 1e-20
     # Bins of few blocks are pooled with their neighbours, as chance would hide it in each.
     excess, pooled = np.log(variance / corner), np.convolve(count, np.ones(5))[2:-2]
@@ -181,9 +186,10 @@ def _bin_by_brightness(blocks: Blocks, energy: _Floats, expected: _Floats) -> Bi
     is_bound = leakage >= MAX_LEAKAGE
     variance[is_bound] = np.minimum(variance, corner * np.exp(2.5 / np.sqrt(count)))[is_bound]
     # Where the light lies in a few of a block's pixels, so does the noise.
-    light = [blocks.level[group] - brightness.min() for group in smooth]
-    unevenness = np.array([own.var(axis=(1, 2)).mean() for own in light]) - variance
-    unevenness = unevenness.clip(0) / np.array([np.mean(own**2) + 1e-20 for own in light])
+    spread = np.einsum("nij,nij->n", blocks.level, blocks.level) / BLOCK**2 - brightness**2
+    light = spread + (brightness - brightness.min()) ** 2
+    unevenness = (np.array([spread[group].mean() for group in smooth]) - variance).clip(0)
+    unevenness /= np.array([light[group].mean() for group in smooth]).clip(0) + 1e-20
     return Bins(
         count=count,
         level=np.array([band_level[group, band].mean() for group in smooth]),

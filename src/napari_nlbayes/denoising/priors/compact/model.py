@@ -7,9 +7,10 @@ import torch
 
 from napari_nlbayes.denoising.hardware import CPU, choose_precision
 from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
 from napari_nlbayes.denoising.priors.compact.network import Architecture, CompactNetwork
 from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
-from napari_nlbayes.denoising.priors.model import PriorModel, Solver, Weights
+from napari_nlbayes.denoising.priors.model import PriorModel, Weights
 
 _STACK = "stack."
 
@@ -40,7 +41,7 @@ class CompactModel(PriorModel):
 
     def solver(
         self, geometry: Geometry, device: torch.device, precision: str, is_noise_known: bool
-    ) -> Solver:
+    ) -> BlindSpotSolver:
         networks = self.network, self.stack_network or self.network
         if device == CPU:
             return CompiledSolver(networks, geometry, choose_precision(precision))

@@ -2,7 +2,6 @@
 
 import copy
 from abc import abstractmethod
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from napari_nlbayes.denoising.patches.matching import MAX_TILE_SIDE, find_neighb
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors import posterior
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver, WindowSolver
 from napari_nlbayes.denoising.priors.compact.compiled_context import Gatherer
 from napari_nlbayes.denoising.priors.compact.compiled_posterior import by_column
 from napari_nlbayes.denoising.priors.compact.compiled_posterior import (
@@ -26,7 +26,6 @@ from napari_nlbayes.denoising.priors.compact.heavy_tail import HeavyTailMixture,
 from napari_nlbayes.denoising.priors.compact.loss import mean_loss
 from napari_nlbayes.denoising.priors.compact.network import CompactNetwork, describe
 from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
-from napari_nlbayes.denoising.priors.model import Solver, WindowSolver
 
 # Small enough for the activations to stay in the processor's cache.
 _PATCHES_AT_ONCE = 1024
@@ -42,15 +41,15 @@ _MIN_LEAD = 0.005
 Networks = tuple[CompactNetwork, CompactNetwork]
 
 
-class _CompactSolver(Solver):
+class _CompactSolver(BlindSpotSolver):
     def __init__(self, networks: Networks, geometry: Geometry) -> None:
-        self._exact, self._geometry = networks, geometry
+        self._exact, self.geometry = networks, geometry
         self._networks, self._mixture = copy.deepcopy(networks), HeavyTailMixture(geometry)
 
     @torch.inference_mode()
     def adjacent_planes_help(self, plane: NoisyPlane) -> bool:
         """Compare how well the two networks predict a sample of the plane's noisy patches."""
-        (alone, in_stack), geometry = self._exact, self._geometry
+        (alone, in_stack), geometry = self._exact, self.geometry
         windows = list(map(plane.window, evenly_spaced(plane.tiles(MAX_TILE_SIDE), _TRIAL_TILES)))
         steps = [find_neighbours(window, geometry) for window in windows]
         count = plane.pixels.size // _PIXELS_PER_TRIAL_PATCH
@@ -62,8 +61,10 @@ class _CompactSolver(Solver):
         loss_alone = mean_loss(alone, patches.without_adjacent(geometry))
         return bool(mean_loss(in_stack, patches) < loss_alone - _MIN_LEAD)
 
-    def for_plane(self, plane: NoisyPlane) -> WindowSolver:
-        return partial(self.sum_patches, self._networks[bool(plane.adjacent.planes)])
+    def for_image(self, sample: list[Window]) -> WindowSolver:
+        return lambda window, uncertainty: self.sum_patches(
+            self._networks[len(window.adjacent) > 0], window, uncertainty
+        )
 
     @abstractmethod
     def sum_patches(
@@ -98,7 +99,7 @@ class CompiledSolver(_CompactSolver):
     def sum_patches(
         self, network: CompactNetwork, window: Window, uncertainty: bool
     ) -> NDArray[np.float32]:
-        geometry = self._geometry
+        geometry = self.geometry
         gatherer, centres = Gatherer.of(window, geometry), window.centres()
         steps = find_neighbours(window, geometry)
         models = window.noise.repeated(len(centres))
@@ -144,7 +145,7 @@ class TorchSolver(_CompactSolver):
     def sum_patches(
         self, network: CompactNetwork, window: Window, uncertainty: bool
     ) -> NDArray[np.float32]:
-        geometry = self._geometry
+        geometry = self.geometry
         steps = torch.from_numpy(find_neighbours(window, geometry)).to(self.device).long()
         noisy, around = context.gather(window, steps, geometry)
         mean, factor = network.to(self.device)(describe(around))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 import torch
 
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Solver, Weights
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
+from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Weights
 from napari_nlbayes.denoising.priors.paper.architecture import PaperArchitecture
 from napari_nlbayes.denoising.priors.paper.classical import ClassicalPrior
 from napari_nlbayes.denoising.priors.paper.network import PaperNetwork
@@ -34,7 +35,7 @@ class PaperModel(PriorModel):
 
     def solver(
         self, geometry: Geometry, device: torch.device, precision: str, is_noise_known: bool
-    ) -> Solver:
+    ) -> BlindSpotSolver:
         network = copy.deepcopy(self.network)
         network.estimates_noise = not is_noise_known
         return PaperSolver(network, geometry, device)
@@ -63,5 +64,5 @@ class ClassicalModel(PriorModel):
 
     def solver(
         self, geometry: Geometry, device: torch.device, precision: str, is_noise_known: bool
-    ) -> Solver:
+    ) -> BlindSpotSolver:
         return PaperSolver(ClassicalPrior(geometry), geometry, device)

@@ -6,36 +6,31 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.geometry import Geometry, flatten
-from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Window
-from napari_nlbayes.denoising.priors.model import Solver, WindowSolver
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver, WindowSolver
 from napari_nlbayes.denoising.priors.paper.classical import ClassicalPrior
-from napari_nlbayes.denoising.priors.paper.network import CROP, PaperNetwork
+from napari_nlbayes.denoising.priors.paper.network import PaperNetwork
 from napari_nlbayes.denoising.priors.posterior import posterior
 
-_WINDOWS_FOR_SIGMA = 16
 
-
-class PaperSolver(Solver):
+class PaperSolver(BlindSpotSolver):
     def __init__(
         self, model: PaperNetwork | ClassicalPrior, geometry: Geometry, device: torch.device
     ) -> None:
-        self._model, self._geometry = model.eval(), geometry
+        self._model, self.geometry = model.eval(), geometry
         self.device, self.tile_side = device, model.tile_side
 
     @torch.no_grad()
-    def for_plane(self, plane: NoisyPlane) -> WindowSolver:
+    def for_image(self, sample: list[Window]) -> WindowSolver:
         self._model.to(self.device)
-        tiles = evenly_spaced(plane.tiles(CROP), _WINDOWS_FOR_SIGMA)
-        return partial(self._sum_patches, self._model.dark_level(list(map(plane.window, tiles))))
+        return partial(self._sum_patches, self._model.dark_level(sample))
 
     @torch.inference_mode()
     def _sum_patches(
         self, dark_level: float, window: Window, uncertainty: bool
     ) -> NDArray[np.float32]:
-        geometry, (height, width) = self._geometry, window.pixels.shape
+        geometry, (height, width) = self.geometry, window.pixels.shape
         offsets = torch.from_numpy(flatten(geometry.patch_offsets(), width)).to(self.device)
         sums = torch.zeros(1 + 2 * uncertainty, height * width, device=self.device)
         for prior in self._model.patch_priors(window, dark_level):

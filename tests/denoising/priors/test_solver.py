@@ -11,11 +11,12 @@ from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
-from napari_nlbayes.denoising.inference.tiling import average_patches
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
+from napari_nlbayes.denoising.priors.prior import bundled_prior, starting_point
 from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
@@ -36,7 +37,8 @@ def solver_of(solver_type, prior, *rest):
 
 
 @pytest.mark.parametrize("frames", [1, 3])
-def test_tiled_and_compiled_equals_untiled_and_plain(prior, frames):
+def test_tiled_and_compiled_equals_untiled_and_plain(frames):
+    prior = starting_point()
     first, *others = (
         NormalisedPlane(p, PlaneNoise(nlb.NoiseModel(4, 100, 2)))
         for p in phantom((frames, 200, 333))[1]
@@ -45,13 +47,28 @@ def test_tiled_and_compiled_equals_untiled_and_plain(prior, frames):
 
     def average(solver, tile_side):
         solver.tile_side = tile_side
-        return finish(average_patches(solver, prior.geometry, plane, uncertainty=True))
+        estimate = finish(solver.average_patches(plane, uncertainty=True))
+        return estimate.residual, estimate.variance
 
     untiled = average(solver_of(TorchSolver, prior, CPU), 400)
     for side in (64, 128):
         # In normalised units the noise SD is 0.4 at the least.
         tiled = average(solver_of(CompiledSolver, prior), side)
         np.testing.assert_allclose(tiled, untiled, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_the_convolutional_network_s_tiles_leave_no_seams(frames):
+    prior, noise = bundled_prior(), PlaneNoise(nlb.NoiseModel(4, 100, 2))
+    first, *others = (NormalisedPlane(own, noise) for own in phantom((frames, 203, 250))[1])
+    plane = NoisyPlane(first, prior.geometry, [(("T", 1), other) for other in others])
+
+    def residual(tile_side):
+        solver = prior.model.solver(prior.geometry, CPU, "float32", False)
+        solver.tile_side = tile_side
+        return finish(solver.estimate(plane, False)).residual
+
+    np.testing.assert_allclose(residual(64), residual(400), atol=1e-3)
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -69,7 +86,8 @@ def test_a_gpu_trains_and_agrees_with_the_cpu(device):
 
 @pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize(("largest", "note"), [(140, "smaller tiles"), (10, "CPU took over")])
-def test_running_out_of_memory(prior, monkeypatch, largest, note):
+def test_running_out_of_memory(monkeypatch, largest, note):
+    prior = starting_point()
     _, noisy = phantom((150, 150))
     expected = nlb.denoise(noisy, prior=prior, device="cpu", precision="float32").image
     solve = TorchSolver.sum_patches
@@ -82,6 +100,24 @@ def test_running_out_of_memory(prior, monkeypatch, largest, note):
     monkeypatch.setattr(TorchSolver, "sum_patches", solve_if_small)
     with pytest.warns(UserWarning, match=note):
         result = nlb.denoise(noisy, prior=prior)
+    np.testing.assert_allclose(result.image, expected, atol=0.01)
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.parametrize(("largest", "note"), [(240, "smaller tiles"), (10, "CPU took over")])
+def test_the_bundled_prior_running_out_of_memory(monkeypatch, largest, note):
+    _, noisy = phantom((250, 250))
+    expected = nlb.denoise(noisy, device="cpu", precision="float32").image
+    solve, network = ConvolutionalSolver.solve, bundled_prior().model.network
+
+    def solve_if_small(self, planes, *rest):
+        if self.device != CPU and max(planes[0].shape) > largest:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return solve(ConvolutionalSolver(network, CPU, "float32"), planes, *rest)
+
+    monkeypatch.setattr(ConvolutionalSolver, "solve", solve_if_small)
+    with pytest.warns(UserWarning, match=note):
+        result = nlb.denoise(noisy)
     np.testing.assert_allclose(result.image, expected, atol=0.01)
 
 
@@ -122,13 +158,14 @@ def test_concurrent_runs_agree_and_leave_torch_s_threads_alone(prior, use_cores,
         assert pool.submit(torch.get_num_threads).result() == threads
 
 
-def test_closing_a_job_stops_its_work_within_a_tile_each(prior, monkeypatch):
-    solved, solve = [], CompiledSolver.sum_patches
+@pytest.mark.parametrize(("shape", "axes"), [((2048, 2048), "YX"), ((64, 256, 256), "TYX")])
+def test_closing_a_job_stops_its_work_within_a_tile_each(monkeypatch, shape, axes):
+    solved, solve = [], ConvolutionalSolver.solve
     monkeypatch.setattr(
-        CompiledSolver, "sum_patches", lambda *args: solved.append(1) or solve(*args)
+        ConvolutionalSolver, "solve", lambda *args: solved.append(1) or solve(*args)
     )
-    stack = nlb.Stack(np.tile(phantom((128, 128))[1], (16, 16)), "YX")
-    plan = finish(plan_job(stack, DenoiseSettings(prior=prior, device="cpu")))
+    stack = nlb.Stack(np.random.default_rng(0).poisson(9, shape), axes)
+    plan = finish(plan_job(stack, DenoiseSettings(device="cpu")))
     job = into_memory(plan, MemorySink(stack.shape, uncertainty=False))
     while not next(job).fraction:
         pass

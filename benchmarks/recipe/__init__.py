@@ -1,0 +1,1 @@
+"""The data on which the bundled prior is trained."""

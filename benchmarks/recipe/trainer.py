@@ -1,0 +1,113 @@
+"""Training the convolutional network through its estimate, against known truth."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from napari_nlbayes.denoising.hardware import on_one_core
+from napari_nlbayes.denoising.priors.convolutional.model import ConvolutionalModel
+from napari_nlbayes.denoising.training.optimiser import Optimiser
+from napari_nlbayes.threads import in_parallel
+from recipe.batches import draw_batch, total_loss
+
+_MAX_GRADIENT = 1.0
+_VALIDATION_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of the learning rate, up and then down to zero.
+
+    Attributes
+    ----------
+    side, planes, stacks
+        The size of a crop, and how many single planes and stacks each step takes.
+    picture_share, real_share
+        How often a scene is cut from a real picture, and how often an example is a real pair.
+    emphasis
+        The weight that spots and brief changes have in the loss, over the usual 1: in single
+        planes, and in stacks.
+    """
+
+    steps: int
+    rate_scale: float
+    side: int
+    planes: int
+    stacks: int
+    picture_share: float
+    real_share: float
+    emphasis: tuple[float, float]
+
+
+class Trainer:
+    """One core takes a step's single planes, and another its stacks."""
+
+    def __init__(self, network, stage, scenes, pairs, seed):
+        self._network = copy.deepcopy(network).requires_grad_()
+        self._average = copy.deepcopy(network)
+        self._stage, self._scenes, self._pairs, self._seed = stage, scenes, pairs, seed
+        self._optimisers = {
+            name: Optimiser(own, mean, stage.steps, stage.rate_scale, _is_hidden(name, own))
+            for (name, own), mean in zip(
+                self._network.named_parameters(), self._average.parameters(), strict=True
+            )
+        }
+        self._held_out = [self._draw(n % 2, 0, n) for n in range(2 * _VALIDATION_BATCHES)]
+        self.taken = 0
+
+    def step(self):
+        self.taken += 1
+        halves = in_parallel(on_one_core(self._differentiate), (0, 1))
+        gradients = [sum(both) for both in zip(*(own for _, own in halves), strict=True)]
+        scale = min(1, _MAX_GRADIENT / torch.stack([own.norm() for own in gradients]).norm().item())
+        updates = zip(self._optimisers.values(), gradients, strict=True)
+        in_parallel(on_one_core(lambda pair: pair[0].step((scale * pair[1],))), updates)
+        return sum(loss for loss, _ in halves)
+
+    def validation_loss(self):
+        loss_of = on_one_core(lambda batch: self._loss(self._average, batch).item())
+        return sum(in_parallel(loss_of, self._held_out)) / _VALIDATION_BATCHES
+
+    def snapshot(self):
+        return ConvolutionalModel(copy.deepcopy(self._average))
+
+    def state(self):
+        return {"taken": torch.tensor(self.taken), **self._tensors()}
+
+    def restore(self, state):
+        self.taken = int(state["taken"])
+        for optimiser in self._optimisers.values():
+            optimiser.taken = self.taken
+        for name, tensor in self._tensors().items():
+            tensor.copy_(state[name])
+
+    def _tensors(self):
+        return {
+            f"{role}.{name}": tensor
+            for name, optimiser in self._optimisers.items()
+            for role, tensor in optimiser.state().items()
+        }
+
+    def _draw(self, is_stack, *key):
+        """A batch depends on its key alone, so a resumed training sees the same ones."""
+        stage, rng = self._stage, np.random.default_rng([self._seed, is_stack, *key])
+        count = stage.stacks if is_stack else stage.planes
+        return draw_batch(
+            rng, self._scenes, self._pairs, count, stage.side, is_stack, stage.real_share
+        )
+
+    def _loss(self, network, batch):
+        stage = self._stage
+        emphasis = stage.emphasis[batch.seen.adjacent is not None]
+        return total_loss(network, batch, emphasis) / (stage.planes + stage.stacks)
+
+    def _differentiate(self, is_stack):
+        loss = self._loss(self._network, self._draw(is_stack, self.taken))
+        parameters = list(self._network.parameters())
+        return loss.item(), torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+
+def _is_hidden(name, parameter):
+    return parameter.ndim == 4 and "entry" not in name and "head" not in name

@@ -1,0 +1,63 @@
+"""From an estimate to the residual that is removed, and the evidence on it, in bands of rows.
+
+Bands share the work among the cores, and keep the memory of a large plane small.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.filters import cell_sums
+from napari_nlbayes.denoising.inference.evidence import Powers, power_maps
+from napari_nlbayes.denoising.inference.light import CELL, lost_light, removable_share
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.patches.window import Tile
+from napari_nlbayes.denoising.priors.solver import each_tile
+from napari_nlbayes.jobs import Job
+
+_Floats = NDArray[np.float32]
+
+_BAND_PIXELS, _MIN_BAND_CELLS = 2**16, 16
+
+
+def conclude(plane: NoisyPlane, noisy: _Floats, estimate: _Floats) -> Job[tuple[_Floats, Powers]]:
+    """`noisy` is the plane, with each noisier pixel replaced by an ordinary one."""
+    residual, width = np.empty_like(estimate), estimate.shape[1]
+
+    def limit(rows: slice, inner: slice) -> list[_Floats]:
+        variance, measured = plane.noise.variance(estimate[rows]), plane.measured[rows]
+        removed = (noisy[rows] - estimate[rows]) * removable_share(estimate[rows], variance)
+        residual[rows][inner] = removed[inner]
+        return [removed * measured, variance * measured]
+
+    taken, around = yield from _sums_by_cell(limit, estimate.shape)
+    lost, final = lost_light(taken, around), np.empty_like(estimate)
+
+    def conserve(rows: slice, inner: slice) -> list[_Floats]:
+        variance = plane.noise.variance(estimate[rows])
+        share = lost[rows.start // CELL : rows.stop // CELL].repeat(CELL, 1).repeat(CELL, 0)
+        removed = residual[rows] - variance * share[: len(variance), :width]
+        final[rows][inner] = (removed + (plane.pixels[rows] - noisy[rows]))[inner]
+        return power_maps(noisy[rows], removed, variance, plane.measured[rows])
+
+    sums = yield from _sums_by_cell(conserve, estimate.shape)
+    return final, Powers(*sums)
+
+
+def _sums_by_cell(
+    maps_of: Callable[[slice, slice], list[_Floats]], shape: tuple[int, ...]
+) -> Job[NDArray[np.float64]]:
+    """`maps_of` takes a band's rows with a cell to spare on each side, and its own among those."""
+    height, width = shape
+    step, sums = CELL * max(_BAND_PIXELS // width // CELL, _MIN_BAND_CELLS), []
+
+    def solve(band: Tile) -> NDArray[np.float64]:
+        top = max(band.rows.start - CELL, 0)
+        inner = slice(band.rows.start - top, band.rows.stop - top)
+        maps = maps_of(slice(top, band.rows.stop + CELL), inner)
+        return np.stack([cell_sums(own[inner], CELL) for own in maps])
+
+    bands = [Tile(range(top, top + step), range(width)) for top in range(0, height, step)]
+    yield from each_tile(bands, solve, lambda _, cells: sums.append(cells))
+    return np.concatenate(sums, axis=1)

@@ -1,0 +1,86 @@
+"""Averaging the patches of a prior that has a blind spot, and so sees none of a patch's pixels.
+
+Tiles divide the patches, not the pixels: each patch is solved once, from the same context as in
+an untiled run, so there are no seams.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
+from napari_nlbayes.denoising.patches.geometry import Geometry
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.patches.window import Tile, Window
+from napari_nlbayes.denoising.priors.solver import PlaneEstimate, Solver, each_tile, on_the_pool
+from napari_nlbayes.jobs import Job
+
+_Floats = NDArray[np.float32]
+# Sums a window's residual and, if asked for uncertainty, its square and the posterior variance.
+# Each is a plane in normalised units, over the tile and the half patch around it.
+WindowSolver = Callable[[Window, bool], _Floats]
+
+# The side of the crops that the paper trains on.
+_SAMPLE_SIDE, _SAMPLE_WINDOWS = 90, 16
+# Fitted for 95% coverage of simulated specimens and of the FMD training fields, edges and spots
+# included. Averaging the patches cancels part of their error, but less where little was smoothed.
+_SHARED, _SHARED_WHERE_UNSMOOTHED, _DISAGREEMENT = 0.45, 1.25, 3.0
+
+
+class BlindSpotSolver(Solver):
+    geometry: Geometry
+
+    def adjacent_planes_help(self, plane: NoisyPlane) -> bool:
+        return False
+
+    @abstractmethod
+    def for_image(self, sample: list[Window]) -> WindowSolver:
+        """Return the solver for an image of which these windows are typical."""
+
+    def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]:
+        if plane.adjacent.planes and not (
+            yield from on_the_pool(partial(self.adjacent_planes_help, plane))
+        ):
+            plane = plane.alone()
+        return (yield from self.average_patches(plane, uncertainty))
+
+    def average_patches(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]:
+        sample = evenly_spaced(plane.tiles(_SAMPLE_SIDE), _SAMPLE_WINDOWS)
+        solve_window = yield from on_the_pool(
+            lambda: self.for_image(list(map(plane.window, sample)))
+        )
+        half, overlap = self.geometry.half, self.geometry.patch - 1
+        height, width = plane.pixels.shape
+        total = np.zeros(
+            (1 + 2 * uncertainty, height + 2 * overlap, width + 2 * overlap), np.float32
+        )
+
+        def solve(tile: Tile) -> _Floats:
+            return solve_window(plane.window(tile), uncertainty)
+
+        def add(tile: Tile, sums: _Floats) -> None:
+            top, left = tile.rows.start + half, tile.columns.start + half
+            total[:, top : top + sums.shape[1], left : left + sums.shape[2]] += sums
+
+        # Patches overhang the edges, so that every pixel lies in the same number of them.
+        yield from each_tile(plane.tiles(self.tile_side, overhang=half), solve, add, self.device)
+        total /= self.geometry.patch**2
+        means = total[:, overlap : overlap + height, overlap : overlap + width]
+        variance = _error_variance(means, plane) if uncertainty else None
+        return PlaneEstimate(means[0], variance, bool(plane.adjacent.planes))
+
+
+def _error_variance(means: _Floats, plane: NoisyPlane) -> _Floats:
+    """Combine the patches' mean posterior variance with how much they disagree."""
+    residual, squared, posterior = means[0], means[1], means[2].clip(0)
+    noise = plane.noise.variance(plane.pixels - residual)
+    if plane.excess_variance is not None:
+        noise += plane.excess_variance
+    share = _SHARED + _SHARED_WHERE_UNSMOOTHED * (posterior / noise).clip(max=1)
+    variance: _Floats = share * posterior + _DISAGREEMENT * (squared - residual**2).clip(0)
+    # Where next to nothing was removed, the error is the raw noise.
+    np.minimum(variance, 2 * noise - np.minimum(posterior, noise), out=variance)
+    return variance

@@ -1,0 +1,1 @@
+"""The convolutional kind of prior, which the bundled one is."""

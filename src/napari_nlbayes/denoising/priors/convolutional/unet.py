@@ -1,0 +1,44 @@
+"""A U-Net of residual blocks, each level at half the resolution of the one above."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        nn.init.zeros_(self.second.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        update: Tensor = self.second(self.first(features).relu_())
+        return update.add_(features)
+
+
+class UNet(nn.Module):
+    """Each level has one block on the way down and one on the way up."""
+
+    def __init__(self, inputs: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.entry = nn.Conv2d(inputs, widths[0], 3, padding=1)
+        self.encoders = nn.ModuleList(map(Block, widths[:-1]))
+        self.downs = nn.ModuleList(nn.Conv2d(*pair, 2, 2, bias=False) for pair in pairwise(widths))
+        self.bottom = Block(widths[-1])
+        self.ups = nn.ModuleList(
+            nn.ConvTranspose2d(lower, upper, 2, 2, bias=False) for upper, lower in pairwise(widths)
+        )
+        self.decoders = nn.ModuleList(map(Block, widths[:-1]))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features, skips = self.entry(inputs), []
+        for encoder, down in zip(self.encoders, self.downs, strict=True):
+            skips.append(encoder(features))
+            features = down(skips[-1])
+        features = self.bottom(features)
+        for up, decoder in reversed(list(zip(self.ups, self.decoders, strict=True))):
+            features = decoder(up(features).add_(skips.pop()))
+        outputs: Tensor = features
+        return outputs

@@ -1,0 +1,86 @@
+"""What every kind of prior computes for a plane, and how its tiles are shared among the cores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from threading import Lock
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.hardware import CPU, on_one_core
+from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
+from napari_nlbayes.denoising.patches.window import Tile
+from napari_nlbayes.jobs import Job, Progress, result_of
+from napari_nlbayes.threads import in_order, submit
+
+T = TypeVar("T")
+_Floats = NDArray[np.float32]
+
+STAGE = "Denoising"
+_MIN_TILE_SIDE = 64
+# A GPU has memory for one tile at a time.
+_ON_THE_GPU = Lock()
+
+
+@dataclass(frozen=True)
+class PlaneEstimate:
+    """The average of all overlapping patches' MAP, in normalised units.
+
+    Attributes
+    ----------
+    residual
+        The plane minus that average.
+    variance
+        That of its error. It may be missing unless it was asked for.
+    """
+
+    residual: _Floats
+    variance: _Floats | None
+    used_adjacent_planes: bool = False
+
+
+class Solver(ABC):
+    """Denoises planes on one device."""
+
+    device: torch.device
+    tile_side: int
+    precision = "float32"
+
+    def use_less_memory(self) -> bool:
+        """Halve the tiles, or say that they are as small as is of use."""
+        if self.tile_side // 2 < _MIN_TILE_SIDE:
+            return False
+        self.tile_side //= 2
+        return True
+
+    @abstractmethod
+    def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]: ...
+
+
+def on_the_pool(work: Callable[[], T], fraction: float = 0) -> Job[T]:
+    return result_of(submit(on_one_core(work)), Progress(STAGE, fraction))
+
+
+def each_tile(
+    tiles: list[Tile],
+    solve: Callable[[Tile], T],
+    add: Callable[[Tile, T], None],
+    device: torch.device = CPU,
+) -> Job[None]:
+    """Solve tiles in parallel, and add them up in order, so that every run rounds alike."""
+
+    def solve_in_turn(tile: Tile) -> T:
+        with nullcontext() if device == CPU else _ON_THE_GPU:
+            return solve(tile)
+
+    with closing(
+        in_order(on_one_core(solve_in_turn), tiles, None if device == CPU else 1)
+    ) as futures:
+        for done, future in enumerate(futures):
+            progress = Progress(STAGE, done / len(tiles))
+            yield progress
+            add(tiles[done], (yield from result_of(future, progress)))

@@ -1,0 +1,160 @@
+"""Judging a trained network against the bundled prior, on patches that were held out.
+
+No clean image is needed. For noise of known variance, Stein's unbiased risk estimate gives the
+squared error of an estimate f(y) as |y − f|² + 2 Σ σᵢ² ∂fᵢ/∂yᵢ, up to a constant. The derivatives
+are summed with one random probe (Ramani, Blu and Unser, 2008).
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.hardware import CPU, on_one_core
+from napari_nlbayes.denoising.noise.sampling import evenly_spaced
+from napari_nlbayes.denoising.patches.holdout import held_block, held_share, usable_centres
+from napari_nlbayes.denoising.patches.window import Tile, Window
+from napari_nlbayes.denoising.priors.blending import shared_change
+from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
+from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
+from napari_nlbayes.jobs import Job, Progress, as_job, result_of
+from napari_nlbayes.threads import in_order
+
+_Floats = NDArray[np.float32]
+
+STAGE = "Judging the prior"
+_MAX_WINDOWS, _SAMPLE_WINDOWS = 128, 16
+_CONTEXT = 24
+# In noise SDs.
+_PROBE = 0.1
+# What is expected of the best share before it is measured.
+USUAL_SHARE, _SHARE_SD = 0.4, 0.25
+_MIN_GAIN, _MIN_SIGNIFICANCE = 0.005, 2.0
+# The error bars may understate the error of which the gain is a share.
+_MAX_GAIN = 0.9
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Sums over the held-out pixels, of which the squared error follows for any share.
+
+    With d the change from the bundled prior's estimate to the trained one's, a share w of d
+    lowers the squared error by ``2 w agreement − w² change``.
+
+    Attributes
+    ----------
+    error
+        The bundled prior's squared error, by its own error bars.
+    chance
+        The variance of `agreement`.
+    """
+
+    error: float
+    change: float
+    agreement: float
+    chance: float
+
+    def best_share(self) -> float:
+        """Return the posterior mean, which is the usual share if few pixels were held out."""
+        weight = _SHARE_SD**2 * self.change / (self.chance + 1e-30)
+        share = (USUAL_SHARE + weight * self.agreement) / (1 + weight * self.change)
+        return round(min(max(share, 0), 1), 2)
+
+    def gain(self, share: float) -> float:
+        """Return the part of the squared error that this share of the change takes away."""
+        return (2 * share * self.agreement - share**2 * self.change) / (self.error + 1e-30)
+
+    def in_words(self, share: float) -> str:
+        gain, doubt = self.gain(share), 2 * share * self.chance**0.5 / (self.error + 1e-30)
+        if abs(gain) < max(_MIN_GAIN, _MIN_SIGNIFICANCE * doubt):
+            return (
+                "Training made no clear difference: on held-out patches, this prior does about "
+                "as well as the built-in one."
+            )
+        if gain < 0:
+            return (
+                "Training did not help: on held-out patches, the squared error is about "
+                f"{-gain:.0%} higher than with the built-in prior, so use that one."
+            )
+        return (
+            "Training helped: on held-out patches, the squared error is about "
+            f"{min(gain, _MAX_GAIN):.0%} lower than with the built-in prior."
+        )
+
+
+def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[Comparison]:
+    """`windows` are those that a network was trained on, in the same order."""
+    geometry, bundled = trained.geometry, bundled_prior()
+    first, second = (
+        own.model.solver(own.geometry, CPU, "float32", True) for own in (bundled, trained)
+    )
+    assert isinstance(first, ConvolutionalSolver)
+    assert isinstance(second, BlindSpotSolver)
+    share = held_share(sum(math.prod(window.tile_shape) for window in windows))
+    sample = evenly_spaced(windows, _SAMPLE_WINDOWS)
+    sum_patches = yield from as_job(lambda: second.for_image(sample), STAGE)
+
+    def estimates(window: Window, block: Tile) -> tuple[_Floats, _Floats, _Floats]:
+        """Return the bundled prior's residual and variance on the block, and the change to it."""
+        around = _grown(block, _CONTEXT, window)
+        part = window.part(around)
+        solved = first.solve(
+            [part.pixels, *part.adjacent], part.steps, part.noise, part.excess_variance
+        )
+        residual, variance = solved[:, *_within(block, around, window.margin)]
+        around = _grown(block, geometry.half, window)
+        sums = sum_patches(window.part(around), False)[0][_within(block, around, geometry.half)]
+        change = residual - sums / geometry.patch**2
+        if is_blended:
+            change = shared_change(
+                change,
+                window.noise.variance(window.crop(window.pixels)[block.box] - residual) ** 0.5,
+            )
+        return residual, variance, change
+
+    def sums_of(number: int) -> NDArray[np.float64]:
+        window = windows[number]
+        block = held_block(window.tile_shape, geometry.patch, share, number)
+        residual, error, change = estimates(window, block)
+        noise = window.noise.variance(window.pixels)
+        if window.excess_variance is not None:
+            noise += window.excess_variance * window.measured
+        probe = (
+            np.random.default_rng(number).choice(np.array([-1, 1], np.float32), noise.shape)
+            * noise**0.5
+        )
+        probed = estimates(replace(window, pixels=window.pixels + _PROBE * probe), block)[2]
+        response = (probed - change) / _PROBE
+        probe, noise = (window.crop(own)[block.box] for own in (probe, noise))
+        # Halfway between the squared error and that in units of the noise.
+        weights = usable_centres(window, geometry)[block.box] / noise.mean() ** 0.5
+        terms = error, change**2, residual * change - probe * response
+        chance = weights * noise * (change**2 + response**2)
+        return np.array([np.sum(weights * term, dtype=np.float64) for term in (*terms, chance)])
+
+    numbers, total = evenly_spaced(range(len(windows)), _MAX_WINDOWS), np.zeros(4)
+    with closing(in_order(on_one_core(sums_of), numbers)) as futures:
+        for done, future in enumerate(futures):
+            yield (progress := Progress(STAGE, done / len(numbers)))
+            total += yield from result_of(future, progress)
+    return Comparison(*total.tolist())
+
+
+def _grown(block: Tile, margin: int, window: Window) -> Tile:
+    rows, columns = (
+        range(max(span.start - margin, 0), min(span.stop + margin, size))
+        for span, size in zip(block.box, window.tile_shape, strict=True)
+    )
+    return Tile(rows, columns)
+
+
+def _within(block: Tile, around: Tile, margin: int) -> tuple[slice, ...]:
+    """Return where a block lies in an array that holds `around` and a margin."""
+    return tuple(
+        slice(inner.start - outer.start + margin, inner.stop - outer.start + margin)
+        for inner, outer in zip(block.box, around.box, strict=True)
+    )
