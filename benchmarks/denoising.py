@@ -15,18 +15,21 @@ from peers import anscombe_bm3d
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
 from napari_nlbayes.denoising.hardware import choose_precision
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.patches.planes import NormalisedPlane
+from napari_nlbayes.denoising.priors.convolutional.network import Observation
+from napari_nlbayes.denoising.priors.prior import bundled_prior
 
-COLUMNS = ("raw", "bm3d", "bundled", "bundled, bfloat16", "trained")
+COLUMNS = ("raw", "bm3d", "prior's mean", "bundled", "bundled, bfloat16", "trained")
 
 
 def large_plane():
     """Run first, so that the process's peak memory is this job's."""
     photons = simulate.confocal_specimen((512, 512))
-    rows = [
-        np.hstack([simulate.detect(photons, gain=8, offset=100, seed=8 * i + j) for j in range(8)])
-        for i in range(8)
-    ]
-    large = np.vstack(rows).astype(np.uint16)
+    large = np.empty((4096, 4096), np.uint16)
+    for row, column in np.ndindex(8, 8):
+        part = large[512 * row :, 512 * column :][:512, :512]
+        part[:] = simulate.detect(photons, gain=8, offset=100, seed=8 * row + column)
     small = large[:512, :512]
 
     def seconds(plane):
@@ -44,10 +47,32 @@ def large_plane():
     )
 
 
+def stack_against_frames():
+    """Time slices of three channels, as a stack and then one by one."""
+    photons = simulate.confocal_specimen((12, 512, 512)) + 1
+    stack = np.stack([simulate.detect(photons * n, gain=8, offset=100, seed=n) for n in (1, 2, 3)])
+    stack = stack.astype(np.uint16)
+    whole = timed(nlb.denoise, stack, "CZYX", device="cpu")[1] / 36
+    alone = np.median([timed(nlb.denoise, plane, device="cpu")[1] for plane in stack[1]])
+    print(f"A plane of a 3×12×512×512 stack: {whole:.2f} s, {whole / alone:.2f}× a single frame")
+
+
+def prior_mean(frame):
+    """Return what the network expects of each pixel, without the MAP step."""
+    plane = NormalisedPlane(frame, PlaneNoise(nlb.estimate_noise(frame)))
+    noise = plane.model.whitened().normalised()
+    seen = Observation(
+        torch.from_numpy(plane.pixels)[None, None], *torch.tensor([noise.slope, noise.dark]).float()
+    )
+    mean = bundled_prior().model.network(seen).prior_mean[0, 0].numpy()
+    return plane.readout.minus(plane.pixels - mean, plane.model, keep_defects=False)
+
+
 def measure_field(name):
     """Return one record for each frame. The truth is used for scoring alone."""
     field = load_field(f"Confocal_{name}")
     prior, training = timed(nlb.train, field.frames, "NYX", device="cpu")
+    print(f"{name}: {prior.provenance['assessment']}", file=sys.stderr)
     records = []
     for frame in field.frames:
         result, seconds = timed(nlb.denoise, frame, device="cpu", precision="float32")
@@ -57,6 +82,7 @@ def measure_field(name):
             {
                 "raw": field.score(frame),
                 "bm3d": field.score(peer),
+                "prior's mean": field.score(prior_mean(frame)),
                 "bundled": field.score(result.image),
                 "bundled, bfloat16": field.score(rounded.image),
                 "trained": field.score(nlb.denoise(frame, prior=prior, device="cpu").image),
@@ -73,6 +99,7 @@ def main():
     load_field("Confocal_MICE")
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
     large_plane()
+    stack_against_frames()
     print(f"\n| PSNR, dB (SSIM) | {' | '.join(COLUMNS)} |\n|---|{'---|' * len(COLUMNS)}")
     records = []
     for name, fields in SETS.items():

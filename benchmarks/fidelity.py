@@ -96,6 +96,41 @@ def spots():
         print(f"False spots a megapixel, {name}: {count / 1.024**2:.0f}")
 
 
+def brief_changes():
+    """A rise of 12% in squares of 9×9 pixels, in the middle frame of five."""
+    rows, columns = np.indices((512, 512)) % 32
+    regions, lines = (abs(rows - 16) <= 4) & (abs(columns - 16) <= 4), []
+    scenes = {f"even, {n} photons": np.full(regions.shape, float(n)) for n in (30, 100, 300)}
+    scenes |= {f"cells, {n} photons": phantoms.cells(regions.shape, n) for n in (100, 300, 1000)}
+    for name, scene in scenes.items():
+        film = np.stack([scene] * 5)
+        film[2] *= 1 + 0.12 * regions
+        results = (nlb.denoise(expose(film), axes, lazy=True).image[2] for axes in ("NYX", "TYX"))
+        rises = (np.asarray(own)[regions].sum() / scene[regions].sum() - 1 for own in results)
+        lines.append((name, *(f"{rise:.1%}" for rise in rises)))
+    table(("a rise of 12% comes out as", "plane by plane", "as a stack"), lines)
+
+
+def trained():
+    """Spots and error bars with a prior that was trained on other cells."""
+    prior = nlb.train([expose(phantoms.cells((512, 512), seed=n), n) for n in (1, 2)])
+    cells, rows = phantoms.cells((384, 384)), []
+    for name, own in (("bundled", None), ("trained", prior)):
+        kept = [
+            (nlb.denoise(expose(BACKGROUND + light), prior=own).image - BACKGROUND)[boxes].sum()
+            / light[boxes].sum()
+            for light, boxes in map(phantoms.spots, (3, 4, 8))
+        ]
+        result = nlb.denoise(expose(cells), prior=own, uncertainty=True)
+        error, steep = result.image - cells, edges(cells)
+        shares = covered(error, result.std), covered(error[steep], result.std[steep])
+        rows.append(
+            (name, *(f"{k:.0%}" for k in kept), *shares, f"{psnr(result.image, cells):.2f}")
+        )
+    table(("prior", "3 SDs", "4 SDs", "8 SDs", "covered", "on edges", "cells, dB"), rows)
+    print(prior.provenance["assessment"])
+
+
 def correlated():
     def scores(noisy, score):
         white = nlb.denoise(
@@ -194,27 +229,19 @@ def non_local():
     prior = bundled_prior()
     priors = replace(prior, geometry=replace(prior.geometry, group=0)), prior
     rows = {}
-    for name, names in SETS.items():
-        fields = [load_field(f"Confocal_{each}") for each in names]
-        rows[name] = [
-            np.mean(
-                [f.score(x)[0] for f in fields for x in nlb.denoise(f.frames, "NYX", own).image]
-            )
-            for own in priors
-        ]
-    rows["FMD's average"] = np.mean(list(rows.values()), axis=0)
     for name, truth in (
         ("cells", phantoms.cells((384, 384))),
         ("repetitive phantom", phantoms.repetitive()),
     ):
         rows[name] = [psnr(nlb.denoise(expose(truth), prior=own).image, truth) for own in priors]
     lines = [(name, f"{a:.2f}", f"{b:.2f}", f"{b - a:+.3f}") for name, (a, b) in rows.items()]
-    table(("PSNR, dB", "ring only", "with the non-local pass", "gain"), lines)
+    table(("PSNR, dB", "never that pass", "by default", "gain"), lines)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     warnings.filterwarnings("ignore", "(?s).*saturated")
-    parts = {part.__name__: part for part in (stacks, spots, correlated, error_bars, non_local)}
+    every = stacks, brief_changes, spots, correlated, error_bars, trained, non_local
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         parts[name]()

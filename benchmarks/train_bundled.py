@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 from recipe import sources
 from recipe.scenes import Scenes
-from recipe.trainer import Stage, Trainer
+from recipe.stages import STAGES
+from recipe.trainer import Trainer
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.hardware import CPU
@@ -25,22 +26,6 @@ from napari_nlbayes.denoising.training.checkpoints import CheckpointFile
 from napari_nlbayes.denoising.training.loop import TrainingStage, optimise
 from napari_nlbayes.jobs import finish
 
-# The first stage sees no specimens. Its prior removes their noise, and FMD's, for the others.
-STAGES = [
-    Stage(
-        2000, 1.0, side=64, planes=9, stacks=5, picture_share=0.25, real_share=0.17, emphasis=(3, 3)
-    ),
-    Stage(
-        18_000,
-        0.6,
-        side=80,
-        planes=8,
-        stacks=4,
-        picture_share=0.55,
-        real_share=0.17,
-        emphasis=(1.5, 3),
-    ),
-]
 GEOMETRY = nlb.Geometry(surroundings=False)
 LICENCE = (
     "CC BY-SA 4.0. Trained in part on the Fluorescence Microscopy Denoising dataset (Zhang et al., "
@@ -53,6 +38,7 @@ def untrained():
     names = [
         "simulated specimens",
         *sources.FIELDS,
+        *sources.WIDEFIELD,
         *(path.stem for path in sources.specimen_paths()),
     ]
     provenance = {
@@ -92,17 +78,21 @@ def train_stage(prior, folder, number):
         real_pictures(folder, number),
         stage.picture_share,
     )
-    pairs = sources.RealPairs()
+    pairs = sources.RealPairs(sources.FIELDS + (sources.WIDEFIELD if stage.uses_widefield else []))
+    trainer = Trainer(prior.model.network, stage, scenes, pairs, number)
     planned = TrainingStage(
-        lambda prior, *_: Trainer(prior.model.network, stage, scenes, pairs, number),
+        lambda *_: trainer,
         stage.steps * (stage.planes + stage.stacks) * stage.side**2,
         stage.steps,
         checkpoint=CheckpointFile(folder, f"stage{number}"),
     )
     trained = finish(optimise(prior, [planned], CPU, report))
-    return trained.with_provenance(
+    # The loss is no measure of merit, as its emphasis is relative. So the last step is kept.
+    return replace(trained, model=trainer.snapshot()).with_provenance(
+        step=stage.steps,
         trained=datetime.now(UTC).isoformat(timespec="seconds"),
         stage=number,
+        images=untrained().provenance["images"],
         cpu_minutes=round(prior.provenance["cpu_minutes"] + (time.process_time() - start) / 60),
     )
 

@@ -13,7 +13,9 @@ from recipe.scenes import LAYOUTS
 
 # As a share of the noise variance. Without it, the emptiest scenes would count for most.
 _NEGLIGIBLE_ERROR = 0.02
-_ERROR_BAR_WEIGHT = 0.1
+_ERROR_BAR_WEIGHT, _COVERAGE_WEIGHT, _COVERAGE_EMPHASIS = 0.1, 3, 8
+# The error variance, as a share of the noise's, above which the network has seen something.
+_NOTICED = 0.12
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,15 @@ class Batch:
     truth_variance: torch.Tensor
 
 
-def draw_batch(rng, scenes, pairs, count, side, is_stack, real_share):
+def draw_batch(rng, scenes, pairs, stage, is_stack):
+    count, side = stage.stacks if is_stack else stage.planes, stage.side
     steps = LAYOUTS[rng.integers(len(LAYOUTS))] if is_stack else (0,)
     examples = []
     for _ in range(count):
-        example = pairs.example(rng, side, len(steps)) if rng.random() < real_share else None
+        example = pairs.example(rng, side, len(steps)) if rng.random() < stage.real_share else None
         if example is None:
             light = scenes.stack(rng, side, steps) if is_stack else scenes.plane(rng, side)
-            example = expose(rng, light, steps)
+            example = expose(rng, light, steps, stage.change_emphasis)
         examples.append(example)
 
     def stacked(field, *shape):
@@ -55,30 +58,35 @@ def draw_batch(rng, scenes, pairs, count, side, is_stack, real_share):
     )
 
 
-def losses(network, batch, emphasis):
-    """Return each example's log squared error, as PSNR has it, and its error bars' likelihood."""
+def total_loss(network, batch, stage):
+    """Sum each example's log squared error, as PSNR has it, and the misfit of its error bars."""
     estimate = network(batch.seen)
     error = batch.seen.pixels - estimate.residual - batch.truth
-    variance = batch.seen.variance(batch.truth)
-    counted = batch.emphasis >= 0
+    variance, counted = batch.seen.variance(batch.truth), batch.emphasis >= 0
+    weights = counted * (1 + stage.emphasis[batch.seen.adjacent is not None] * batch.emphasis)
     # Halfway between PSNR, to which only bright parts matter, and errors in units of the noise.
     cells = functional.avg_pool2d(variance, 8)
     scale = functional.interpolate(cells + cells.mean((2, 3), True), scale_factor=8.0) / 2
-    weights = counted * (1 + emphasis * batch.emphasis)
-    plain, emphasised = (
-        (own * error.square() / scale).mean((1, 2, 3)) for own in (counted, weights)
-    )
+    plain, emphasised = ((own * error**2 / scale).mean((1, 2, 3)) for own in (counted, weights))
     # With the emphasis inside the logarithm, a scene would count for less the more spots it has.
     floored = plain + _NEGLIGIBLE_ERROR
-    score = floored.log() + (emphasised - plain) / floored.detach()
+    errors = floored.log() + (emphasised - plain) / floored.detach()
+
     expected = (2 * estimate.log_sd).exp() + batch.truth_variance * variance
-    surprise = error.detach().square() / expected
+    if stage.coverage:
+        # Only spots that were noticed. To cover the others, all background would need wide bars.
+        noticed = batch.emphasis.clamp(max=1) * (expected > _NOTICED * variance)
+        weights = counted * (1 + _COVERAGE_EMPHASIS * noticed)
+    misfit = _error_bar_misfit(error.detach() ** 2 / variance, expected / variance, stage.coverage)
+    return (errors + _ERROR_BAR_WEIGHT * (weights * misfit).mean((1, 2, 3))).sum()
+
+
+def _error_bar_misfit(squared_error, expected, coverage):
+    surprise = squared_error / expected
+    if coverage:
+        # The quantile loss, on a logarithmic scale and with its corner rounded.
+        beyond = functional.softplus((surprise / 1.96**2 + 1e-9).log(), beta=4)
+        return _COVERAGE_WEIGHT * (beyond + (1 - coverage) * expected.log())
     # Beyond 4 SDs an error counts by its size, so that one miss does not upset a step.
     surprise = torch.where(surprise < 16, surprise, 8 * surprise.clamp(min=16).sqrt() - 16)
-    likelihood = (weights * ((expected / variance).log() + surprise)).mean((1, 2, 3)) / 2
-    return score, likelihood
-
-
-def total_loss(network, batch, emphasis):
-    errors, error_bars = losses(network, batch, emphasis)
-    return (errors + _ERROR_BAR_WEIGHT * error_bars).sum()
+    return (expected.log() + surprise) / 2

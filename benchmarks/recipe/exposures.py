@@ -51,10 +51,12 @@ class Sensor:
         return signal + self.read_noise * rng.standard_normal(photons.shape, np.float32)
 
 
-def expose(rng, light, steps):
+def expose(rng, light, steps, change_emphasis):
     """`light` is (planes, side, side), and `steps` says when each plane was taken."""
     sensor, background, photons = _illuminate(rng, light, np.array(steps))
-    added, emphasis = _events(rng, np.sqrt(sensor.variance(photons[0]) + 0.5), np.array(steps))
+    sd = np.sqrt(sensor.variance(photons[0]) + 0.5)
+    added, spots, changes = _events(rng, sd, np.array(steps))
+    emphasis = np.maximum((spots + changes).clip(max=1), change_emphasis * changes.clip(max=1))
     photons = (photons + added).clip(0)
     pixels, truth = sensor.record(rng, photons), photons[0]
     darkest = background * rng.choice([rng.random(), 1, 1, 1])
@@ -112,9 +114,9 @@ def _illuminate(rng, light, times):
 
 
 def _events(rng, sd, times):
-    """Return faint spots and, in a film, regions that change; and where the plane has them."""
+    """Return the light of faint spots and of regions that change, and where the plane has each."""
     side, is_film = len(sd), len(times) > 1
-    added, emphasis = np.zeros((len(times), side, side)), np.zeros((side, side), np.float32)
+    added, (spots, changes) = np.zeros((len(times), side, side)), np.zeros((2, side, side), "f4")
     area, pixels = (side / 64) ** 2, np.arange(side)
     if rng.random() < 0.3:
         count = int(between(rng, 1, 16) * area)
@@ -126,7 +128,7 @@ def _events(rng, sd, times):
         heights = between(rng, 3, 12) / width**0.5 * scatter
         are_on = _lifetimes(rng, times, count)
         added += sd * ((rows.T * (heights * are_on)[:, None]) @ columns)
-        emphasis += (rows.T * are_on[0]) @ columns
+        spots += (rows.T * are_on[0]) @ columns
     if is_film and rng.random() < 0.45:
         count, radius = int(rng.integers(1, 4) * area), between(rng, 1.5, 12)
         offsets = np.abs(pixels - rng.uniform(0, side, (2, count, 1)))
@@ -138,8 +140,8 @@ def _events(rng, sd, times):
         are_on = _lifetimes(rng, times, count)
         change = heights * rng.choice([1, 1, 1, -0.7], count) * are_on
         added += sd * np.tensordot(change, regions, 1)
-        emphasis += np.tensordot(are_on[0], regions, 1) * min(1, 6 / radius)
-    return added, emphasis.clip(max=1)
+        changes += np.tensordot(are_on[0], regions, 1) * min(1, 6 / radius)
+    return added, spots, changes
 
 
 def _lifetimes(rng, times, count):

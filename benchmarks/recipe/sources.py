@@ -12,10 +12,11 @@ from napari_nlbayes.threads import in_parallel
 from recipe.exposures import Example
 from recipe.scenes import Picture, crop, unit_brightness
 
-# The widefield fields are left out, so that they can score correlated noise.
 FIELDS = [f"TwoPhoton_{name}" for name in ("BPAE_R", "BPAE_G", "BPAE_B", "MICE")] + [
     "Confocal_other"
 ]
+# Only their left halves are used, so that the right ones can score correlated noise.
+WIDEFIELD = [f"WideField_BPAE_{colour}" for colour in "RGB"]
 _FRAMES_IN_A_MEAN = 50
 _PLANES, _VOLUMES = 2400, 240
 _FMD_SCALES, _SPECIMEN_SCALES = (0.7, 1, 1, 1.3), (0.35, 0.5, 0.7, 1, 1.4)
@@ -43,8 +44,8 @@ def simulated_volumes():
     return in_parallel(make, range(_VOLUMES))
 
 
-def fmd_means():
-    return [read_grey(data_folder("fmd/train/gt", f"{name}_1.png")) for name in FIELDS]
+def fmd_means(names=FIELDS):
+    return [read_grey(data_folder("fmd/train/gt", f"{name}_1.png")) for name in names]
 
 
 def specimen_paths():
@@ -68,9 +69,9 @@ def pictures(means, specimens):
 class RealPairs:
     """Noisy frames, and as their truth the mean of the field's other frames."""
 
-    def __init__(self):
+    def __init__(self, names):
         self.fields = []
-        for name, mean in zip(FIELDS, fmd_means(), strict=True):
+        for name, mean in zip(names, fmd_means(names), strict=True):
             paths = sorted(data_folder("fmd/train/raw").glob(f"{name}_*.png"))
             frames = np.stack([read_grey(path) for path in paths]).astype(float)
             others = _FRAMES_IN_A_MEAN - len(frames)
@@ -83,12 +84,16 @@ class RealPairs:
                 [whiten(noise.whitened().normalise(plane), noise.spectrum) for plane in planes]
                 for planes in (frames, truths)
             ]
-            self.fields.append((np.array(white), noise.whitened().normalised(), 1 / others))
+            planes = np.array(white)[..., : 256 if name in WIDEFIELD else None]
+            # Two widefield frames are the same, which would pass for a still film.
+            longest = 1 if name in WIDEFIELD else len(frames)
+            field = planes, longest, noise.whitened().normalised(), 1 / others
+            self.fields += [field] * (1 if name in WIDEFIELD else 2)
 
     def example(self, rng, side, count):
         """Return `count` frames of one field, or None if that one has too few."""
-        planes, noise, truth_variance = self.fields[rng.integers(len(self.fields))]
-        if count > planes.shape[1]:
+        planes, longest, noise, truth_variance = self.fields[rng.integers(len(self.fields))]
+        if count > longest:
             return None
         frames, truths = crop(rng, planes, side)[:, rng.permutation(planes.shape[1])[:count]]
         blank = np.zeros((side, side), np.float32)

@@ -1,7 +1,6 @@
 """Training the convolutional network through its estimate, against known truth."""
 
 import copy
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,31 +13,6 @@ from recipe.batches import draw_batch, total_loss
 
 _MAX_GRADIENT = 1.0
 _VALIDATION_BATCHES = 8
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One run of the learning rate, up and then down to zero.
-
-    Attributes
-    ----------
-    side, planes, stacks
-        The size of a crop, and how many single planes and stacks each step takes.
-    picture_share, real_share
-        How often a scene is cut from a real picture, and how often an example is a real pair.
-    emphasis
-        The weight that spots and brief changes have in the loss, over the usual 1: in single
-        planes, and in stacks.
-    """
-
-    steps: int
-    rate_scale: float
-    side: int
-    planes: int
-    stacks: int
-    picture_share: float
-    real_share: float
-    emphasis: tuple[float, float]
 
 
 class Trainer:
@@ -92,16 +66,11 @@ class Trainer:
 
     def _draw(self, is_stack, *key):
         """A batch depends on its key alone, so a resumed training sees the same ones."""
-        stage, rng = self._stage, np.random.default_rng([self._seed, is_stack, *key])
-        count = stage.stacks if is_stack else stage.planes
-        return draw_batch(
-            rng, self._scenes, self._pairs, count, stage.side, is_stack, stage.real_share
-        )
+        rng = np.random.default_rng([self._seed, is_stack, *key])
+        return draw_batch(rng, self._scenes, self._pairs, self._stage, is_stack)
 
     def _loss(self, network, batch):
-        stage = self._stage
-        emphasis = stage.emphasis[batch.seen.adjacent is not None]
-        return total_loss(network, batch, emphasis) / (stage.planes + stage.stacks)
+        return total_loss(network, batch, self._stage) / (self._stage.planes + self._stage.stacks)
 
     def _differentiate(self, is_stack):
         loss = self._loss(self._network, self._draw(is_stack, self.taken))

@@ -98,18 +98,9 @@ class PlainWindows:
 
 
 def weigh_evidence(powers: Powers) -> Evidence:
-    if not (pixels := powers.pixels.sum()):
+    if not powers.pixels.any():
         return Evidence()
     plain = PlainWindows(powers)
-    # A model that overstates the noise must not excuse what it removed.
-    allowed, present, coarse = (
-        uniform_filter(own, _WINDOW // CELL) / CELL**2
-        for own in (powers.variance, powers.fine, powers.removed)
-    )
-    noise = np.minimum(allowed, 1.5 * present) + 0.1 * powers.variance.sum() / pixels
-    structure = float(
-        powers.pixels[coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise].sum() / pixels
-    )
     found, due = (
         own + _NEGLIGIBLE_VARIANCE for own in (plain.variance, plain.means(powers.variance))
     )
@@ -118,7 +109,18 @@ def weigh_evidence(powers: Powers) -> Evidence:
     cuts = np.searchsorted(np.cumsum(due[order]), np.arange(1, _CLASSES) / _CLASSES * due.sum())
     in_classes = max(_least_ratio(found[own], due[own]) for own in np.split(order, cuts))
     excess = max(_least_ratio(found, due), in_classes / _BEND)
-    return Evidence(structure, excess, _least_ratio(due, found))
+    return Evidence(_structure(powers, max(excess, 1)), excess, _least_ratio(due, found))
+
+
+def _structure(powers: Powers, excess_noise: float) -> float:
+    allowed, present, coarse = (
+        uniform_filter(own, _WINDOW // CELL) / CELL**2
+        for own in (powers.variance * excess_noise, powers.fine, powers.removed)
+    )
+    pixels = powers.pixels.sum()
+    # A model that overstates the noise must not excuse what it removed.
+    noise = np.minimum(allowed, 1.5 * present) + 0.1 * powers.variance.sum() / pixels
+    return float(powers.pixels[coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise].sum() / pixels)
 
 
 def _least_ratio(above: _Cells, below: _Cells) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.noise.sampling import Run
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
+from napari_nlbayes.threads import in_parallel
 
 _Plane = NDArray[Any]
 
@@ -65,7 +67,8 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     removed, few = 0, _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
     for _ in range(_MAX_ROUNDS):
         lasting = find_lasting_defects(planes, model, excess)
-        defects = [lasting | find_spikes(plane, model, excess).suspects for plane in planes]
+        spikes = in_parallel(partial(find_spikes, noise=model, excess=excess), planes)
+        defects = [lasting | own.suspects for own in spikes]
         cleaned = iter(map(with_nan, planes, defects))
         clean = [[next(cleaned) for _ in run] for run in runs]
         count = sum(map(np.count_nonzero, defects))

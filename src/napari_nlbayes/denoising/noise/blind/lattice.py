@@ -17,6 +17,7 @@ from scipy.optimize import least_squares
 
 from napari_nlbayes.denoising.noise.missing import fill_in
 from napari_nlbayes.denoising.noise.zoom import Zoom, shrink
+from napari_nlbayes.threads import in_parallel
 
 _Floats = NDArray[np.float64]
 _Kernel = Callable[[_Floats], _Floats]
@@ -57,7 +58,7 @@ def find_zoom(plane: NDArray[Any]) -> Zoom | None:
     """Look for an enlargement along each axis of a plane in which NaN is missing."""
     if min(plane.shape) < _MIN_SIDE:
         return None
-    found = [_enlargement(plane), _enlargement(plane.T)]
+    found = in_parallel(_enlargement, (plane, plane.T))
     if all(matrix is None for matrix in found):
         return None
     for axis, lines in enumerate((plane, plane.T)):

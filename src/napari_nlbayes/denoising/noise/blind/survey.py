@@ -27,6 +27,7 @@ from napari_nlbayes.denoising.noise.blind.curve import MAX_LEAKAGE, Bins, fit_cu
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
+from napari_nlbayes.threads import submit
 
 _Floats = NDArray[np.float64]
 
@@ -85,13 +86,15 @@ class Survey:
 
 def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
     """Fit one noise model to blocks from one detector, and its spectrum unless given."""
+    # On another core, while the spectrum is fitted.
+    raw_energy = submit(lambda: energies(blocks.detail, _BASIS))
     if spectrum is None:
         unsaturated = blocks.where(blocks.high == 0)
         spectrum = fit_spectrum(unsaturated.where(unsaturated.low <= MAX_CLIPPING).detail)
         along_lines = spectrum if 1 in np.shape(spectrum) else ()
         spectrum = fit_interpolation(unsaturated, along_lines) or spectrum
     expected = expected_energy(spectrum, _BASIS)
-    energy = energies(blocks.detail, _BASIS)
+    energy = raw_energy.result()
     energy /= expected
     rings = np.column_stack([band_means(energy, ring) for ring in _RINGS])
     bins = _bin_by_brightness(blocks, energy, rings, expected)
