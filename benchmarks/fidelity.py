@@ -6,6 +6,7 @@ Usage: NLBAYES_DATA=folder python benchmarks/fidelity.py [PART...]
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -131,6 +132,12 @@ def trained():
     print(prior.provenance["assessment"])
 
 
+def right_half_psnr(field, image):
+    """The bundled prior was trained on the left halves of the widefield frames."""
+    error = (np.clip(image, 0, 255) - field.truth)[:, 256:]
+    return 10 * np.log10(255**2 / np.mean(error**2))
+
+
 def correlated():
     def scores(noisy, score):
         white = nlb.denoise(
@@ -149,7 +156,7 @@ def correlated():
             )
     for colour in "RGB":
         field = load_field(f"WideField_BPAE_{colour}", "train")
-        each = [scores(frame, lambda x, f=field: f.score(x)[0]) for frame in field.frames]
+        each = [scores(frame, partial(right_half_psnr, field)) for frame in field.frames]
         rows[f"FMD widefield {colour}"] = np.mean(each, axis=0)
     header = ("PSNR, dB", "raw", "taken for white", "modelled", "correlation found")
     table(header, [(name, *(f"{value:.2f}" for value in row)) for name, row in rows.items()])

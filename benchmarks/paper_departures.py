@@ -82,7 +82,8 @@ def train(variant, fields, models, steps):
             architecture=variant.architecture,
             checkpoints=Path(folder),
         )
-        return finish(optimise(first_prior(settings), [paper_stage(windows, settings)], CPU))
+        stage = replace(paper_stage(windows, settings), checkpoint=None)
+        return finish(optimise(first_prior(settings), [stage], CPU))
 
 
 def as_shipped(pixels, noise, prior, known=None):

@@ -116,6 +116,7 @@ def main():
         if not path.exists():
             train_stage(prior, options.folder, number).save(path)
         prior = nlb.load_prior(path)
+        path.with_suffix(".checkpoint").unlink(missing_ok=True)
         print(f"{path}: {prior.provenance['cpu_minutes']} minutes of CPU so far", flush=True)
 
 

@@ -71,12 +71,16 @@ class computed_once(Generic[V]):
         self._compute, self._name = compute, compute.__name__
 
     def __get__(self, instance: object, owner: type) -> V:
+        if instance is None:
+            raise AttributeError(self._name)
         kept, lock_name = vars(instance), f"{self._name} lock"
-        with kept.setdefault(lock_name, Lock()):
-            if self._name not in kept:
-                kept[self._name] = self._compute(instance)
-        # A lock cannot be pickled, and the value now hides this descriptor.
-        kept.pop(lock_name, None)
+        try:
+            with kept.setdefault(lock_name, Lock()):
+                if self._name not in kept:
+                    kept[self._name] = self._compute(instance)
+        finally:
+            # A lock cannot be pickled.
+            kept.pop(lock_name, None)
         value: V = kept[self._name]
         return value
 

@@ -5,6 +5,7 @@ from scipy.ndimage import gaussian_filter, rotate, zoom
 from skimage.restoration import richardson_lucy
 
 import napari_nlbayes as nlb
+from napari_nlbayes import simulate
 
 TRUTH, NOISY = phantom((128, 128), 30)
 
@@ -121,3 +122,10 @@ def test_a_gain_map_that_the_image_lacks_is_not_fine():
     detector = nlb.detector_from_maps(100 + 0 * gain, gain, 4 + 0 * gain)
     with pytest.warns(UserWarning, match="gain map"):
         assert nlb.denoise(phantom((128, 128), 300)[1], noise=detector).verdict == "unmodelled"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_dim_stack_of_small_planes_is_fine(seed):
+    photons = simulate.confocal_specimen((96, 96))
+    noisy = simulate.detect(np.stack([3 * photons / photons.max()] * 12), seed=seed)
+    assert nlb.denoise(noisy, "TYX").verdict == "fine"

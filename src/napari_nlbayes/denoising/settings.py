@@ -37,6 +37,8 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         set_whole_numbers(self, "patch", "neighbours", "steps", "seed")
+        if self.architecture:
+            object.__setattr__(self, "architecture", self.architecture.trained_part())
         _check_noise(self.noise)
         if self.steps is not None and self.steps < 1:
             raise InputError("Training takes at least one step.")

@@ -74,3 +74,12 @@ def test_measuring_names_what_is_wrong():
     for labels in (np.ones((40, 41), int), np.ones((40, 40))):
         with pytest.raises(ValueError, match="whole numbers in the image's shape"):
             nlb.measure_regions(nlb.denoise(noisy, uncertainty=True), labels)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("photons", [6e4, 1e9])
+def test_error_bars_beside_a_dazzling_object_are_no_wider_than_the_noise(photons):
+    truth = np.full((64, 64), 5.0)
+    truth[20:30, 20:30] = photons
+    result = nlb.denoise(simulate.detect(truth), uncertainty=True, noise=nlb.NoiseModel(1))
+    assert (result.std < 2.5 * truth**0.5).all()

@@ -17,6 +17,7 @@ from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.compact.solvers import CompiledSolver, TorchSolver
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.prior import bundled_prior, starting_point
+from napari_nlbayes.denoising.priors.solver import PlaneEstimate
 from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
@@ -119,6 +120,25 @@ def test_the_bundled_prior_running_out_of_memory(monkeypatch, largest, note):
     with pytest.warns(UserWarning, match=note):
         result = nlb.denoise(noisy)
     np.testing.assert_allclose(result.image, expected, atol=0.01)
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_planes_that_run_out_of_memory_together_halve_the_tiles_once(monkeypatch, use_cores):
+    use_cores(4)
+    together, sides = threading.Barrier(4), []
+
+    def estimate(self, plane, uncertainty):
+        yield from ()
+        if self.tile_side > 512:
+            together.wait(30)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        sides.append(self.tile_side)
+        return PlaneEstimate(0 * plane.pixels, 0 * plane.pixels + 1)
+
+    monkeypatch.setattr(ConvolutionalSolver, "estimate", estimate)
+    with pytest.warns(UserWarning, match="smaller tiles"):
+        nlb.denoise(phantom((4, 32, 32))[1], "NYX", noise=nlb.NoiseModel(4, 100, 2))
+    assert sides == [512] * 4
 
 
 @pytest.mark.usefixtures("pretend_gpu")

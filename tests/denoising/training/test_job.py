@@ -125,3 +125,8 @@ def test_a_script_needs_no_main_guard_and_no_qt(tmp_path):
     )
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert run.stdout == "(48, 48)\n", run.stderr
+
+
+def test_a_trained_prior_s_architecture_can_be_trained_again(prior):
+    again = nlb.train(phantom((64, 64))[1], steps=1, architecture=prior.architecture)
+    assert again.architecture == prior.architecture

@@ -168,6 +168,19 @@ def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(monkeypatch, ste
     assert steps_taken[0] == 9
 
 
+def test_an_interruption_while_the_prior_is_judged_loses_nothing(monkeypatch, steps_taken):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("napari_nlbayes.denoising.training.job.compare", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train_briefly()
+    steps_taken.clear()
+    assert train_briefly().provenance["step"] == 14
+    assert not steps_taken
+
+
 def test_other_data_or_settings_start_afresh(checkpoints, steps_taken):
     stop_after(3)
     for options in ({"seed": 1}, {"noisy": NOISY[::-1]}):

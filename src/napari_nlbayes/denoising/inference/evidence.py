@@ -120,7 +120,9 @@ def _structure(powers: Powers, excess_noise: float) -> float:
     pixels = powers.pixels.sum()
     # A model that overstates the noise must not excuse what it removed.
     noise = np.minimum(allowed, 1.5 * present) + 0.1 * powers.variance.sum() / pixels
-    return float(powers.pixels[coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise].sum() / pixels)
+    flagged = powers.pixels[coarse > _TOO_MUCH_POWER * _KEPT_BY_BLUR * noise].sum()
+    # One window may be flagged by chance, and is a large share of a small plane.
+    return float(max(flagged - _WINDOW**2, 0) / pixels)
 
 
 def _least_ratio(above: _Cells, below: _Cells) -> float:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,7 @@ class PlaneDenoiser:
         )
         self._solver = self._solver_on(choose_device(settings.device), settings.precision)
         self._incidents: list[str] = []
+        self._setbacks, self._falling_back = 0, Lock()
 
     def report(self) -> Report:
         return Report(
@@ -154,13 +156,17 @@ class PlaneDenoiser:
 
     def _first_pass(self, plane: NoisyPlane) -> Job[PlaneEstimate]:
         while True:
-            solver = self._solver
+            solver, setbacks = self._solver, self._setbacks
             try:
                 return (yield from solver.estimate(plane, self._uncertainty))
             except RuntimeError as error:
                 if solver.device == CPU:
                     raise
-                self._fall_back(solver, error)
+                # Several planes are under way, and the first to fail has acted for them all.
+                with self._falling_back:
+                    if setbacks == self._setbacks:
+                        self._fall_back(solver, error)
+                        self._setbacks += 1
 
     def _fall_back(self, solver: Solver, error: RuntimeError) -> None:
         if is_out_of_memory(error) and solver.use_less_memory():

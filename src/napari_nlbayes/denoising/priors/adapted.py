@@ -39,6 +39,9 @@ class AdaptedArchitecture(BaseArchitecture):
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:
         return cls(tuple(fields["widths"]), tuple(fields["convolutional_widths"]))
 
+    def trained_part(self) -> Architecture:
+        return Architecture(self.widths)
+
 
 @dataclass(frozen=True, eq=False)
 class AdaptedModel(PriorModel):

@@ -15,7 +15,13 @@ from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Tile, Window
-from napari_nlbayes.denoising.priors.solver import PlaneEstimate, Solver, each_tile, on_the_pool
+from napari_nlbayes.denoising.priors.solver import (
+    PlaneEstimate,
+    Solver,
+    each_tile,
+    in_turn,
+    on_the_pool,
+)
 from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float32]
@@ -50,7 +56,7 @@ class BlindSpotSolver(Solver):
     def average_patches(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]:
         sample = evenly_spaced(plane.tiles(_SAMPLE_SIDE), _SAMPLE_WINDOWS)
         solve_window = yield from on_the_pool(
-            lambda: self.for_image(list(map(plane.window, sample)))
+            lambda: in_turn(self.device, self.for_image, list(map(plane.window, sample)))
         )
         half, overlap = self.geometry.half, self.geometry.patch - 1
         height, width = plane.pixels.shape

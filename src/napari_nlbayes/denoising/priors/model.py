@@ -31,6 +31,10 @@ class BaseArchitecture:
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:
         return cls(**fields)
 
+    def trained_part(self) -> "BaseArchitecture":
+        """Return what `train` fits to make a prior like this one."""
+        return self
+
     def for_known_noise(self) -> Self:
         """Return what to train if the noise need not be estimated."""
         return self

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 from typing import TypeVar
 
@@ -17,12 +18,12 @@ from napari_nlbayes.denoising.patches.window import Tile
 from napari_nlbayes.jobs import Job, Progress, result_of
 from napari_nlbayes.threads import in_order, submit
 
+S = TypeVar("S")
 T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
 STAGE = "Denoising"
 _MIN_TILE_SIDE = 64
-# A GPU has memory for one tile at a time.
 _ON_THE_GPU = Lock()
 
 
@@ -65,6 +66,12 @@ def on_the_pool(work: Callable[[], T], fraction: float = 0) -> Job[T]:
     return result_of(submit(on_one_core(work)), Progress(STAGE, fraction))
 
 
+def in_turn(device: torch.device, work: Callable[[S], T], item: S) -> T:
+    """Wait for the device if it is a GPU, which has memory for one tile at a time."""
+    with nullcontext() if device == CPU else _ON_THE_GPU:
+        return work(item)
+
+
 def each_tile(
     tiles: list[Tile],
     solve: Callable[[Tile], T],
@@ -72,14 +79,8 @@ def each_tile(
     device: torch.device = CPU,
 ) -> Job[None]:
     """Solve tiles in parallel, and add them up in order, so that every run rounds alike."""
-
-    def solve_in_turn(tile: Tile) -> T:
-        with nullcontext() if device == CPU else _ON_THE_GPU:
-            return solve(tile)
-
-    with closing(
-        in_order(on_one_core(solve_in_turn), tiles, None if device == CPU else 1)
-    ) as futures:
+    solve = partial(in_turn, device, solve)
+    with closing(in_order(on_one_core(solve), tiles, None if device == CPU else 1)) as futures:
         for done, future in enumerate(futures):
             progress = Progress(STAGE, done / len(tiles))
             yield progress

@@ -27,7 +27,7 @@ from napari_nlbayes.threads import in_order
 _Floats = NDArray[np.float32]
 
 STAGE = "Judging the prior"
-_MAX_WINDOWS, _SAMPLE_WINDOWS = 128, 16
+_MAX_PIXELS, _SAMPLE_WINDOWS = 100_000, 16
 _CONTEXT = 24
 # In noise SDs.
 _PROBE = 0.1
@@ -94,7 +94,8 @@ def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[
     )
     assert isinstance(first, ConvolutionalSolver)
     assert isinstance(second, BlindSpotSolver)
-    share = held_share(sum(math.prod(window.tile_shape) for window in windows))
+    pixels = sum(math.prod(window.tile_shape) for window in windows)
+    share = held_share(pixels)
     sample = evenly_spaced(windows, _SAMPLE_WINDOWS)
     sum_patches = yield from as_job(lambda: second.for_image(sample), STAGE)
 
@@ -136,7 +137,8 @@ def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[
         chance = weights * noise * (change**2 + response**2)
         return np.array([np.sum(weights * term, dtype=np.float64) for term in (*terms, chance)])
 
-    numbers, total = evenly_spaced(range(len(windows)), _MAX_WINDOWS), np.zeros(4)
+    count = math.ceil(len(windows) * _MAX_PIXELS / (share * pixels))
+    numbers, total = evenly_spaced(range(len(windows)), count), np.zeros(4)
     with closing(in_order(on_one_core(sums_of), numbers)) as futures:
         for done, future in enumerate(futures):
             yield (progress := Progress(STAGE, done / len(numbers)))

@@ -58,7 +58,11 @@ def train_job(
             raise
         prior = prior.with_provenance(notes=[takeover_note(device, error)])
         trained = yield from optimise(prior, stages, CPU, on_progress)
-    return (yield from _judged(trained, stages, join))
+    judged = yield from _judged(trained, stages, join)
+    for stage in stages:
+        if stage.checkpoint:
+            stage.checkpoint.remove()
+    return judged
 
 
 def _judged(trained: Prior, stages: list[TrainingStage], join: Join | None) -> Job[Prior]:

@@ -162,6 +162,7 @@ def _run_stage(
             if file:
                 file.save(trainer, best)
             raise
+    # Kept until the prior has been judged, as an interruption there must not lose the training.
     if file:
-        file.remove()
+        file.save(trainer, best)
     return as_prior(best)

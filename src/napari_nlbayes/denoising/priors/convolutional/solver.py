@@ -102,7 +102,11 @@ class ConvolutionalSolver(Solver):
             places_of(steps)[None].to(self.device) if steps else None,
         )
         estimate = self._on_device(seen)
-        solved = torch.cat([estimate.residual, (2 * estimate.log_sd).exp()], 1)
+        # No estimate is worse than the pixel itself, whatever the network says of a dazzling one.
+        most = seen.variance(seen.pixels - estimate.residual.clamp(max=0))
+        if seen.excess_variance is not None:
+            most += seen.excess_variance
+        solved = torch.cat([estimate.residual, (2 * estimate.log_sd).exp().minimum(most)], 1)
         return solved[0, :, :height, :width].cpu().numpy()
 
     @cached_property
