@@ -126,6 +126,8 @@ def train(
 ) -> Prior:
     """Train a prior on noisy images; no clean ones are needed.
 
+    The result's ``provenance["assessment"]`` says whether it does better than the bundled prior.
+
     The default preset samples at most two million pixels, and takes about a minute on two cores.
     Stacks take twice that, as they also train the network that uses adjacent planes. The paper's
     networks take about a quarter of an hour for each 512×512 frame, up to 64 frames.
@@ -153,7 +155,7 @@ def train(
         The side of a patch and the number k of similar ones, in place of the preset's.
     geometry, architecture
         The patch's whole context and the network, in place of the preset's, for experiments.
-        A network that differs from the bundled prior's is trained from scratch.
+        A network that differs from the default's is trained from scratch, and used alone.
     from_scratch
         Start from random weights instead of the bundled prior, and so inherit no licence.
     checkpoints
