@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from napari_nlbayes.denoising.priors.convolutional.filters import blur
 from napari_nlbayes.denoising.priors.convolutional.merging import places_of
 from napari_nlbayes.denoising.priors.convolutional.network import Observation
 from recipe.exposures import expose
@@ -16,6 +17,7 @@ _NEGLIGIBLE_ERROR = 0.02
 _ERROR_BAR_WEIGHT, _COVERAGE_WEIGHT, _COVERAGE_EMPHASIS = 0.1, 3, 8
 # The error variance, as a share of the noise's, above which the network has seen something.
 _NOTICED = 0.12
+_FEW_PHOTONS = 0.2
 
 
 @dataclass(frozen=True)
@@ -73,20 +75,34 @@ def total_loss(network, batch, stage):
     errors = floored.log() + (emphasised - plain) / floored.detach()
 
     expected = (2 * estimate.log_sd).exp() + batch.truth_variance * variance
+    miss_cost = 1
     if stage.coverage:
         # Only spots that were noticed. To cover the others, all background would need wide bars.
         noticed = batch.emphasis.clamp(max=1) * (expected > _NOTICED * variance)
         weights = counted * (1 + _COVERAGE_EMPHASIS * noticed)
-    misfit = _error_bar_misfit(error.detach() ** 2 / variance, expected / variance, stage.coverage)
+    if stage.miss_emphasis:
+        on_edges, on_spots, in_the_dark = stage.miss_emphasis
+        errors, weights = errors.detach(), counted
+        miss_cost = 1 + on_edges * _edges(batch.truth) + on_spots * noticed
+        miss_cost = miss_cost * (1 + in_the_dark * (batch.truth.mean((2, 3), True) < _FEW_PHOTONS))
+    misfit = _error_bar_misfit(
+        error.detach() ** 2 / variance, expected / variance, stage.coverage, miss_cost
+    )
     return (errors + _ERROR_BAR_WEIGHT * (weights * misfit).mean((1, 2, 3))).sum()
 
 
-def _error_bar_misfit(squared_error, expected, coverage):
+def _edges(truth):
+    """Mark the steepest tenth of each crop."""
+    slopes = torch.hypot(*torch.gradient(blur(truth), dim=(2, 3)))
+    return slopes > slopes.flatten(1).quantile(0.9, 1).view(-1, 1, 1, 1)
+
+
+def _error_bar_misfit(squared_error, expected, coverage, miss_cost):
     surprise = squared_error / expected
     if coverage:
         # The quantile loss, on a logarithmic scale and with its corner rounded.
         beyond = functional.softplus((surprise / 1.96**2 + 1e-9).log(), beta=4)
-        return _COVERAGE_WEIGHT * (beyond + (1 - coverage) * expected.log())
+        return _COVERAGE_WEIGHT * (miss_cost * beyond + (1 - coverage) * expected.log())
     # Beyond 4 SDs an error counts by its size, so that one miss does not upset a step.
     surprise = torch.where(surprise < 16, surprise, 8 * surprise.clamp(min=16).sqrt() - 16)
     return (expected.log() + surprise) / 2

@@ -18,11 +18,14 @@ class Stage:
     change_emphasis
         That of regions which change in a film, as a multiple of the spots'.
     coverage
-        The share of errors that the 95% intervals are fitted to hold. Without it, the error bars
+        The share of errors that the 95% intervals are fitted to hold, before any emphasis. Without it, the error bars
         are fitted by their likelihood, which learns faster but lets rare misses widen them all.
     uses_widefield
         Whether FMD's widefield frames are among the real pairs. They have more noise at low
         frequencies than a blind fit can find.
+    miss_emphasis
+        If given, only the error bars are trained. An interval that misses then costs this much
+        more on edges, on spots, and where there is hardly a photon.
     """
 
     steps: int
@@ -36,6 +39,7 @@ class Stage:
     change_emphasis: float = 1
     coverage: float | None = None
     uses_widefield: bool = False
+    miss_emphasis: tuple[float, float, float] | None = None
 
 
 # The first stage sees no specimens. Its prior removes their noise, and FMD's, for the others.
@@ -55,5 +59,14 @@ STAGES = [
         change_emphasis=3,
         coverage=0.925,
         uses_widefield=True,
+    ),
+    Stage(
+        steps=300,
+        rate_scale=1,
+        side=96,
+        planes=8,
+        stacks=3,
+        coverage=0.855,
+        miss_emphasis=(2.6, 100, 2.2),
     ),
 ]

@@ -19,7 +19,8 @@ class Trainer:
     """One core takes a step's single planes, and another its stacks."""
 
     def __init__(self, network, stage, scenes, pairs, seed):
-        self._network = copy.deepcopy(network).requires_grad_()
+        self._network = copy.deepcopy(network)
+        (self._network.head if stage.miss_emphasis else self._network).requires_grad_()
         self._average = copy.deepcopy(network)
         self._stage, self._scenes, self._pairs, self._seed = stage, scenes, pairs, seed
         self._optimisers = {
@@ -27,6 +28,7 @@ class Trainer:
             for (name, own), mean in zip(
                 self._network.named_parameters(), self._average.parameters(), strict=True
             )
+            if own.requires_grad
         }
         self._held_out = [self._draw(n % 2, 0, n) for n in range(2 * _VALIDATION_BATCHES)]
         self.taken = 0
@@ -74,7 +76,7 @@ class Trainer:
 
     def _differentiate(self, is_stack):
         loss = self._loss(self._network, self._draw(is_stack, self.taken))
-        parameters = list(self._network.parameters())
+        parameters = [own for own in self._network.parameters() if own.requires_grad]
         return loss.item(), torch.autograd.grad(loss, parameters, materialize_grads=True)
 
 

@@ -59,7 +59,7 @@ class TrainWidget(JobWidget):
         self.method = ComboBox(
             label="Method",
             choices=[(preset.label, name) for name, preset in presets().items()],
-            tooltip="The compact network is the fastest to train, and the best. The others reproduce "
+            tooltip="The compact network trains fastest and is the best. The others reproduce "
             "published methods, and are much slower.",
         )
         self.patch = ComboBox(
