@@ -18,8 +18,8 @@ class Stage:
     change_emphasis
         That of regions which change in a film, as a multiple of the spots'.
     coverage
-        The share of errors that the 95% intervals are fitted to hold, before any emphasis. Without it, the error bars
-        are fitted by their likelihood, which learns faster but lets rare misses widen them all.
+        The share of errors that the 95% intervals are fitted to hold, before any emphasis.
+        Without it, they are fitted by their likelihood, which lets rare misses widen them all.
     uses_widefield
         Whether FMD's widefield frames are among the real pairs. They have more noise at low
         frequencies than a blind fit can find.

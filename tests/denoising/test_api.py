@@ -28,9 +28,10 @@ def test_it_beats_the_best_gaussian_blur(prior):
 
 
 @pytest.mark.filterwarnings("ignore:Structure was removed")
+@pytest.mark.filterwarnings("ignore:Hot pixels", "ignore:Some noise was left in")
 def test_a_prior_from_other_data_keeps_each_plane_s_light(prior):
     specks = np.random.default_rng(0).exponential(1, (2, 96, 96)) ** 4 // 3
-    restored = nlb.denoise(specks, "ZYX", prior).image
+    restored = nlb.denoise(specks, "ZYX", prior, keep_defects=True).image
     np.testing.assert_allclose(restored.mean(axis=(1, 2)), specks.mean(axis=(1, 2)), rtol=1e-4)
 
 

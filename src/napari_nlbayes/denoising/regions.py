@@ -28,7 +28,7 @@ from napari_nlbayes.stack import PlaneIndex, Stack
 # The broad Gaussian's weight, and its variance over the narrow one's.
 _BROAD_SHARE, _BROAD_AREA = 0.5, 6.0
 _MAX_KERNEL_SD = 12.0
-_SHARED_WITH_A_SLICE, _SLICES_SHARING = 0.4, 3
+_SHARED_WITH_A_SLICE, _SLICES_SHARING = 0.65, 3
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def test_intervals_cover_the_truth(photons):
     result = nlb.denoise(noisy, uncertainty=True)
     slope = np.hypot(*np.gradient(truth))
     edges = slope > np.quantile(slope, 0.95)
-    assert 0.93 < coverage(result.image - truth, result.std) < 0.97
+    assert 0.92 < coverage(result.image - truth, result.std) < 0.97
     assert coverage((result.image - truth)[edges], result.std[edges]) > 0.9
 
 

@@ -91,7 +91,7 @@ def test_one_channel_with_known_noise(viewer, dock, run, raw, copy, as_python, a
     np.testing.assert_array_equal([result.image[:, 0], result.std[:, 0]], [image, std])
     as_command(widget)
     np.testing.assert_array_equal(nlb.read("it's a & b; µ_denoised.ome.tif")[0].data[:, 1], image)
-    assert "built-in network" in copy(widget, "methods")
+    assert "built-in convolutional network" in copy(widget, "methods")
     assert "set to the detector's (gain 4.25" in copy(widget, "methods")
 
 

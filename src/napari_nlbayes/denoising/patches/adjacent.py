@@ -7,7 +7,13 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import fourier_shift
 
-from napari_nlbayes.denoising.patches.planes import Adjacent, Appearance, NormalisedPlane, Step
+from napari_nlbayes.denoising.patches.planes import (
+    SLOPE_NOISE,
+    Adjacent,
+    Appearance,
+    NormalisedPlane,
+    Step,
+)
 
 _Floats = NDArray[np.float32]
 
@@ -15,6 +21,7 @@ _MIN_SIDE = 8
 _GAIN_FOR_A_SHIFT = 0.9
 _GAIN_FOR_A_NUDGE, _MIN_NUDGE = 0.97, 0.2
 _MAX_SHARED_NOISE = 0.2
+_MIN_CORRELATION = 0.4
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,9 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
     for step, other in adjacent:
         if other.appearance.is_blank:
             continue
-        shift, difference = _drift(plane.appearance, other.appearance)
+        shift, difference, overlap = _drift(plane.appearance, other.appearance)
+        if _are_unrelated(plane.appearance, other.appearance, overlap):
+            continue
         grain = other.appearance.grain
         moved = _shifted(grain, shift)
         versions = (grain, moved) if any(shift) else (grain,)
@@ -46,6 +55,13 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
     return AdjacentPlanes(tuple(entry[2] for entry in ranked), tuple(entry[1] for entry in ranked))
 
 
+def _are_unrelated(plane: Appearance, beside: Appearance, overlap: float) -> bool:
+    """Say whether both hold more structure than noise, and little of it is the same."""
+    if min(plane.relief, beside.relief) < SLOPE_NOISE * plane.shapes.size:
+        return False
+    return bool(overlap < _MIN_CORRELATION * (plane.relief * beside.relief) ** 0.5)
+
+
 def _shares_noise(first: _Floats, second: _Floats) -> bool:
     chance = 6 / first.size**0.5
     norms = _dot(first, first) ** 0.5 * _dot(second, second) ** 0.5
@@ -56,8 +72,11 @@ def _dot(first: _Floats, second: _Floats) -> float:
     return float(np.einsum("ij,ij->i", first, second).sum(dtype=np.float64))
 
 
-def _drift(plane: Appearance, beside: Appearance) -> tuple[tuple[int, int], float]:
-    """Return the shift that lines `beside` up, if one clearly helps, and the difference left."""
+def _drift(plane: Appearance, beside: Appearance) -> tuple[tuple[int, int], float, float]:
+    """Return the shift that lines `beside` up, if one clearly helps, and the difference left.
+
+    Last comes the sum of the products of the two planes' slopes, at the best of all shifts.
+    """
     own, other = plane.shapes, beside.shapes
     rows, columns = (np.arange(-limit, limit + 1) for limit in plane.max_shifts)
     product = sum(
@@ -71,7 +90,9 @@ def _drift(plane: Appearance, beside: Appearance) -> tuple[tuple[int, int], floa
     )
     still = float(np.var((own - other)[inner]))
     moved = float(np.var((own - _shifted(other, shift))[inner])) if any(shift) else still
-    return (shift, moved) if moved < _GAIN_FOR_A_SHIFT * still else ((0, 0), still)
+    if moved >= _GAIN_FOR_A_SHIFT * still:
+        shift, moved = (0, 0), still
+    return shift, moved, float(overlap.max())
 
 
 def _subpixel_drift(own: _Floats, other: _Floats, shift: tuple[int, int]) -> NDArray[np.float64]:

@@ -22,6 +22,8 @@ _Floats = NDArray[np.float32]
 Step = tuple[str, int]
 
 _COMPARED_SIDE, _MAX_SHIFT = 512, 24
+# The squared slope that noise of unit variance has in `Appearance.shapes`.
+SLOPE_NOISE = 0.014
 _CACHE_BYTES = 2**28
 
 
@@ -60,6 +62,12 @@ class Appearance:
     def padded_shape(self) -> list[int]:
         sizes = np.add(self.shapes.shape, self.max_shifts).tolist()
         return [fft.next_fast_len(size, True) for size in sizes]
+
+    @computed_once
+    def relief(self) -> float:
+        """The sum of the squared slopes of the shapes, without what noise adds to it."""
+        total = sum(np.square(slope).sum(dtype=np.float64) for slope in np.gradient(self.shapes))
+        return float(total - SLOPE_NOISE * self.shapes.size)
 
     @computed_once
     def slope_spectra(self) -> list[NDArray[np.complex64]]:

@@ -36,12 +36,25 @@ def this_computer(
     try:
         for _ in planes:
             for index in islice(waiting, ahead - len(running)):
-                running.append(BackgroundJob(plan.denoiser.job(plan.task(index)), Progress(STAGE)))
+                running.append(BackgroundJob(_read_now(plan, index), Progress(STAGE)))
             yield running[0].result()
             running.popleft()
     finally:
         for job in running:
             job.stop()
+
+
+def _read_now(plan: Plan, index: PlaneIndex) -> Job[DenoisedPlane]:
+    """Return a plane's job. If it cannot be read, that fails in its turn, after those before it."""
+
+    def fail(error: Exception) -> Job[DenoisedPlane]:
+        yield from ()
+        raise error
+
+    try:
+        return plan.denoiser.job(plan.task(index))
+    except Exception as error:
+        return fail(error)
 
 
 def execute(

@@ -202,7 +202,7 @@ class TrainWidget(JobWidget):
         ready = f"{PRIORS.add(prior)} is ready in Denoise. Save it to keep it after napari closes."
         known = [describe(noise)] if (noise := self._started.settings.noise) else []
         self.panel.say(
-            "\n".join([prior.provenance["assessment"], ready, *known, *prior.provenance["notes"]])
+            "\n".join([ready, prior.provenance["assessment"], *known, *prior.provenance["notes"]])
         )
         self._update()
 

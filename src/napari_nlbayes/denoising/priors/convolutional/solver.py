@@ -103,7 +103,7 @@ class ConvolutionalSolver(Solver):
         )
         estimate = self._on_device(seen)
         # No estimate is worse than the pixel itself, whatever the network says of a dazzling one.
-        most = seen.variance(seen.pixels - estimate.residual.clamp(max=0))
+        most = seen.variance(seen.pixels + 2 * seen.variance(seen.pixels).sqrt())
         if seen.excess_variance is not None:
             most += seen.excess_variance
         solved = torch.cat([estimate.residual, (2 * estimate.log_sd).exp().minimum(most)], 1)
