@@ -40,9 +40,6 @@ def quick_collections(qapp):
 def viewer(qapp, qtbot, quick_collections):
     PRIORS.priors.clear()
     PRIORS.latest = None
-    # If napari's own collection freed the last viewer, its canvas would take the current OpenGL
-    # context with it, and the commands that napari flushes next would be lost.
-    gc.collect()
     viewer = napari.Viewer()
     yield viewer
     viewer.close()

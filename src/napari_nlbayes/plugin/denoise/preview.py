@@ -9,6 +9,7 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QObject, QTimer, Signal
+from qtpy.QtWidgets import QApplication, QOpenGLWidget
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.run.view import View
@@ -210,6 +211,12 @@ def _select(viewer: ViewerModel, layers: set[Any]) -> None:
 
 def _discard(viewer: ViewerModel, layers: list[Image]) -> None:
     if present := [layer for layer in layers if layer in viewer.layers]:
+        # napari frees a layer's OpenGL objects in whichever context is current, and a canvas that
+        # has not been drawn since its last change can then crash. Drawing it settles both.
+        for widget in QApplication.allWidgets():
+            if isinstance(widget, QOpenGLWidget) and widget.isVisible():
+                widget.repaint()
+                widget.makeCurrent()
         # Otherwise napari collects garbage after each one, which takes a third of a second.
         with viewer.layers.batched_update():
             for layer in present:
