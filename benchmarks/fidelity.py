@@ -176,6 +176,9 @@ def squares(shape, side):
 
 def region_coverage(result, truth, labels, extra_variance=None):
     found = nlb.measure_regions(result, labels)
+    if "T" in found:
+        # One row for each region and frame, in that order.
+        labels = (labels * len(labels) + np.arange(len(labels))[:, None, None]) * (labels > 0)
     numbers = np.unique(labels, return_inverse=True)[1].ravel()
     true, extra = (
         (np.bincount(numbers, image.ravel()) / np.bincount(numbers))[1:]
@@ -217,6 +220,7 @@ def error_bars():
         simulated(f"cells, {n} photons", phantoms.cells((384, 384), n)) for n in (1, 3, 10, 30, 100)
     ]
     rows.append(simulated("Z-stack", phantoms.nyquist_stack(8), "ZYX"))
+    rows.append(simulated("movie", phantoms.moving(), "TYX"))
     rows.append(simulated("correlated noise", cells, noisy=phantoms.along_lines(cells)))
     header = ("95% intervals cover", "all pixels", "edges", "3×3 regions", "8×8", "24×24")
     table(header, [*rows, *map(real, TEST_FIELDS)])

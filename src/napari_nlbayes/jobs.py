@@ -65,12 +65,9 @@ class BackgroundJob(Generic[T]):
         self._future = in_background(lambda: finish(job, self._watch))
 
     def result(self) -> Job[T]:
-        while not wait([self._future], _POLL_SECONDS).done:
-            yield self._progress
         try:
-            return self._future.result()
+            return (yield from result_of(self._future, lambda: self._progress))
         finally:
-            # An error's traceback would otherwise form a cycle, and keep the job's files open.
             del self._future
 
     def stop(self) -> None:
@@ -102,10 +99,10 @@ def side_by_side(jobs: Iterator[Job[object]], count: int, stage: str) -> Job[Non
                 take_a_step(job)
 
 
-def result_of(future: Future[T], meanwhile: Progress) -> Job[T]:
+def result_of(future: Future[T], meanwhile: Progress | Callable[[], Progress]) -> Job[T]:
     """Wait for a future, yielding often enough for a cancel to be prompt."""
     while not wait([future], _POLL_SECONDS).done:
-        yield meanwhile
+        yield meanwhile() if callable(meanwhile) else meanwhile
     try:
         return future.result()
     finally:

@@ -42,16 +42,25 @@ def test_no_spot_is_made_of_noise():
     assert uniform_filter(restored - 10, 3).max() < light[boxes].mean()
 
 
-@pytest.mark.parametrize("photons", [30, 100])
-def test_a_rise_in_one_frame_is_kept_as_when_planes_are_taken_alone(photons):
+@pytest.mark.parametrize(
+    ("is_textured", "photons"),
+    [
+        (False, 30),
+        (False, 100),
+        pytest.param(True, 300, marks=pytest.mark.xfail(reason="It keeps 94.6% as much.")),
+        (True, 1000),
+    ],
+)
+def test_a_rise_in_one_frame_is_kept_as_when_planes_are_taken_alone(is_textured, photons):
     regions = (np.indices((256, 256)) % 32 - 12).astype(np.uint8).max(axis=0) < 9
-    truth = np.full((5, 256, 256), float(photons))
+    scene = photons * (cells(regions.shape) / 30 if is_textured else np.ones(regions.shape))
+    truth = np.stack([scene] * 5)
     truth[2] *= 1 + 0.12 * regions
     together, apart = (
         np.asarray(nlb.denoise(simulate.detect(truth), axes, noise=DETECTOR, lazy=True).image[2])
         for axes in ("TYX", "NYX")
     )
-    assert (together - photons)[regions].sum() > 0.95 * (apart - photons)[regions].sum()
+    assert (together - scene)[regions].sum() > 0.95 * (apart - scene)[regions].sum()
 
 
 def test_a_spot_in_one_frame_stays_there():

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
+from napari_nlbayes.denoising.inference.brief_changes import brief_change
 from napari_nlbayes.denoising.inference.conclusion import conclude
 from napari_nlbayes.denoising.inference.evidence import Evidence, weigh_evidence
 from napari_nlbayes.denoising.inference.grouping import Grouping
@@ -123,6 +124,13 @@ class PlaneDenoiser:
             estimate += weight * change
         error = first.variance if self._uncertainty else None
         del first
+        if self._is_convolutional and any(axis == "T" for axis, _ in plane.adjacent.steps):
+            change, added = yield from on_the_pool(
+                partial(brief_change, noisy, estimate, plane.noise), 1
+            )
+            estimate += change
+            error = None if error is None else error + added
+            del change, added
         residual, powers = yield from part_of(conclude(plane, noisy, estimate), STAGE, 1, 1)
         std = None if error is None else np.sqrt(error) * np.float32(plane.unit)
         return _Solved(residual, std, weigh_evidence(powers), weight > 0)

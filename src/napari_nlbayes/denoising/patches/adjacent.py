@@ -57,9 +57,9 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
 
 def _are_unrelated(plane: Appearance, beside: Appearance, overlap: float) -> bool:
     """Say whether both hold more structure than noise, and little of it is the same."""
-    if min(plane.relief, beside.relief) < SLOPE_NOISE * plane.shapes.size:
+    if min(plane.slopes.relief, beside.slopes.relief) < SLOPE_NOISE * plane.shapes.size:
         return False
-    return bool(overlap < _MIN_CORRELATION * (plane.relief * beside.relief) ** 0.5)
+    return bool(overlap < _MIN_CORRELATION * (plane.slopes.relief * beside.slopes.relief) ** 0.5)
 
 
 def _shares_noise(first: _Floats, second: _Floats) -> bool:
@@ -80,7 +80,7 @@ def _drift(plane: Appearance, beside: Appearance) -> tuple[tuple[int, int], floa
     own, other = plane.shapes, beside.shapes
     rows, columns = (np.arange(-limit, limit + 1) for limit in plane.max_shifts)
     product = sum(
-        a * b.conj() for a, b in zip(plane.slope_spectra, beside.slope_spectra, strict=True)
+        a * b.conj() for a, b in zip(plane.slopes.spectra, beside.slopes.spectra, strict=True)
     )
     overlap = fft.irfft(fft.ifft(product, axis=0)[rows], plane.padded_shape[1])[:, columns]
     row, column = np.unravel_index(overlap.argmax(), overlap.shape)

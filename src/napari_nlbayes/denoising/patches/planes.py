@@ -28,6 +28,17 @@ _CACHE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
+class Slopes:
+    """Planes are lined up by these, as a broad background's correlation peaks at no shift.
+
+    `relief` is the sum of their squares, without what noise adds to it.
+    """
+
+    relief: float
+    spectra: list[NDArray[np.complex64]]
+
+
+@dataclass(frozen=True)
 class Appearance:
     """The middle of a plane as it is compared with others, with noise of about unit variance.
 
@@ -64,15 +75,11 @@ class Appearance:
         return [fft.next_fast_len(size, True) for size in sizes]
 
     @computed_once
-    def relief(self) -> float:
-        """The sum of the squared slopes of the shapes, without what noise adds to it."""
-        total = sum(np.square(slope).sum(dtype=np.float64) for slope in np.gradient(self.shapes))
-        return float(total - SLOPE_NOISE * self.shapes.size)
-
-    @computed_once
-    def slope_spectra(self) -> list[NDArray[np.complex64]]:
-        """Of the slopes, since the correlation of a broad background would peak at no shift."""
-        return [fft.rfft2(slope, self.padded_shape) for slope in np.gradient(self.shapes)]
+    def slopes(self) -> Slopes:
+        both = np.gradient(self.shapes)
+        total = sum(np.square(slope).sum(dtype=np.float64) for slope in both)
+        spectra = [fft.rfft2(slope, self.padded_shape) for slope in both]
+        return Slopes(float(total - SLOPE_NOISE * self.shapes.size), spectra)
 
 
 @dataclass(frozen=True, eq=False)

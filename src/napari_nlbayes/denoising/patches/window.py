@@ -24,6 +24,21 @@ class Tile:
     def box(self) -> tuple[slice, slice]:
         return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
 
+    def grown(self, margin: int, shape: tuple[int, ...]) -> "Tile":
+        """Return the tile with a margin, as far as a plane of this shape has one."""
+        rows, columns = (
+            range(max(span.start - margin, 0), min(span.stop + margin, size))
+            for span, size in zip(self.box, shape, strict=True)
+        )
+        return Tile(rows, columns)
+
+    def within(self, around: "Tile", margin: int = 0) -> tuple[slice, ...]:
+        """Return where the tile lies in an array that holds `around` and a margin."""
+        return tuple(
+            slice(inner.start - outer.start + margin, inner.stop - outer.start + margin)
+            for inner, outer in zip(self.box, around.box, strict=True)
+        )
+
 
 @dataclass(frozen=True)
 class Window:

@@ -17,7 +17,7 @@ from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Tile, Window
 from napari_nlbayes.denoising.priors.solver import (
     PlaneEstimate,
-    Solver,
+    TiledSolver,
     each_tile,
     in_turn,
     on_the_pool,
@@ -36,7 +36,7 @@ _SAMPLE_SIDE, _SAMPLE_WINDOWS = 90, 16
 _SHARED, _SHARED_WHERE_UNSMOOTHED, _DISAGREEMENT = 0.45, 1.25, 3.0
 
 
-class BlindSpotSolver(Solver):
+class BlindSpotSolver(TiledSolver):
     geometry: Geometry
 
     def adjacent_planes_help(self, plane: NoisyPlane) -> bool:

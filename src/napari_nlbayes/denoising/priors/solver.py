@@ -48,18 +48,24 @@ class Solver(ABC):
     """Denoises planes on one device."""
 
     device: torch.device
-    tile_side: int
     precision = "float32"
 
+    @abstractmethod
     def use_less_memory(self) -> bool:
-        """Halve the tiles, or say that they are as small as is of use."""
+        """Take less memory from now on, or say that this is not possible."""
+
+    @abstractmethod
+    def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]: ...
+
+
+class TiledSolver(Solver):
+    tile_side: int
+
+    def use_less_memory(self) -> bool:
         if self.tile_side // 2 < _MIN_TILE_SIDE:
             return False
         self.tile_side //= 2
         return True
-
-    @abstractmethod
-    def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]: ...
 
 
 def on_the_pool(work: Callable[[], T], fraction: float = 0) -> Job[T]:

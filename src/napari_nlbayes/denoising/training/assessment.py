@@ -101,14 +101,14 @@ def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[
 
     def estimates(window: Window, block: Tile) -> tuple[_Floats, _Floats, _Floats]:
         """Return the bundled prior's residual and variance on the block, and the change to it."""
-        around = _grown(block, _CONTEXT, window)
+        around = block.grown(_CONTEXT, window.tile_shape)
         part = window.part(around)
         solved = first.solve(
             [part.pixels, *part.adjacent], part.steps, part.noise, part.excess_variance
         )
-        residual, variance = solved[:, *_within(block, around, window.margin)]
-        around = _grown(block, geometry.half, window)
-        sums = sum_patches(window.part(around), False)[0][_within(block, around, geometry.half)]
+        residual, variance = solved[:, *block.within(around, window.margin)]
+        around = block.grown(geometry.half, window.tile_shape)
+        sums = sum_patches(window.part(around), False)[0][block.within(around, geometry.half)]
         change = residual - sums / geometry.patch**2
         if is_blended:
             change = shared_change(
@@ -144,19 +144,3 @@ def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[
             yield (progress := Progress(STAGE, done / len(numbers)))
             total += yield from result_of(future, progress)
     return Comparison(*total.tolist())
-
-
-def _grown(block: Tile, margin: int, window: Window) -> Tile:
-    rows, columns = (
-        range(max(span.start - margin, 0), min(span.stop + margin, size))
-        for span, size in zip(block.box, window.tile_shape, strict=True)
-    )
-    return Tile(rows, columns)
-
-
-def _within(block: Tile, around: Tile, margin: int) -> tuple[slice, ...]:
-    """Return where a block lies in an array that holds `around` and a margin."""
-    return tuple(
-        slice(inner.start - outer.start + margin, inner.stop - outer.start + margin)
-        for inner, outer in zip(block.box, around.box, strict=True)
-    )

@@ -9,13 +9,13 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QObject, QTimer, Signal
-from qtpy.QtWidgets import QApplication, QOpenGLWidget
 
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Progress
+from napari_nlbayes.plugin.common.canvas import remove_layers
 from napari_nlbayes.plugin.common.job_panel import activity, duration
 from napari_nlbayes.plugin.common.worker import JobRunner, one_shot
 from napari_nlbayes.plugin.denoise import jobs
@@ -96,7 +96,7 @@ class Preview(QObject):
         for layer in layers:
             layer.visible = False
         # Later, as napari may be halfway through removing these very layers itself.
-        QTimer.singleShot(0, partial(_discard, self._viewer, layers))
+        QTimer.singleShot(0, partial(remove_layers, self._viewer, layers))
 
     def _on_removed(self, event: Any) -> None:
         if event.value in self.layers.values():
@@ -207,17 +207,3 @@ class Preview(QObject):
 
 def _select(viewer: ViewerModel, layers: set[Any]) -> None:
     viewer.layers.selection = layers.intersection(viewer.layers)
-
-
-def _discard(viewer: ViewerModel, layers: list[Image]) -> None:
-    if present := [layer for layer in layers if layer in viewer.layers]:
-        # napari frees a layer's OpenGL objects in whichever context is current, and a canvas that
-        # has not been drawn since its last change can then crash. Drawing it settles both.
-        for widget in QApplication.allWidgets():
-            if isinstance(widget, QOpenGLWidget) and widget.isVisible():
-                widget.repaint()
-                widget.makeCurrent()
-        # Otherwise napari collects garbage after each one, which takes a third of a second.
-        with viewer.layers.batched_update():
-            for layer in present:
-                viewer.layers.remove(layer)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
+from napari_nlbayes.plugin.common.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
 from napari_nlbayes.plugin.layers.results import add_result, placement, stand_in
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
@@ -91,9 +92,7 @@ class OutlierLayers:
         }
         if earlier:
             run.findings.inherit_decisions(max(earlier.values(), key=lambda own: own.run).findings)
-        for layer, origin in earlier.items():
-            if layer.name == origin.name:
-                viewer.layers.remove(layer)
+        remove_layers(viewer, [x for x, origin in earlier.items() if x.name == origin.name])
         for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
             yield
             picture = add_result(viewer, source, self._lazy_picture(draw), run.record, suffix)

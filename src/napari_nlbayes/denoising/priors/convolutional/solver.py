@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -18,8 +17,9 @@ from napari_nlbayes.denoising.patches.planes import Step
 from napari_nlbayes.denoising.patches.window import Tile, split
 from napari_nlbayes.denoising.priors.convolutional.merging import places_of
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalNetwork, Observation
-from napari_nlbayes.denoising.priors.solver import PlaneEstimate, Solver, each_tile
+from napari_nlbayes.denoising.priors.solver import PlaneEstimate, TiledSolver, each_tile
 from napari_nlbayes.jobs import Job
+from napari_nlbayes.lazy import computed_once
 
 _Floats = NDArray[np.float32]
 
@@ -31,7 +31,7 @@ _CPU_TILE_SIDE, _DEVICE_TILE_SIDE = 512, 1024
 _MIN_SHARED_SIDE = 256
 
 
-class ConvolutionalSolver(Solver):
+class ConvolutionalSolver(TiledSolver):
     def __init__(self, network: ConvolutionalNetwork, device: torch.device, precision: str) -> None:
         dtype = choose_precision(precision) if device == CPU else torch.float32
         self.device, self.precision = device, str(dtype).removeprefix("torch.")
@@ -62,18 +62,14 @@ class ConvolutionalSolver(Solver):
         return [Tile(*spans) for spans in product(rows, columns)]
 
     def _solve_tile(self, plane: NoisyPlane, tile: Tile) -> _Floats:
-        rows, columns = (
-            slice(max(span.start - _MARGIN, 0), span.stop + _MARGIN) for span in tile.box
-        )
-        excess = plane.excess_variance
+        around, excess = tile.grown(_MARGIN, plane.pixels.shape), plane.excess_variance
         solved = self.solve(
-            [own[rows, columns] for own in (plane.pixels, *plane.adjacent.planes)],
+            [own[around.box] for own in (plane.pixels, *plane.adjacent.planes)],
             plane.adjacent.steps,
             plane.noise,
-            None if excess is None else excess[rows, columns],
+            None if excess is None else excess[around.box],
         )
-        top, left = tile.rows.start - rows.start, tile.columns.start - columns.start
-        return solved[:, top : top + len(tile.rows), left : left + len(tile.columns)]
+        return solved[:, *tile.within(around)]
 
     @torch.inference_mode()
     def solve(
@@ -109,7 +105,7 @@ class ConvolutionalSolver(Solver):
         solved = torch.cat([estimate.residual, (2 * estimate.log_sd).exp().minimum(most)], 1)
         return solved[0, :, :height, :width].cpu().numpy()
 
-    @cached_property
+    @computed_once
     def _on_device(self) -> ConvolutionalNetwork:
         """Made on first use, so that a device which fails does so where the CPU can take over."""
         if self.device == CPU and self._dtype == torch.float32:
