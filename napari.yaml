@@ -9,6 +9,9 @@ contributions:
     - id: napari-nlbayes.train
       title: Train a prior on noisy images
       python_name: napari_nlbayes.plugin.denoise.train_widget:TrainWidget
+    - id: napari-nlbayes.measure
+      title: Measure regions of a result
+      python_name: napari_nlbayes.plugin.measure.widget:MeasureWidget
     - id: napari-nlbayes.confocal_sample
       title: Simulate a confocal stack
       python_name: napari_nlbayes.plugin.samples:confocal_stack
@@ -60,6 +63,9 @@ contributions:
   widgets:
     - command: napari-nlbayes.denoise
       display_name: Denoise
+      tabify: true
+    - command: napari-nlbayes.measure
+      display_name: Measure
       tabify: true
     - command: napari-nlbayes.train
       display_name: Train prior

@@ -20,6 +20,7 @@ def test_the_installed_manifest_is_the_top_level_one():
     widgets = PluginManifest.from_distribution("napari-nlbayes").contributions.widgets
     assert [widget.display_name for widget in widgets] == [
         "Denoise",
+        "Measure",
         "Train prior",
         "Fibre outliers",
         "Batch",
@@ -88,11 +89,11 @@ MODULES = {
 LEVELS = {
     "": ["*", "denoising fibres io", "batch", "recipes", "plugin", "cli"],
     "denoising": [
-        *("hardware filters", "noise", "calibration patches", "priors", "settings"),
+        *("hardware filters", "pairing noise", "calibration patches", "priors", "settings"),
         *("training inference", "run", "api check regions"),
     ],
     "io": ["scene units layout detection", "formats", "*"],
-    "plugin": ["layers", "common", "measure", "denoise fibres", "*"],
+    "plugin": ["layers", "common", "compare", "measure", "denoise fibres", "*"],
 }
 
 

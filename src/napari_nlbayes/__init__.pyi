@@ -13,7 +13,7 @@ from .denoising.priors.compact.network import Architecture as Architecture
 from .denoising.priors.paper.architecture import PaperArchitecture as PaperArchitecture
 from .denoising.priors.prior import Prior as Prior
 from .denoising.priors.prior import load_prior as load_prior
-from .denoising.regions import measure_regions as measure_regions
+from .denoising.regions.api import measure_regions as measure_regions
 from .denoising.run.result import Denoised as Denoised
 from .errors import InputError as InputError
 from .fibres.api import restore_cores as restore_cores

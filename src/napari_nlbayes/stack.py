@@ -22,7 +22,7 @@ AXES = {
 }
 AXES_HELP = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
 _REPEATABLE = "N"
-_ALPHA = 3
+_COLOURS, _ALPHA = ("red", "green", "blue"), 3
 # The dask arrays that this package makes are named so.
 LAZY_PREFIX = "nlbayes-planes-"
 
@@ -113,6 +113,19 @@ class Stack:
     def length(self, axis: str) -> int:
         """Return the number of entries along an axis; 1 if there is no such axis."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
+
+    def channel_name(self, place: int) -> str:
+        """Return the name of an entry along C, or else its number from 1."""
+        return (self.channel_names[place] if self.channel_names else "") or f"Channel {place + 1}"
+
+    def channel_label(self, index: PlaneIndex) -> str:
+        """Return the name of a plane's channel, with its colour if it is an RGB sample."""
+        name = self.channel_name(self.position(index, "C"))
+        return f"{name} {_COLOURS[self.position(index, 'S')]}" if "S" in self.axes else name
+
+    def channel_labels(self) -> tuple[str, ...]:
+        """Return the label of each group in `channels`."""
+        return tuple(self.channel_label(group[0]) for group in self.channels())
 
     def with_channels(self, numbers: Sequence[int]) -> "Stack":
         """Return these entries along C, counted from 0."""

@@ -97,7 +97,7 @@ def test_training_on_the_spot_skips_bad_files(denoise):
     save("raw/tiny.tif", (4, 4), "YX")
     Path("raw/cut.tif").write_bytes(Path("raw/a.tif").read_bytes()[:3000])
     assert main(["denoise", "raw", "-o", "out", "--steps", "5"]) == 1
-    assert [path.name for path in Path("out").iterdir()] == ["a_denoised.tif"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["a_denoised.tif", "report.html"]
 
 
 @pytest.mark.parametrize("kind", ["tiff", "ome-tiff", "ome-zarr"])
@@ -107,7 +107,7 @@ def test_results_keep_their_calibration(denoise, prior, kind):
     flat = {f"PhysicalSize{axis}": size for axis, size in sizes.items()}
     tifffile.imwrite("raw/b.ome.tif", phantom((40, 40))[1], metadata=flat)
     assert denoise(f"raw -o out --format {kind}") == 0
-    paths = sorted(Path("out").iterdir())
+    paths = sorted(Path("out").glob("*_denoised*"))
     assert writing.format_named(paths[0]) == kind
     (stack,), (plane,) = map(nlb.read, paths)
     assert (stack.axes, stack.pixel_size, stack.channel_names) == ("ZCYX", sizes, ("DAPI", "GFP"))
@@ -240,7 +240,8 @@ def test_each_file_is_opened_and_fitted_once_and_training_adds_one_opening(
     monkeypatch.setattr(tiff, "scenes", lambda path, r: opened.update([path]) or scenes(path, r))
     monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     assert main(f"denoise raw -o out {options}".split()) == 0
-    assert (list(opened.values()), len(fits)) == (openings, 3)
+    counts = [count for path, count in opened.items() if path.parent.name == "raw"]
+    assert (counts, len(fits)) == (openings, 3)
 
 
 def test_the_summary_holds_each_verdict_and_keeps_it_for_results_done_before(denoise, capsys):

@@ -30,7 +30,7 @@ def test_train_then_denoise_a_folder(truth, capsys):
     assert main(["denoise", "raw", "-o", "out", "--prior", "p.safetensors"]) == 0
     assert "Training" in capsys.readouterr().err
     names = sorted(path.name for path in Path("out").iterdir())
-    assert names == ["plane_denoised.tif", "stack_denoised.tif"]
+    assert names == ["plane_denoised.tif", "report.html", "stack_denoised.tif"]
     (raw,), (restored,) = nlb.read("raw/stack.tif"), nlb.read("out/stack_denoised.tif")
     np.testing.assert_array_equal(restored.data, nlb.denoise(raw, prior="p.safetensors").image)
     assert decibels_gained(restored.data, raw.data, truth) > 6

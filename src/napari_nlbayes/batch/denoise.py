@@ -2,27 +2,41 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from napari_nlbayes.batch.files import Files, files_in, read_stacks
 from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
+from napari_nlbayes.batch.report import report_path, write_report
+from napari_nlbayes.batch.selection import channel_places
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
-from napari_nlbayes.batch.targets import for_scene, is_png, name_targets
-from napari_nlbayes.denoising.noise.channels import ChannelNoise, NoisyStack
+from napari_nlbayes.batch.targets import (
+    for_error_bars,
+    for_scene,
+    is_one_file,
+    is_png,
+    name_targets,
+)
+from napari_nlbayes.batch.thumbnails import thumbnails
+from napari_nlbayes.denoising.noise.channels import (
+    ChannelNoise,
+    KnownNoise,
+    NoisyStack,
+    noise_of_channels,
+)
+from napari_nlbayes.denoising.noise.detector import models_of
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.cluster import cluster_at
 from napari_nlbayes.denoising.run.executor import Computer, this_computer
 from napari_nlbayes.denoising.run.plan import Plan, prior_job
-from napari_nlbayes.denoising.run.result import reported_entries
+from napari_nlbayes.denoising.run.result import record_of
 from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
@@ -33,6 +47,7 @@ from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.stack import Stack
 
 _PNG_NOTE = "PNG rounds to whole grey levels; use TIFF for measurements."
+_MAX_THUMBNAILS = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,8 @@ class BatchRequest:
         Of the results in a folder: "tiff", "ome-tiff" or "ome-zarr".
     scheduler
         The address of a dask cluster that does the denoising.
+    channels
+        The names, or the numbers from 1, of those to denoise and save. By default, all.
     """
 
     files: Files
@@ -52,22 +69,33 @@ class BatchRequest:
     file_format: str | None = None
     keep_type: bool = False
     scheduler: str | None = None
+    channels: Sequence[str] = ()
 
 
 def denoise_files(
     request: BatchRequest, announce: Callable[[Outcome], object]
 ) -> Job[list[Outcome]]:
-    """Announce each image's outcome as it is known, and return them all in the inputs' order."""
+    """Announce each image's outcome as it is known, and return them all in the inputs' order.
+
+    A folder of results gets a report, even if the batch is stopped.
+    """
     default_format = "ome-zarr" if request.scheduler else "tiff"
     targets = name_targets(request.files, request.file_format, default_format)
     spans = yield from as_job(partial(_shares_by_size, list(targets)), "Checking the files")
     outcomes: list[Outcome] = []
 
-    def conclude(outcome: Outcome) -> None:
+    def conclude(source: Path, outcome: Outcome) -> None:
+        if (subfolder := request.files.subfolder(source)).parts:
+            outcome = replace(outcome, image=f"{subfolder.as_posix()}/{outcome.image}")
         outcomes.append(outcome)
         announce(outcome)
 
+    def report(error: type[BaseException] | None, *_: object) -> None:
+        if outcomes and (path := report_path(request.files.output)):
+            write_report(path, outcomes, is_complete=error is None)
+
     with ExitStack() as resources:
+        resources.push(report)
         batch = _BatchState(request, list(targets), resources)
         yield from batch.start()
         opened, progress = batch.open_each(), Progress(STAGE, 0)
@@ -76,12 +104,14 @@ def denoise_files(
             start, end = spans[source]
             progress = Progress(STAGE, end)
             if isinstance(images, Outcome):
-                conclude(images)
+                conclude(source, images)
                 continue
             steps = np.linspace(start, end, len(images) + 1).tolist()
             for scene, image in enumerate(images):
                 target = for_scene(targets[source], scene, len(images))
-                conclude((yield from batch.denoise(image, target, *steps[scene : scene + 2])))
+                conclude(
+                    source, (yield from batch.denoise(image, target, *steps[scene : scene + 2]))
+                )
     return outcomes
 
 
@@ -102,29 +132,35 @@ class _BatchState:
             self._prior = yield from self._prior_job()
 
     def open_each(self) -> Iterator[tuple[Path, list[NoisyStack] | Outcome]]:
-        noise, covered = self._request.settings.noise, set[Path]()
+        request, covered = self._request, set[Path]()
         for source in self._sources:
             # Any file of an OME or Micro-Manager set opens the whole set.
             if source.resolve() in covered:
                 continue
             try:
                 stacks, modified = self._open(source), source.stat().st_mtime_ns
+                chosen = [_chosen(own, request.channels, request.settings.noise) for own in stacks]
             except Exception as error:  # Whatever one file does, the rest are still wanted.
                 yield source, _failure(source.name, error)
                 continue
             covered.update(file for stack in stacks for file in stack.files)
             fits = (self._fits[source, modified, scene] for scene in range(len(stacks)))
-            yield source, list(map(ConfirmedStack, stacks, repeat(noise), fits))
+            yield source, [ConfirmedStack(*own, fit) for own, fit in zip(chosen, fits, strict=True)]
 
     def denoise(self, image: NoisyStack, target: Path, start: float, end: float) -> Job[Outcome]:
         request, name = self._request, image.stack.name
         given = None if request.settings.training else self._prior
+        settings = replace(request.settings, noise=image.known)
+        targets = [target, *([for_error_bars(target)] if settings.uncertainty else [])]
         try:
-            job = job_id(image.stack, given, request.settings, request.keep_type)
-            earlier = {} if request.files.overwrite else _record_of(target)
-            if earlier.get("job") == job:
-                return Outcome(name, DONE_BEFORE, target, verdict=earlier.get("verdict") or "")
-            _check_target(request.files, image.stack, target)
+            job = job_id(image.stack, given, settings, request.keep_type)
+            done = {} if request.files.overwrite else _made_by(job, targets)
+            if len(done) == len(targets):
+                outcome = Outcome(name, DONE_BEFORE, target, tuple(done[target].record["notes"]))
+                return (yield from _illustrated(outcome, image.stack, done[target], start))
+            for path in targets:
+                if path not in done:
+                    _check_target(request, image.stack, path)
         except (InputError, OSError) as error:
             return _failure(name, error)
         # What fails here would fail for every file, and so ends the batch.
@@ -132,12 +168,14 @@ class _BatchState:
         self._prior = prior = self._prior or (yield from self._prior_job())
 
         def write() -> Job[Outcome]:
-            plan = Plan((yield from image.fit_job()), prior, request.settings)
+            plan = Plan((yield from image.fit_job()), prior, settings)
             target.parent.mkdir(parents=True, exist_ok=True)
             reports = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
-            entries = reported_entries(plan, reports)
-            notes = [*entries["notes"], *([_PNG_NOTE] if is_png(target) else [])]
-            return Outcome(name, DENOISED, target, tuple(notes), verdict=entries["verdict"] or "")
+            record = record_of(plan, reports)
+            notes = [*record["notes"], *([_PNG_NOTE] if is_png(target) else [])]
+            saved = replace(read(target, lazy=True)[0], record=record)
+            outcome = Outcome(name, DENOISED, target, tuple(notes))
+            return (yield from _illustrated(outcome, image.stack, saved, 1))
 
         began = time.monotonic()
         try:
@@ -171,18 +209,43 @@ def _open(axes: str | None, source: Path) -> list[Stack]:
     return list(read_stacks([source], axes, lazy=True))
 
 
-def _check_target(files: Files, stack: Stack, target: Path) -> None:
+def _chosen(stack: Stack, channels: Sequence[str], noise: KnownNoise) -> tuple[Stack, KnownNoise]:
+    """Return these channels, with their part of the noise that is known for all of the file's."""
+    if len(places := channel_places(stack, channels)) == stack.length("C"):
+        return stack, noise
+    # A result keeps the numbers of channels that have no names.
+    named = replace(stack, channel_names=tuple(map(stack.channel_name, range(stack.length("C")))))
+    is_for_all = len(models_of(noise)) == stack.length("C")
+    return named.with_channels(places), noise_of_channels(noise, places) if is_for_all else noise
+
+
+def _check_target(request: BatchRequest, stack: Stack, target: Path) -> None:
+    files = request.files
+    if is_png(target) and request.settings.uncertainty:
+        raise InputError("A PNG cannot hold error bars; save the result as TIFF.")
     if is_png(target) and not png.can_hold(stack):
         raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {stack.name} as TIFF.")
-    if target.parent.exists() or target.parent != files.output:
+    if target.parent.exists() or is_one_file(files.output):
         inputs = [*files.inputs, *stack.files] if target.exists() else stack.files
         check_free(target, inputs, files.overwrite)
 
 
-def _record_of(result: Path) -> Mapping[str, Any]:
-    with suppress(InputError):
-        return read(result, lazy=True)[0].record if result.exists() else {}
-    return {}
+def _made_by(job: str, targets: Sequence[Path]) -> dict[Path, Stack]:
+    found = {}
+    for path in filter(Path.exists, targets):
+        with suppress(InputError):
+            if (stack := read(path, lazy=True)[0]).record.get("job") == job:
+                found[path] = stack
+    return found
+
+
+def _illustrated(outcome: Outcome, raw: Stack, result: Stack, done: float) -> Job[Outcome]:
+    labels = raw.channel_labels()
+    shown = range(min(len(labels), _MAX_THUMBNAILS))
+    pictures = yield from as_job(
+        lambda: tuple(thumbnails(raw, result, n) for n in shown), Progress(STAGE, done)
+    )
+    return replace(outcome, record=result.record, channels=labels, thumbnails=pictures)
 
 
 def _failure(name: str, error: Exception) -> Outcome:

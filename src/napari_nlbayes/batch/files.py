@@ -1,7 +1,7 @@
 """The files that a job reads, and the checks on those that it writes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +18,19 @@ from napari_nlbayes.stack import Stack, guess_axes
 
 @dataclass(frozen=True)
 class Files:
-    """Images to read, where the result goes, and whether it may replace an earlier one."""
+    """Images to read, where the result goes, and whether it may replace an earlier one.
+
+    `subfolders` says where each input lies within the folder that was searched.
+    """
 
     inputs: Sequence[Path]
     output: Path
     axes: str | None = None
     overwrite: bool = False
+    subfolders: Mapping[Path, Path] = field(default_factory=dict)
+
+    def subfolder(self, source: Path) -> Path:
+        return self.subfolders.get(source, Path())
 
     def check_free(self, target: Path) -> None:
         check_free(target, self.inputs, self.overwrite)

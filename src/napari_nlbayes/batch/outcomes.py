@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from napari_nlbayes.batch.files import Files
 from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.records import Record
 
 DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
 COLUMNS = ["image", "status", "result", "seconds", "details", "verdict"]
@@ -16,14 +17,27 @@ COLUMNS = ["image", "status", "result", "seconds", "details", "verdict"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """`details` are the notes on a result, or why there is none."""
+    """`details` are the notes on a result, or why there is none.
+
+    `channels` names each entry of the record's noise, and `thumbnails` shows it before and after.
+    """
 
     image: str
     status: str
     result: Path | None = None
     details: tuple[str, ...] = ()
     seconds: float = 0.0
-    verdict: str = ""
+    record: Record = field(default_factory=dict, repr=False)
+    channels: tuple[str, ...] = ()
+    thumbnails: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)
+
+    @property
+    def verdict(self) -> str:
+        return self.record.get("verdict") or ""
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.verdict not in ("", FINE)
 
     @property
     def explanation(self) -> str:
@@ -59,5 +73,7 @@ def check_summary(path: Path, files: Files) -> None:
 def totals(outcomes: Sequence[Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
     text = ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED))
-    doubtful = sum(outcome.verdict not in ("", FINE) for outcome in outcomes)
-    return f"{text}." + (f" The check found trouble in {doubtful}." if doubtful else "")
+    doubtful = sum(outcome.is_doubtful for outcome in outcomes)
+    return f"{text}." + (
+        f" The check found trouble in {doubtful}. Look at those first." if doubtful else ""
+    )

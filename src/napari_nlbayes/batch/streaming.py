@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from napari_nlbayes import __version__
 from napari_nlbayes.batch.files import files_in
-from napari_nlbayes.batch.targets import is_png
+from napari_nlbayes.batch.targets import for_error_bars, is_png
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.noise.detector import Detector
@@ -24,6 +25,7 @@ from napari_nlbayes.io.formats import png
 from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.io.write import open_output
 from napari_nlbayes.jobs import Job, part_of
+from napari_nlbayes.records import as_error_bars
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 
@@ -32,7 +34,7 @@ def denoise_to_file(
 ) -> Job[Reports]:
     """Write the result with its record, and return the reports.
 
-    A `job_id` lets an interrupted file be continued.
+    Error bars go to a file beside it. A `job_id` lets an interrupted file be continued.
     """
     stack, planes = plan.stack, plan.planes()
     if is_png(target):
@@ -51,16 +53,28 @@ def denoise_to_file(
     def put(index: PlaneIndex, plane: DenoisedPlane) -> None:
         pixels, notes = keeping_light(plane.image, np.dtype(dtype))
         add_report(reports, plan, index, plane.report + Report(incidents=notes))
+        if error_bars and plane.std is not None:
+            error_bars.put(index, plane.std)
         output.put(index, pixels, [(number, vars(own)) for number, own in reports.items()])
 
-    described = replace(stack, record=record({}))
+    described, error_bars = replace(stack, record=record({})), None
     dtype = stack.data.dtype if keep_type else np.float32
     # A prior that is trained again may differ, as when the inputs have changed.
-    with open_output(target, described, dtype, job and job + plan.prior.checksum) as output:
+    work = job and job + plan.prior.checksum
+    with ExitStack() as files:
+        if plan.settings.uncertainty:
+            bars = replace(stack, record=as_error_bars(described.record))
+            path = for_error_bars(target)
+            error_bars = files.enter_context(open_output(path, bars, np.float32, work))
+        output = files.enter_context(open_output(target, described, dtype, work))
+        if error_bars:
+            output.keep_in_step(error_bars)
         reports = {number: Report(**own) for number, own in output.remarks or ()}
         rest = execute(plan, planes[output.done :], put, computer)
         yield from part_of(rest, STAGE, output.done / len(planes), 1)
         output.record = record(reports)
+        if error_bars:
+            error_bars.record = as_error_bars(output.record)
     return reports
 
 
@@ -70,10 +84,10 @@ def job_id(stack: Stack, prior: Prior | None, settings: DenoiseSettings, keep_ty
     identity: list[Any] = [
         __version__,
         [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in parts],
-        (stack.name, stack.axes, keep_type),
+        (stack.name, stack.axes, stack.channel_names, keep_type),
         (prior.checksum, asdict(prior.geometry), prior.architecture.stored()) if prior else None,
         settings.noise.checksum if isinstance(settings.noise, Detector) else repr(settings.noise),
-        settings.keep_defects,
+        (settings.keep_defects, settings.adjacent_planes),
         settings.training and (settings.training_steps, settings.seed),
     ]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -10,13 +10,13 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.write import format_named, suffix_of
 
-_MARK = "_denoised"
+MARK, _ERROR_BARS = "_denoised", "_sd"
 
 
 def name_targets(files: Files, file_format: str | None, default_format: str) -> dict[Path, Path]:
     """Pair each input with its result, and refuse an output that could not serve them."""
     output = files.output
-    if is_png(output) or (format_named(output) and not is_plain_folder(output)):
+    if is_one_file(output):
         if len(files.inputs) > 1:
             raise InputError(
                 f"{len(files.inputs)} images need a folder as output, not {output.name}."
@@ -31,41 +31,53 @@ def name_targets(files: Files, file_format: str | None, default_format: str) -> 
     if any(output.resolve() == path.resolve() for path in files.inputs):
         raise InputError(f"A result in {output} would join the series; choose another folder.")
     inputs = [path for path in files.inputs if not _is_result(path, files)]
-    ending = _MARK + suffix_of(file_format or default_format)
-    targets = [output / (name + ending) for name in _distinct_names(inputs)]
+    ending = MARK + suffix_of(file_format or default_format)
+    names = zip(inputs, _distinct_names(inputs, files), strict=True)
+    targets = [output / files.subfolder(path) / (name + ending) for path, name in names]
     # Many file systems ignore letter case.
-    for name, count in Counter(target.name.casefold() for target in targets).items():
+    for name, count in Counter(str(t.relative_to(output)).casefold() for t in targets).items():
         if count > 1:
             raise InputError(f"Two inputs would both be saved as {name}; rename one.")
     return dict(zip(inputs, targets, strict=True))
 
 
 def for_scene(target: Path, number: int, scenes: int) -> Path:
-    if scenes == 1:
-        return target
-    name = stem(target)
-    return target.with_name(f"{name}_scene{number + 1}{target.name.removeprefix(name)}")
+    return target if scenes == 1 else _marked(target, f"_scene{number + 1}")
+
+
+def for_error_bars(target: Path) -> Path:
+    return _marked(target, _ERROR_BARS)
+
+
+def is_one_file(output: Path) -> bool:
+    return is_png(output) or bool(format_named(output) and not is_plain_folder(output))
 
 
 def is_png(path: Path) -> bool:
     return path.suffix.lower() == ".png" and not path.is_dir()
 
 
-def _distinct_names(inputs: Sequence[Path]) -> list[str]:
+def _marked(target: Path, mark: str) -> Path:
+    name = stem(target)
+    return target.with_name(name + mark + target.name.removeprefix(name))
+
+
+def _distinct_names(inputs: Sequence[Path], files: Files) -> list[str]:
     """Keep the extension in the name where a.czi lies beside its export a.tif."""
     names = [path.resolve().name if is_plain_folder(path) else stem(path) for path in inputs]
-    counts = Counter(name.casefold() for name in names)
+    places = [(files.subfolder(p), name.casefold()) for p, name in zip(inputs, names, strict=True)]
+    counts = Counter(places)
     return [
-        name if counts[name.casefold()] == 1 else path.name.replace(".", "_")
-        for name, path in zip(names, inputs, strict=True)
+        name if counts[place] == 1 else path.name.replace(".", "_")
+        for name, place, path in zip(names, places, inputs, strict=True)
     ]
 
 
 def _is_result(path: Path, files: Files) -> bool:
     """Recognise an earlier run's result, where results are saved beside their inputs."""
-    origin, mark, scene = stem(path).rpartition(_MARK)
+    origin, mark, scene = stem(path).rpartition(MARK)
     return (
-        bool(mark and re.fullmatch(r"(_scene\d+)?", scene))
-        and path.parent.resolve() == files.output.resolve()
+        bool(mark and re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene))
+        and path.parent.resolve() == (files.output / files.subfolder(path)).resolve()
         and any(origin in (stem(other), other.name.replace(".", "_")) for other in files.inputs)
     )

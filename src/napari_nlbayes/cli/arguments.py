@@ -5,9 +5,10 @@ from pathlib import Path
 
 from napari_nlbayes import __version__
 from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, presets
+from napari_nlbayes.denoising.regions.settings import DEFAULT_RADIUS, SLICES
 from napari_nlbayes.denoising.settings import PRECISIONS
 from napari_nlbayes.fibres.settings import INTERPOLATIONS, MODELS, OUTLIERS, READOUTS
-from napari_nlbayes.io.centres import ORDERS
+from napari_nlbayes.io.coordinates import ORDERS
 
 
 def parser() -> argparse.ArgumentParser:
@@ -20,6 +21,7 @@ def parser() -> argparse.ArgumentParser:
     _add_denoising_options(denoise, "a folder, or a .tif, .ome.tif, .ome.zarr or .png name")
     _add_batch_options(denoise)
 
+    _add_measuring_options(commands.add_parser("measure", help="measure regions, into one table"))
     train = commands.add_parser("train", help="train a prior on noisy images")
     _add_denoising_options(train, "the prior file to write, such as cells.safetensors")
     _add_training_options(train)
@@ -73,8 +75,52 @@ def _add_batch_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep-type", action="store_true", help="save in the input's number type, not float32")
     add("--keep-defects", action="store_true", help="leave hot and dead pixels as they are")
+    add("--error-bars", action="store_true", help="save each pixel's SD too, as NAME_sd")
+    add(
+        "--no-adjacent-planes",
+        dest="adjacent_planes",
+        action="store_false",
+        help="denoise each plane from its own photons alone",
+    )
     add("--summary", type=Path, metavar="FILE", help="also save the summary table as CSV")
     add("--scheduler", metavar="ADDRESS", help="denoise on this dask.distributed cluster")
+    _add_selection(parser)
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("choosing images").add_argument
+    add("--subfolders", action="store_true", help="also take the images in each folder's folders")
+    add("--match", default="", metavar="TEXT", help="a part of their names, or a pattern: *.czi")
+    add("--channels", default="", metavar="LIST", help="names, or numbers from 1: GFP,3")
+
+
+def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="results or raw images, or folders")
+    _add_file_options(parser, "the CSV file to write")
+    add("--raw", type=Path, metavar="PATH", help="the raw images; default: sought near the results")
+    _add_selection(parser)
+    add = parser.add_argument_group("regions").add_argument
+    add(
+        "--regions",
+        required=True,
+        type=Path,
+        metavar="PATH",
+        help="a label image, a CSV file of shapes or points, or a folder with one for each image",
+    )
+    add("--radius", type=float, default=DEFAULT_RADIUS, help="of a point in pixels; default: 3")
+    add(
+        "--slices",
+        choices=SLICES,
+        default=SLICES[0],
+        help="a region drawn in one slice is measured in each, summed over all, or in its own",
+    )
+    add("--own-frames", action="store_true", help="measure regions only in their own time points")
+    add = parser.add_argument_group("background and baseline").add_argument
+    add("--background", type=Path, metavar="PATH", help="as --regions; its mean is subtracted")
+    add("--background-region", type=int, metavar="N", help="or that of this one of the regions")
+    add("--ring", type=float, metavar="WIDTH", help="or that of a ring around each, in pixels")
+    add("--baseline", type=int, metavar="FRAMES", help="add dF/F, against this many first frames")
 
 
 def _add_fibre_options(parser: argparse.ArgumentParser) -> None:

@@ -27,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = {
         "demo": _demo,
         "denoise": _denoise,
+        "measure": _measure,
         "train": _train,
         "fibres": _fibres,
         "calibrate": _calibrate,
@@ -61,6 +62,8 @@ def _denoise(options: argparse.Namespace) -> None:
         check_summary,
         totals,
     )
+    from napari_nlbayes.batch.report import report_path
+    from napari_nlbayes.batch.selection import comma_list
     from napari_nlbayes.cli.detectors import known_noise
     from napari_nlbayes.denoising.settings import DenoiseSettings
     from napari_nlbayes.io.tables import write_table
@@ -74,8 +77,10 @@ def _denoise(options: argparse.Namespace) -> None:
         device=options.device,
         precision=options.precision,
         keep_defects=options.keep_defects,
+        uncertainty=options.error_bars,
+        adjacent_planes=options.adjacent_planes,
     )
-    files, bars = _files(options), ProgressBars()
+    files, bars = _selected_files(options), ProgressBars()
     if options.summary:
         check_summary(options.summary, files)
 
@@ -83,18 +88,63 @@ def _denoise(options: argparse.Namespace) -> None:
         bars.close()
         if outcome.status == DENOISED and outcome.result:
             _report(outcome.result, outcome.details)
-        elif outcome.details:
+        elif outcome.status == FAILED:
             print(f"nlbayes: {outcome.explanation}", file=sys.stderr)
 
-    request = BatchRequest(files, settings, options.format, options.keep_type, options.scheduler)
+    channels = comma_list(options.channels)
+    request = BatchRequest(
+        files, settings, options.format, options.keep_type, options.scheduler, channels
+    )
     outcomes = bars.watch(denoise_files(request, announce))
     table = as_table(outcomes)
     print(f"\n{table.drop(columns='details').to_string(index=False)}\n{totals(outcomes)}")
+    if report := report_path(files.output):
+        _report(report, ())
     if options.summary:
         options.summary.parent.mkdir(parents=True, exist_ok=True)
         write_table(options.summary, table)
     if failures := [outcome.image for outcome in outcomes if outcome.status == FAILED]:
         raise InputError(f"{len(failures)} of {len(outcomes)} images failed.")
+
+
+def _measure(options: argparse.Namespace) -> None:
+    from napari_nlbayes.batch.measure import MeasureRequest, measure_files
+    from napari_nlbayes.batch.selection import comma_list
+    from napari_nlbayes.denoising.regions.settings import PUBLISH, MeasureSettings
+    from napari_nlbayes.io.tables import write_table
+    from napari_nlbayes.io.write import check_free
+
+    settings = MeasureSettings(
+        all_frames=not options.own_frames,
+        slices=options.slices,
+        background_region=options.background_region,
+        ring=options.ring,
+        baseline=options.baseline,
+    )
+    files, marks = _selected_files(options), filter(None, (options.regions, options.background))
+    if files.output.suffix.lower() != ".csv":
+        raise InputError(f"The table {files.output.name} must end in .csv.")
+    check_free(files.output, [*files.inputs, *marks], files.overwrite)
+    request = MeasureRequest(
+        files,
+        options.regions,
+        settings,
+        options.radius,
+        options.background,
+        options.raw,
+        comma_list(options.channels),
+    )
+    measured, failures = ProgressBars().watch(measure_files(request))
+    for failure in failures:
+        print(f"nlbayes: {failure}", file=sys.stderr)
+    if measured is None:
+        raise InputError("Nothing was measured.")
+    write_table(files.output, measured.table)
+    _report(files.output, [*measured.warnings, *measured.notes])
+    if measured.table.raw_mean.notna().any():
+        print(PUBLISH)
+    if failures:
+        raise InputError(f"The table lacks {len(failures)} of the files.")
 
 
 def _fibres(options: argparse.Namespace) -> None:
@@ -160,6 +210,13 @@ def _files(options: argparse.Namespace) -> "Files":
 
     inputs = options.inputs if getattr(options, "series", False) else list_images(options.inputs)
     return Files(inputs, options.output, options.axes, options.overwrite)
+
+
+def _selected_files(options: argparse.Namespace) -> "Files":
+    from napari_nlbayes.batch.selection import Selection
+
+    selection = Selection(options.subfolders, options.match, getattr(options, "series", False))
+    return selection.files(options.inputs, options.output, options.axes, options.overwrite)
 
 
 def _report(path: Path, notes: Sequence[str]) -> None:

@@ -41,6 +41,7 @@ def denoise(
     training_steps: int | None = None,
     lazy: bool = False,
     keep_defects: bool = False,
+    adjacent_planes: bool = True,
 ) -> Denoised:
     """Remove Poisson-Gaussian noise from raw microscope data.
 
@@ -75,6 +76,8 @@ def denoise(
         a result of any size to disk. What the planes reveal joins the notes, with no warning.
     keep_defects
         Leave hot pixels, dead pixels and cosmic rays in, instead of filling them in.
+    adjacent_planes
+        With False, each plane is denoised from its own photons alone.
 
     Raises
     ------
@@ -91,6 +94,7 @@ def denoise(
         seed=seed,
         uncertainty=uncertainty,
         keep_defects=keep_defects,
+        adjacent_planes=adjacent_planes,
         noise=noise,
         device=device,
         precision=precision,

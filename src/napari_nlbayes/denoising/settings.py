@@ -75,6 +75,7 @@ class DenoiseSettings:
     seed: int = 0
     uncertainty: bool = False
     keep_defects: bool = False
+    adjacent_planes: bool = True
     noise: KnownNoise = None
     device: str = "auto"
     precision: str = "auto"

@@ -63,16 +63,17 @@ def is_plain_folder(path: Path) -> bool:
     return path.is_dir() and not is_zarr(path) and path.suffix.lower() != ".zarr"
 
 
+def is_image(path: Path) -> bool:
+    """Go by the name, and leave out hidden files."""
+    is_named = not is_plain_folder(path) if path.is_dir() else path.suffix.lower() in _IMAGES
+    return is_named and not path.name.startswith(".")
+
+
 def images_in(folder: Path) -> list[Path]:
     """List a folder's images, 2 before 10, leaving out hidden ones."""
     if not folder.is_dir():
         raise InputError(f"There is no folder at {folder}.")
-    paths = [
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".")
-        and (not is_plain_folder(path) if path.is_dir() else path.suffix.lower() in _IMAGES)
-    ]
+    paths = list(filter(is_image, folder.iterdir()))
     if not paths:
         raise InputError(f"The folder {folder} holds no {_NAMES} images.")
     return sorted(

@@ -1,6 +1,5 @@
 """Rounding a denoised plane to whole grey levels without losing its light."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -23,10 +22,6 @@ _MAX_OVERSHOOT = 0.05
 _CHANCE_SDS = 3
 _DARKEST_PERCENTILE = 1
 _TILE = 64
-
-
-def is_denoised(record: Mapping[str, Any]) -> bool:
-    return "noise_source" in record and "quantity" not in record
 
 
 def keeping_light(plane: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], list[str]]:

@@ -1,5 +1,6 @@
-"""Result tables as CSV."""
+"""Result tables as CSV, and their numbers as they are shown."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,14 @@ def write_table(path: Path, table: Any) -> None:
     table = table.assign(**{name: column.map(_as_text) for name, column in texts.items()})
     with atomic_file(path) as file:
         table.to_csv(file, index=False, float_format="%.7g")
+
+
+def rounded(value: float, digits: int = 4) -> str:
+    """Write at least this many significant digits, with no exponent unless it is extreme."""
+    if not 1e-6 <= abs(value) < 1e12:
+        return f"{value:.{digits}g}"
+    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
+    return f"{value:.{decimals}f}".rstrip("0").rstrip(".") if decimals else f"{value:.0f}"
 
 
 def _as_text(cell: Any) -> Any:

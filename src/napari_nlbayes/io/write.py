@@ -18,8 +18,9 @@ from numpy.typing import DTypeLike, NDArray
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_zarr
 from napari_nlbayes.io.partial_output import PartialOutput
-from napari_nlbayes.io.rounding import is_denoised, keeping_light
+from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.records import is_denoised
 from napari_nlbayes.stack import PlaneIndex, Stack
 from napari_nlbayes.storage import check_writable
 
@@ -63,6 +64,13 @@ class Output:
         self._writer, self._unfinished, self.record = writer, unfinished, record
         self.done, self.remarks = unfinished.planes_done, unfinished.remarks
         self._checkpoint = time.monotonic()
+        self._companion: Output | None = None
+
+    def keep_in_step(self, companion: "Output") -> None:
+        """Fill a second file alongside. It gets each plane first, so it is never behind."""
+        if companion.done < self.done:
+            self.done, self.remarks = 0, None
+        companion.done, self._companion = self.done, companion
 
     def put(self, index: PlaneIndex, plane: NDArray[Any], remarks: Any = None) -> None:
         self._writer.put(index, plane)
@@ -71,6 +79,8 @@ class Output:
             self.checkpoint()
 
     def checkpoint(self) -> None:
+        if self._companion:
+            self._companion.checkpoint()
         self._writer.sync()
         self._unfinished.note_progress(self.done, self.remarks)
         self._checkpoint = time.monotonic()

@@ -1,6 +1,7 @@
 """`nlbayes demo`: a viewer in which both samples are restored, side by side."""
 
 import napari
+from qtpy.QtWidgets import QApplication
 
 from napari_nlbayes.plugin.denoise.widget import DenoiseWidget
 from napari_nlbayes.plugin.fibres.widget import FibreWidget
@@ -20,11 +21,12 @@ def start_demo(viewer: napari.Viewer) -> tuple[DenoiseWidget, FibreWidget]:
         layer.scale = (0.3, 0.07, 0.07)[-layer.ndim :]
         layer.translate = (0, -0.6, 27)[-layer.ndim :]
     fibres: FibreWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Fibre outliers")[1]
-    fibres.run_button.native.click()
-
     viewer.open_sample(_PLUGIN, "confocal")
     denoise: DenoiseWidget = viewer.window.add_plugin_dock_widget(_PLUGIN, "Denoise")[1]
-    denoise.run_button.native.click()
-    # Once the docks have taken their share of the window.
-    fibres.panel.busy_changed.connect(lambda _: viewer.reset_view())
+    # The docks take their share of the window first, and the samples are drawn before any work.
+    QApplication.processEvents()
+    viewer.reset_view()
+    QApplication.processEvents()
+    for widget in (denoise, fibres):
+        widget.run_button.native.click()
     return denoise, fibres

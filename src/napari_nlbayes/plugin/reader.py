@@ -13,6 +13,7 @@ from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.read import read
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.layers.stacks import MAX_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
+from napari_nlbayes.records import split_with_records
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.storage import DETECTOR_FORMAT, PRIOR_FORMAT
 
@@ -76,7 +77,7 @@ def _channels(stack: Stack) -> list[Stack]:
     axes = "".join(stack.axes[n] for n in order)
     if axes != stack.axes:
         stack = replace(stack, data=stack.data.transpose(order), axes=axes)
-    return [stack] if stack.length("C") > _MAX_LAYERS else stack.split_channels()
+    return [stack] if stack.length("C") > _MAX_LAYERS else split_with_records(stack)
 
 
 def _calibration(stack: Stack) -> dict[str, Any]:
@@ -97,7 +98,8 @@ def _look(stack: Stack, number: int, channels: int) -> dict[str, Any]:
     )
     label = names[0] if names else f"Channel {number + 1}" if channels > 1 else ""
     name = f"{label} · {stack.name}" if label else stack.name
-    settings: dict[str, Any] = {"name": name, "metadata": {ORIGIN_KEY: origin_of(stack, name)}}
+    origin = origin_of(stack, name) | {"channel": label}
+    settings: dict[str, Any] = {"name": name, "metadata": {ORIGIN_KEY: origin}}
     if channels > 1:
         settings["blending"] = "additive"
     if "S" not in stack.axes and (colours or channels > 1):

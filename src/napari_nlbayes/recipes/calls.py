@@ -126,6 +126,7 @@ def words(
     """Return the arguments of `nlbayes` for sources that are read alike."""
     is_series = job != "fibres" and is_plain_folder(sources[0].path)
     flags = {"axes": sources[0].axes, "series": is_series, **options}
+    flags["no_adjacent_planes"] = flags.pop("adjacent_planes", None) is False
     if isinstance(noise := flags.pop("noise", None), Detector):
         flags["detector"] = _file_of(noise)
     elif noise:

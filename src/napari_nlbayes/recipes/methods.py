@@ -1,11 +1,17 @@
 """A paragraph for a paper's methods section, from the record of a run."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
+from napari_nlbayes import __version__
 from napari_nlbayes.denoising.noise.detector import as_entered
 from napari_nlbayes.denoising.priors.kinds import KINDS
+from napari_nlbayes.denoising.regions.settings import RING_GAP, MeasureSettings
+from napari_nlbayes.io.tables import rounded
+from napari_nlbayes.stack import Stack
 
 _Record = Mapping[str, Any]
 
@@ -26,7 +32,7 @@ _REFERENCES = {
     _R_HAT: "Gelman A, Rubin DB (1992). Inference from iterative simulation using multiple "
     "sequences. Stat Sci 7(4):457-472.",
 }
-_MAX_NOISE_MODELS = 6
+_MAX_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -39,25 +45,77 @@ class Counting:
     decisions: int
 
 
-def denoising_methods(records: Sequence[_Record], uncertainty: bool) -> str:
+@dataclass(frozen=True)
+class DenoisedImage:
+    """An image's record, or that of some of its channels. `channels` names its noise models."""
+
+    channels: Sequence[str]
+    record: _Record
+
+    @classmethod
+    def of(cls, result: Stack) -> "DenoisedImage":
+        return cls(result.channel_labels(), result.record)
+
+
+def denoising_methods(images: Sequence[DenoisedImage], uncertainty: bool) -> str:
     """Describe runs that share their prior and settings."""
+    return _with_references(_denoising_sentences(images, uncertainty))
+
+
+def measuring_methods(
+    images: Sequence[DenoisedImage],
+    settings: MeasureSettings,
+    radius: float | None,
+    has_background: bool,
+) -> str:
+    """`radius` is None unless the regions were points. Raw images need no `images`."""
+    discs = f" in discs with a radius of {radius:g} pixels" if radius else ""
+    sentences = [
+        *(_denoising_sentences(images, uncertainty=False) if images else ()),
+        f"Mean intensities were measured{discs} on the raw images with napari-nlbayes "
+        f"{__version__}, with defective pixels filled in. Their standard errors were derived from "
+        "each channel's Poisson-Gaussian noise model.",
+    ]
+    if settings.ring:
+        sentences.append(
+            f"The mean of a ring {RING_GAP:g} to {RING_GAP + settings.ring:g} pixels from each "
+            "region was subtracted."
+        )
+    elif has_background:
+        sentences.append("The mean of a background region in the same plane was subtracted.")
+    if settings.baseline:
+        zero = "" if settings.ring or has_background else " above the noise model's dark level"
+        frames = f"the mean of the first {settings.baseline} frames"
+        sentences.append(
+            f"ΔF/F is (F − F₀) / F₀, where F is the intensity{zero} and F₀ is "
+            f"{frames if settings.baseline > 1 else 'that of the first frame'}."
+        )
+    return _with_references(sentences)
+
+
+def _denoising_sentences(images: Sequence[DenoisedImage], uncertainty: bool) -> list[str]:
+    records = [image.record for image in images]
+    count = max(Counter(name for image in images for name in image.channels).values())
     prior = records[0]["prior"]
     geometry, kind = prior["geometry"], prior["architecture"]["kind"]
     is_convolutional = kind in ("convolutional", "adapted")
     patch = geometry["patch"]
     sentences = [
-        f"Images were denoised with napari-nlbayes {records[0]['version']}, by averaging "
+        f"{f'{count} images' if count > 1 else 'Images'} were denoised with "
+        f"napari-nlbayes {records[0]['version']}, by averaging "
         f"Bayesian estimates of all overlapping {patch}×{patch} patches "
         f"({_NL_BAYES if kind == 'classical' else _PAPER}).",
         _prior_sentence(prior),
     ]
     if is_convolutional or "stack_validation_loss" in prior["provenance"] or _is_adapted(prior):
         along = {axis for record in records for axis in record["axes"]} & set("TZ")
-        if along and geometry["adjacent_planes"]:
+        if along and not records[0].get("adjacent_planes", True):
+            sentences.append("Each plane was denoised on its own.")
+        elif along and geometry["adjacent_planes"]:
             sentences.append("Adjacent planes informed each plane where they fitted it.")
     if any(record.get("non_local_planes") for record in records):
         sentences.append(f"Similar blocks were then filtered together ({_NL_BAYES}).")
-    sentences.append(_noise_sentence(records))
+    sentences.append(_noise_sentence(images))
     if any(any(record.get("zoom", ())) for record in records):
         sentences.append("Enlarged images were denoised on their original pixel grid.")
     if any(record.get("defective_pixels") for record in records):
@@ -71,14 +129,17 @@ def denoising_methods(records: Sequence[_Record], uncertainty: bool) -> str:
             else "derived from the posterior variances"
         )
         sentences.append(f"Error bars were {source}.")
-    return _with_references(sentences)
+    return sentences
 
 
 def training_methods(prior: _Record, known_noise: _Record | None = None) -> str:
     """`known_noise` holds the entries on noise of a run's record."""
     version = prior["provenance"]["version"]
     opening = f"A patch prior for denoising was made with napari-nlbayes {version} ({_PAPER})."
-    noise = [_noise_sentence([known_noise])] if known_noise else []
+    noise = []
+    if known_noise:
+        channels = [f"Channel {n + 1}" for n in range(len(known_noise["noise"]))]
+        noise.append(_noise_sentence([DenoisedImage(channels, known_noise)]))
     return _with_references([opening, _prior_sentence(prior), *noise])
 
 
@@ -149,17 +210,23 @@ def _prior_sentence(prior: _Record) -> str:
     )
 
 
-def _noise_sentence(records: Sequence[_Record]) -> str:
+def _noise_sentence(images: Sequence[DenoisedImage]) -> str:
+    records, by_channel = [image.record for image in images], defaultdict[str, list[_Record]](list)
     is_given = records[0]["noise_source"] == "given"
-    models = [model for record in records for model in record["noise"] if model]
-    listed = dict.fromkeys(
-        as_entered(m["gain"], m["offset"], m["read_noise"])
-        if is_given
-        else f"gain {m['gain']:.3g}, offset {m['offset']:.4g}, read noise {m['read_noise']:.3g}"
-        for m in models
-    )
-    figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MAX_NOISE_MODELS else ""
+    for image in images:
+        for channel, model in zip(image.channels, image.record["noise"], strict=False):
+            by_channel[channel] += [model] if model else []
+    models = [model for own in by_channel.values() for model in own]
+    listed = [
+        ("" if list(by_channel) == ["Channel 1"] else f"{channel}: ") + _figures(own, is_given)
+        for channel, own in by_channel.items()
+        if own
+    ]
+    figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MAX_CHANNELS else ""
     how = "set to the detector's" if is_given else "estimated from each channel"
+    if not is_given and len(models) > len(listed):
+        how += " of each image"
+        figures += ", given here as medians and ranges" if figures else ""
     if detector := records[0].get("detector"):
         maps = (
             ", with maps of each pixel's offset, gain and variance" if detector["has_maps"] else ""
@@ -167,6 +234,18 @@ def _noise_sentence(records: Sequence[_Record]) -> str:
         figures += f", from a calibration (checksum {detector['checksum'][:12]}){maps}"
     kind = "Spatially correlated " if any(model["spectrum"] for model in models) else ""
     return f"{kind}Poisson-Gaussian noise was {how}{figures}."
+
+
+def _figures(models: Sequence[_Record], is_given: bool) -> str:
+    columns = [[model[key] for model in models] for key in ("gain", "offset", "read_noise")]
+    if is_given and all(min(own) == max(own) for own in columns):
+        return as_entered(*(own[0] for own in columns))
+
+    def typical(values: list[float], digits: int) -> str:
+        low, middle, high = (rounded(own(values), digits) for own in (min, median, max))
+        return middle if low == high else f"{middle} [{low} to {high}]"
+
+    return "gain {}, offset {}, read noise {}".format(*map(typical, columns, (3, 4, 3)))
 
 
 def _with_references(sentences: list[str]) -> str:

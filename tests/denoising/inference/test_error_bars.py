@@ -62,28 +62,6 @@ def test_a_large_region_is_known_no_better_than_its_photons_allow():
     assert table.standard_error[0] == pytest.approx(5 / 200, rel=0.15)
 
 
-def test_one_plane_of_labels_serves_every_time_point_and_channel():
-    _, noisy = phantom((3, 2, 40, 40))
-    noisy[1, 0, 5, 5] = np.nan
-    labels = np.zeros((40, 40), np.int64)
-    labels[:10, :10], labels[30:, 20:] = 7, 2**40
-    with pytest.warns(UserWarning, match="NaN"):
-        result = nlb.denoise(noisy, "TCYX", uncertainty=True)
-    table = nlb.measure_regions(result, labels).set_index(["region", "T", "C"])
-    assert (len(table), table.pixels[7, 1, 0]) == (12, 99)
-    assert table["mean"][2**40, 2, 1] == pytest.approx(result.image[2, 1, 30:, 20:].mean())
-    assert table.raw_mean[2**40, 2, 1] == pytest.approx(noisy[2, 1, 30:, 20:].mean())
-
-
-def test_measuring_names_what_is_wrong():
-    _, noisy = phantom((40, 40))
-    with pytest.raises(ValueError, match="with its uncertainty"):
-        nlb.measure_regions(nlb.denoise(noisy), np.ones((40, 40), int))
-    for labels in (np.ones((40, 41), int), np.ones((40, 40))):
-        with pytest.raises(ValueError, match="whole numbers in the image's shape"):
-            nlb.measure_regions(nlb.denoise(noisy, uncertainty=True), labels)
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("photons", [6e4, 1e9])
 def test_error_bars_beside_a_dazzling_object_are_no_wider_than_the_noise(photons):

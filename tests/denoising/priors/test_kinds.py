@@ -20,7 +20,7 @@ from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.jobs import as_job
-from napari_nlbayes.recipes.methods import denoising_methods
+from napari_nlbayes.recipes.methods import DenoisedImage, denoising_methods
 
 
 @dataclass(frozen=True)
@@ -95,4 +95,4 @@ def test_a_new_kind_trains_saves_denoises_and_is_described(monkeypatch, tmp_path
     conserved = blur + variance * np.kron(lost, np.ones((4, 4)))[:70, :70]
     np.testing.assert_allclose(result.image, conserved, atol=0.01)
     assert decibels_gained(result.image, noisy, truth) > 5
-    assert "was a blur of 3 pixels" in denoising_methods([result.record], False)
+    assert "was a blur of 3 pixels" in denoising_methods([DenoisedImage.of(result.stack)], False)

@@ -11,7 +11,7 @@ from qtpy.QtWidgets import QAbstractButton, QAbstractSpinBox, QComboBox, QLineEd
 
 import napari_nlbayes as nlb
 
-WIDGETS = ["Denoise", "Train prior", "Fibre outliers", "Batch"]
+WIDGETS = ["Denoise", "Train prior", "Fibre outliers", "Batch", "Measure"]
 
 
 def controls(widget):
@@ -27,6 +27,8 @@ def tooltip(control):
 @pytest.mark.parametrize("name", WIDGETS)
 def test_few_controls_at_first_and_all_with_tooltips(viewer, dock, name, qtbot):
     viewer.add_image(phantom((32, 32))[1])
+    if name == "Measure":
+        viewer.add_points()
     widget = dock(name)
     qtbot.waitUntil(widget.isVisible)
     at_first = len(controls(widget))
@@ -93,7 +95,7 @@ def test_one_click_checks_the_result(viewer, dock, run, click, qtbot):
     run(widget)
     click(widget.check.button)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=60_000)
-    assert widget.check.verdict.text().startswith("Fine")
+    assert widget.check.verdict.text().startswith("cells. Fine")
     residual = viewer.layers["cells residual"]
     assert residual.visible
     np.testing.assert_allclose(residual.data, noisy - viewer.layers[1].data, atol=1e-3)

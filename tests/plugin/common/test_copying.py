@@ -92,7 +92,7 @@ def test_one_channel_with_known_noise(viewer, dock, run, raw, copy, as_python, a
     as_command(widget)
     np.testing.assert_array_equal(nlb.read("it's a & b; µ_denoised.ome.tif")[0].data[:, 1], image)
     assert "built-in convolutional network" in copy(widget, "methods")
-    assert "set to the detector's (gain 4.25" in copy(widget, "methods")
+    assert "set to the detector's (Channel 2: gain 4.25" in copy(widget, "methods")
 
 
 @pytest.mark.filterwarnings("ignore:Hot pixels")

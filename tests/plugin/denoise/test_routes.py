@@ -31,7 +31,7 @@ def test_a_saved_layer_equals_the_call(viewer, dock, run, qtbot, tmp_path, monke
     widget, direct = dock("Denoise"), tmp_path / "direct.tif"
     if route == "to a file":
         denoise_to_a_file(widget, direct, qtbot, monkeypatch)
-        assert nlb.read(direct)[0].record == expected.record
+        assert nlb.read(direct)[0].record == {**expected.record, "source": "cells"}
     else:
         run(widget)
     result = viewer.layers["cells denoised"]
@@ -50,7 +50,7 @@ def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkey
     widget = dock("Denoise")
     widget.prior.value, widget.options.steps.value = TRAIN, 1
     assert (run(widget), len(fits)) == (
-        "Added 2 layers.\nChecked: what was removed looks like noise.",
+        "Added 2 layers.\nraw.tif is fine: what was removed looks like noise.",
         2,
     )
 
@@ -73,8 +73,20 @@ def test_the_widget_gives_the_verdict_and_offers_the_defects(viewer, dock, run):
     viewer.add_image(noisy, name="cells", scale=(2, 2))
     widget = dock("Denoise")
     run(widget)
-    assert "Checked: what was removed looks like noise." in widget.panel.message.text()
+    assert "cells is fine: what was removed looks like noise." in widget.panel.message.text()
     assert "cosmic rays were filled in: 1 in all" in widget.panel.message.text()
     widget.check.defects_button.native.click()
     layer = viewer.layers["cells defects"]
     assert (np.argwhere(np.asarray(layer.data)).tolist(), list(layer.scale)) == ([[20, 30]], [2, 2])
+
+
+def test_error_bars_go_to_a_file_beside_the_result(viewer, dock, qtbot, tmp_path, monkeypatch):
+    viewer.add_image(NOISY[:5], name="cells")
+    (widget := dock("Denoise")).uncertainty.value = True
+    (tmp_path / "taken_sd.tif").write_text("mine")
+    denoise_to_a_file(widget, tmp_path / "taken.tif", qtbot, monkeypatch)
+    assert "taken_sd.tif already exists" in widget.panel.message.text()
+    denoise_to_a_file(widget, tmp_path / "direct.tif", qtbot, monkeypatch)
+    expected = nlb.denoise(NOISY[:5], "ZYX", uncertainty=True).std
+    np.testing.assert_array_equal(nlb.read(tmp_path / "direct_sd.tif")[0].data, expected)
+    np.testing.assert_array_equal(viewer.layers["cells SD"].data, expected)

@@ -10,7 +10,7 @@ import numpy as np
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.blind.gain_ramp import DepthFit, follow_ramp
 from napari_nlbayes.denoising.noise.blind.survey import Survey
-from napari_nlbayes.denoising.noise.detector import Detector
+from napari_nlbayes.denoising.noise.detector import Detector, models_of
 from napari_nlbayes.denoising.noise.fit import Sample, examine
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.model import NoiseModel
@@ -18,6 +18,7 @@ from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
 from napari_nlbayes.denoising.noise.sampling import STAGE, planes_wanted, read_runs
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.records import is_from_denoising
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class NoisyStack:
         self, stack: Stack, known: KnownNoise, fits: dict[int, ChannelNoise] | None = None
     ) -> None:
         self.stack, self.channels = stack, stack.channels()
-        self._known, self._fits = known, {} if fits is None else fits
+        self.known, self._fits = known, {} if fits is None else fits
 
     def channel_job(self, number: int) -> Job[ChannelNoise]:
         if number not in self._fits:
@@ -104,7 +105,7 @@ class NoisyStack:
     def _fit_channel(self, number: int) -> Job[ChannelNoise]:
         """Fit a bounded sample of the channel's planes."""
         stack, channel = self.stack, self.channels[number]
-        if "prior" in stack.record:
+        if is_from_denoising(stack.record):
             raise InputError(
                 f"{stack.name or 'This image'} has already been denoised by napari-nlbayes; "
                 "use the raw image."
@@ -128,7 +129,7 @@ class NoisyStack:
         return sample.noise
 
     def _calibration(self, number: int) -> tuple[NoiseModel | None, PixelMaps | None]:
-        known = self._known
+        known = self.known
         if known is None or isinstance(known, NoiseModel):
             return known, None
         models, maps = (known.models, known.maps) if isinstance(known, Detector) else (known, ())
@@ -145,6 +146,14 @@ class NoisyStack:
                 "same region and binning.".format(*own.offset.shape, *self.stack.plane_shape)
             )
         return models[number], own
+
+
+def noise_of_channels(known: KnownNoise, numbers: Sequence[int]) -> KnownNoise:
+    """Return some entries, counted from 0, of noise that is known for each channel."""
+    models = tuple(models_of(known)[n] for n in numbers)
+    if not isinstance(known, Detector):
+        return models
+    return Detector(models, tuple(known.maps[n] for n in numbers if known.maps), known.name)
 
 
 def unless_blank(fits: Sequence[Job[T]]) -> Job[list[T | None]]:

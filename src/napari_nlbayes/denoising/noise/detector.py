@@ -66,11 +66,6 @@ class Detector:
         """Return what a run's record says of it, as plain JSON types."""
         return {"name": self.name, "checksum": self.checksum, "has_maps": any(self.maps)}
 
-    def of_channel(self, number: int) -> "Detector":
-        """Return the calibration of one channel, counted from 0."""
-        part = slice(number, number + 1)
-        return Detector(self.models[part], self.maps[part], self.name)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `load_detector`, such as ``camera.safetensors``."""
         metadata = {
@@ -109,10 +104,7 @@ def load_detector(path: str | os.PathLike[str]) -> Detector:
     path = Path(path).expanduser().absolute()
     damaged = InputError(f"{path.name} is a damaged detector file.")
     try:
-        models = tuple(
-            NoiseModel(**{**own, "spectrum": tuple(map(tuple, own["spectrum"]))})
-            for own in json.loads(metadata["models"])
-        )
+        models = tuple(map(NoiseModel.from_summary, json.loads(metadata["models"])))
         maps = tuple(
             PixelMaps(*(arrays[f"{name}.{n}"] for name in MAP_NAMES))
             if f"offset.{n}" in arrays

@@ -1,6 +1,7 @@
 """The Poisson-Gaussian noise model, and the noise-normalised units that it defines."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
@@ -89,6 +90,11 @@ class NoiseModel:
     def summary(self) -> dict[str, Any]:
         """Return the fields as plain JSON types."""
         return {**asdict(self), "spectrum": [list(row) for row in self.spectrum]}
+
+    @classmethod
+    def from_summary(cls, fields: Mapping[str, Any]) -> "NoiseModel":
+        spectrum = tuple(map(tuple, fields.get("spectrum", ())))
+        return cls(**{**fields, "spectrum": spectrum})
 
     def whitened(self) -> "NoiseModel":
         """Return the white noise that this is a filtered form of."""

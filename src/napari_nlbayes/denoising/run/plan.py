@@ -12,6 +12,7 @@ from typing import Any
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.channels import FittedStack, NoisyStack
+from napari_nlbayes.denoising.pairing import fingerprints
 from napari_nlbayes.denoising.patches.planes import PlaneReader
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, load_prior
 from napari_nlbayes.denoising.run.trial import ConfirmedStack
@@ -56,6 +57,10 @@ class Plan:
     def denoiser(self) -> PlaneDenoiser:
         return PlaneDenoiser(self.prior, self.settings)
 
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        return fingerprints(self.stack)
+
     def task(self, index: PlaneIndex) -> PlaneTask:
         """Read what one plane needs."""
         if (noise := self.image.at(index)) is None:
@@ -64,8 +69,8 @@ class Plan:
 
     @cached_property
     def _reader(self) -> PlaneReader:
-        reach = self.prior.geometry.adjacent_planes if self.prior.model.uses_adjacent_planes else 0
-        return PlaneReader(self.stack, reach)
+        are_used = self.settings.adjacent_planes and self.prior.model.uses_adjacent_planes
+        return PlaneReader(self.stack, self.prior.geometry.adjacent_planes if are_used else 0)
 
 
 def plan_job(stack: Stack, settings: DenoiseSettings) -> Job[Plan]:

@@ -114,6 +114,8 @@ def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
     image, known = plan.image, plan.settings.noise
     return {
         "version": __version__,
+        "source": image.stack.name,
+        "raw_fingerprints": list(plan.fingerprints),
         "axes": image.stack.axes,
         "noise_source": "fitted" if known is None else "given",
         "detector": known.summary() if isinstance(known, Detector) else None,
@@ -127,6 +129,7 @@ def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
             for channel in image.noise
         ],
         "keep_defects": plan.settings.keep_defects,
+        "adjacent_planes": plan.settings.adjacent_planes,
         "prior": plan.prior.summary(),
         **reported_entries(plan, reports),
     }

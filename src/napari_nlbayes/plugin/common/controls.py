@@ -1,6 +1,7 @@
 """Small controls that several widgets use."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -23,13 +24,29 @@ from napari_nlbayes.plugin.layers.stacks import stack_of
 from napari_nlbayes.stack import AXES, AXES_HELP
 
 _NO_IMAGE = "Drag an image into napari, or try File > Open Sample > NL-Bayes."
+_BREAK = "\N{ZERO WIDTH SPACE}"
 BUSY = "Wait for the running job, or cancel it."
 SAFETENSORS = "*.safetensors;;All files (*)"
 
 
+class _WrappingLabel(QLabel):
+    """Qt breaks lines between words only, so a long file name would widen the dock."""
+
+    def setText(self, text: str | None) -> None:
+        super().setText(re.sub(r"\S{25,}", lambda word: _BREAK.join(word[0]), text or ""))
+
+    def text(self) -> str:
+        return super().text().replace(_BREAK, "")
+
+
+def shortened(name: str, longest: int = 24) -> str:
+    """Layers' names differ at both ends."""
+    return name if len(name) <= longest else f"{name[: longest - 11]}…{name[-10:]}"
+
+
 def plain_label() -> QLabel:
     """Return a wrapping label that never takes a layer's or file's name for markup."""
-    label = QLabel()
+    label = _WrappingLabel()
     label.setTextFormat(Qt.TextFormat.PlainText)
     label.setWordWrap(True)
     return label
@@ -164,6 +181,11 @@ class AxesField(LineEdit):
             self._subject = subject
             self.value = "" if layer is None else self._guess(layer)
         self._describe()
+
+    def of_each(self, layers: Sequence[Image]) -> list[str]:
+        """The field's axes serve every layer whose guessed ones are the first layer's."""
+        guesses = list(map(self._guess, layers))
+        return [self.value if own == guesses[0] else own for own in guesses]
 
     def _describe(self) -> None:
         if self._subject is None:

@@ -12,6 +12,12 @@ from napari_nlbayes.plugin.common.runs import Run
 _FORMS = {"python": "Python call", "command": "Command", "methods": "Methods paragraph"}
 
 
+def copy_text(text: str) -> None:
+    clipboard = QApplication.clipboard()
+    assert clipboard is not None
+    clipboard.setText(text)
+
+
 class CopyButton(PushButton):
     """Shows once there is a run. Its jobs, which may read files, run in the widget's panel."""
 
@@ -37,7 +43,5 @@ class CopyButton(PushButton):
         self._panel.start(getattr(self._run, form), partial(self._deliver, message))
 
     def _deliver(self, message: str, text: str) -> None:
-        clipboard = QApplication.clipboard()
-        assert clipboard is not None
-        clipboard.setText(text)
+        copy_text(text)
         self._panel.say(message)

@@ -20,18 +20,28 @@ def ask_where(parent: QWidget, stem: str, formats: Mapping[str, str]) -> Path | 
     return Path(dialog.selectedFiles()[0]) if dialog.exec() else None
 
 
-def ask_for_file(parent: QWidget, name: str, save: Callable[[Path], None]) -> Path | None:
-    """Ask where to save a file, and save it there."""
+def ask_for_file(
+    parent: QWidget,
+    name: str,
+    save: Callable[[Path], None],
+    formats: Mapping[str, str] | None = None,
+) -> Path | None:
+    """Ask where to save a file, and save it there. By default, the name gives the format."""
     stem, suffix = Path(name).stem, Path(name).suffix
-    if path := ask_where(parent, stem, {stem.capitalize(): suffix}):
+    if path := ask_where(parent, stem, formats or {stem.capitalize(): suffix}):
         save(path)
     return path
 
 
-def ask_and_save(parent: QWidget, name: str, save: Callable[[Path], None]) -> str | None:
+def ask_and_save(
+    parent: QWidget,
+    name: str,
+    save: Callable[[Path], None],
+    formats: Mapping[str, str] | None = None,
+) -> str | None:
     """Ask where to save a file. Return what to tell the user, unless they backed out."""
     try:
-        path = ask_for_file(parent, name, save)
+        path = ask_for_file(parent, name, save, formats)
     except (InputError, OSError) as error:
         return explain(error)
     return f"Saved {path.name}." if path else None

@@ -19,7 +19,8 @@ class JobWidget(QScrollArea):
 
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
-        self.viewer = viewer
+        # napari hands over a proxy, whose layers are new objects each time they are fetched.
+        self.viewer = viewer = getattr(viewer, "__wrapped__", viewer)
         self.panel = JobPanel()
         self.copy_button = CopyButton(self.panel)
         self.column = QVBoxLayout()

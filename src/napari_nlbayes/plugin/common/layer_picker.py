@@ -52,7 +52,7 @@ class LayerPicker(QListWidget):
 
     @value.setter
     def value(self, layers: list[Image]) -> None:
-        before, self._layers = self._ticked, raw_layers(self._viewer)
+        before, self._layers = self._ticked, self._available()
         self._ticked = [layer for layer in self._layers if layer in layers]
         self.clear()
         for layer in self._layers:
@@ -63,15 +63,18 @@ class LayerPicker(QListWidget):
         if self._ticked != before:
             self.changed.emit()
 
+    def _available(self) -> list[Image]:
+        return raw_layers(self._viewer)
+
     def _list_layers(self, _: Any = None) -> None:
-        available = raw_layers(self._viewer)
+        available = self._available()
         kept = [layer for layer in self._ticked if layer in available]
         # With none ticked by choice, none is ticked for the user.
         is_by_choice = not self._ticked and self._layers
         self.value = kept or ([] if is_by_choice else self._with_channels(available[-1:]))
 
     def _follow_selection(self, _: Any = None) -> None:
-        selected = [x for x in raw_layers(self._viewer) if x in self._viewer.layers.selection]
+        selected = [x for x in self._available() if x in self._viewer.layers.selection]
         if len(selected) > 1:
             self.value = selected
         elif selected and selected[0] not in self._ticked:
@@ -79,7 +82,7 @@ class LayerPicker(QListWidget):
 
     def _with_channels(self, layers: list[Image]) -> list[Image]:
         """Add the other channels of the same image, unless it is a spectrum of many."""
-        available = raw_layers(self._viewer)
+        available = self._available()
         channels = [other for x in layers for other in available if are_channels(x, other)]
         return layers + channels if len(channels) <= MAX_CHANNELS_SHOWN else layers
 

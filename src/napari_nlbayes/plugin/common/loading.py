@@ -10,7 +10,11 @@ _FOR_RESULTS = ("pandas", "dask.array", "distributed", "napari_nlbayes.plugin.co
 
 def load_denoising() -> Job[object]:
     lazily = "denoising.run.lazy", "denoising.run.preview"
-    return _load("denoising.check", "denoising.regions", "batch.denoise", *lazily)
+    return _load("denoising.check", "denoising.regions.table", "batch.denoise", *lazily)
+
+
+def load_measuring() -> Job[object]:
+    return _load("denoising.regions.table", "batch.companions")
 
 
 def load_fibres() -> Job[object]:

@@ -1,17 +1,21 @@
-"""The training loss, the noise against brightness, and the chains' traces."""
+"""The training loss, the noise against brightness, regions' intensities and chains' traces."""
 
 from collections.abc import Sequence
+from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyqtgraph
 from numpy.typing import NDArray
 
+from napari_nlbayes.plugin.common.controls import shortened
+
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.check import ChannelCheck
+    from napari_nlbayes.denoising.regions.traces import Trace
 
 # These read well on napari's dark and light themes.
-_LINES, _AXES = ("#3a9ad9", "#e8833a", "#4daf7c", "#c667b8"), "#8c939e"
+_LINES, _AXES = ("#3a9ad9", "#e8833a", "#4daf7c", "#c667b8", "#d9534f", "#b5a02e"), "#8c939e"
 
 
 class _Plot(pyqtgraph.PlotWidget):  # type: ignore[misc]
@@ -46,22 +50,41 @@ class LossPlot(_Plot):
 class NoisePlot(_Plot):
     def __init__(self) -> None:
         super().__init__("brightness", "noise SD")
-        self.setToolTip(
-            "The measured noise should follow the fitted curve. One colour per channel."
-        )
-        self.addLegend(offset=(5, 1), labelTextColor=_AXES, verSpacing=-6)
+        self.setToolTip("The dots are the measured noise. They should follow the fitted line.")
+        self.legend = self.addLegend(offset=(-2, -2), labelTextColor=_AXES, verSpacing=-6)
 
-    def show_noise(self, channels: "Sequence[ChannelCheck]") -> None:
+    def show_noise(self, channels: "Sequence[tuple[str, ChannelCheck]]") -> None:
         self.clear()
-        for number, channel in enumerate(channels):
+        for number, (name, channel) in enumerate(channels):
             if not channel.intensity.size:
                 continue
             colour = _LINES[number % len(_LINES)]
-            measured, fitted = (None, None) if number else ("measured", "fitted")
             dots = {"symbol": "o", "symbolSize": 6, "symbolBrush": colour, "symbolPen": None}
-            self.plot(channel.intensity, channel.variance**0.5, pen=None, name=measured, **dots)
+            self.plot(channel.intensity, channel.variance**0.5, pen=None, name=_entry(name), **dots)
             levels = np.linspace(channel.intensity.min(), channel.intensity.max())
-            self.plot(levels, channel.model.variance(levels) ** 0.5, pen=colour, name=fitted)
+            self.plot(levels, channel.model.variance(levels) ** 0.5, pen=colour)
+
+
+class IntensityPlot(_Plot):
+    def __init__(self) -> None:
+        super().__init__("", None)
+        self.setToolTip("The bands are 95% intervals. Select rows of the table to plot those.")
+        self.legend = self.addLegend(offset=(-2, 1), labelTextColor=_AXES, verSpacing=-6)
+
+    def show_traces(self, across: str, up: str, traces: "Sequence[Trace]") -> None:
+        self.clear()
+        self.setLabels(bottom=across, left=up)
+        for number, (name, places, values, errors) in enumerate(traces):
+            colour, known = _LINES[number % len(_LINES)], np.isfinite(values + errors)
+            if known.any():
+                edges = (
+                    pyqtgraph.PlotDataItem(places[known], (values + sds * errors)[known])
+                    for sds in (-1.96, 1.96)
+                )
+                band = pyqtgraph.FillBetweenItem(*edges, brush=f"{colour}50")
+                self.addItem(band)
+            pen = pyqtgraph.mkPen(colour, width=2)
+            self.plot(places, values, pen=pen, name=_entry(name), connect="finite")
 
 
 class TracePlot(_Plot):
@@ -75,3 +98,8 @@ class TracePlot(_Plot):
         self.clear()
         for number, chain in enumerate(chains):
             self.plot(chain, pen=_LINES[number % len(_LINES)])
+
+
+def _entry(name: str) -> str:
+    """A legend takes HTML, and has little room."""
+    return escape(shortened(name))

@@ -1,17 +1,22 @@
 """A sortable view of a pandas table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from qtpy.QtCore import QAbstractTableModel, QItemSelection, QModelIndex, Qt, Signal
 from qtpy.QtWidgets import QAbstractItemView, QTableView
 
+from napari_nlbayes.io.tables import rounded
+
 if TYPE_CHECKING:
     import pandas as pd
 
 _ROOT = QModelIndex()
 _BOLD, _MARGIN = 1.15, 6
+# Longer text is shortened, so that it does not push the columns after it out of a narrow dock.
+_MAX_WIDTH = 125
 
 
 class _Model(QAbstractTableModel):
@@ -44,11 +49,14 @@ class _Model(QAbstractTableModel):
         return 0 if self.table is None else len(self.table.columns)
 
     def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        value = self.table.iat[index.row(), index.column()]
+        if role == Qt.ItemDataRole.ToolTipRole and isinstance(value, str) and value:
+            # Qt would take a name that looks like markup for it.
+            return f"<p>{escape(value)}</p>"
         if role != Qt.ItemDataRole.DisplayRole:
             return None
-        value = self.table.iat[index.row(), index.column()]
         if isinstance(value, np.floating):
-            return "" if np.isnan(value) else f"{value:.4g}"
+            return "" if np.isnan(value) else rounded(float(value))
         return ("yes" if value else "") if isinstance(value, np.bool_) else str(value)
 
     def headerData(
@@ -72,6 +80,8 @@ class TableView(QTableView):
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.sortByColumn(-1, Qt.SortOrder.AscendingOrder)
         self.setSortingEnabled(True)
+        self.setWordWrap(False)
+        self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         columns, rows = self.horizontalHeader(), self.verticalHeader()
         assert columns is not None
         assert rows is not None
@@ -87,7 +97,9 @@ class TableView(QTableView):
         for column in range(table.shape[1]):
             heading = self._model.headerData(column, Qt.Orientation.Horizontal)
             fitted = round(_BOLD * self.fontMetrics().horizontalAdvance(heading)) + _MARGIN
-            self.setColumnWidth(column, max(fitted, self.sizeHintForColumn(column)))
+            self.setColumnWidth(
+                column, max(fitted, min(self.sizeHintForColumn(column), _MAX_WIDTH))
+            )
 
     def selectionChanged(self, selected: QItemSelection, deselected: QItemSelection) -> None:
         super().selectionChanged(selected, deselected)
@@ -107,3 +119,9 @@ class TableView(QTableView):
 
     def selected_labels(self) -> set[int]:
         return {self.label(row) for row in {index.row() for index in self.selectedIndexes()}}
+
+
+def led_by(table: Any, columns: Sequence[str]) -> Any:
+    """Put the columns that matter most where a narrow dock shows them."""
+    first = [name for name in columns if name in table]
+    return table[first + [name for name in table if name not in first]]

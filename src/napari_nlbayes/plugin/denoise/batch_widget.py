@@ -4,10 +4,14 @@ from functools import partial
 from pathlib import Path
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import CheckBox, ComboBox, FileEdit, PushButton
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, LineEdit, PushButton
 from napari.components import ViewerModel
+from qtpy.QtCore import QUrl
+from qtpy.QtGui import QDesktopServices
 
 from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
+from napari_nlbayes.batch.report import report_path
+from napari_nlbayes.batch.selection import Selection
 from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
@@ -22,9 +26,15 @@ from napari_nlbayes.plugin.common.controls import (
 )
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_widget import JobWidget
-from napari_nlbayes.plugin.common.table_view import TableView
+from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.denoise import jobs
-from napari_nlbayes.plugin.denoise.options import Options, keep_defects_box, keep_type_box
+from napari_nlbayes.plugin.denoise.memory import Choices
+from napari_nlbayes.plugin.denoise.options import (
+    Options,
+    adjacent_planes_box,
+    keep_defects_box,
+    keep_type_box,
+)
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
 
@@ -58,35 +68,59 @@ class BatchWidget(JobWidget):
             text="Replace earlier results",
             tooltip="Otherwise, images that were denoised with these settings are skipped.",
         )
-        self.keep_defects = keep_defects_box()
-        self.options = Options(
-            napari_viewer,
-            self.format,
-            self.keep_type,
-            self.keep_defects,
-            self.axes,
-            self.series,
-            self.overwrite,
+        self.subfolders = CheckBox(
+            text="Include subfolders", tooltip="The results get the same subfolders."
         )
+        self.match = LineEdit(
+            label="Names",
+            tooltip="Take only files whose names hold this text, or fit a pattern such as *.czi. "
+            "Put commas between several.",
+        )
+        self.channels = LineEdit(
+            label="Channels", tooltip="Their names, or their numbers from 1, with commas between."
+        )
+        for field in (self.match, self.channels):
+            field.native.setPlaceholderText("All")
+        self.uncertainty = CheckBox(
+            text="Save error bars", tooltip="Each pixel's standard deviation, in a file ending _sd."
+        )
+        self.keep_defects, self.adjacent_planes = keep_defects_box(), adjacent_planes_box()
+        advanced = (
+            *(self.subfolders, self.match, self.channels, self.series, self.axes),
+            *(self.format, self.uncertainty, self.keep_type, self.overwrite),
+            *(self.adjacent_planes, self.keep_defects),
+        )
+        self.options = Options(self.viewer, *advanced)
         self.run_button = PushButton(
             text="Denoise the folder", tooltip="Save a denoised copy of each image in it."
         )
         self.save_button = PushButton(text="Save table…", tooltip="As a CSV file.")
+        self.report_button = PushButton(
+            text="Open the report", tooltip="Each image before and after, the doubtful ones first."
+        )
         self.table = TableView()
         self.table.setMinimumHeight(_TABLE_HEIGHT)
         self._form = form(self.images, self.results, self.prior, self.prior.file)
         keep_narrow(self.prior)
         self.lay_out(self._form, self.options.noise.notice, self.options, self.run_button)
-        self.lay_out(self.panel, self.table)
+        self.lay_out(self.panel, self.report_button, self.table)
         self.lay_out(button_row(self.save_button, self.copy_button))
 
         self.outcomes: list[Outcome] = []
+        self._report: Path | None = None
         self.prior.follow_registry(self)
+        lasting = self.images, self.results, *advanced, *self.options.lasting
+        self._choices = Choices(self.viewer, "Batch", self.prior, *lasting)
+        self.report_button.changed.connect(self._open_report)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
         self.images.changed.connect(self._update)
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
         self._update()
+
+    def stop_work(self) -> None:
+        super().stop_work()
+        self._choices.keep()
 
     def _update(self) -> None:
         idle = not self.panel.is_busy
@@ -97,8 +131,9 @@ class BatchWidget(JobWidget):
         self.options.setEnabled(idle)
         self.table.setVisible(bool(self.outcomes))
         self.save_button.visible = bool(self.outcomes)
+        self.report_button.visible = idle and self._report is not None
         if self.outcomes:
-            self.table.show_table(as_table(self.outcomes))
+            self.table.show_table(led_by(as_table(self.outcomes), ["image", "verdict", "status"]))
 
     def _make_job(self) -> Job[list[Outcome]]:
         images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
@@ -110,12 +145,18 @@ class BatchWidget(JobWidget):
             Path(results).expanduser() if results else folder / "denoised",
             self.axes.value.strip() or None,
             self.format.value,
-            self.series.value,
+            Selection(self.subfolders.value, self.match.value.strip(), self.series.value),
+            self.channels.value.strip(),
             self.keep_type.value,
             self.overwrite.value,
-            self.options.denoise_settings(self.prior, keep_defects=self.keep_defects.value),
+            self.options.denoise_settings(
+                self.prior,
+                self.uncertainty.value,
+                keep_defects=self.keep_defects.value,
+                adjacent_planes=self.adjacent_planes.value,
+            ),
         )
-        self._started, self.outcomes = request, []
+        self._started, self.outcomes, self._report = request, [], None
         return jobs.denoise_folder(request, self.panel.relay(self._add_outcome))
 
     def _add_outcome(self, outcome: Outcome) -> None:
@@ -123,14 +164,18 @@ class BatchWidget(JobWidget):
         self._update()
 
     def _summarise(self, outcomes: list[Outcome]) -> None:
-        self.outcomes = outcomes
+        self.outcomes, self._report = outcomes, report_path(self._started.results)
         self._update()
-        self.table.resizeColumnsToContents()
         finder = partial(PRIORS.file_of, self._started.settings, self)
         self.copy_button.offer(BatchRun(self._started, outcomes, finder))
         failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
         known = [describe(noise)] if (noise := self._started.settings.noise) else []
         self.panel.say("\n".join([totals(outcomes), *known, *failures[:_MAX_FAILURES_QUOTED]]))
+
+    def _open_report(self) -> None:
+        assert self._report is not None
+        if not QDesktopServices.openUrl(QUrl.fromLocalFile(str(self._report.absolute()))):
+            self.panel.say(f"No browser opened it. The report is {self._report}.")
 
     def _save_table(self) -> None:
         table = as_table(self.outcomes)

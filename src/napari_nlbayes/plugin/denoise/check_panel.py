@@ -1,7 +1,9 @@
 """The part of the Denoise widget that checks a result without ground truth."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,12 +16,14 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 from napari_nlbayes.plugin.common.controls import BUSY, PlotSlot, block, plain_label
 from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.denoise import jobs
+from napari_nlbayes.plugin.denoise.finished import FinishedRun
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
 from napari_nlbayes.plugin.layers.results import add_result, placement
+from napari_nlbayes.plugin.layers.stacks import METADATA_KEY, named_stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.denoising.check import Check
+    from napari_nlbayes.denoising.check import ChannelCheck, Check
 
 _SDS_SHOWN = 2
 
@@ -30,7 +34,6 @@ class CheckPanel(QWidget):
     def __init__(self, viewer: ViewerModel, panel: JobPanel) -> None:
         super().__init__()
         self._viewer, self._panel = viewer, panel
-        self._results: dict[Image, LayerResult] = {}
         self._residuals: list[Image] = []
         self.button = PushButton(
             text="Check the result",
@@ -45,23 +48,21 @@ class CheckPanel(QWidget):
         layout.setContentsMargins(0, 0, 0, 0)
         layout.addWidget(self.verdict)
         layout.addWidget(self.plot)
-        self.button.changed.connect(self._run)
+        self.button.changed.connect(self._check)
         self.defects_button.changed.connect(self._add_defects)
         panel.busy_changed.connect(self.refresh)
-        self.offer({})
+        self.offer(None)
 
-    def offer(self, results: dict[Image, LayerResult], layers: Sequence[Image] = ()) -> None:
-        """Take the latest run's results, by their sources, for as long as any of `layers` lasts."""
-        self._results, self._layers, self._residuals = results, layers, []
+    def offer(self, run: FinishedRun | None) -> None:
+        self._run, self._residuals = run, []
+        self._results = run.results if run else {}
         self.refresh()
 
     def refresh(self) -> None:
-        if not any(layer in self._viewer.layers for layer in self._layers):
-            self._results, self._layers, self._residuals = {}, (), []
+        self._residuals = [layer for layer in self._residuals if layer in self._viewer.layers]
         self.button.visible = bool(self._results)
         self.defects_button.visible = bool(self._with_defects())
-        is_checked = any(layer in self._viewer.layers for layer in self._residuals)
-        done = "This result has been checked." if is_checked else ""
+        done = "This result has been checked." if self._residuals else ""
         block(self.button, BUSY if self._panel.is_busy else done)
         self.setVisible(bool(self._residuals))
 
@@ -84,15 +85,18 @@ class CheckPanel(QWidget):
                     name=f"{source.name} defects",
                     colormap=DirectLabelColormap(color_dict=colours),
                     opacity=1,
+                    metadata={METADATA_KEY: {}},
                     **placement(source),
                 )
             )
 
-    def _run(self) -> None:
-        results = self._results
-        self._panel.start(lambda: jobs.check(list(results.values())), partial(self._show, results))
+    def _check(self) -> None:
+        assert self._run is not None
+        results = list(self._results.values())
+        self._panel.start(lambda: jobs.check(results), partial(self._show, self._run))
 
-    def _show(self, results: dict[Image, LayerResult], checks: "list[Check]") -> Iterator[None]:
+    def _show(self, run: FinishedRun, checks: "list[Check]") -> Iterator[None]:
+        results = run.results
         pairs = list(zip(results.items(), checks, strict=True))
         # The worst comes last, and so lies on top.
         ranked = sorted(pairs, key=lambda pair: pair[1].worst.severity)
@@ -106,12 +110,13 @@ class CheckPanel(QWidget):
             else:
                 layer.visible = check is worst
             yield
-        if len({check.explanation for check in checks}) == 1:
-            self.verdict.setText(worst.explanation)
-        else:
-            lines = (f"{source.name}: {check.explanation}" for (source, _), check in pairs)
-            self.verdict.setText("\n".join(lines))
-        self.plot.content.show_noise([channel for check in checks for channel in check.channels])
+        sources = defaultdict[str, list[Image]](list)
+        for (source, _), check in pairs:
+            sources[check.explanation].append(source)
+        self.verdict.setText("\n".join(f"{run.name_of(x)}. {text}" for text, x in sources.items()))
+        self.plot.content.show_noise(
+            [named for (source, result), check in pairs for named in _named(source, result, check)]
+        )
         self._panel.say("Added the residual, which should look like noise alone.")
         self.refresh()
 
@@ -130,3 +135,8 @@ class CheckPanel(QWidget):
             self._viewer, source, check.residual, record, "residual",
             contrast_limits=(-limit, limit), **look,
         )  # fmt: skip
+
+
+def _named(source: Image, result: LayerResult, check: "Check") -> "list[tuple[str, ChannelCheck]]":
+    labels = named_stack(source, result.denoised.stack.axes).channel_labels()
+    return list(zip(compress(labels, result.denoised.noise), check.channels, strict=True))

@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_nlbayes.batch.files import Files, list_images, read_stacks
+from napari_nlbayes.batch.files import read_stacks
 from napari_nlbayes.batch.outcomes import Outcome
+from napari_nlbayes.batch.selection import Selection, comma_list
+from napari_nlbayes.batch.targets import for_error_bars
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
-from napari_nlbayes.denoising.noise.channels import KnownNoise, unless_blank
-from napari_nlbayes.denoising.noise.detector import Detector, models_of
+from napari_nlbayes.denoising.noise.channels import KnownNoise, noise_of_channels, unless_blank
+from napari_nlbayes.denoising.noise.detector import models_of
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.errors import InputError
@@ -23,6 +25,7 @@ from napari_nlbayes.jobs import Job, Progress, finish, part_of, result_of
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.common.loading import load_denoising
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
+from napari_nlbayes.records import STANDARD_DEVIATION
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.threads import in_background
 
@@ -82,21 +85,34 @@ def denoise_to(
 ) -> Job[list[LayerResult | None]]:
     """Denoise into a file that the user has agreed to replace, and open it as one layer each."""
     check_free(target, image.stack.files, overwrite=True)
+    bars = for_error_bars(target)
+    if settings.uncertainty:
+        check_free(bars, image.stack.files, overwrite=bars.exists() and _holds_error_bars(bars))
     (plan,) = yield from _plans([image], settings, on_trained)
     from napari_nlbayes.batch.streaming import denoise_to_file
     from napari_nlbayes.denoising.run.result import result_from
 
     assert plan is not None
     reports = yield from denoise_to_file(plan, target, keep_type)
-    (saved,) = read(target)
+    saved = [read(path)[0] for path in (target, bars)[: 1 + settings.uncertainty]]
     stacks, parts = [saved], [reports]
     if len(image.layers) > 1:
-        stacks, places = saved.split_channels(), plan.image.channels_by_place()
+        stacks = list(map(list, zip(*(own.split_channels() for own in saved), strict=True)))
+        places = plan.image.channels_by_place()
         parts = [dict(enumerate(reports[number] for number in own)) for own in places]
     return [
-        LayerResult(result_from(own, stack.data, None, part)) if own else None
-        for own, stack, part in zip(_by_layer(image, plan), stacks, parts, strict=True)
+        LayerResult(result_from(own, stack.data, std[0].data if std else None, part))
+        if own
+        else None
+        for own, (stack, *std), part in zip(_by_layer(image, plan), stacks, parts, strict=True)
     ]
+
+
+def _holds_error_bars(path: Path) -> bool:
+    """Those of the result that is replaced go with it. Any other file of that name stays."""
+    with suppress(InputError):
+        return read(path, lazy=True)[0].record.get("quantity") == STANDARD_DEVIATION
+    return False
 
 
 def _plans(
@@ -134,7 +150,7 @@ def noise_by_layer(images: Sequence[SelectedImage], noise: KnownNoise) -> dict[S
                     f"{len(models)} noise models were given for {len(image.layers)} channels."
                 )
             for n, stack in enumerate(image.channels):
-                shares[stack] = noise.of_channel(n) if isinstance(noise, Detector) else models[n]
+                shares[stack] = noise_of_channels(noise, [n])
     return shares
 
 
@@ -181,7 +197,8 @@ class FolderRequest:
     results: Path
     axes: str | None
     file_format: str
-    is_series: bool
+    selection: Selection
+    channels: str
     keep_type: bool
     overwrite: bool
     settings: DenoiseSettings
@@ -190,12 +207,19 @@ class FolderRequest:
 def denoise_folder(
     request: FolderRequest, announce: Callable[[Outcome], None]
 ) -> Job[list[Outcome]]:
-    inputs = [request.images] if request.is_series else list_images([request.images])
-    files = Files(inputs, request.results, request.axes, request.overwrite)
+    files = request.selection.files(
+        [request.images], request.results, request.axes, request.overwrite
+    )
     yield from load_denoising()
     from napari_nlbayes.batch.denoise import BatchRequest, denoise_files
 
-    batch = BatchRequest(files, request.settings, request.file_format, request.keep_type)
+    batch = BatchRequest(
+        files,
+        request.settings,
+        request.file_format,
+        request.keep_type,
+        channels=comma_list(request.channels),
+    )
     return (yield from denoise_files(batch, announce))
 
 

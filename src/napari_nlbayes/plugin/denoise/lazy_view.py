@@ -11,6 +11,7 @@ from napari.layers import Image
 from napari.utils.events import EventEmitter
 from napari.utils.notifications import show_error, show_info, show_warning
 
+from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.plugin.common.worker import JobRunner
 from napari_nlbayes.plugin.layers.coordinates import planes_in_view
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
@@ -79,7 +80,11 @@ class LazyView:
         # Once for each verdict, as every plane may give the same cause.
         if notes and verdict not in self._announced:
             self._announced.add(verdict)
-            show_warning(f"In the planes of {self._layer.name} so far: {' '.join(notes)}")
+            found = f"In the planes of {self._layer.name} so far: {' '.join(notes)}"
+            if verdict == FINE:
+                show_info(f"{found} This needs no action.")
+            else:
+                show_warning(f"{found} This needs your attention.")
         if self._is_wanted and not self._planes.missing(self._planes_in_view()):
             self._show(True)
         else:

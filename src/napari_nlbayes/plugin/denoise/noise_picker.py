@@ -79,8 +79,17 @@ class NoisePicker(QWidget):
         path = Path(name).expanduser()
         return _load(path, path.stat().st_mtime_ns if path.is_file() else 0)
 
+    @property
+    def value(self) -> bool:
+        """Whether a saved calibration is in force."""
+        return bool(self.is_known.value and self.source.value == SAVED)
+
+    @value.setter
+    def value(self, is_saved: bool) -> None:
+        self.source.value, self.is_known.value = SAVED if is_saved else ENTERED, is_saved
+
     def use_file(self, path: Path) -> None:
-        self.file.value, self.source.value, self.is_known.value = path, SAVED, True
+        self.file.value, self.value = path, True
         # It may be the same name with new contents.
         self._on_changed()
 

@@ -37,12 +37,19 @@ class Options(Advanced):
         )
         self.for_denoising = (self.noise, self.device)
         self.shared = (*self.for_denoising, self.steps, self.seed)
+        # Entered values are not among them, as they end with the images that they were for.
+        self.lasting = (self.device, self.steps, self.seed, self.noise.file, self.noise)
         self._form = form(*first, self.device, self.steps, self.seed, *last)
         keep_narrow(*(field for field in self._form if isinstance(field, ComboBox)))
         super().__init__(self.noise, self._form.native)
 
     def denoise_settings(
-        self, prior: PriorPicker, uncertainty: bool = False, *, keep_defects: bool
+        self,
+        prior: PriorPicker,
+        uncertainty: bool = False,
+        *,
+        keep_defects: bool,
+        adjacent_planes: bool,
     ) -> DenoiseSettings:
         trains = prior.value == TRAIN
         return DenoiseSettings(
@@ -52,6 +59,7 @@ class Options(Advanced):
             seed=self.seed.value,
             uncertainty=uncertainty,
             keep_defects=keep_defects,
+            adjacent_planes=adjacent_planes,
             noise=self.noise.chosen(),
             device=self.device.value,
         )
@@ -79,4 +87,12 @@ def keep_defects_box() -> CheckBox:
     return CheckBox(
         text="Keep hot and dead pixels",
         tooltip="Otherwise they are filled in from their neighbours.",
+    )
+
+
+def adjacent_planes_box() -> CheckBox:
+    return CheckBox(
+        text="Use adjacent slices and frames",
+        value=True,
+        tooltip="It gives a cleaner result. Without it, each plane has only its own photons.",
     )

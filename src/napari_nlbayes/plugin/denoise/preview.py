@@ -15,12 +15,13 @@ from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Progress
-from napari_nlbayes.plugin.common.canvas import remove_layers
 from napari_nlbayes.plugin.common.job_panel import activity, duration
 from napari_nlbayes.plugin.common.worker import JobRunner, one_shot
 from napari_nlbayes.plugin.denoise import jobs
+from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import box_in_view, planes_in_view
-from napari_nlbayes.plugin.layers.results import add_result, display, placement, stand_in
+from napari_nlbayes.plugin.layers.pairs import link
+from napari_nlbayes.plugin.layers.results import add_result, display, placement
 from napari_nlbayes.stack import PlaneIndex, Stack, position_of
 
 if TYPE_CHECKING:
@@ -153,7 +154,7 @@ class Preview(QObject):
             QTimer.singleShot(_MILLISECONDS_TO_SETTLE // 2, reselect)
             blank = np.zeros((1,) * source.ndim + source.data.shape[source.ndim :], np.float32)
             self.layers[source] = add_result(self._viewer, source, blank, {}, "preview")
-            stand_in(self._viewer, self.layers[source], source)
+            link(self._viewer, self.layers[source], source)
         return self.layers[source]
 
     def _views(self) -> list[tuple[_Subject, View]]:

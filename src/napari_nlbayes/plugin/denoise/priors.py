@@ -31,12 +31,14 @@ class PriorRegistry(QObject):
         super().__init__()
         self.priors: dict[str, Prior] = {}
         self.latest: str | Path | None = None
+        self.arrivals = 0
         self._files: list[Path] = []
 
     def add(self, prior: "Prior") -> str:
         first, *others = [image["name"] for image in prior.provenance["images"]] or ["NL-Bayes"]
         name = f"Prior {len(self.priors) + 1}: {first}" + (f" +{len(others)}" if others else "")
         self.priors[name], self.latest = prior, name
+        self.arrivals += 1
         self.changed.emit()
         return name
 
@@ -73,6 +75,7 @@ class PriorRegistry(QObject):
 
     def choose_file(self, path: Path) -> None:
         self.latest = path
+        self.arrivals += 1
         self.changed.emit()
 
 

@@ -5,62 +5,61 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_nlbayes.batch.outcomes import FAILED, Outcome
+from napari_nlbayes.batch.outcomes import Outcome
 from napari_nlbayes.denoising.noise.detector import Detector, models_of
-from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.read import read
 from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
+from napari_nlbayes.plugin.denoise.finished import FinishedRun
 from napari_nlbayes.plugin.denoise.jobs import FolderRequest, TrainingRequest
-from napari_nlbayes.plugin.layers.stacks import SelectedImage
+from napari_nlbayes.plugin.layers.stacks import named_stack
 from napari_nlbayes.recipes import calls, methods
 from napari_nlbayes.recipes.sources import Source
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.prior import Prior
 
-_MAX_RECORDS = 20
-
 
 @dataclass(frozen=True)
 class DenoiseRun(Run):
-    images: Sequence[SelectedImage]
-    records: Sequence[Any]
+    run: FinishedRun
     prior_file: FileFinder
-    settings: DenoiseSettings
-    keep_type: bool
-    is_lazy: bool
-
-    def left_out(self, form: str) -> str:
-        return "It writes no error bars." if form == "command" and self.settings.uncertainty else ""
 
     def python(self) -> Job[str]:
+        run = self.run
+        is_lazy = bool(run.file) or any(result.lazy for result in run.results.values())
         options = self._options() | {
-            "uncertainty": self.settings.uncertainty or None,
-            "lazy": self.is_lazy or None,
+            "uncertainty": run.settings.uncertainty or None,
+            "lazy": is_lazy or None,
         }
-        return with_inputs(self.images, lambda inputs: calls.denoise_python(inputs, options))
+        return with_inputs(run.images, lambda inputs: calls.denoise_python(inputs, options))
 
     def command(self) -> Job[str]:
-        options = self._options() | {"keep_type": self.keep_type}
-        return with_inputs(self.images, lambda inputs: calls.denoise_command(inputs, options))
+        run = self.run
+        saving = {"keep_type": run.keep_type, "error_bars": run.settings.uncertainty}
+        options = self._options() | saving
+        return with_inputs(run.images, lambda inputs: calls.denoise_command(inputs, options))
 
     def methods(self) -> Job[str]:
-        return as_job(
-            lambda: methods.denoising_methods(self.records, self.settings.uncertainty), COPYING
-        )
+        images = [
+            methods.DenoisedImage(
+                named_stack(source, result.denoised.stack.axes).channel_labels(),
+                result.denoised.record,
+            )
+            for source, result in self.run.results.items()
+        ]
+        uncertainty = self.run.settings.uncertainty
+        return as_job(lambda: methods.denoising_methods(images, uncertainty), COPYING)
 
     def _options(self) -> dict[str, Any]:
-        # After a device has failed there are two, and the first is the processor.
-        computed_on = {
-            name: self.records[0][name].split(",")[0] for name in ("device", "precision")
-        }
+        settings, record = self.run.settings, next(iter(self.run.results.values())).denoised.record
         return {
             "prior": self.prior_file(),
-            "noise": self.settings.noise,
-            "keep_defects": self.settings.keep_defects or None,
-            **computed_on,
+            "noise": settings.noise,
+            "keep_defects": settings.keep_defects or None,
+            "adjacent_planes": None if settings.adjacent_planes else False,
+            # After a device has failed there are two, and the first is the processor.
+            **{name: record[name].split(",")[0] for name in ("device", "precision")},
         }
 
 
@@ -123,17 +122,22 @@ class BatchRun(Run):
         return as_job(lambda: calls.command_line(words), COPYING)
 
     def methods(self) -> Job[str]:
-        results = [each.result for each in self.outcomes if each.result and each.status != FAILED]
-        if not results:
+        images = [methods.DenoisedImage(o.channels, o.record) for o in self.outcomes if o.record]
+        if not images:
             raise InputError("No image was denoised, so there is nothing to describe.")
-        records = (read(path, lazy=True)[0].record for path in results[:_MAX_RECORDS])
-        return as_job(lambda: methods.denoising_methods(list(records), False), COPYING)
+        uncertainty = self.request.settings.uncertainty
+        return as_job(lambda: methods.denoising_methods(images, uncertainty), COPYING)
 
     def _words(self) -> list[str]:
         request, settings = self.request, self.request.settings
         training = {"train": True, "steps": settings.training_steps, "seed": settings.seed}
         options = {
-            "series": request.is_series,
+            "series": request.selection.is_series,
+            "subfolders": request.selection.subfolders,
+            "match": request.selection.match or None,
+            "channels": request.channels or None,
+            "error_bars": settings.uncertainty,
+            "adjacent_planes": settings.adjacent_planes,
             "format": request.file_format,
             "keep_type": request.keep_type,
             "keep_defects": settings.keep_defects,

@@ -49,7 +49,7 @@ class TrainWidget(JobWidget):
             tooltip="Raw, noisy images like those to denoise.",
         )
         self.source.value = LAYERS
-        self.layers = LayerPicker(napari_viewer)
+        self.layers = LayerPicker(self.viewer)
         self.folder = FileEdit(
             label="Folder",
             mode=FileDialogMode.EXISTING_DIRECTORY,
@@ -68,7 +68,7 @@ class TrainWidget(JobWidget):
         self.neighbours = SpinBox(
             label="Similar patches", min=0, max=128, tooltip="The number k that inform each patch."
         )
-        self.options = Options(napari_viewer, self.axes, self.method, self.patch, self.neighbours)
+        self.options = Options(self.viewer, self.axes, self.method, self.patch, self.neighbours)
         self.forecast, self._forecaster = plain_label(), JobRunner(self)
         self.run_button = PushButton(
             text="Train",

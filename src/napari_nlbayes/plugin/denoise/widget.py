@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from magicgui.widgets import CheckBox, PushButton
 from napari.components import ViewerModel
 from napari.layers import Image
 
-from napari_nlbayes.denoising.noise.channels import KnownNoise
-from napari_nlbayes.denoising.noise.detector import describe
-from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.jobs import Job
@@ -26,17 +24,26 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_where
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
+from napari_nlbayes.plugin.compare.panel import ComparePanel
 from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.check_panel import CheckPanel
+from napari_nlbayes.plugin.denoise.finished import RUNS, FinishedRun, run_in_view
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
-from napari_nlbayes.plugin.denoise.options import Options, keep_defects_box, keep_type_box
+from napari_nlbayes.plugin.denoise.memory import Choices
+from napari_nlbayes.plugin.denoise.options import (
+    Options,
+    adjacent_planes_box,
+    keep_defects_box,
+    keep_type_box,
+)
 from napari_nlbayes.plugin.denoise.preview import Preview
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import DenoiseRun
-from napari_nlbayes.plugin.layers.results import add_result, stand_in
+from napari_nlbayes.plugin.layers.pairs import link
+from napari_nlbayes.plugin.layers.results import add_result
 from napari_nlbayes.plugin.layers.stacks import SelectedImage, guess_layer_axes, select_images
-from napari_nlbayes.plugin.measure.panel import RegionPanel
+from napari_nlbayes.records import as_error_bars
 
 _IMAGE_FORMATS = {"OME-TIFF": ".ome.tif", "ImageJ TIFF": ".tif", "OME-Zarr": ".ome.zarr"}
 
@@ -46,30 +53,35 @@ class DenoiseWidget(JobWidget):
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
-        self.layers = LayerPicker(napari_viewer)
+        self.layers = LayerPicker(self.viewer)
         self.axes = AxesField(guess_layer_axes)
         self.prior = PriorPicker()
         self.uncertainty = CheckBox(
             text="Add error bars",
-            tooltip="A layer with each pixel's standard deviation, and a way to measure regions.",
+            tooltip="Each pixel's standard deviation, as a layer. Measuring does not need it.",
         )
         self.previewing = CheckBox(
             text="Preview",
             tooltip="Denoise just what is in view, as you pan and move the sliders. "
             "Press Denoise before you measure.",
         )
-        self.preview, self.preview_status = Preview(napari_viewer, self), plain_label()
+        self.preview, self.preview_status = Preview(self.viewer, self), plain_label()
+        self.adjacent_planes = adjacent_planes_box()
         self.keep_type, self.keep_defects = keep_type_box(), keep_defects_box()
         self.file_button = PushButton(
             text="Denoise to a file…", tooltip="For stacks of any size: planes go straight to disk."
         )
         self.options = Options(
-            napari_viewer, self.axes, last=(self.keep_defects, self.keep_type, self.file_button)
+            self.viewer, self.axes, last=(self.keep_defects, self.keep_type, self.file_button)
         )
         self.run_button = PushButton(text="Denoise", tooltip="Add a denoised copy of each image.")
         self.save_button = save_prior_button()
-        self.check = CheckPanel(napari_viewer, self.panel)
-        self.regions = RegionPanel(napari_viewer, self.panel)
+        self.check = CheckPanel(self.viewer, self.panel)
+        self.compare = ComparePanel(self.viewer, self.panel)
+        self.measure_button = PushButton(
+            text="Measure regions…", tooltip="Open the Measure widget."
+        )
+        self._shown: FinishedRun | None = None
         self._form = form(self.prior, self.prior.file, self.save_button)
         keep_narrow(self.prior)
         self.lay_out(
@@ -77,18 +89,22 @@ class DenoiseWidget(JobWidget):
             self.axes.summary,
             self._form,
             button_row(self.previewing, self.uncertainty),
+            self.adjacent_planes,
             self.preview_status,
             self.options.noise.notice,
             self.options,
             self.run_button,
             self.panel,
+            self.compare,
             button_row(self.check.button, self.copy_button),
             self.check.defects_button,
+            self.measure_button,
             self.check,
-            self.regions,
         )
 
         self.prior.follow_registry(self)
+        boxes = self.uncertainty, self.adjacent_planes, self.keep_defects, self.keep_type
+        self._choices = Choices(self.viewer, "Denoise", self.prior, *boxes, *self.options.lasting)
         self.layers.changed.connect(self._on_changed)
         for field in (
             self.axes,
@@ -96,6 +112,7 @@ class DenoiseWidget(JobWidget):
             self.prior.file,
             self.previewing,
             self.keep_defects,
+            self.adjacent_planes,
             *self.options.for_denoising,
         ):
             field.changed.connect(self._on_changed)
@@ -104,17 +121,44 @@ class DenoiseWidget(JobWidget):
         self.run_button.changed.connect(lambda: self._run(None))
         self.file_button.changed.connect(self._run_to_file)
         self.save_button.changed.connect(self._save_prior)
+        self.measure_button.changed.connect(self._open_measure)
         self.panel.busy_changed.connect(self._update)
+        self.viewer.layers.selection.events.changed.connect(self._follow_run)
+        self.compare.refresh()
+        self._offer(None)
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
-        self.regions.refresh()
+        self._follow_run()
         self.check.refresh()
         self._update()
 
     def stop_work(self) -> None:
         super().stop_work()
         self._end_preview()
+        self._choices.keep()
+
+    def _follow_run(self, _: Any = None) -> None:
+        """The verdict and the buttons are those of a result that is still there."""
+        run = run_in_view(self.viewer, self._shown)
+        if run is self._shown or (self.panel.is_busy and run is not None):
+            return
+        self._offer(run)
+        if not self.panel.is_busy:
+            self.panel.say(run.summary() if run else "")
+
+    def _offer(self, run: FinishedRun | None) -> None:
+        self._shown = run
+        self.check.offer(run)
+        self.measure_button.visible = run is not None
+        if run is None:
+            self.copy_button.offer(None)
+            return
+        prior = next(iter(run.results.values())).denoised.prior
+        self.copy_button.offer(DenoiseRun(run, partial(PRIORS.file_of, run.settings, self, prior)))
+
+    def _open_measure(self) -> None:
+        self.viewer.window.add_plugin_dock_widget("napari-nlbayes", "Measure")[0].raise_()
 
     def _update(self) -> None:
         layers, idle = self.layers.value, not self.panel.is_busy
@@ -123,7 +167,10 @@ class DenoiseWidget(JobWidget):
         self.layers.setVisible(self.layers.count() > 0)
         self.save_button.visible = self.prior.value in PRIORS.priors
         self.preview_status.setVisible(self.previewing.value)
-        self._form.enabled = self.uncertainty.enabled = idle
+        self.adjacent_planes.visible = (
+            bool(set(self.axes.value.upper()) & set("TZ")) or not self.adjacent_planes.value
+        )
+        self._form.enabled = self.uncertainty.enabled = self.adjacent_planes.enabled = idle
         self.layers.setEnabled(idle)
         self.options.setEnabled(idle)
         reason = BUSY if not idle else "" if layers else self.axes.summary.text()
@@ -149,16 +196,15 @@ class DenoiseWidget(JobWidget):
         self.preview.stop()
 
     def _selected(self) -> list[SelectedImage]:
-        """The field's axes serve every layer whose guessed ones are the first layer's."""
-        layers = self.layers.value
-        guesses = [guess_layer_axes(layer) for layer in layers]
-        return select_images(
-            layers, [self.axes.value if own == guesses[0] else own for own in guesses]
-        )
+        return select_images(self.layers.value, self.axes.of_each(self.layers.value))
 
     def _settings(self, uncertainty: bool) -> DenoiseSettings:
-        keep_defects = self.keep_defects.value
-        return self.options.denoise_settings(self.prior, uncertainty, keep_defects=keep_defects)
+        return self.options.denoise_settings(
+            self.prior,
+            uncertainty,
+            keep_defects=self.keep_defects.value,
+            adjacent_planes=self.adjacent_planes.value,
+        )
 
     def _run_to_file(self) -> None:
         if target := ask_where(self, "denoised", _IMAGE_FORMATS):
@@ -176,8 +222,6 @@ class DenoiseWidget(JobWidget):
         keep_prior = self.panel.relay(PRIORS.add)
         if target is None:
             return jobs.denoise(images, settings, keep_prior)
-        if self.uncertainty.value:
-            raise InputError("A file holds no error bars; untick them, or press Denoise.")
         if len(images) > 1:
             raise InputError("A file holds one image; tick one, or use Batch for many.")
         return jobs.denoise_to(target, self.keep_type.value, images[0], settings, keep_prior)
@@ -185,39 +229,28 @@ class DenoiseWidget(JobWidget):
     def _show_results(
         self, target: Path | None, outcomes: list[LayerResult | None]
     ) -> Iterator[None]:
-        images, settings = self._started
+        (images, settings), keep_type = self._started, bool(target) and self.keep_type.value
+        del self._started
         sources = [layer for image in images for layer in image.layers]
         results = {s: result for s, result in zip(sources, outcomes, strict=True) if result}
-        layers = []
+        run, layers = FinishedRun(images, results, settings, target, keep_type), []
         for source, result in results.items():
             layers.append(self._add(source, result))
+            RUNS[layers[-1]] = run
             yield
             if settings.uncertainty:
                 self._add_error_bars(source, result)
-                self.regions.add(layers[-1], result.denoised)
                 yield
         self.viewer.layers.selection = {x for x in layers if x in self.viewer.layers}
         lines = [f"Added {layers[0].name if len(layers) == 1 else f'{len(layers)} layers'}."]
         lines += [f"It is saved as {target.name}."] if target else []
-        lines += [f"{s.name} has no noise to remove." for s in sources if s not in results]
-        self.panel.say("\n".join(lines + _remarks(list(results.values()), settings.noise)))
-        self.check.offer(results, layers)
-        first = next(iter(results.values()))
-        self.copy_button.offer(
-            DenoiseRun(
-                images,
-                [result.denoised.record for result in results.values()],
-                partial(PRIORS.file_of, settings, self, first.denoised.prior),
-                settings,
-                bool(target) and self.keep_type.value,
-                bool(target or first.lazy),
-            )
-        )
+        self._offer(run_in_view(self.viewer, run))
+        self.panel.say("\n".join([*lines, run.summary()]))
 
     def _add(self, source: Image, result: LayerResult) -> Image:
         denoised = result.denoised
         layer = add_result(self.viewer, source, denoised.image, denoised.record, "denoised")
-        stand_in(self.viewer, layer, source)
+        link(self.viewer, layer, source)
         if result.lazy:
             LazyView(self.viewer, layer, result.lazy, is_wanted=True)
         else:
@@ -227,7 +260,7 @@ class DenoiseWidget(JobWidget):
     def _add_error_bars(self, source: Image, result: LayerResult) -> None:
         # No pixel's error is much larger than its noise.
         top = max(m.variance(source.contrast_limits[1]) for m in result.denoised.noise if m) ** 0.5
-        record = {**result.denoised.record, "quantity": "standard deviation"}
+        record = as_error_bars(result.denoised.record)
         look = {
             "colormap": "inferno",
             "contrast_limits": (0, top or 1),
@@ -241,26 +274,3 @@ class DenoiseWidget(JobWidget):
     def _save_prior(self) -> None:
         if message := PRIORS.ask_and_save(PRIORS.priors[self.prior.value], self):
             self.panel.say(message)
-
-
-def _remarks(results: list[LayerResult], known: KnownNoise) -> list[str]:
-    lines, models = [], [model for result in results for model in result.denoised.noise if model]
-    if any(result.lazy for result in results):
-        lines.append("Planes are denoised as you look at them, or when you save them.")
-    if known:
-        lines.append(describe(known))
-    elif len(models) == 1:
-        lines.append(
-            f"Noise: gain {models[0].gain:.3g}, and SD {models[0].read_noise:.3g} "
-            f"at the dark level of {models[0].offset:.4g}."
-        )
-    if correlation := max(max(model.correlation) for model in models):
-        lines.append(f"Adjacent pixels' noise is correlated ({correlation:.2f}).")
-    if zooms := [zoom for result in results for zoom in result.denoised.record["zoom"] if zoom]:
-        lines.append(
-            f"It was enlarged {max(zooms[0]):.2g}×, and is denoised on its original pixels."
-        )
-    if all(result.denoised.verdict == FINE for result in results):
-        lines.append("Checked: what was removed looks like noise.")
-    notes = (note for result in results for note in result.denoised.notes)
-    return lines + list(dict.fromkeys(notes))

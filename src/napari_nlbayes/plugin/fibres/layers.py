@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
-from napari_nlbayes.plugin.common.canvas import remove_layers
+from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
-from napari_nlbayes.plugin.layers.results import add_result, placement, stand_in
+from napari_nlbayes.plugin.layers.pairs import link
+from napari_nlbayes.plugin.layers.results import add_result, placement
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class OutlierLayers:
         for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
             yield
             picture = add_result(viewer, source, self._lazy_picture(draw), run.record, suffix)
-            stand_in(viewer, picture, source)
+            link(viewer, picture, source)
             self._pictures.append(picture)
             self._remember(picture)
         self._pictures[-1].visible = True

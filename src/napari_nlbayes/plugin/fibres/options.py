@@ -3,7 +3,7 @@
 from magicgui.widgets import CheckBox, ComboBox, Widget
 
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.io.centres import ORIGINS
+from napari_nlbayes.io.coordinates import ORIGINS
 from napari_nlbayes.plugin.common.controls import (
     Advanced,
     automatic_count,

@@ -15,7 +15,7 @@ from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.tables import write_table
 from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
-from napari_nlbayes.plugin.common.table_view import TableView
+from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 
@@ -99,9 +99,9 @@ class Review(QWidget):
         threshold = self.criteria.probability
         self.table, self._cores = findings.objects(threshold), findings.table(threshold)
         self._counts = findings.counts(self._cores)
-        self.outliers.show_table(_led_by(self.table, _OBJECT_COLUMNS))
-        self.cores.show_table(_led_by(self._cores, _CORE_COLUMNS))
-        self.counts.show_table(_led_by(self._counts, _COUNT_COLUMNS))
+        self.outliers.show_table(led_by(self.table, _OBJECT_COLUMNS))
+        self.cores.show_table(led_by(self._cores, _CORE_COLUMNS))
+        self.counts.show_table(led_by(self._counts, _COUNT_COLUMNS))
         if self.criteria.false_per_frame is not None:
             remark += f"\nThe control sets the threshold to {threshold:.7g}."
         self.summary.setText(findings.summary(self._counts) + remark)
@@ -177,12 +177,6 @@ class Review(QWidget):
             self.traces.content.show_chains(
                 traces.get(self._quantity.currentText(), np.empty((0, 0)))
             )
-
-
-def _led_by(table: Any, columns: list[str]) -> Any:
-    """Put the columns that a reviewer needs where a narrow dock shows them."""
-    first = [name for name in columns if name in table]
-    return table[first + [name for name in table if name not in first]]
 
 
 def _page(main: QWidget, *below: QWidget) -> QWidget:

@@ -44,7 +44,7 @@ def box_in_view(viewer: ViewerModel, layer: Image, stack: Stack) -> tuple[slice,
     """Return the rows and columns of a layer's plane that are on screen, if any are."""
     dims, camera, plane = viewer.dims, viewer.scene.camera, plane_axes(stack.axes)
     if {axis - dims.ndim + layer.ndim for axis in dims.displayed} != set(plane):
-        raise InputError("The preview needs a 2-D view of the image's rows and columns.")
+        raise InputError("This needs a 2-D view of the image's rows and columns.")
     corners = np.tile(np.array(dims.point, np.float64), (4, 1))
     half = np.divide(viewer.canvas.viewbox_size(viewer.layers), 2 * camera.zoom)
     corners[:, dims.displayed] = camera.center[-2:] + half * list(product((-1, 1), repeat=2))

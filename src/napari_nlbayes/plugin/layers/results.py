@@ -1,9 +1,7 @@
 """Layers for results, drawn over their sources and displayed like them."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from napari.components import ViewerModel
 from napari.layers import Image
@@ -18,8 +16,6 @@ from napari_nlbayes.plugin.layers.stacks import (
 
 _PLACEMENT = ("scale", "translate", "rotate", "shear", "units", "axis_labels")
 _DISPLAY = ("colormap", "contrast_limits", "gamma", "blending", "opacity", "interpolation2d")
-
-_SOURCES: WeakKeyDictionary[Image, Image] = WeakKeyDictionary()
 
 
 def placement(layer: Image) -> dict[str, Any]:
@@ -47,6 +43,8 @@ def add_result(
     inherited = display(source) | placement(source)
     guessed = guess_layer_axes(source)
     origin = origin_of(stack_of(source, guessed), source.name)
+    of_source = source.metadata.get(ORIGIN_KEY, {})
+    origin |= {key: of_source[key] for key in ("scene", "channel") if key in of_source}
     if record.get("axes", guessed) != guessed and source.rgb == ("S" in record["axes"]):
         inherited["axis_labels"] = tuple(record["axes"].removesuffix("S"))
     layer = Image(
@@ -61,26 +59,3 @@ def add_result(
     )
     viewer.add_layer(layer)
     return layer
-
-
-def stand_in(viewer: ViewerModel, result: Image, source: Image) -> None:
-    """Show a result and an additive source by turns, as on screen they would be summed."""
-    if source.blending == "additive":
-        _SOURCES[result] = source
-        result.events.visible.connect(partial(_take_turns, source))
-        viewer.layers.events.removed.connect(_give_way)
-
-
-def _take_turns(source: Image, event: Any) -> None:
-    results = [result for result, own in _SOURCES.items() if own is source]
-    if event.source.visible:
-        for other in results:
-            if other.visible and other is not event.source:
-                other.visible = False
-    source.visible = not any(result.visible for result in results)
-
-
-def _give_way(event: Any) -> None:
-    if event.value in _SOURCES and event.value.visible:
-        event.value.visible = False
-    _SOURCES.pop(event.value, None)

@@ -13,6 +13,7 @@ from napari.layers import Image
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.units import hex_colour, micrometres, seconds
 from napari_nlbayes.lazy import lazy_array
+from napari_nlbayes.records import Record
 from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
 
 # In a layer's metadata: the record of the run that made it, and what its file said of it.
@@ -71,6 +72,21 @@ def guess_layer_axes(layer: Image, by_shape: Callable[..., str] = guess_axes) ->
 def stack_of(layer: Image, axes: str) -> Stack:
     stack = saved_stack(*_as_saved(layer), axes)
     return replace(stack, files=stack.files or source_files(layer))
+
+
+def named_stack(layer: Image, axes: str) -> Stack:
+    """Name a layer's stack as its file names the image and the channel, for a table or a text."""
+    stack, origin = stack_of(layer, axes), layer.metadata.get(ORIGIN_KEY, {})
+    numbered = (origin["channel"],) if origin.get("channel") else ()
+    name = origin.get("scene", layer.name)
+    return replace(stack, name=name, channel_names=stack.channel_names or numbered)
+
+
+def record_of_layer(layer: Image) -> Record:
+    record: Record = layer.metadata.get(METADATA_KEY) or layer.metadata.get(ORIGIN_KEY, {}).get(
+        "record", {}
+    )
+    return record
 
 
 def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) -> Stack:

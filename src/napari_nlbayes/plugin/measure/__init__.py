@@ -1,1 +1,1 @@
-"""Measuring regions of a result."""
+"""The Measure widget, with its table and plot."""

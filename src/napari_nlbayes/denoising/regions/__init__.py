@@ -1,0 +1,1 @@
+"""Measuring regions of raw and denoised images, with standard errors."""

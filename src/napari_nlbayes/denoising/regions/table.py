@@ -1,0 +1,197 @@
+"""One tidy table of an image's regions, and what its reader should know."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from napari_nlbayes.denoising.noise.channels import FittedStack
+from napari_nlbayes.denoising.regions.errors import combined_variance
+from napari_nlbayes.denoising.regions.image import MeasuredImage
+from napari_nlbayes.denoising.regions.marks import Marks
+from napari_nlbayes.denoising.regions.settings import EACH_SLICE, MeasureSettings
+from napari_nlbayes.denoising.regions.spreading import Regions, spread_job
+from napari_nlbayes.denoising.regions.sums import MeasuredPlane, Part, Sums
+from napari_nlbayes.denoising.regions.traces import with_relative_change
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.jobs import Job, Progress, as_job
+from napari_nlbayes.stack import PlaneIndex, Stack
+
+_ORDER = (
+    *("image", "channel", "region", "N", "N'", "N''", "T", "time_s", "Z", "C", "S"),
+    *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
+    *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
+    *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),
+    *("dark_level", "verdict"),
+)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`warnings` ask the user to do something, and `notes` do not. `Regions` has `homes`."""
+
+    table: pd.DataFrame
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    homes: dict[int, dict[str, int]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Measurement"]) -> "Measurement":
+        tables = [part.table for part in parts if len(part.table)] or [parts[0].table]
+        return cls(
+            _in_order(pd.concat(tables, ignore_index=True)),
+            tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+            tuple(dict.fromkeys(text for part in parts for text in part.notes)),
+            parts[0].homes,
+        )
+
+    def with_baseline(self, frames: int | None) -> "Measurement":
+        if frames is None or self.table.empty:
+            return self
+        table, warnings = with_relative_change(self.table, frames)
+        return replace(self, table=_in_order(table), warnings=(*self.warnings, *warnings))
+
+
+def measure_job(
+    image: MeasuredImage,
+    marks: Marks,
+    settings: MeasureSettings,
+    background: Marks | None = None,
+    noise: FittedStack | None = None,
+) -> Job[Measurement]:
+    stack, chosen = image.stack, settings.background_region
+    if sum(own is not None for own in (background, chosen, settings.ring)) > 1:
+        raise InputError("Subtract a background region or a ring, not both.")
+    regions = yield from spread_job(marks, stack, settings)
+    if chosen is not None:
+        if chosen not in regions.labels:
+            raise InputError(f"There is no region {chosen} to take as the background.")
+        background = Marks(marks.axes, lambda at: [r for r in marks.at(at) if r.label == chosen])
+    behind = None
+    if background:
+        behind = yield from spread_job(background, stack, MeasureSettings(slices=EACH_SLICE))
+        if not behind.labels:
+            raise InputError(f"The background marks nothing on {stack.name or 'the image'}.")
+    fitted = noise or (yield from image.noise_job())
+
+    def measure(index: PlaneIndex) -> list[Part]:
+        if not (present := [own for own in regions.in_plane(index) if own.label != chosen]):
+            return []
+        plane = MeasuredPlane(image, fitted.at(index), index)
+        return plane.parts(present, behind.in_plane(index) if behind else None, settings.ring)
+
+    together = "ZYX" if regions.spans_depth else "YX"
+    apart = [n for n, axis in enumerate(stack.axes) if axis not in together]
+    parts = defaultdict[tuple[Any, ...], list[tuple[PlaneIndex, Part]]](list)
+    planes = [index for channel in stack.channels() for index in channel]
+    for done, index in enumerate(planes):
+        progress = Progress("Measuring", done / len(planes))
+        for part in (yield from as_job(partial(measure, index), progress)):
+            parts[part.label, *(index[n] for n in apart)].append((index, part))
+
+    def tabulate() -> Measurement:
+        rows = [_row(stack, apart, parts[key]) for key in sorted(parts)]
+        table = _in_order(pd.DataFrame(rows, columns=None if rows else list(_ORDER)))
+        remarks = _warnings(image, table), _notes(regions, table, chosen)
+        measurement = Measurement(table, *remarks, regions.homes)
+        return measurement.with_baseline(settings.baseline)
+
+    return (yield from as_job(tabulate, Progress("Measuring", 1)))
+
+
+def _row(stack: Stack, apart: list[int], parts: list[tuple[PlaneIndex, Part]]) -> dict[str, Any]:
+    index, first = parts[0]
+    channel = stack.channel_label(index)
+    row: dict[str, Any] = {"image": stack.name, "channel": channel, "region": first.label}
+    row |= {stack.axes[n] + "'" * stack.axes[:n].count(stack.axes[n]): index[n] for n in apart}
+    if "T" in stack.axes:
+        row["time_s"] = row["T"] * (stack.frame_interval or math.nan)
+    checks = stack.record.get("checks", ())
+    check = checks[stack.channel_of(index)] if len(checks) > stack.channel_of(index) else None
+    row |= {"dark_level": first.dark_level, "verdict": check["verdict"] if check else ""}
+    return row | _intensities([part for _, part in parts]) | _extent(stack, parts, "Z" not in row)
+
+
+def _intensities(parts: list[Part]) -> dict[str, float]:
+    pixels, total = sum(part.pixels for part in parts), _total([part.sums for part in parts])
+    subtracted, row = Sums(0, 0, 0, 0, 0), {}
+    if backgrounds := [part.background for part in parts if part.background]:
+        subtracted = _total(backgrounds)
+        row = {
+            "raw_background": subtracted.raw / pixels,
+            "background": subtracted.denoised / pixels,
+        }
+    raw, denoised = total.raw - subtracted.raw, total.denoised - subtracted.denoised
+    return row | {
+        "raw_mean": raw / pixels,
+        "raw_standard_error": math.sqrt(total.raw_variance + subtracted.raw_variance) / pixels,
+        "raw_integrated": raw,
+        "mean": denoised / pixels,
+        "standard_error": math.sqrt(total.variance + subtracted.variance) / pixels,
+        "integrated": denoised,
+    }
+
+
+def _total(slices: list[Sums]) -> Sums:
+    total = Sums(*map(sum, zip(*slices, strict=True)))
+    if math.isnan(total.variance):
+        return total
+    shift = total.denoised - total.raw
+    return total._replace(
+        variance=combined_variance(total.variance, total.unsmoothed, shift, len(slices))
+    )
+
+
+def _extent(
+    stack: Stack, parts: list[tuple[PlaneIndex, Part]], is_volume: bool
+) -> dict[str, float]:
+    counts = [part.pixels for _, part in parts]
+    places = [(stack.position(index, "Z"), *part.centroid) for index, part in parts]
+    letters = ["Z", *(axis for axis in stack.axes if axis in "YX")]
+    sizes = {axis: stack.pixel_size.get(axis, math.nan) for axis in letters}
+    area = sum(counts) * sizes["Y"] * sizes["X"]
+    row = {"pixels": sum(counts), "area_um2": area if len(parts) == 1 else math.nan}
+    if is_volume and "Z" in stack.axes:
+        row["volume_um3"] = area * sizes["Z"]
+    for axis, place in zip(letters, np.dot(counts, places) / sum(counts), strict=True):
+        if axis in stack.axes:
+            row |= {axis.lower(): place, f"{axis.lower()}_um": place * sizes[axis]}
+    return row
+
+
+def _warnings(image: MeasuredImage, table: pd.DataFrame) -> tuple[str, ...]:
+    name, found = image.stack.name or "the image", []
+    if table.empty:
+        return (f"No region lies on {name}.",)
+    if image.raw is None:
+        found.append(
+            f"The raw image of {name} was not found, so there are only denoised means, which are "
+            "too low on faint spots. Measure it with its raw image before you publish."
+        )
+    if "background" in table and table[["raw_background", "background"]].isna().all(axis=1).any():
+        found.append(
+            f"Some regions of {name} have no background pixels in their plane, so their rows are "
+            "empty. Mark more background, or widen the ring."
+        )
+    doubtful = (c for c in image.stack.record.get("checks", ()) if c and c["verdict"] != "fine")
+    return (*found, *(f"{name}: {check['explanation']}" for check in doubtful))
+
+
+def _notes(regions: Regions, table: pd.DataFrame, background: int | None) -> tuple[str, ...]:
+    notes = []
+    if regions.follows_time:
+        notes.append("Regions that change with time were measured in their own frames.")
+    if regions.spans_depth:
+        notes.append("Each region's slices were measured together.")
+    if len(table) and (lost := regions.labels - {background, *table.region}):
+        notes.append(f"Regions that hold only missing pixels were left out: {len(lost)} in all.")
+    return tuple(notes)
+
+
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
+    return table[[name for name in _ORDER if name in table] + [n for n in table if n not in _ORDER]]

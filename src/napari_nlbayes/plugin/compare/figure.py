@@ -1,0 +1,166 @@
+"""A figure of the raw and the denoised image in view, drawn from their pixels with a scale bar."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image
+from numpy.typing import NDArray
+from qtpy.QtCore import QBuffer, QMarginsF, QRectF, QSizeF, Qt
+from qtpy.QtGui import QColor, QFont, QImage, QPageSize, QPainter, QPdfWriter
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.tables import rounded
+from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.plugin.compare.views import Pair
+from napari_nlbayes.plugin.layers.coordinates import box_in_view, planes_in_view
+from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, named_stack
+from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.storage import atomic_file
+
+FORMATS = {"PNG": ".png", "PDF": ".pdf"}
+_MIN_SIDE, _DPI, _LEVELS = 1000, 300, 1024
+_TITLES = ("Raw", "Denoised")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Two RGB pictures. `pixel_size` is the height and the width of a pixel, in `unit`."""
+
+    pictures: tuple[NDArray[np.uint8], ...]
+    pixel_size: tuple[float, float]
+    unit: str
+    caption: str
+
+    @property
+    def bar_length(self) -> float:
+        """The longest of 1, 2 and 5 times a power of ten that spans up to a quarter of a panel."""
+        most = self.pictures[0].shape[1] * self.pixel_size[1] / 4
+        power = 10.0 ** math.floor(math.log10(most))
+        return max(step * power for step in (1, 2, 5) if step * power <= most * (1 + 1e-9))
+
+    @property
+    def panel_size(self) -> tuple[int, int]:
+        """Its width and height. Pixels are enlarged by a whole factor, and never interpolated."""
+        rows, columns, _ = self.pictures[0].shape
+        height, width = rows * self.pixel_size[0] / self.pixel_size[1], columns
+        zoom = math.ceil(_MIN_SIDE / max(height, width))
+        return width * zoom, max(round(height * zoom), 1)
+
+
+@dataclass(frozen=True)
+class _Look:
+    """How napari shows a raw layer, which serves its result too."""
+
+    limits: tuple[float, float]
+    gamma: float
+    colours: NDArray[np.float32] | None
+
+    @classmethod
+    def of(cls, layer: Image) -> "_Look":
+        colours = layer.colormap.map(np.linspace(0, 1, _LEVELS))[:, :3].astype(np.float32)
+        return cls(tuple(layer.contrast_limits), layer.gamma, None if layer.rgb else colours)
+
+    def coloured(self, planes: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
+        low, high = self.limits
+        values = (np.stack(planes[:3], -1).astype(np.float32) - low) / (high - low)
+        levels: NDArray[np.float32] = np.nan_to_num(values).clip(0, 1) ** self.gamma
+        if self.colours is None:
+            return levels
+        return self.colours[np.rint(levels[..., 0] * (_LEVELS - 1)).astype(np.intp)]
+
+
+def figure_job(viewer: ViewerModel, pairs: Sequence[Pair]) -> Job[Figure]:
+    """Take the topmost image with the channels that are blended into it."""
+    top = max(pairs, key=lambda pair: viewer.layers.index(pair.result))
+    blended = [pair for pair in pairs if pair.result.data.shape == top.result.data.shape]
+    pairs = blended if top.result.blending == "additive" else [top]
+    axes = guess_layer_axes(top.result)
+    stacks = [[named_stack(layer, axes) for layer in pair] for pair in pairs]
+    looks, stack = [_Look.of(pair.raw) for pair in pairs], stacks[0][1]
+    if (box := box_in_view(viewer, top.result, stack)) is None:
+        raise InputError("No part of the image is in view.")
+    planes = planes_in_view(viewer, top.result, stack)
+    sizes = [stack.pixel_size.get(axis) for axis in axes if axis in "YX"]
+    height, width = sizes
+    scale = ((height, width), "µm") if height and width else ((1.0, 1.0), "pixels")
+    caption = _caption([own[0] for own in stacks], stack, looks, planes[0])
+
+    def picture(side: int) -> NDArray[np.uint8]:
+        light = sum(
+            look.coloured([own[side].read_plane(index)[box] for index in planes])
+            for own, look in zip(stacks, looks, strict=True)
+        )
+        return np.ascontiguousarray(np.rint(np.clip(light, 0, 1) * 255), np.uint8)
+
+    return as_job(lambda: Figure((picture(0), picture(1)), *scale, caption), "Drawing")
+
+
+def save_figure(path: Path, figure: Figure) -> None:
+    width, height = figure.panel_size
+    em = max(width, height) // 24
+    page = 2 * width + em // 2, height + 4 * em
+    buffer = QBuffer()
+    buffer.open(QBuffer.OpenModeFlag.WriteOnly)
+    if path.suffix.lower() == ".pdf":
+        document = QPdfWriter(buffer)
+        document.setResolution(_DPI)
+        document.setPageSize(QPageSize(QSizeF(*page) / _DPI, QPageSize.Unit.Inch))
+        document.setPageMargins(QMarginsF())
+        _draw(QPainter(document), figure, em)
+    elif path.suffix.lower() == ".png":
+        image = QImage(*page, QImage.Format.Format_RGB888)
+        image.fill(QColor("white"))
+        image.setDotsPerMeterX(round(_DPI / 0.0254))
+        image.setDotsPerMeterY(round(_DPI / 0.0254))
+        _draw(QPainter(image), figure, em)
+        image.save(buffer, "PNG")
+    else:
+        raise InputError(f"The figure {path.name} must end in .png or .pdf.")
+    with atomic_file(path) as file:
+        file.write(buffer.data().data())
+
+
+def _caption(raws: list[Stack], stack: Stack, looks: list[_Look], index: PlaneIndex) -> str:
+    places = [
+        f"{word} {stack.position(index, axis)}"
+        for axis, word in (("T", "frame"), ("Z", "slice"))
+        if axis in stack.axes
+    ]
+    ranges = (
+        (f"{raw.channel_label(index)} " if len(raws) > 1 else "")
+        + " to ".join(map(rounded, look.limits))
+        + (f" with gamma {look.gamma:g}" if look.gamma != 1 else "")
+        for raw, look in zip(raws, looks, strict=True)
+    )
+    return f"{', '.join([raws[0].name, *places])}. Both are shown from {', '.join(ranges)}."
+
+
+def _draw(painter: QPainter, figure: Figure, em: int) -> None:
+    def write(text: str, size: float, box: QRectF, flags: int) -> None:
+        font = QFont(painter.font())
+        font.setPixelSize(round(size * em))
+        painter.setFont(font)
+        painter.drawText(box, flags | Qt.TextFlag.TextWordWrap.value, text)
+
+    # Otherwise a PDF holds the pictures as JPEG, which would smooth the raw one.
+    painter.setRenderHint(QPainter.RenderHint.LosslessImageRendering)
+    (width, height), top, align = figure.panel_size, 3 * em // 2, Qt.AlignmentFlag
+    for side, (title, pixels) in enumerate(zip(_TITLES, figure.pictures, strict=True)):
+        left, (rows, columns, _) = side * (width + em // 2), pixels.shape
+        data = pixels.tobytes()
+        picture = QImage(data, columns, rows, 3 * columns, QImage.Format.Format_RGB888)
+        painter.drawImage(left, top, picture.scaled(width, height))
+        write(title, 1, QRectF(left, 0, width, top), align.AlignVCenter.value)
+    # Below the panels, so that it hides nothing and shows on any image.
+    bar = figure.bar_length / figure.pixel_size[1] * width / columns
+    right, below = 2 * width + em // 2, top + height + em / 3
+    painter.fillRect(QRectF(right - bar, below, bar, em / 4), QColor("black"))
+    label = f"{rounded(figure.bar_length)} {figure.unit}"
+    write(label, 0.9, QRectF(width, below + em / 3, right - width, 2 * em), align.AlignRight.value)
+    write(figure.caption, 0.55, QRectF(0, below, 1.5 * width, 2.2 * em), align.AlignLeft.value)
+    painter.end()

@@ -1,0 +1,90 @@
+"""A finished run, which is kept with its layers and so outlasts the dock."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from napari.components import ViewerModel
+from napari.layers import Image
+
+from napari_nlbayes.denoising.noise.detector import describe
+from napari_nlbayes.denoising.run.verdict import FINE
+from napari_nlbayes.denoising.settings import DenoiseSettings
+from napari_nlbayes.io.tables import rounded
+from napari_nlbayes.plugin.denoise.jobs import LayerResult
+from napari_nlbayes.plugin.layers.stacks import SelectedImage
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedRun:
+    """`results` are by their raw layers. `file` is the one that they were saved in, if any."""
+
+    images: Sequence[SelectedImage]
+    results: dict[Image, LayerResult] = field(repr=False)
+    settings: DenoiseSettings
+    file: Path | None
+    keep_type: bool
+
+    def summary(self) -> str:
+        """Say first what the user must act on, and then what they need not."""
+        doubts, remarks = defaultdict[str, list[Image]](list), defaultdict[str, list[Image]](list)
+        for source, result in self.results.items():
+            record = result.denoised.record
+            own = [c["explanation"] for c in record["checks"] if c and c["verdict"] != FINE]
+            for doubt in own:
+                doubts[doubt].append(source)
+            for note in record["notes"]:
+                if not note.endswith(tuple(own)):
+                    remarks[note].append(source)
+        trouble = [
+            f"{self.name_of(x)} needs your attention. {doubt}" for doubt, x in doubts.items()
+        ]
+        if fine := [x for x, result in self.results.items() if result.denoised.verdict == FINE]:
+            trouble.append(f"{self.name_of(fine)} is fine: what was removed looks like noise.")
+        notes = self._noise_notes() + [
+            note if len(layers) == len(self.results) else f"{self.name_of(layers)}: {note}"
+            for note, layers in remarks.items()
+        ]
+        blank = (x for image in self.images for x in image.layers if x not in self.results)
+        notes += [f"{layer.name} has no noise to remove." for layer in blank]
+        if any(result.lazy for result in self.results.values()):
+            notes.append("Planes are denoised and checked as you look at them, or save them.")
+        return "\n".join([*trouble, *(["Notes, which need no action:"] if notes else ()), *notes])
+
+    def name_of(self, layers: Sequence[Image]) -> str:
+        """Name these raw layers, or their image if they are all of its channels."""
+        names = list[str]()
+        for image in self.images:
+            own = [layer.name for layer in image.layers if layer in layers]
+            names += [image.stack.name] if len(own) == len(image.layers) > 1 else own
+        return names[0] if len(names) == 1 else f"Each of {', '.join(names)}"
+
+    def _noise_notes(self) -> list[str]:
+        results = [result.denoised for result in self.results.values()]
+        notes, models = [], [model for result in results for model in result.noise if model]
+        if self.settings.noise:
+            notes.append(describe(self.settings.noise))
+        elif len(models) == 1:
+            gain, sd = (rounded(own, 3) for own in (models[0].gain, models[0].read_noise))
+            level = rounded(models[0].offset)
+            notes.append(f"Noise: gain {gain}, and SD {sd} at the dark level of {level}.")
+        if correlation := max(max(model.correlation) for model in models):
+            notes.append(f"Adjacent pixels' noise is correlated ({correlation:.2f}).")
+        if zooms := [zoom for result in results for zoom in result.record["zoom"] if zoom]:
+            notes.append(
+                f"It was enlarged {max(zooms[0]):.2g}×, and is denoised on its original pixels."
+            )
+        return notes
+
+
+RUNS: WeakKeyDictionary[Image, FinishedRun] = WeakKeyDictionary()
+
+
+def run_in_view(viewer: ViewerModel, shown: FinishedRun | None) -> FinishedRun | None:
+    """Return the run of the selected result, or else the one shown so far, or else the latest."""
+    present = {layer: RUNS[layer] for layer in viewer.layers if layer in RUNS}
+    selected = [run for layer, run in present.items() if layer in viewer.layers.selection]
+    runs = selected or list(present.values())
+    return shown if shown in runs else next(reversed(runs), None)

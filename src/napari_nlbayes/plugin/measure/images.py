@@ -1,0 +1,76 @@
+"""The layers that can be measured, and what each of them has for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from napari.components import ViewerModel
+from napari.layers import Image
+
+from napari_nlbayes.denoising.regions.image import MeasuredImage
+from napari_nlbayes.plugin.common.layer_picker import LayerPicker
+from napari_nlbayes.plugin.layers.pairs import denoised_layers, linked_source
+from napari_nlbayes.plugin.layers.stacks import (
+    ORIGIN_KEY,
+    are_channels,
+    named_stack,
+    raw_layers,
+    record_of_layer,
+)
+from napari_nlbayes.records import is_denoised, is_from_denoising
+from napari_nlbayes.stack import Stack
+
+
+class ResultPicker(LayerPicker):
+    """Lists the results, and the raw images that cannot be theirs."""
+
+    def __init__(self, viewer: ViewerModel) -> None:
+        super().__init__(viewer)
+        self.setToolTip("Tick the results to measure. Their raw images are found for you.")
+
+    def _available(self) -> list[Image]:
+        results = denoised_layers(self._viewer)
+        shapes = {layer.data.shape for layer in results}
+        raws = [x for x in raw_layers(self._viewer) if not is_from_denoising(record_of_layer(x))]
+        return [layer for layer in raws if layer.data.shape not in shapes] + results
+
+    def _with_channels(self, layers: list[Image]) -> list[Image]:
+        """Add the latest result of each other channel."""
+        others = (other for other in self._available() for x in layers if _go_together(x, other))
+        return list({linked_source(x) or x: x for x in (*others, *layers)}.values())
+
+
+@dataclass(frozen=True)
+class ChosenImage:
+    """A layer as far as it is linked to its raw image, and the open layers that may complete it."""
+
+    image: MeasuredImage
+    candidates: Sequence[Stack]
+
+
+def chosen_images(
+    viewer: ViewerModel, layers: Sequence[Image], axes: Sequence[str]
+) -> list[ChosenImage]:
+    chosen, names = [], []
+    for layer, own_axes in zip(layers, axes, strict=True):
+        stack, source = named_stack(layer, own_axes), linked_source(layer)
+        image = MeasuredImage.of_raw(stack)
+        if is_denoised(stack.record):
+            image = MeasuredImage(stack, None, stack)
+        if source is not None:
+            image = image.with_raw(named_stack(source, own_axes))
+        # Two results of one channel must not give rows that look alike.
+        if (name := (image.stack.name, image.stack.channel_names)) in names:
+            image = replace(image, stack=replace(image.stack, name=layer.name))
+        names.append(name)
+        alike = (x for x in viewer.layers if isinstance(x, Image) and x is not layer)
+        candidates = [named_stack(x, own_axes) for x in alike if x.data.shape == stack.shape]
+        chosen.append(ChosenImage(image, candidates))
+    return chosen
+
+
+def _go_together(first: Image, second: Image) -> bool:
+    """Layers that came from no file of ours may be channels if they have one shape."""
+    have_files = any(x.metadata.get(ORIGIN_KEY, {}).get("files") for x in (first, second))
+    are_results = all(is_denoised(record_of_layer(layer)) for layer in (first, second))
+    has_shape = first.data.shape == second.data.shape
+    return are_channels(first, second) or (are_results and has_shape and not have_files)
