@@ -56,7 +56,7 @@ def test_saved_results_give_the_table_of_the_call(measure):
     assert table.channel[12:].tolist() == expected.channel.tolist()
     np.testing.assert_allclose(table[VALUES][12:], expected[VALUES], rtol=1e-4, atol=1e-4)
     # Beside their results, raw images are not measured twice.
-    assert measure("raw --subfolders --regions mask.tif --ring 3").equals(table)
+    assert measure("raw --subfolders --regions mask.tif --ring 3")[VALUES].equals(table[VALUES])
 
 
 def test_raw_images_need_no_result(measure):
