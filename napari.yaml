@@ -15,6 +15,9 @@ contributions:
     - id: napari-nlbayes.confocal_sample
       title: Simulate a confocal stack
       python_name: napari_nlbayes.plugin.samples:confocal_stack
+    - id: napari-nlbayes.movie_sample
+      title: Simulate a confocal movie
+      python_name: napari_nlbayes.plugin.samples:confocal_movie
     - id: napari-nlbayes.find_outliers
       title: Find outliers in fibre-bundle frames
       python_name: napari_nlbayes.plugin.fibres.widget:FibreWidget
@@ -80,6 +83,9 @@ contributions:
     - command: napari-nlbayes.confocal_sample
       key: confocal
       display_name: Simulated confocal stack
+    - command: napari-nlbayes.movie_sample
+      key: movie
+      display_name: Simulated movie
     - command: napari-nlbayes.fibre_sample
       key: fibres
       display_name: Simulated fibre video

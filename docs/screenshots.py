@@ -1,4 +1,4 @@
-"""Make the README's screenshots from the samples. It needs a display of 1366×768 or more.
+"""Make the manual's screenshots from the samples. It needs a display of 1366×768 or more.
 
 Usage: python docs/screenshots.py
 """
@@ -6,6 +6,7 @@ Usage: python docs/screenshots.py
 from pathlib import Path
 
 import napari
+import numpy as np
 from PIL import Image
 from qtpy.QtCore import QEventLoop, QTimer
 
@@ -38,13 +39,32 @@ def save(viewer, widget, name):
     viewer.close()
 
 
+def measured():
+    viewer, denoise = restored("movie", "Denoise")
+    viewer.window.remove_dock_widget(denoise)
+    result, corners = viewer.layers[-1], np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
+    viewer.add_shapes(
+        [16 * corners + centre for centre in ((50, 60), (130, 130))],
+        shape_type="ellipse",
+        name="Regions",
+        face_color="transparent",
+        edge_color=["#3a9ad9", "#e8833a"],
+        scale=result.scale[1:],
+        units=result.units[1:],
+    )
+    widget = viewer.window.add_plugin_dock_widget(PLUGIN, "Measure")[1]
+    widget.run_button.native.click()
+    wait_for(widget)
+    return viewer, widget
+
+
 def main():
     viewer, widget = restored("confocal", "Denoise")
     widget.check.button.native.click()
     wait_for(widget)
-    # Raw, denoised and residual, each in a cell of its own.
-    viewer.canvas.grid.enabled = True
+    widget.compare.side_by_side.native.click()
     save(viewer, widget, "denoise.png")
+    save(*measured(), "measure.png")
     save(*restored("fibres", "Fibre outliers"), "fibre-outliers.png")
 
 

@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from napari_nlbayes import simulate
 
 _PIXEL_MICROMETRES = 0.1
+# Each one's first frame, row and column.
+_FLASHES = (5, 50, 60), (11, 130, 130)
 # Cores 3.3 µm apart, at ten frames per second.
 _FIBRE_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 0.1
 
@@ -27,12 +30,30 @@ def fibre_video() -> list[tuple[Any, dict[str, Any], str]]:
 
 def confocal_stack() -> list[tuple[Any, dict[str, Any], str]]:
     photons = simulate.confocal_specimen((8, 256, 256), peak_photons=25) + 0.2
+    steps = _PIXEL_MICROMETRES * simulate.Z_STEP, "µm"
+    return _recorded(photons, "Simulated confocal stack", "Z", *steps)
+
+
+def confocal_movie() -> list[tuple[Any, dict[str, Any], str]]:
+    """Cells that flash, one area after another."""
+    cells, frames = simulate.confocal_specimen((192, 192), peak_photons=20), np.arange(24)
+    rows, columns = np.indices(cells.shape)
+    activity = np.ones((len(frames), *cells.shape))
+    for start, row, column in _FLASHES:
+        course = (frames >= start) * np.exp((start - frames) / 4)
+        activity += course[:, None, None] * (np.hypot(rows - row, columns - column) < 28)
+    return _recorded(cells * activity + 0.2, "Simulated movie", "T", 0.5, "s")
+
+
+def _recorded(
+    photons: NDArray[np.float64], name: str, axis: str, step: float, unit: str
+) -> list[tuple[Any, dict[str, Any], str]]:
     counts = simulate.detect(photons, gain=40, offset=100, read_noise=6)
     settings = {
-        "name": "Simulated confocal stack",
-        "axis_labels": ("Z", "Y", "X"),
-        "scale": tuple(_PIXEL_MICROMETRES * step for step in (simulate.Z_STEP, 1, 1)),
-        "units": ("µm",) * 3,
+        "name": name,
+        "axis_labels": (axis, "Y", "X"),
+        "scale": (step, _PIXEL_MICROMETRES, _PIXEL_MICROMETRES),
+        "units": (unit, "µm", "µm"),
         "contrast_limits": (100, 1000),
     }
     return [(counts.round().astype(np.uint16), settings, "image")]
