@@ -9,8 +9,8 @@ import numpy as np
 import phantoms
 import tifffile
 from common import data_folder
-from fidelity import covered, squares, table
-from fmd import TEST_FIELDS, load_field
+from fidelity import TEST_FIELDS, covered, squares, table
+from fmd import load_field
 from scipy.ndimage import label
 
 import napari_nlbayes as nlb

@@ -1,5 +1,6 @@
 """What a stack's record says that it is, and each channel's part of that record."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,12 @@ def is_from_denoising(record: Record) -> bool:
 
 def is_denoised(record: Record) -> bool:
     return is_from_denoising(record) and "quantity" not in record
+
+
+def looks_denoised(record: Record, name: str) -> bool:
+    """Also go by the name of a result that lost its record, as in a PNG or another program."""
+    has_mark = re.search(r"[ _]denoised(?![a-z])", name, re.IGNORECASE)
+    return is_denoised(record) or bool(has_mark and not record.keys() - {"version"})
 
 
 def are_error_bars_of(record: Record, result: Record) -> bool:

@@ -115,8 +115,10 @@ class Stack:
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def channel_name(self, place: int) -> str:
-        """Return the name of an entry along C, or else its number from 1."""
-        return (self.channel_names[place] if self.channel_names else "") or f"Channel {place + 1}"
+        """Return the name of an entry along C. Its number from 1 completes one that is unclear."""
+        name = self.channel_names[place] if self.channel_names else ""
+        is_clear = name and self.channel_names.count(name) == 1
+        return name if is_clear else f"{name or 'Channel'} {place + 1}"
 
     def channel_label(self, index: PlaneIndex) -> str:
         """Return the name of a plane's channel, with its colour if it is an RGB sample."""

@@ -138,3 +138,12 @@ def test_the_methods_name_channels_and_summarise_files():
     text, gains = denoising_methods(images, False), [x.record["noise"][1]["gain"] for x in images]
     assert (text.startswith("3 images"), text.count("gain")) == (True, 2)
     assert "GFP: gain {1:.3g} [{0:.3g} to {2:.3g}]".format(*gains) in text
+
+
+def test_a_run_on_some_files_keeps_the_others_in_the_report():
+    save("raw/a&b.tif"), save("raw/c.tif"), save("raw/d.tif")
+    assert denoise("raw -o out") == 0
+    Path("out/d_denoised.tif").unlink()
+    assert denoise("raw -o out --match c.tif") == 0
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert re.findall(r"<h2>(.*)</h2>", page) == ["c.tif", "a&amp;b.tif"]

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from napari.layers import Points, Shapes
+from napari_builtins.io import napari_write_points, napari_write_shapes
 from phantoms import phantom
 
 import napari_nlbayes as nlb
@@ -88,8 +88,8 @@ def test_each_image_takes_the_mask_of_its_name(measure, capsys):
 
 def test_shapes_and_points_as_napari_saves_them(measure):
     corners = [[1, 4.5, 19.5], [1, 4.5, 29.5], [1, 14.5, 29.5], [1, 14.5, 19.5]]
-    Shapes([np.array(corners)], shape_type="rectangle").save("shapes.csv", plugin="napari")
-    Points([[2, 10, 25]]).save("points.csv", plugin="napari")
+    napari_write_shapes("shapes.csv", [np.array(corners)], {"shape_type": ["rectangle"]})
+    napari_write_points("points.csv", np.array([[2.0, 10, 25]]), {})
     Path("typed.csv").write_text("Spots\n\nX;Y\n25,0;10\n")
     expected = measure("raw/denoised --regions mask.tif").query("region == 1")
     assert measure("raw/denoised --regions shapes.csv").equals(expected.reset_index(drop=True))
@@ -120,3 +120,72 @@ def test_a_mistake_is_named_and_writes_no_table(measure, capsys, words, text, ca
     Path("r.csv").write_text(text, encoding="utf-8")
     assert measure(f"raw/denoised {words}", 1) is None
     assert cause in capsys.readouterr().err
+
+
+def test_an_image_is_never_taken_for_its_own_mask(measure, capsys):
+    tifffile.imwrite("raw/day 2/b_mask.tif", LABELS)
+    table = measure("raw --subfolders --regions raw", 1)
+    assert (table.image.unique().tolist(), table["mean"].notna().all()) == (
+        ["denoised/day 2/b.tif"],
+        True,
+    )
+    assert "no file is named after =a" in capsys.readouterr().err
+
+
+def test_images_of_one_name_keep_their_folders_and_blank_channels_do_no_harm(measure):
+    noisy = phantom((3, 64, 64))[1]
+    noisy[2] = 0
+    for folder in ("control", "drug"):
+        Path(folder).mkdir()
+        nlb.write(f"{folder}/c.ome.tif", nlb.Stack(noisy, "CYX", channel_names=("Gray",) * 3))
+    table = measure("control drug --regions mask.tif").query("region == 1")
+    assert table.image.tolist() == ["control/c.ome.tif"] * 2 + ["drug/c.ome.tif"] * 2
+    assert table.channel.tolist() == ["Gray 1", "Gray 2"] * 2
+
+
+def test_channels_keep_their_numbers_and_corrected_axes_their_raw_image(measure):
+    noisy = phantom((3, 64, 64))[1]
+    tifffile.imwrite("c.tif", noisy, photometric="minisblack")
+    expected = noisy[:, LABELS == 1].mean(1)
+    assert main(["denoise", "c.tif", "-o", "some.tif", "--channels", "2,3"]) == 0
+    assert main(["denoise", "c.tif", "-o", "movie.tif", "--axes", "TYX"]) == 0
+    for words, order in (
+        ("some.tif --channels 2", [1]),
+        ("c.tif some.tif", [1, 2, 0]),
+        ("movie.tif c.tif", [0, 1, 2]),
+    ):
+        table = measure(f"{words} --regions mask.tif").query("region == 1")
+        np.testing.assert_allclose(table.raw_mean, expected[order], rtol=1e-6)
+
+
+def test_a_result_that_lost_its_record_gives_no_raw_mean(measure):
+    tifffile.imwrite("x_denoised.tif", nlb.read("raw/denoised/=a_denoised.tif")[0].data[0, 0])
+    assert measure("x_denoised.tif --regions mask.tif").raw_mean.isna().all()
+
+
+def test_a_camera_s_maps_correct_the_raw_mean(measure, capsys):
+    rng = np.random.default_rng(0)
+    offset, variance = rng.normal(100, 4, (192, 192)), rng.lognormal(1.5, 0.7, (192, 192))
+    nlb.detector_from_maps(offset, np.full((192, 192), 2.0), variance).save("camera")
+    tifffile.imwrite("m.tif", rng.normal(offset, variance**0.5) + 2 * rng.poisson(3, (192, 192)))
+    tifffile.imwrite(
+        "grid.tif", np.kron(np.arange(4096).reshape(64, 64), np.ones((3, 3), int)).astype("u2")
+    )
+    assert main(["denoise", "m.tif", "-o", "r.tif", "--detector", "camera"]) == 0
+    measure("r.tif --regions grid.tif")
+    assert "Load that too" in capsys.readouterr().err
+    table = measure("r.tif --regions grid.tif --detector camera")
+    assert (
+        0.93
+        < np.mean(abs(table.raw_mean - table.dark_level - 6) < 1.96 * table.raw_standard_error)
+        < 0.97
+    )
+
+
+def test_what_is_left_out_or_saturated_is_said(measure, capsys):
+    light = 30 + 6000 * np.exp(-((np.indices((256, 256)) - 50) ** 2).sum(0) / 40)
+    tifffile.imwrite("s.tif", np.random.default_rng(0).poisson(light).clip(max=4000).astype("u2"))
+    Path("p.csv").write_text("z,y,x\n0,50,50\n0,150,150\n0,900,900\n")
+    assert measure("s.tif --regions p.csv").saturated_pixels.tolist() == [29, 0]
+    errors = capsys.readouterr().err
+    assert [cause in errors for cause in ("column z", "outside s.tif", "saturated")] == [True] * 3

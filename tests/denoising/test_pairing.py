@@ -3,7 +3,7 @@ import pytest
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.denoising.pairing import is_raw_of
+from napari_nlbayes.denoising.pairing import fingerprints, is_raw_of
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -24,3 +24,9 @@ def test_a_result_without_fingerprints_is_recognised_by_its_light():
     result = nlb.denoise(raw).stack
     del result.record["raw_fingerprints"]
     assert [is_raw_of(own, result) for own in (raw, again)] == [True, False]
+
+
+def test_channels_with_an_empty_middle_are_told_apart():
+    mosaic = simulate.detect(np.full((2, 384, 384), 20.0))
+    mosaic[:, 64:320, 64:320] = 0
+    assert len(set(fingerprints(nlb.Stack(mosaic, "CYX")))) == 2

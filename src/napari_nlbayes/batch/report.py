@@ -1,9 +1,10 @@
 """A batch's report: one HTML file that needs no network, with the doubtful images first."""
 
 import base64
+import re
 from collections.abc import Sequence
 from datetime import datetime
-from html import escape
+from html import escape, unescape
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,10 @@ from napari_nlbayes.io.tables import rounded
 from napari_nlbayes.storage import atomic_file
 
 _START = '<!DOCTYPE html>\n<html lang="en" data-made-by="napari-nlbayes">\n'
+_SECTION = re.compile(
+    r'<section data-result="(?P<result>[^"]+)" data-urgency="(?P<urgency>\d+)".*?</section>\n',
+    re.DOTALL,
+)
 _HEAD = """<meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -48,11 +53,24 @@ def write_report(path: Path, outcomes: Sequence[Outcome], is_complete: bool) -> 
     lines = [totals(outcomes), made]
     if not is_complete:
         lines.insert(0, "This batch was stopped before its end. Run it again to finish it.")
-    sections = (_section(own, path.parent) for own in sorted(outcomes, key=_urgency, reverse=True))
+    ranked = [(_urgency(own), _section(own, path.parent)) for own in outcomes]
+    if earlier := _other_results(path, outcomes):
+        lines.append(f"The {len(earlier)} other results in this folder are from earlier runs.")
+    sections = (text for _, text in sorted(ranked + earlier, key=lambda own: -own[0]))
     with atomic_file(path) as file:
         for text in (_START, _HEAD, *map(_paragraph, lines), *sections, "</html>\n"):
             # A file's name may hold bytes that are no text.
             file.write(text.encode(errors="replace"))
+
+
+def _other_results(path: Path, outcomes: Sequence[Outcome]) -> list[tuple[int, str]]:
+    """Keep the last report's sections on results that are still there, and not of this run."""
+    page, own = path.read_text("utf-8") if path.exists() else "", {o.result for o in outcomes}
+    return [
+        (int(found["urgency"]), found[0])
+        for found in _SECTION.finditer(page)
+        if (result := path.parent / unescape(found["result"])) not in own and result.exists()
+    ]
 
 
 def _is_report(path: Path) -> bool:
@@ -73,15 +91,16 @@ def _section(outcome: Outcome, folder: Path) -> str:
     elif outcome.is_doubtful:
         kind, advice = "doubtful", f"{outcome.verdict.capitalize()}. Look at it before you use it."
     lines = [advice, *outcome.details]
-    if outcome.result:
-        lines.append(f"Result: {outcome.result.relative_to(folder).as_posix()} ({outcome.status}).")
+    result = outcome.result.relative_to(folder).as_posix() if outcome.result else ""
+    lines += [f"Result: {result} ({outcome.status})."] if result else []
     record = outcome.record
     entries = outcome.channels, record.get("noise", ()), record.get("checks", ())
     rows = "".join(_channel_row(*own) for own in zip_longest(*entries, outcome.thumbnails))
     noise = "Entered noise" if record.get("noise_source") == "given" else "Noise fit"
     heading = f"<tr><th>Channel<th>Verdict<th>{noise}<th>Raw<th>Denoised\n"
     return (
-        f'<section class="{kind}">\n<h2>{escape(outcome.image)}</h2>\n'
+        f'<section data-result="{escape(result)}" data-urgency="{_urgency(outcome)}" '
+        f'class="{kind}">\n<h2>{escape(outcome.image)}</h2>\n'
         + "".join(map(_paragraph, lines))
         + (f"<table>\n{heading}{rows}</table>\n" if rows else "")
         + "</section>\n"

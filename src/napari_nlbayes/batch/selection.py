@@ -1,5 +1,6 @@
 """Choosing a batch's files, and their channels."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -62,10 +63,15 @@ def comma_list(text: str) -> list[str]:
 def channel_places(stack: Stack, chosen: Sequence[str]) -> list[int]:
     """Return the entries along C that have these names, or these numbers from 1."""
     names = list(map(stack.channel_name, range(stack.length("C"))))
+    is_subset = any(
+        re.fullmatch(r"Channel \d+", x) and x != f"Channel {n}" for n, x in enumerate(names, 1)
+    )
     places = set[int]()
     for word in chosen:
-        named = {n for n, name in enumerate(names) if name.casefold() == word.casefold()}
-        numbered = {n for n in range(len(names)) if word == str(n + 1)}
+        # A file of some channels keeps their numbers as their names.
+        spellings = word.casefold(), f"channel {word}"
+        named = {n for n, name in enumerate(names) if name.casefold() in spellings}
+        numbered = {n for n in range(len(names)) if word == str(n + 1) and not is_subset}
         if not (named or numbered):
             raise InputError(f"{stack.name} has no channel {word}; it has {', '.join(names)}.")
         places |= named or numbered

@@ -99,6 +99,7 @@ def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="results or raw images, or folders")
     _add_file_options(parser, "the CSV file to write")
     add("--raw", type=Path, metavar="PATH", help="the raw images; default: sought near the results")
+    add("--detector", type=Path, metavar="FILE", help="the calibration with the results' maps")
     _add_selection(parser)
     add = parser.add_argument_group("regions").add_argument
     add(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from napari_nlbayes.cli.arguments import parser
 from napari_nlbayes.cli.bars import ProgressBars
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
 
 _INTERRUPTED = 130
+# Not every command has these options.
+_SELECTION: dict[str, Any] = {"subfolders": False, "match": "", "series": False}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -80,7 +82,7 @@ def _denoise(options: argparse.Namespace) -> None:
         uncertainty=options.error_bars,
         adjacent_planes=options.adjacent_planes,
     )
-    files, bars = _selected_files(options), ProgressBars()
+    files, bars = _files(options), ProgressBars()
     if options.summary:
         check_summary(options.summary, files)
 
@@ -110,6 +112,7 @@ def _denoise(options: argparse.Namespace) -> None:
 def _measure(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.measure import MeasureRequest, measure_files
     from napari_nlbayes.batch.selection import comma_list
+    from napari_nlbayes.denoising.noise.detector import load_detector
     from napari_nlbayes.denoising.regions.settings import PUBLISH, MeasureSettings
     from napari_nlbayes.io.tables import write_table
     from napari_nlbayes.io.write import check_free
@@ -121,7 +124,7 @@ def _measure(options: argparse.Namespace) -> None:
         ring=options.ring,
         baseline=options.baseline,
     )
-    files, marks = _selected_files(options), filter(None, (options.regions, options.background))
+    files, marks = _files(options), filter(None, (options.regions, options.background))
     if files.output.suffix.lower() != ".csv":
         raise InputError(f"The table {files.output.name} must end in .csv.")
     check_free(files.output, [*files.inputs, *marks], files.overwrite)
@@ -133,6 +136,7 @@ def _measure(options: argparse.Namespace) -> None:
         options.background,
         options.raw,
         comma_list(options.channels),
+        [load_detector(options.detector)] if options.detector else [],
     )
     measured, failures = ProgressBars().watch(measure_files(request))
     for failure in failures:
@@ -206,16 +210,10 @@ def _calibrate(options: argparse.Namespace) -> None:
 
 
 def _files(options: argparse.Namespace) -> "Files":
-    from napari_nlbayes.batch.files import Files, list_images
-
-    inputs = options.inputs if getattr(options, "series", False) else list_images(options.inputs)
-    return Files(inputs, options.output, options.axes, options.overwrite)
-
-
-def _selected_files(options: argparse.Namespace) -> "Files":
     from napari_nlbayes.batch.selection import Selection
 
-    selection = Selection(options.subfolders, options.match, getattr(options, "series", False))
+    given = vars(options)
+    selection = Selection(*(given.get(name, default) for name, default in _SELECTION.items()))
     return selection.files(options.inputs, options.output, options.axes, options.overwrite)
 
 

@@ -1,11 +1,12 @@
 """Recognising the raw image of a result by its pixels, as names change and files move."""
 
 import hashlib
+import math
 
 import numpy as np
 
 from napari_nlbayes.denoising.filters import cell_sums
-from napari_nlbayes.records import is_from_denoising
+from napari_nlbayes.records import is_from_denoising, looks_denoised
 from napari_nlbayes.stack import Stack, middle_of
 
 _HASHED_SIDE, _COMPARED_SIDE, _BLOCK = 256, 1024, 32
@@ -15,13 +16,13 @@ _QUANTILE, _MAX_IMBALANCE = 0.3, 0.07
 
 
 def fingerprints(raw: Stack) -> list[str]:
-    """Digest the middle of each channel's first and middle planes. Noise makes that unique."""
-    digests = []
+    """Digest a grid of pixels in three planes of each channel. Their noise makes that unique."""
+    digests, step = [], math.ceil(max(raw.plane_shape) / _HASHED_SIDE)
     for planes in raw.channels():
         digest = hashlib.sha256()
-        for index in (planes[0], planes[len(planes) // 2]):
-            middle = middle_of(raw.read_plane(index), _HASHED_SIDE)
-            upright = middle if raw.axes.index("Y") < raw.axes.index("X") else middle.T
+        for number in sorted({0, len(planes) // 2, len(planes) - 1}):
+            grid = raw.read_plane(planes[number])[::step, ::step]
+            upright = grid if raw.axes.index("Y") < raw.axes.index("X") else grid.T
             digest.update(np.nan_to_num(upright.astype("<f8")).tobytes())
         digests.append(digest.hexdigest()[:16])
     return digests
@@ -32,7 +33,7 @@ def is_raw_of(raw: Stack, result: Stack) -> bool:
         return False
     if len(recorded := result.record.get("raw_fingerprints", ())) == len(result.channels()):
         return bool(recorded == fingerprints(Stack.of(raw, result.axes)))
-    return _has_the_same_light(raw, result)
+    return not looks_denoised(raw.record, raw.name) and _has_the_same_light(raw, result)
 
 
 def _has_the_same_light(raw: Stack, result: Stack) -> bool:

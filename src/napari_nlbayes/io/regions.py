@@ -11,6 +11,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.coordinates import Row, column_names, coordinate_table, numbers, positions
 
 SUFFIXES = (".csv", ".tsv", ".txt")
+_OTHER_COORDINATES = ("z", "t", "slice", "frame")
 # The fewest and the most vertices of each kind of shape.
 _VERTICES = {
     "rectangle": (4, 4),
@@ -23,11 +24,15 @@ _VERTICES = {
 
 @dataclass(frozen=True)
 class DrawnRegions:
-    """Coordinates along an image's last axes. It holds either points or shapes."""
+    """Coordinates along an image's last axes. It holds either points or shapes.
+
+    `unused` names the columns that look like further coordinates.
+    """
 
     dimensions: int
     points: NDArray[np.float64] | None = None
     shapes: tuple[tuple[str, NDArray[np.float64]], ...] = ()
+    unused: tuple[str, ...] = ()
 
 
 def read_regions(path: Path) -> DrawnRegions:
@@ -38,7 +43,8 @@ def read_regions(path: Path) -> DrawnRegions:
         if len(axes := sorted(name for name in names if re.fullmatch(r"axis\d", name))) > 2:
             vertices = numbers(rows, [names.index(axis) for axis in axes])
         if "shapetype" not in names:
-            return DrawnRegions(vertices.shape[1], vertices)
+            unused = tuple(name for name in names if name in _OTHER_COORDINATES)
+            return DrawnRegions(vertices.shape[1], vertices, unused=unused)
         if not {"index", "vertexindex"} <= set(names):
             raise InputError("a table of shapes needs the columns index and vertex-index")
         shape, vertex = numbers(rows, [names.index("index"), names.index("vertexindex")]).T

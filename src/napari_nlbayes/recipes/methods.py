@@ -69,11 +69,13 @@ def measuring_methods(
     has_background: bool,
 ) -> str:
     """`radius` is None unless the regions were points. Raw images need no `images`."""
+    are_kept = any(image.record.get("keep_defects") for image in images)
+    mended = "" if are_kept else ", with defective pixels filled in"
     discs = f" in discs with a radius of {radius:g} pixels" if radius else ""
     sentences = [
         *(_denoising_sentences(images, uncertainty=False) if images else ()),
         f"Mean intensities were measured{discs} on the raw images with napari-nlbayes "
-        f"{__version__}, with defective pixels filled in. Their standard errors were derived from "
+        f"{__version__}{mended}. Their standard errors were derived from "
         "each channel's Poisson-Gaussian noise model.",
     ]
     if settings.ring:

@@ -26,6 +26,10 @@ _FILTER_REACH = 8
 
 def raw_variance(region: Region, mean: float, noise: PlaneNoise) -> float:
     """The sum is one over independent pixels of the detector, with weights that follow here."""
+    of_maps = 0.0
+    if noise.maps:
+        maps = noise.maps.cropped((region.box[0], region.box[1]))
+        of_maps = maps.excess_variance(noise.model)[region.mask].sum()
     weights, white = region.mask.astype(np.float64), noise.model.whitened()
     if noise.zoom:
         rows, columns = noise.zoom.cropped((region.box[0], region.box[1]))[0].matrices
@@ -34,7 +38,7 @@ def raw_variance(region: Region, mean: float, noise: PlaneNoise) -> float:
         weights = colour(np.pad(weights, _FILTER_REACH), noise.model.spectrum)
     # With one photon more than was counted, as a count of none does not prove darkness.
     photon = (white.gain * weights.max()) ** 2
-    return float(white.variance(mean) * np.square(weights).sum() + photon)
+    return float(white.variance(mean) * np.square(weights).sum() + photon + of_maps)
 
 
 def denoised_variance(mask: NDArray[np.bool_], posterior: float, noise: float) -> float:

@@ -1,10 +1,13 @@
 """An image to measure: whichever of its raw pixels, its result and its error bars are at hand."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, FittedStack, NoisyStack
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.pairing import is_raw_of
@@ -15,12 +18,16 @@ from napari_nlbayes.stack import Stack
 
 @dataclass(frozen=True)
 class MeasuredImage:
-    """`stack` gives the axes, the calibration and the names. It is the result, if there is one."""
+    """`stack` gives the axes, the calibration and the names. It is the result, if there is one.
+
+    `detectors` are calibrations, one of which may hold the maps that the result was made with.
+    """
 
     stack: Stack
     raw: Stack | None
     denoised: Stack | None
     std: Any = None
+    detectors: Sequence[Detector] = ()
 
     @classmethod
     def of_raw(cls, raw: Stack) -> "MeasuredImage":
@@ -52,16 +59,28 @@ class MeasuredImage:
         if not recorded:
             from napari_nlbayes.denoising.run.trial import ConfirmedStack
 
-            return (yield from ConfirmedStack(self.raw, None).fit_job())
+            with suppress(NoNoiseError):
+                return (yield from ConfirmedStack(self.raw, None).fit_job())
+            return FittedStack(self.raw, (None,) * len(self.raw.channels()))
         noise: list[ChannelNoise | None] = []
         for number, own in enumerate(recorded):
             if own is None:
                 noise.append(None)
                 continue
             # A record holds neither the defects nor the enlargement, so they are found again.
-            found = yield from NoisyStack(self.raw, own.overall.model).channel_job(number)
+            found = yield from NoisyStack(
+                self.raw, self._calibration(own.overall.model)
+            ).channel_job(number)
             noise.append(replace(found, by_slice=own.by_slice))
         return FittedStack(self.raw, tuple(noise))
+
+    def _calibration(self, model: NoiseModel) -> Detector | NoiseModel:
+        if (self.stack.record.get("detector") or {}).get("has_maps"):
+            for detector in self.detectors:
+                for own, maps in zip(detector.models, detector.maps, strict=False):
+                    if own == model:
+                        return Detector((model,), (maps,))
+        return model
 
 
 def _recorded_noise(stack: Stack) -> tuple[ChannelNoise | None, ...]:

@@ -30,11 +30,13 @@ class Region:
 class Marks:
     """`at` gives the regions at a position along `axes`, which are numbers of the image's axes.
 
-    Along the image's other axes, every plane has the same regions.
+    Along the image's other axes, every plane has the same regions. `count` is how many shapes or
+    points were drawn, on the image or not.
     """
 
     axes: tuple[int, ...]
     at: Callable[[Position], Sequence[Region]]
+    count: int = 0
 
 
 def marks_of_labels(labels: Any, stack: Stack) -> Marks:
@@ -111,4 +113,4 @@ def _numbered(
                 found[position].append(Region(label, box, mask))
         return found
 
-    return Marks(others, lambda position: by_position().get(position, ()))
+    return Marks(others, lambda position: by_position().get(position, ()), len(places))

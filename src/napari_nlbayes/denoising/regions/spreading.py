@@ -92,8 +92,8 @@ def _may_spread(
     if letter == "Z":
         # In a segmentation of volumes, a thin object is a volume too.
         return settings.slices != OWN_SLICE and all(len(own) == 1 for own in steps)
-    # Nobody draws on every frame: such regions were found in each, and belong there.
-    is_segmented = len(set().union(*steps)) == stack.length(letter) > 2
+    # Nobody draws on most frames: such regions were found in each, and belong there.
+    is_segmented = len(set().union(*steps)) > max(stack.length(letter) / 2, 2)
     return letter != "N" and settings.all_frames and not is_segmented
 
 

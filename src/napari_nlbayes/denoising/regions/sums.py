@@ -3,19 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import distance_transform_edt
 
 from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
+from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
 from napari_nlbayes.denoising.regions.errors import denoised_variance, raw_variance
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import Region
 from napari_nlbayes.denoising.regions.settings import RING_GAP
 from napari_nlbayes.stack import PlaneIndex
+
+_LAST_VALUES = {2**bits - 1 for bits in range(8, 17)}
+_MIN_PILE = 4
 
 
 class Sums(NamedTuple):
@@ -36,6 +40,7 @@ class Part(NamedTuple):
 
     label: int
     pixels: int
+    saturated: int
     centroid: tuple[float, ...]
     dark_level: float
     sums: Sums
@@ -52,11 +57,15 @@ class MeasuredPlane:
         self._std = None if image.std is None or is_unknown else np.asarray(image.std[index])
         known = self._denoised if raw is None else raw
         assert known is not None
+        self._saturated = np.zeros(known.shape, bool)
         if raw is None or noise is None:
             self._measured = ~find_missing(known)
             return
         readout = Readout(raw, noise)
         self._measured = ~readout.missing
+        self._saturated = _saturated(raw, self._measured & ~readout.defects, noise.model)
+        if noise.maps:
+            self._raw = raw = noise.maps.levelled(raw, noise.model)
         # A defect's light is no part of a region, in the raw image either.
         if readout.defects.any():
             mended = self._denoised
@@ -82,8 +91,9 @@ class MeasuredPlane:
             places = zip(own.mask.nonzero(), own.box, strict=True)
             centroid = tuple(float(steps.mean() + span.start) for steps, span in places)
             dark_level = self._noise.model.offset if self._noise else math.nan
-            scaled = around and around.scaled(pixels)
-            found.append(Part(own.label, pixels, centroid, dark_level, self._sums(own), scaled))
+            saturated = int(self._saturated[own.box][own.mask].sum())
+            totals = self._sums(own), around and around.scaled(pixels)
+            found.append(Part(own.label, pixels, saturated, centroid, dark_level, *totals))
         return found
 
     def _per_pixel(self, region: Region) -> Sums:
@@ -106,6 +116,20 @@ class MeasuredPlane:
             variance = power and denoised_variance(region.mask, posterior, power)
             sums = sums._replace(variance=variance, unsmoothed=power * len(denoised))
         return sums
+
+
+def _saturated(
+    raw: NDArray[Any], is_sound: NDArray[np.bool_], model: NoiseModel
+) -> NDArray[np.bool_]:
+    """Mark the brightest value if it is a converter's last, or if pixels pile up at it."""
+    if not is_sound.any():
+        return is_sound
+    top = float(raw[is_sound].max())
+    at_top: NDArray[np.bool_] = is_sound & (raw == top)
+    count, step = int(at_top.sum()), max(float(model.variance(top)) ** 0.5, 1.5 * model.gain)
+    just_below = int(np.sum(is_sound & (raw >= top - step))) - count
+    is_last = top in _LAST_VALUES and (count > 1 or top == 256**raw.itemsize - 1)
+    return at_top & (is_last or count > max(just_below, _MIN_PILE))
 
 
 def _union(regions: Sequence[Region], shape: tuple[int, ...]) -> NDArray[np.bool_]:

@@ -14,8 +14,9 @@ from napari_nlbayes.denoising.noise.channels import FittedStack
 from napari_nlbayes.denoising.regions.errors import combined_variance
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import Marks
+from napari_nlbayes.denoising.regions.remarks import notes_for, verdicts, warnings_for
 from napari_nlbayes.denoising.regions.settings import EACH_SLICE, MeasureSettings
-from napari_nlbayes.denoising.regions.spreading import Regions, spread_job
+from napari_nlbayes.denoising.regions.spreading import spread_job
 from napari_nlbayes.denoising.regions.sums import MeasuredPlane, Part, Sums
 from napari_nlbayes.denoising.regions.traces import with_relative_change
 from napari_nlbayes.errors import InputError
@@ -27,7 +28,7 @@ _ORDER = (
     *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
     *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
     *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),
-    *("dark_level", "verdict"),
+    *("saturated_pixels", "dark_level", "verdict"),
 )
 
 
@@ -79,11 +80,15 @@ def measure_job(
             raise InputError(f"The background marks nothing on {stack.name or 'the image'}.")
     fitted = noise or (yield from image.noise_job())
 
+    lost: list[int] = []
+
     def measure(index: PlaneIndex) -> list[Part]:
         if not (present := [own for own in regions.in_plane(index) if own.label != chosen]):
             return []
         plane = MeasuredPlane(image, fitted.at(index), index)
-        return plane.parts(present, behind.in_plane(index) if behind else None, settings.ring)
+        found = plane.parts(present, behind.in_plane(index) if behind else None, settings.ring)
+        lost.append(sum(own.mask.sum() for own in present) - sum(own.pixels for own in found))
+        return found
 
     together = "ZYX" if regions.spans_depth else "YX"
     apart = [n for n, axis in enumerate(stack.axes) if axis not in together]
@@ -95,25 +100,27 @@ def measure_job(
             parts[part.label, *(index[n] for n in apart)].append((index, part))
 
     def tabulate() -> Measurement:
-        rows = [_row(stack, apart, parts[key]) for key in sorted(parts)]
+        judged = [own.verdict if own else "" for own in verdicts(image, fitted)]
+        rows = [_row(stack, apart, parts[key], judged) for key in sorted(parts)]
         table = _in_order(pd.DataFrame(rows, columns=None if rows else list(_ORDER)))
-        remarks = _warnings(image, table), _notes(regions, table, chosen)
+        remarks = warnings_for(image, fitted, regions, table), notes_for(regions, any(lost))
         measurement = Measurement(table, *remarks, regions.homes)
         return measurement.with_baseline(settings.baseline)
 
     return (yield from as_job(tabulate, Progress("Measuring", 1)))
 
 
-def _row(stack: Stack, apart: list[int], parts: list[tuple[PlaneIndex, Part]]) -> dict[str, Any]:
+def _row(
+    stack: Stack, apart: list[int], parts: list[tuple[PlaneIndex, Part]], judged: list[str]
+) -> dict[str, Any]:
     index, first = parts[0]
     channel = stack.channel_label(index)
     row: dict[str, Any] = {"image": stack.name, "channel": channel, "region": first.label}
     row |= {stack.axes[n] + "'" * stack.axes[:n].count(stack.axes[n]): index[n] for n in apart}
     if "T" in stack.axes:
         row["time_s"] = row["T"] * (stack.frame_interval or math.nan)
-    checks = stack.record.get("checks", ())
-    check = checks[stack.channel_of(index)] if len(checks) > stack.channel_of(index) else None
-    row |= {"dark_level": first.dark_level, "verdict": check["verdict"] if check else ""}
+    row |= {"dark_level": first.dark_level, "verdict": judged[stack.channel_of(index)]}
+    row["saturated_pixels"] = sum(part.saturated for _, part in parts)
     return row | _intensities([part for _, part in parts]) | _extent(stack, parts, "Z" not in row)
 
 
@@ -162,35 +169,6 @@ def _extent(
         if axis in stack.axes:
             row |= {axis.lower(): place, f"{axis.lower()}_um": place * sizes[axis]}
     return row
-
-
-def _warnings(image: MeasuredImage, table: pd.DataFrame) -> tuple[str, ...]:
-    name, found = image.stack.name or "the image", []
-    if table.empty:
-        return (f"No region lies on {name}.",)
-    if image.raw is None:
-        found.append(
-            f"The raw image of {name} was not found, so there are only denoised means, which are "
-            "too low on faint spots. Measure it with its raw image before you publish."
-        )
-    if "background" in table and table[["raw_background", "background"]].isna().all(axis=1).any():
-        found.append(
-            f"Some regions of {name} have no background pixels in their plane, so their rows are "
-            "empty. Mark more background, or widen the ring."
-        )
-    doubtful = (c for c in image.stack.record.get("checks", ()) if c and c["verdict"] != "fine")
-    return (*found, *(f"{name}: {check['explanation']}" for check in doubtful))
-
-
-def _notes(regions: Regions, table: pd.DataFrame, background: int | None) -> tuple[str, ...]:
-    notes = []
-    if regions.follows_time:
-        notes.append("Regions that change with time were measured in their own frames.")
-    if regions.spans_depth:
-        notes.append("Each region's slices were measured together.")
-    if len(table) and (lost := regions.labels - {background, *table.region}):
-        notes.append(f"Regions that hold only missing pixels were left out: {len(lost)} in all.")
-    return tuple(notes)
 
 
 def _in_order(table: pd.DataFrame) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from napari.utils.notifications import show_info
 from qtpy.QtCore import QTimer
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.plugin.layers.pairs import SHOWN_APART, denoised_layers, find_source
+from napari_nlbayes.plugin.layers.pairs import SHOWN_APART, denoised_layers, find_source, is_result
 from napari_nlbayes.plugin.layers.stacks import record_of_layer
 from napari_nlbayes.records import is_from_denoising
 
@@ -48,7 +48,9 @@ def flip(viewer: ViewerModel) -> None:
     shown = [] if to_raw else [pair.result for pair in pairs]
     # Error bars, residuals and other results would hide both.
     for layer in layers:
-        if isinstance(layer, Image) and is_from_denoising(record_of_layer(layer)):
+        if isinstance(layer, Image) and (
+            is_result(layer) or is_from_denoising(record_of_layer(layer))
+        ):
             _show(layer, layer in shown)
     for raw, _ in pairs:
         if to_raw or covers[raw]:

@@ -15,6 +15,7 @@ from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.plugin.common.controls import SAFETENSORS, button_row, form, plain_label
 from napari_nlbayes.plugin.denoise.calibration_dialog import CalibrationDialog, ask_to_save
 from napari_nlbayes.plugin.denoise.noise_table import NoiseTable
+from napari_nlbayes.plugin.layers.pairs import DETECTORS
 
 ENTERED, SAVED = "Entered values", "Saved calibration"
 _SET_ASIDE = "The noise that you entered was for other images, so it is measured from these."
@@ -140,7 +141,9 @@ class NoisePicker(QWidget):
 @lru_cache(1)
 def _load(path: Path, modified: int) -> Detector:
     """Maps may be large, and the preview asks for them at every change."""
-    return load_detector(path)
+    detector = load_detector(path)
+    DETECTORS[detector.checksum] = detector
+    return detector
 
 
 def _column(owner: QWidget, *parts: QWidget) -> QVBoxLayout:

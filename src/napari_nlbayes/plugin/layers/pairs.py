@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from napari.components import ViewerModel
 from napari.layers import Image
 
+from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.pairing import is_raw_of
 from napari_nlbayes.plugin.layers.stacks import (
     guess_layer_axes,
@@ -13,18 +14,24 @@ from napari_nlbayes.plugin.layers.stacks import (
     record_of_layer,
     stack_of,
 )
-from napari_nlbayes.records import is_denoised
+from napari_nlbayes.records import looks_denoised
 
 _LINKED = ("contrast_limits", "gamma", "colormap")
 _SOURCES: WeakKeyDictionary[Image, Image] = WeakKeyDictionary()
 # Raw layers that are shown beside their results, and so need not give way to them.
 SHOWN_APART: WeakSet[Image] = WeakSet()
+# The calibrations that were used or dropped, by checksum. A record cannot hold their maps.
+DETECTORS: dict[str, Detector] = {}
+
+
+def is_result(layer: Image) -> bool:
+    return looks_denoised(record_of_layer(layer), layer.name)
 
 
 def denoised_layers(viewer: ViewerModel) -> list[Image]:
     """List the results, whether they were made here or opened from a file."""
     images = (layer for layer in viewer.layers if isinstance(layer, Image))
-    return [layer for layer in images if is_denoised(record_of_layer(layer))]
+    return [layer for layer in images if is_result(layer)]
 
 
 def link(viewer: ViewerModel, result: Image, source: Image) -> None:

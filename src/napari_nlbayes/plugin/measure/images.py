@@ -8,7 +8,7 @@ from napari.layers import Image
 
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
-from napari_nlbayes.plugin.layers.pairs import denoised_layers, linked_source
+from napari_nlbayes.plugin.layers.pairs import DETECTORS, denoised_layers, is_result, linked_source
 from napari_nlbayes.plugin.layers.stacks import (
     ORIGIN_KEY,
     are_channels,
@@ -16,7 +16,7 @@ from napari_nlbayes.plugin.layers.stacks import (
     raw_layers,
     record_of_layer,
 )
-from napari_nlbayes.records import is_denoised, is_from_denoising
+from napari_nlbayes.records import is_from_denoising
 from napari_nlbayes.stack import Stack
 
 
@@ -54,8 +54,8 @@ def chosen_images(
     for layer, own_axes in zip(layers, axes, strict=True):
         stack, source = named_stack(layer, own_axes), linked_source(layer)
         image = MeasuredImage.of_raw(stack)
-        if is_denoised(stack.record):
-            image = MeasuredImage(stack, None, stack)
+        if is_result(layer):
+            image = MeasuredImage(stack, None, stack, detectors=list(DETECTORS.values()))
         if source is not None:
             image = image.with_raw(named_stack(source, own_axes))
         # Two results of one channel must not give rows that look alike.
@@ -71,6 +71,6 @@ def chosen_images(
 def _go_together(first: Image, second: Image) -> bool:
     """Layers that came from no file of ours may be channels if they have one shape."""
     have_files = any(x.metadata.get(ORIGIN_KEY, {}).get("files") for x in (first, second))
-    are_results = all(is_denoised(record_of_layer(layer)) for layer in (first, second))
+    are_results = all(is_result(layer) for layer in (first, second))
     has_shape = first.data.shape == second.data.shape
     return are_channels(first, second) or (are_results and has_shape and not have_files)

@@ -1,0 +1,67 @@
+"""What the reader of a table must act on, and what else they should know."""
+
+from typing import Any
+
+from napari_nlbayes.denoising.inference.report import Report
+from napari_nlbayes.denoising.noise.channels import FittedStack
+from napari_nlbayes.denoising.regions.image import MeasuredImage
+from napari_nlbayes.denoising.regions.spreading import Regions
+from napari_nlbayes.denoising.run.verdict import FINE, Judgement, judge
+
+
+def verdicts(image: MeasuredImage, noise: FittedStack) -> list[Judgement | None]:
+    """Take each channel's from the record. Without one, its raw noise alone is judged."""
+    if len(checks := image.stack.record.get("checks", ())) == len(noise.noise):
+        return [check and Judgement(**check) for check in checks]
+    is_given = image.stack.record.get("noise_source") == "given"
+    return [judge(own, Report(), is_given) if own and own.survey else None for own in noise.noise]
+
+
+def warnings_for(
+    image: MeasuredImage, noise: FittedStack, regions: Regions, table: Any
+) -> tuple[str, ...]:
+    name, found = image.stack.name or "the image", []
+    if not regions.labels:
+        return (f"No region lies on {name}.",)
+    if outside := max(regions.marks.count - len(regions.labels), 0):
+        found.append(f"Regions that lie outside {name} were left out: {outside} in all.")
+    if table.empty:
+        return tuple(found)
+    detector = image.stack.record.get("detector") or {}
+    if image.raw is None:
+        found.append(
+            f"The raw image of {name} was not found, so there are only denoised means, which are "
+            "too low on faint spots. Measure it with its raw image before you publish."
+        )
+    elif not any(noise.noise):
+        found.append(f"{name} has no noise to measure, so it has no errors. Is it a mask?")
+    elif detector.get("has_maps") and not any(own and own.overall.maps for own in noise.noise):
+        found.append(
+            f"{name} was denoised with the maps of the calibration {detector['name']}. "
+            "Load that too, or the raw means keep the camera's pattern."
+        )
+    if "background" in table and table[["raw_background", "background"]].isna().all(axis=1).any():
+        found.append(
+            f"Some regions of {name} have no background pixels in their plane, so their rows are "
+            "empty. Mark more background, or widen the ring."
+        )
+    if table.saturated_pixels.any():
+        found.append(
+            f"Some regions of {name} hold saturated pixels, so their means are too low. "
+            "Leave out the rows in which saturated_pixels is not 0."
+        )
+    doubtful = (own for own in verdicts(image, noise) if own and own.verdict != FINE)
+    return (*found, *(f"{name}: {own.explanation}" for own in doubtful))
+
+
+def notes_for(regions: Regions, has_gaps: bool) -> tuple[str, ...]:
+    notes = []
+    if any("T" in home for home in regions.homes.values()):
+        notes.append("Regions drawn in one frame were measured in all.")
+    if regions.follows_time:
+        notes.append("Regions that change with time were measured in their own frames.")
+    if has_gaps:
+        notes.append(
+            "Missing pixels were left out. A region in a blank plane or a fill has no row."
+        )
+    return tuple(notes)
