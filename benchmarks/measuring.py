@@ -1,8 +1,9 @@
 """How often the 95% intervals of the raw mean hold the truth, with the blind noise fit.
 
-Usage: NLBAYES_DATA=folder python benchmarks/measuring.py
+Usage: NLBAYES_DATA=folder python benchmarks/measuring.py [spots] [regions]
 """
 
+import sys
 import warnings
 
 import numpy as np
@@ -93,12 +94,16 @@ def regions():
                 found.pivot(index="region", columns="T", values=key).dropna()
                 for key in ("raw_mean", "raw_standard_error")
             )
-            shares.append(covered(mean[1] - mean[0], np.hypot(error[0], error[1])))
+            change, sd = mean[1] - mean[0], np.hypot(error[0], error[1])
+            # A laser's flicker scales the whole frame.
+            steady = mean[1] - mean[0] * mean[1].sum() / mean[0].sum()
+            shares.append(f"{covered(change, sd)} ({covered(steady, sd)})")
         rows.append((name, *shares))
     table(("squares of", *(f"{side}×{side}" for side in sides)), rows)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    spots()
-    regions()
+    for part in (spots, regions):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()

@@ -121,7 +121,7 @@ def main():
     subprocess.run([sys.executable, __file__, "alone"], check=True)
     viewer, watch = start()
     denoise = dock(viewer, watch, "Denoise")
-    watch.job("first Denoise: loading and compiling", denoise)
+    watch.job("first Denoise: loading", denoise)
     viewer.layers.clear()
 
     viewer.open(data_folder("stacks/xyc_16bit__hela-cells.tif"), plugin=PLUGIN)
@@ -130,6 +130,8 @@ def main():
     denoise.uncertainty.value = True
     watch.job("Denoise 3 channels with error bars", denoise)
     watch.job("Check the result", denoise, denoise.check.button)
+    viewer.add_points([[100, 100], [200, 300]], scale=viewer.layers[0].scale, units="µm")
+    watch.job("Measure", dock(viewer, watch, "Measure"))
     train = dock(viewer, watch, "Train prior")
     train.options.steps.value = 300
     watch.job("Train prior", train)

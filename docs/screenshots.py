@@ -44,7 +44,7 @@ def measured():
     viewer.window.remove_dock_widget(denoise)
     result, corners = viewer.layers[-1], np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
     viewer.add_shapes(
-        [16 * corners + centre for centre in ((50, 60), (130, 130))],
+        [19 * corners + centre for centre in ((97, 27), (145, 160))],
         shape_type="ellipse",
         name="Regions",
         face_color="transparent",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,13 @@ def test_subfolders_are_mirrored_and_names_filtered():
         assert files_in("raw/out") == [
             *("WT1_denoised.tif", "a/b/ko_denoised.tif", "a/wt1_denoised.tif", "report.html")
         ]
+
+
+def test_an_earlier_batch_s_results_are_no_inputs():
+    save("raw/a/b.tif")
+    for output in ("raw/first", "raw/second"):
+        assert denoise(f"raw -o {output} --subfolders --error-bars") == 0
+    assert files_in("raw/second") == ["a/b_denoised.tif", "a/b_denoised_sd.tif", "report.html"]
 
 
 def test_chosen_channels_keep_their_names_and_their_entered_noise(capsys):
@@ -132,7 +140,7 @@ def test_a_stopped_batch_reports_what_it_did(monkeypatch):
 def test_the_methods_name_channels_and_summarise_files():
     def image(gain):
         stack = nlb.Stack(phantom((2, 64, 64), gain=gain)[1], "CYX", channel_names=("DAPI", "GFP"))
-        return DenoisedImage.of(nlb.denoise(stack).stack)
+        return DenoisedImage.of(replace(nlb.denoise(stack).stack, name=f"{gain}.tif"))
 
     images = list(map(image, (2, 4, 8)))
     text, gains = denoising_methods(images, False), [x.record["noise"][1]["gain"] for x in images]

@@ -177,7 +177,7 @@ def test_a_camera_s_maps_correct_the_raw_mean(measure, capsys):
     table = measure("r.tif --regions grid.tif --detector camera")
     assert (
         0.93
-        < np.mean(abs(table.raw_mean - table.dark_level - 6) < 1.96 * table.raw_standard_error)
+        < np.mean(abs(table.raw_mean - table.offset - 6) < 1.96 * table.raw_standard_error)
         < 0.97
     )
 

@@ -42,7 +42,8 @@ class Outcome:
     @property
     def explanation(self) -> str:
         text = " ".join(self.details)
-        return text if text.startswith(self.image) else f"{self.image}: {text}"
+        name = self.image.rpartition("/")[2]
+        return self.image + (text.removeprefix(name) if text.startswith(name) else f": {text}")
 
 
 def as_table(outcomes: Sequence[Outcome]) -> Any:

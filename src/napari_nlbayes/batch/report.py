@@ -11,7 +11,7 @@ from typing import Any
 
 from napari_nlbayes import __version__
 from napari_nlbayes.batch.outcomes import FAILED, Outcome, totals
-from napari_nlbayes.batch.targets import is_one_file
+from napari_nlbayes.batch.targets import REPORT, is_one_file
 from napari_nlbayes.denoising.run.verdict import FINE, VERDICTS
 from napari_nlbayes.io.tables import rounded
 from napari_nlbayes.storage import atomic_file
@@ -44,7 +44,7 @@ def report_path(output: Path) -> Path | None:
     """Name the report of a folder of results. It replaces only an earlier report."""
     if is_one_file(output) or not output.is_dir():
         return None
-    paths = (output / ("report.html" if n == 1 else f"report_{n}.html") for n in count(1))
+    paths = (output / (REPORT if n == 1 else f"report_{n}.html") for n in count(1))
     return next(path for path in paths if not path.exists() or _is_report(path))
 
 

@@ -10,7 +10,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.write import format_named, suffix_of
 
-MARK, _ERROR_BARS = "_denoised", "_sd"
+MARK, REPORT, _ERROR_BARS = "_denoised", "report.html", "_sd"
 
 
 def name_targets(files: Files, file_format: str | None, default_format: str) -> dict[Path, Path]:
@@ -74,10 +74,12 @@ def _distinct_names(inputs: Sequence[Path], files: Files) -> list[str]:
 
 
 def _is_result(path: Path, files: Files) -> bool:
-    """Recognise an earlier run's result, where results are saved beside their inputs."""
+    """Recognise an earlier run's result, beside its input or in a subfolder with a report."""
     origin, mark, scene = stem(path).rpartition(MARK)
-    return (
-        bool(mark and re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene))
-        and path.parent.resolve() == (files.output / files.subfolder(path)).resolve()
+    if not (mark and re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene)):
+        return False
+    subfolders = path.parents[: len(files.subfolder(path).parts)]
+    return any((folder / REPORT).exists() for folder in subfolders) or (
+        path.parent.resolve() == (files.output / files.subfolder(path)).resolve()
         and any(origin in (stem(other), other.name.replace(".", "_")) for other in files.inputs)
     )

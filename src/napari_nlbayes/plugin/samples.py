@@ -9,7 +9,7 @@ from napari_nlbayes import simulate
 
 _PIXEL_MICROMETRES = 0.1
 # Each one's first frame, row and column.
-_FLASHES = (5, 50, 60), (11, 130, 130)
+_FLASHES = (5, 97, 27), (11, 145, 160)
 # Cores 3.3 µm apart, at ten frames per second.
 _FIBRE_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 0.1
 
@@ -35,13 +35,13 @@ def confocal_stack() -> list[tuple[Any, dict[str, Any], str]]:
 
 
 def confocal_movie() -> list[tuple[Any, dict[str, Any], str]]:
-    """Cells that flash, one area after another."""
+    """Cells, of which two flash one after the other."""
     cells, frames = simulate.confocal_specimen((192, 192), peak_photons=20), np.arange(24)
     rows, columns = np.indices(cells.shape)
     activity = np.ones((len(frames), *cells.shape))
     for start, row, column in _FLASHES:
         course = (frames >= start) * np.exp((start - frames) / 4)
-        activity += course[:, None, None] * (np.hypot(rows - row, columns - column) < 28)
+        activity += course[:, None, None] * (np.hypot(rows - row, columns - column) < 20)
     return _recorded(cells * activity + 0.2, "Simulated movie", "T", 0.5, "s")
 
 

@@ -1,6 +1,6 @@
 """A paragraph for a paper's methods section, from the record of a run."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -49,12 +49,13 @@ class Counting:
 class DenoisedImage:
     """An image's record, or that of some of its channels. `channels` names its noise models."""
 
+    name: str
     channels: Sequence[str]
     record: _Record
 
     @classmethod
     def of(cls, result: Stack) -> "DenoisedImage":
-        return cls(result.channel_labels(), result.record)
+        return cls(result.name, result.channel_labels(), result.record)
 
 
 def denoising_methods(images: Sequence[DenoisedImage], uncertainty: bool) -> str:
@@ -86,7 +87,7 @@ def measuring_methods(
     elif has_background:
         sentences.append("The mean of a background region in the same plane was subtracted.")
     if settings.baseline:
-        zero = "" if settings.ring or has_background else " above the noise model's dark level"
+        zero = "" if settings.ring or has_background else " above the detector's offset"
         frames = f"the mean of the first {settings.baseline} frames"
         sentences.append(
             f"ΔF/F is (F − F₀) / F₀, where F is the intensity{zero} and F₀ is "
@@ -97,7 +98,7 @@ def measuring_methods(
 
 def _denoising_sentences(images: Sequence[DenoisedImage], uncertainty: bool) -> list[str]:
     records = [image.record for image in images]
-    count = max(Counter(name for image in images for name in image.channels).values())
+    count = len({image.name for image in images})
     prior = records[0]["prior"]
     geometry, kind = prior["geometry"], prior["architecture"]["kind"]
     is_convolutional = kind in ("convolutional", "adapted")
@@ -141,7 +142,7 @@ def training_methods(prior: _Record, known_noise: _Record | None = None) -> str:
     noise = []
     if known_noise:
         channels = [f"Channel {n + 1}" for n in range(len(known_noise["noise"]))]
-        noise.append(_noise_sentence([DenoisedImage(channels, known_noise)]))
+        noise.append(_noise_sentence([DenoisedImage("", channels, known_noise)]))
     return _with_references([opening, _prior_sentence(prior), *noise])
 
 
@@ -224,11 +225,13 @@ def _noise_sentence(images: Sequence[DenoisedImage]) -> str:
         for channel, own in by_channel.items()
         if own
     ]
-    figures = f" ({'; '.join(listed)})" if 0 < len(listed) <= _MAX_CHANNELS else ""
+    figures = f" ({'; '.join(listed)})" if listed else ""
     how = "set to the detector's" if is_given else "estimated from each channel"
-    if not is_given and len(models) > len(listed):
+    if len(listed) > _MAX_CHANNELS:
+        figures = f" ({len(listed)} channels in all)"
+    elif not is_given and len(models) > len(listed):
         how += " of each image"
-        figures += ", given here as medians and ranges" if figures else ""
+        figures += ", given here as medians and ranges"
     if detector := records[0].get("detector"):
         maps = (
             ", with maps of each pixel's offset, gain and variance" if detector["has_maps"] else ""

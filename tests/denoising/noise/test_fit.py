@@ -152,3 +152,10 @@ def test_a_fit_that_the_trial_contradicts_is_made_again(wrong, monkeypatch):
     truth, noisy = phantom((128, 128), 10)
     level = np.quantile(truth, 0.7)
     assert nlb.estimate_noise(noisy).variance(level) == pytest.approx(4 * level - 396, rel=0.2)
+
+
+def test_a_camera_s_smoothed_noise_is_found_in_a_movie_as_in_one_frame(real_data):
+    paths = sorted((real_data / "fmd/train/raw").glob("WideField_BPAE_G_*.png"))
+    frames = np.stack([nlb.read(path)[0].data for path in paths])
+    (model,) = nlb.denoise(frames, "TYX", lazy=True).noise
+    assert model.variance(60) == pytest.approx(nlb.estimate_noise(frames[0]).variance(60), rel=0.1)

@@ -24,4 +24,4 @@ def test_shapes_end_at_the_image_s_edge():
 
 def test_a_disc_holds_at_least_one_pixel():
     assert [disc(np.array([5.4, 5.4]), 0.1, (9, 9))[1].sum()] == [1]
-    assert disc(np.array([5.0, 5]), 2, (9, 9))[1].sum() == 13
+    assert disc(np.array([5.0, 5 + 1e-9]), 2, (9, 9))[1].sum() == 13

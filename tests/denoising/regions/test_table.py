@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from phantoms import phantom, spots
-from scipy.ndimage import label, zoom
+from scipy.ndimage import gaussian_filter, label, zoom
 from scipy.signal import lfilter
 
 import napari_nlbayes as nlb
@@ -135,6 +135,7 @@ def test_relative_change_leaves_out_the_offset_and_has_honest_errors(options):
         ({"background": np.zeros((40, 48), bool)}, "marks nothing"),
         ({"ring": 0}, "1 to 100 pixels"),
         ({"baseline": 3}, "leaves none"),
+        ({"baseline": 1}, "level of no light"),
         ({"slices": "all"}, "must be one of"),
     ],
 )
@@ -161,3 +162,10 @@ def test_measuring_names_what_is_wrong():
     for labels in (np.ones((40, 41), int), np.ones((40, 40))):
         with pytest.raises(ValueError, match="whole numbers in the image's shape"):
             nlb.measure_regions(nlb.denoise(noisy, uncertainty=True), labels)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_processed_image_has_no_errors():
+    result = nlb.denoise(gaussian_filter(phantom((192, 192))[1], 1.5))
+    table = nlb.measure_regions(result, squares(8, 192))
+    assert (set(table.verdict), table.raw_standard_error.isna().all()) == ({"processed"}, True)

@@ -8,7 +8,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QPushButton
 
 import napari_nlbayes as nlb
-from napari_nlbayes.plugin.measure.options import REGION
+from napari_nlbayes.plugin.measure.options import REGION, RING
 
 PLUGIN = "napari-nlbayes"
 MASK = np.zeros((48, 64), np.uint8)
@@ -66,7 +66,7 @@ def test_a_region_drawn_on_one_frame_gives_a_trace_of_every_channel(
     widget = dock("Measure")
     assert widget.run_button.tooltip.startswith("Add a Points, Shapes or Labels layer")
     draw(layer := new_layer(kind), 4)
-    assert run(widget).startswith("Publish the raw mean")
+    assert run(widget).startswith("Measured cells.tif. Publish the raw mean")
     table = widget.table
     assert table.channel.tolist() == ["DAPI"] * 10 + ["<b>GFP"] * 10
     assert (set(table.image), table.time_s.max()) == ({"cells.tif"}, 4.5)
@@ -80,8 +80,14 @@ def test_a_region_drawn_on_one_frame_gives_a_trace_of_every_channel(
     assert kind == "labels" or layer.selected_data == {0}
     np.testing.assert_array_equal(plot.listDataItems()[-1].getData()[1], table.raw_mean[:10])
 
+    widget.results.relative.value = True
+    assert (widget.results.relative.value, "raw_dff" in widget.table) == (False, False)
+    assert "Choose a background" in widget.panel.message.text()
+    empty = noisy.mean((0, 1)) < np.quantile(noisy.mean((0, 1)), 0.1)
+    widget.fields.background.value = viewer.add_labels(empty & (MASK == 0))
+    run(widget)
     widget.results.relative.value, widget.results.baseline.value = True, 3
-    light = table.raw_mean[:10] - table.dark_level[:10]
+    light = table.raw_mean[:10] - noisy[:, 0, empty & (MASK == 0)].mean(-1, dtype=float)
     np.testing.assert_allclose(widget.table.raw_dff[:10], light / light[:3].mean() - 1, atol=1e-9)
 
 
@@ -166,3 +172,48 @@ def test_a_table_goes_when_its_regions_change(viewer, dock, run, new_layer):
     )
     shapes.add_ellipses(CORNERS - 5)
     assert (widget.table, widget.results.isVisible()) == (None, False)
+
+
+def test_one_mask_serves_images_of_other_calibrations(viewer, dock, run):
+    noisy = phantom((48, 64))[1]
+    images = [viewer.add_image(noisy, scale=(size, size)) for size in (0.2, 1, 0.25)]
+    viewer.add_labels(MASK)
+    widget = dock("Measure")
+    for ticked in (images, images[2:], images[1:2]):
+        widget.layers.value = ticked
+        run(widget)
+        assert widget.table.raw_mean.tolist() == pytest.approx(
+            [noisy[MASK > 0].mean()] * len(ticked)
+        )
+
+
+def test_the_selected_image_is_measured_with_its_latest_calibration(viewer, dock, run, new_layer):
+    first = viewer.add_image(phantom((48, 64))[1], name="first")
+    run(dock("Denoise"))
+    widget = dock("Measure")
+    second = viewer.add_image(phantom((48, 64), seed=1)[1], name="second")
+    for layer in (first, second):
+        layer.scale, layer.units = (0.2, 0.2), "µm"
+    draw(new_layer("shapes"))
+    for layer in (second, first):
+        viewer.layers.selection.active = layer
+        run(widget)
+        row = widget.table.iloc[0]
+        assert (row.image, np.isnan(row["mean"])) == (layer.name, layer is second)
+        assert (row.raw_mean, row.area_um2) == pytest.approx((layer.data[MASK > 0].mean(), 4))
+
+
+def test_undoing_a_label_clears_the_table_and_reopening_keeps_the_settings(
+    viewer, dock, run, new_layer
+):
+    viewer.add_image(phantom((5, 48, 64))[1])
+    widget, labels = dock("Measure"), new_layer("labels")
+    labels.paint((2, 20, 20), 1)
+    widget.fields.background.value = RING
+    run(widget)
+    viewer.dims.set_current_step(0, 4)
+    assert len(widget.table) == 5
+    labels.undo()
+    assert widget.table is None
+    viewer.window.remove_dock_widget(widget)
+    assert dock("Measure").fields.background.value == RING

@@ -42,7 +42,8 @@ def measure_regions(
     ring
         In place of that, the width in pixels of a ring around each region.
     baseline
-        Add ΔF/F, with F₀ as the mean of this many first frames.
+        Add ΔF/F, with F₀ as the mean of this many first frames. It needs a background or a ring,
+        unless the result was made with known noise.
     all_frames
         Measure a label that lies in one time point only in all of them.
     slices

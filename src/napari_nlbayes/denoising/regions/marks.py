@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -37,6 +37,7 @@ class Marks:
     axes: tuple[int, ...]
     at: Callable[[Position], Sequence[Region]]
     count: int = 0
+    are_shapes: bool = False
 
 
 def marks_of_labels(labels: Any, stack: Stack) -> Marks:
@@ -67,7 +68,8 @@ def marks_of_shapes(outlines: Sequence[Outline], axes: Sequence[int], stack: Sta
         if np.ptp(np.delete(outline.vertices, in_plane, 1), axis=0).max(initial=0) > 0.5:
             raise InputError("A shape crosses several planes; draw each one within a plane.")
     pixels = (fill(own.kind, own.vertices[:, in_plane], stack.plane_shape) for own in outlines)
-    return _numbered([own.vertices[0] for own in outlines], pixels, axes, stack)
+    marks = _numbered([own.vertices[0] for own in outlines], pixels, axes, stack)
+    return replace(marks, are_shapes=True)
 
 
 def marks_of_points(

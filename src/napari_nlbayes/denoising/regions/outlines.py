@@ -11,6 +11,10 @@ _Points = NDArray[np.float64]
 Pixels = tuple[tuple[slice, ...], NDArray[np.bool_]]
 
 
+# A round trip through napari's coordinates must not move a rim across a pixel's centre.
+_DECIMALS = 3
+
+
 class Outline(NamedTuple):
     """As napari stores a shape. An ellipse's vertices are the corners of its bounding box."""
 
@@ -22,6 +26,7 @@ def fill(kind: str, vertices: _Points, shape: tuple[int, int]) -> Pixels:
     """A line or a path is one pixel wide."""
     from skimage.measure import points_in_poly
 
+    vertices = vertices.round(_DECIMALS)
     box, centres = _pixels_between(vertices.min(0) - 1, vertices.max(0) + 1, shape)
     if kind == "ellipse":
         half_axes = (vertices[[1, 3]] - vertices[0]) / 2
@@ -37,6 +42,7 @@ def fill(kind: str, vertices: _Points, shape: tuple[int, int]) -> Pixels:
 
 def disc(centre: _Points, radius: float, shape: tuple[int, int]) -> Pixels:
     """It holds at least the pixel that its centre lies in."""
+    centre = centre.round(_DECIMALS)
     box, centres = _pixels_between(centre - radius, centre + radius, shape)
     is_nearest = (centres == centre.round()).all(-1)
     return box, is_nearest | (np.linalg.norm(centres - centre, axis=-1) <= radius)

@@ -5,8 +5,10 @@ from typing import Any
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.noise.channels import FittedStack
 from napari_nlbayes.denoising.regions.image import MeasuredImage
+from napari_nlbayes.denoising.regions.settings import EACH_SLICE, MeasureSettings
 from napari_nlbayes.denoising.regions.spreading import Regions
 from napari_nlbayes.denoising.run.verdict import FINE, Judgement, judge
+from napari_nlbayes.stack import Stack
 
 
 def verdicts(image: MeasuredImage, noise: FittedStack) -> list[Judgement | None]:
@@ -27,6 +29,15 @@ def warnings_for(
         found.append(f"Regions that lie outside {name} were left out: {outside} in all.")
     if table.empty:
         return tuple(found)
+    letters, lengths = (
+        [image.stack.axes[n] for n in regions.marks.axes],
+        map(image.stack.length, "TZ"),
+    )
+    if letters == ["Z"] and "T" in image.stack.axes and len(set(lengths)) == 1:
+        found.append(
+            f"{name} has as many frames as slices, and the regions' planes were taken for slices. "
+            "If they are frames, give the regions both axes."
+        )
     detector = image.stack.record.get("detector") or {}
     if image.raw is None:
         found.append(
@@ -54,12 +65,21 @@ def warnings_for(
     return (*found, *(f"{name}: {own.explanation}" for own in doubtful))
 
 
-def notes_for(regions: Regions, has_gaps: bool) -> tuple[str, ...]:
+def notes_for(
+    stack: Stack, regions: Regions, settings: MeasureSettings, has_gaps: bool
+) -> tuple[str, ...]:
     notes = []
     if any("T" in home for home in regions.homes.values()):
         notes.append("Regions drawn in one frame were measured in all.")
     if regions.follows_time:
-        notes.append("Regions that change with time were measured in their own frames.")
+        notes.append(
+            "Regions in several frames were measured in those only, as if tracked. For a whole "
+            "trace, mark each in one frame, with a label of its own."
+        )
+    if regions.spans_depth and settings.slices == EACH_SLICE:
+        notes.append("A label spans several slices, so all labels were measured as volumes.")
+    if "N" in (stack.axes[n] for n in regions.marks.axes):
+        notes.append("Along an axis of unrelated images (N), regions were measured in their own.")
     if has_gaps:
         notes.append(
             "Missing pixels were left out. A region in a blank plane or a fill has no row."

@@ -60,7 +60,7 @@ def spread_job(marks: Marks, stack: Stack, settings: MeasureSettings) -> Job[Reg
 
     steps = {label: [set(own) for own in zip(*at, strict=True)] for label, at in places.items()}
     may_spread = [
-        _may_spread(letter, [own[n] for own in steps.values()], stack, settings)
+        _may_spread(letter, [own[n] for own in steps.values()], marks, stack, settings)
         for n, letter in enumerate(letters)
     ]
     free = {
@@ -86,15 +86,15 @@ def spread_job(marks: Marks, stack: Stack, settings: MeasureSettings) -> Job[Reg
 
 
 def _may_spread(
-    letter: str, steps: Sequence[set[int]], stack: Stack, settings: MeasureSettings
+    letter: str, steps: Sequence[set[int]], marks: Marks, stack: Stack, settings: MeasureSettings
 ) -> bool:
     """`steps` are each region's places along the axis."""
     if letter == "Z":
         # In a segmentation of volumes, a thin object is a volume too.
         return settings.slices != OWN_SLICE and all(len(own) == 1 for own in steps)
-    # Nobody draws on most frames: such regions were found in each, and belong there.
+    # Labels or points in most frames were found in each by a program, and belong there.
     is_segmented = len(set().union(*steps)) > max(stack.length(letter) / 2, 2)
-    return letter != "N" and settings.all_frames and not is_segmented
+    return letter != "N" and settings.all_frames and (marks.are_shapes or not is_segmented)
 
 
 def _fixed(position: Position, free: _Free) -> Position:

@@ -42,7 +42,7 @@ class Part(NamedTuple):
     pixels: int
     saturated: int
     centroid: tuple[float, ...]
-    dark_level: float
+    offset: float
     sums: Sums
     background: Sums | None
 
@@ -90,10 +90,10 @@ class MeasuredPlane:
             around = self._per_pixel(_ring(region, ring, is_free)) if ring else shared
             places = zip(own.mask.nonzero(), own.box, strict=True)
             centroid = tuple(float(steps.mean() + span.start) for steps, span in places)
-            dark_level = self._noise.model.offset if self._noise else math.nan
+            offset = self._noise.model.offset if self._noise else math.nan
             saturated = int(self._saturated[own.box][own.mask].sum())
             totals = self._sums(own), around and around.scaled(pixels)
-            found.append(Part(own.label, pixels, saturated, centroid, dark_level, *totals))
+            found.append(Part(own.label, pixels, saturated, centroid, offset, *totals))
         return found
 
     def _per_pixel(self, region: Region) -> Sums:

@@ -19,6 +19,7 @@ from napari_nlbayes.denoising.regions.settings import EACH_SLICE, MeasureSetting
 from napari_nlbayes.denoising.regions.spreading import spread_job
 from napari_nlbayes.denoising.regions.sums import MeasuredPlane, Part, Sums
 from napari_nlbayes.denoising.regions.traces import with_relative_change
+from napari_nlbayes.denoising.run.verdict import PROCESSED
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.jobs import Job, Progress, as_job
 from napari_nlbayes.stack import PlaneIndex, Stack
@@ -28,7 +29,7 @@ _ORDER = (
     *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
     *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
     *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),
-    *("saturated_pixels", "dark_level", "verdict"),
+    *("saturated_pixels", "offset", "verdict"),
 )
 
 
@@ -103,7 +104,10 @@ def measure_job(
         judged = [own.verdict if own else "" for own in verdicts(image, fitted)]
         rows = [_row(stack, apart, parts[key], judged) for key in sorted(parts)]
         table = _in_order(pd.DataFrame(rows, columns=None if rows else list(_ORDER)))
-        remarks = warnings_for(image, fitted, regions, table), notes_for(regions, any(lost))
+        remarks = (
+            warnings_for(image, fitted, regions, table),
+            notes_for(stack, regions, settings, any(lost)),
+        )
         measurement = Measurement(table, *remarks, regions.homes)
         return measurement.with_baseline(settings.baseline)
 
@@ -119,9 +123,15 @@ def _row(
     row |= {stack.axes[n] + "'" * stack.axes[:n].count(stack.axes[n]): index[n] for n in apart}
     if "T" in stack.axes:
         row["time_s"] = row["T"] * (stack.frame_interval or math.nan)
-    row |= {"dark_level": first.dark_level, "verdict": judged[stack.channel_of(index)]}
+    # A blind fit cannot tell the offset from the dimmest part of the specimen.
+    offset = first.offset if stack.record.get("noise_source") == "given" else math.nan
+    row |= {"offset": offset, "verdict": judged[stack.channel_of(index)]}
     row["saturated_pixels"] = sum(part.saturated for _, part in parts)
-    return row | _intensities([part for _, part in parts]) | _extent(stack, parts, "Z" not in row)
+    row |= _intensities([part for _, part in parts])
+    if row["verdict"] == PROCESSED:
+        # Its noise could not be measured, so these would be far too small.
+        row["raw_standard_error"] = row["standard_error"] = math.nan
+    return row | _extent(stack, parts, "Z" not in row)
 
 
 def _intensities(parts: list[Part]) -> dict[str, float]:

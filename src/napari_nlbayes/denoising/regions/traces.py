@@ -27,7 +27,7 @@ def trace_keys(table: Any, along: str) -> list[str]:
 def with_relative_change(table: Any, frames: int) -> tuple[Any, list[str]]:
     """Add (F − F₀) / F₀, where F₀ is the mean of a trace's first frames. Return warnings too.
 
-    F is the light above the background if one was subtracted, and else above the dark level.
+    F is the light above the background if one was subtracted, and else above the entered offset.
     """
     if "T" not in table:
         raise InputError("ΔF/F needs time points. If this is a movie, call its axis T.")
@@ -40,7 +40,12 @@ def with_relative_change(table: Any, frames: int) -> tuple[Any, list[str]]:
         return values.where(in_baseline).groupby(keys, dropna=False).transform(how)
 
     is_subtracted = "background" in table
-    zero = 0 if is_subtracted else table.dark_level
+    if not is_subtracted and table.offset.isna().any():
+        raise InputError(
+            "ΔF/F needs to know the level of no light. Choose a background, such as an empty "
+            "region, or enter the detector's offset when you denoise."
+        )
+    zero = 0 if is_subtracted else table.offset
     raw, denoised = table.raw_mean - zero, table["mean"] - zero
     variance, count = table.raw_standard_error**2, over_baseline(raw, "count")
     baseline_variance = over_baseline(variance, "mean") / count
@@ -55,12 +60,5 @@ def with_relative_change(table: Any, frames: int) -> tuple[Any, list[str]]:
         raw_dff_standard_error=np.sqrt(spread) / raw_baseline,
         dff=(denoised / baseline).mask(is_dark) - 1,
     )
-    warnings = []
-    if not is_subtracted:
-        warnings.append(
-            "ΔF/F takes the noise model's dark level for no light. Subtract a background unless "
-            "part of the image is empty or you entered the detector's offset."
-        )
-    if is_dark.any():
-        warnings.append("Some baselines are too faint to divide by, so their ΔF/F is empty.")
-    return table, warnings
+    too_faint = "Some baselines are too faint to divide by, so their ΔF/F is empty."
+    return table, [too_faint] if is_dark.any() else []

@@ -41,7 +41,7 @@ class _WrappingLabel(QLabel):
 
 def shortened(name: str, longest: int = 24) -> str:
     """Layers' names differ at both ends."""
-    return name if len(name) <= longest else f"{name[: longest - 11]}…{name[-10:]}"
+    return name if len(name) <= longest else f"{name[: longest // 2]}…{name[1 - longest // 2 :]}"
 
 
 def plain_label() -> QLabel:

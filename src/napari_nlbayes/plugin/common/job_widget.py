@@ -10,6 +10,7 @@ from qtpy.QtWidgets import QLayout, QScrollArea, QVBoxLayout, QWidget
 
 from napari_nlbayes.plugin.common.copy_button import CopyButton
 from napari_nlbayes.plugin.common.job_panel import JobPanel
+from napari_nlbayes.plugin.common.memory import Choices
 
 _WIDTH = 320
 
@@ -32,6 +33,7 @@ class JobWidget(QScrollArea):
         self.setWidgetResizable(True)
         self.setMinimumWidth(_WIDTH)
         self._inputs: list[Image] = []
+        self.choices: list[Choices] = []
         viewer.layers.events.inserted.connect(self._on_layers_changed)
         viewer.layers.events.removed.connect(self._on_layer_removed)
         viewer.layers.events.renamed.connect(self._on_layers_changed)
@@ -53,6 +55,8 @@ class JobWidget(QScrollArea):
         # Closing a dock takes the widget out of it. Hiding would also mean a change of tab.
         if event and event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self.stop_work()
+            for choices in self.choices:
+                choices.keep()
         return super().event(event)
 
     def _on_layers_changed(self, event: Any) -> None:

@@ -66,6 +66,9 @@ class LayerPicker(QListWidget):
     def _available(self) -> list[Image]:
         return raw_layers(self._viewer)
 
+    def _is_selected(self, layer: Image) -> bool:
+        return layer in self._viewer.layers.selection
+
     def _list_layers(self, _: Any = None) -> None:
         available = self._available()
         kept = [layer for layer in self._ticked if layer in available]
@@ -74,7 +77,7 @@ class LayerPicker(QListWidget):
         self.value = kept or ([] if is_by_choice else self._with_channels(available[-1:]))
 
     def _follow_selection(self, _: Any = None) -> None:
-        selected = [x for x in self._available() if x in self._viewer.layers.selection]
+        selected = [x for x in self._available() if self._is_selected(x)]
         if len(selected) > 1:
             self.value = selected
         elif selected and selected[0] not in self._ticked:

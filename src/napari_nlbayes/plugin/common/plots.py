@@ -14,15 +14,19 @@ if TYPE_CHECKING:
     from napari_nlbayes.denoising.check import ChannelCheck
     from napari_nlbayes.denoising.regions.traces import Trace
 
+# A legend takes HTML, so names are escaped.
 # These read well on napari's dark and light themes.
 _LINES, _AXES = ("#3a9ad9", "#e8833a", "#4daf7c", "#c667b8", "#d9534f", "#b5a02e"), "#8c939e"
+
+
+_HEIGHT, _LEGEND_ROW = 170, 14
 
 
 class _Plot(pyqtgraph.PlotWidget):  # type: ignore[misc]
     def __init__(self, across: str, up: str | None) -> None:
         super().__init__(background=None, enableMenu=False)
         self.setStyleSheet("background: transparent")
-        self.setFixedHeight(170)
+        self.setFixedHeight(_HEIGHT)
         self.setMouseEnabled(False, False)
         self.hideButtons()
         self.getPlotItem().setContentsMargins(0, 0, 0, 6)
@@ -60,7 +64,13 @@ class NoisePlot(_Plot):
                 continue
             colour = _LINES[number % len(_LINES)]
             dots = {"symbol": "o", "symbolSize": 6, "symbolBrush": colour, "symbolPen": None}
-            self.plot(channel.intensity, channel.variance**0.5, pen=None, name=_entry(name), **dots)
+            self.plot(
+                channel.intensity,
+                channel.variance**0.5,
+                pen=None,
+                name=escape(shortened(name)),
+                **dots,
+            )
             levels = np.linspace(channel.intensity.min(), channel.intensity.max())
             self.plot(levels, channel.model.variance(levels) ** 0.5, pen=colour)
 
@@ -69,10 +79,14 @@ class IntensityPlot(_Plot):
     def __init__(self) -> None:
         super().__init__("", None)
         self.setToolTip("The bands are 95% intervals. Select rows of the table to plot those.")
-        self.legend = self.addLegend(offset=(-2, 1), labelTextColor=_AXES, verSpacing=-6)
+        # Below the axes, where it hides no trace.
+        self.legend = pyqtgraph.LegendItem(labelTextColor=_AXES, verSpacing=-8, colCount=2)
+        self.getPlotItem().layout.addItem(self.legend, 4, 0, 1, 2)
 
     def show_traces(self, across: str, up: str, traces: "Sequence[Trace]") -> None:
         self.clear()
+        self.legend.clear()
+        self.setFixedHeight(_HEIGHT + _LEGEND_ROW * ((len(traces) - 1) // 2))
         self.setLabels(bottom=across, left=up)
         for number, (name, places, values, errors) in enumerate(traces):
             colour, known = _LINES[number % len(_LINES)], np.isfinite(values + errors)
@@ -84,7 +98,8 @@ class IntensityPlot(_Plot):
                 band = pyqtgraph.FillBetweenItem(*edges, brush=f"{colour}50")
                 self.addItem(band)
             pen = pyqtgraph.mkPen(colour, width=2)
-            self.plot(places, values, pen=pen, name=_entry(name), connect="finite")
+            line = self.plot(places, values, pen=pen, connect="finite")
+            self.legend.addItem(line, escape(shortened(name, 17)))
 
 
 class TracePlot(_Plot):
@@ -98,8 +113,3 @@ class TracePlot(_Plot):
         self.clear()
         for number, chain in enumerate(chains):
             self.plot(chain, pen=_LINES[number % len(_LINES)])
-
-
-def _entry(name: str) -> str:
-    """A legend takes HTML, and has little room."""
-    return escape(shortened(name))

@@ -132,12 +132,12 @@ def _caption(raws: list[Stack], stack: Stack, looks: list[_Look], index: PlaneIn
         if axis in stack.axes
     ]
     ranges = (
-        (f"{raw.channel_label(index)} " if len(raws) > 1 else "")
+        (f"{raw.channel_label(index)}, " if len(raws) > 1 else "")
         + " to ".join(map(rounded, look.limits))
         + (f" with gamma {look.gamma:g}" if look.gamma != 1 else "")
         for raw, look in zip(raws, looks, strict=True)
     )
-    return f"{', '.join([raws[0].name, *places])}. Both are shown from {', '.join(ranges)}."
+    return f"{', '.join([raws[0].name, *places])}. Display range of both: {'; '.join(ranges)}."
 
 
 def _draw(painter: QPainter, figure: Figure, em: int) -> None:

@@ -46,11 +46,12 @@ def flip(viewer: ViewerModel) -> None:
     covers = {raw: layers.index(raw) > layers.index(result) for raw, result in pairs}
     to_raw = any(result.visible and not (raw.visible and covers[raw]) for raw, result in pairs)
     shown = [] if to_raw else [pair.result for pair in pairs]
-    # Error bars, residuals and other results would hide both.
-    for layer in layers:
-        if isinstance(layer, Image) and (
-            is_result(layer) or is_from_denoising(record_of_layer(layer))
-        ):
+    # Error bars, residuals and other results would hide both. A channel with no raw layer stays.
+    for layer in (x for x in layers if isinstance(x, Image)):
+        is_lone = (
+            is_result(layer) and layer.blending == "additive" and not find_source(viewer, layer)
+        )
+        if (is_result(layer) or is_from_denoising(record_of_layer(layer))) and not is_lone:
             _show(layer, layer in shown)
     for raw, _ in pairs:
         if to_raw or covers[raw]:

@@ -26,9 +26,9 @@ from napari_nlbayes.plugin.common.controls import (
 )
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.common.memory import Choices
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.denoise import jobs
-from napari_nlbayes.plugin.denoise.memory import Choices
 from napari_nlbayes.plugin.denoise.options import (
     Options,
     adjacent_planes_box,
@@ -110,17 +110,16 @@ class BatchWidget(JobWidget):
         self._report: Path | None = None
         self.prior.follow_registry(self)
         lasting = self.images, self.results, *advanced, *self.options.lasting
-        self._choices = Choices(self.viewer, "Batch", self.prior, *lasting)
+        self.choices += [
+            self.prior.remembered(self.viewer, "Batch"),
+            Choices(self.viewer, "Batch", *lasting),
+        ]
         self.report_button.changed.connect(self._open_report)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
         self.images.changed.connect(self._update)
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
         self._update()
-
-    def stop_work(self) -> None:
-        super().stop_work()
-        self._choices.keep()
 
     def _update(self) -> None:
         idle = not self.panel.is_busy

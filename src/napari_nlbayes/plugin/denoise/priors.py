@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from magicgui.widgets import ComboBox, FileEdit, PushButton
+from napari.components import ViewerModel
 from qtpy.QtCore import QObject, Signal
 from qtpy.QtWidgets import QWidget
 
@@ -13,6 +14,7 @@ from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.common.controls import SAFETENSORS
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
+from napari_nlbayes.plugin.common.memory import Choices
 from napari_nlbayes.recipes.calls import PRIOR_NAME
 
 if TYPE_CHECKING:
@@ -106,6 +108,10 @@ class PriorPicker(ComboBox):
         relay.changed.connect(self._select_latest)
         PRIORS.changed.connect(relay.changed)
         self._select_latest()
+
+    def remembered(self, viewer: ViewerModel, widget: str) -> Choices:
+        """A prior that arrives while the dock is closed is selected instead."""
+        return Choices(viewer, f"{widget}'s prior", self, self.file, state=lambda: PRIORS.arrivals)
 
     def chosen(self) -> "Prior | Path | None":
         """Return None for the built-in prior, or for one that has yet to be trained."""

@@ -1,7 +1,7 @@
 """The denoising widgets' runs, kept so that they can be copied."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,9 +42,10 @@ class DenoiseRun(Run):
 
     def methods(self) -> Job[str]:
         images = [
-            methods.DenoisedImage(
-                named_stack(source, result.denoised.stack.axes).channel_labels(),
-                result.denoised.record,
+            methods.DenoisedImage.of(
+                replace(
+                    named_stack(source, result.denoised.stack.axes), record=result.denoised.record
+                )
             )
             for source, result in self.run.results.items()
         ]
@@ -122,7 +123,9 @@ class BatchRun(Run):
         return as_job(lambda: calls.command_line(words), COPYING)
 
     def methods(self) -> Job[str]:
-        images = [methods.DenoisedImage(o.channels, o.record) for o in self.outcomes if o.record]
+        images = [
+            methods.DenoisedImage(o.image, o.channels, o.record) for o in self.outcomes if o.record
+        ]
         if not images:
             raise InputError("No image was denoised, so there is nothing to describe.")
         uncertainty = self.request.settings.uncertainty

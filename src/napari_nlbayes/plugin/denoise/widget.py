@@ -24,13 +24,13 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_where
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
+from napari_nlbayes.plugin.common.memory import Choices
 from napari_nlbayes.plugin.compare.panel import ComparePanel
 from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.check_panel import CheckPanel
 from napari_nlbayes.plugin.denoise.finished import RUNS, FinishedRun, run_in_view
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
-from napari_nlbayes.plugin.denoise.memory import Choices
 from napari_nlbayes.plugin.denoise.options import (
     Options,
     adjacent_planes_box,
@@ -104,7 +104,10 @@ class DenoiseWidget(JobWidget):
 
         self.prior.follow_registry(self)
         boxes = self.uncertainty, self.adjacent_planes, self.keep_defects, self.keep_type
-        self._choices = Choices(self.viewer, "Denoise", self.prior, *boxes, *self.options.lasting)
+        self.choices += [
+            self.prior.remembered(self.viewer, "Denoise"),
+            Choices(self.viewer, "Denoise", *boxes, *self.options.lasting),
+        ]
         self.layers.changed.connect(self._on_changed)
         for field in (
             self.axes,
@@ -136,7 +139,6 @@ class DenoiseWidget(JobWidget):
     def stop_work(self) -> None:
         super().stop_work()
         self._end_preview()
-        self._choices.keep()
 
     def _follow_run(self, _: Any = None) -> None:
         """The verdict and the buttons are those of a result that is still there."""

@@ -1,13 +1,16 @@
-"""Which raw layer each result belongs to. The two keep the same contrast."""
+"""Which raw layer each result belongs to. The two keep the same contrast and calibration."""
 
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.pairing import is_raw_of
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.layers.stacks import (
     guess_layer_axes,
     raw_layers,
@@ -16,8 +19,10 @@ from napari_nlbayes.plugin.layers.stacks import (
 )
 from napari_nlbayes.records import looks_denoised
 
-_LINKED = ("contrast_limits", "gamma", "colormap")
+_LOOK = ("contrast_limits", "gamma", "colormap")
+_CALIBRATION = ("scale", "translate", "rotate", "units")
 _SOURCES: WeakKeyDictionary[Image, Image] = WeakKeyDictionary()
+_COMPARED: WeakKeyDictionary[Image, WeakSet[Image]] = WeakKeyDictionary()
 # Raw layers that are shown beside their results, and so need not give way to them.
 SHOWN_APART: WeakSet[Image] = WeakSet()
 # The calibrations that were used or dropped, by checksum. A record cannot hold their maps.
@@ -37,11 +42,14 @@ def denoised_layers(viewer: ViewerModel) -> list[Image]:
 def link(viewer: ViewerModel, result: Image, source: Image) -> None:
     """An additive source also shows by turns with its results, as on screen they would add up."""
     _SOURCES[result] = source
-    for name in _LINKED:
-        if getattr(result, name) != getattr(source, name):
-            setattr(result, name, getattr(source, name))
+    # napari's own reader gives a raw file no calibration, though its saved result has one.
+    is_uncalibrated = set(source.scale) == {1} and not any(source.translate)
+    for name in (*_LOOK, *_CALIBRATION):
+        leader = result if name in _CALIBRATION and is_uncalibrated else source
         for layer in (result, source):
-            getattr(layer.events, name).connect(_share_look)
+            _copy(name, leader, layer)
+        for layer in (result, source):
+            getattr(layer.events, name).connect(_share)
     result.events.visible.connect(_take_turns)
     viewer.layers.events.removed.connect(_give_way)
 
@@ -56,11 +64,15 @@ def find_source(viewer: ViewerModel, result: Image) -> Image | None:
     """Return the open raw layer of a result. If they are not linked yet, pixels are compared."""
     if (source := linked_source(result)) is not None and source in viewer.layers:
         return source
-    denoised = stack_of(result, axes := guess_layer_axes(result))
+    compared = _COMPARED.setdefault(result, WeakSet())
     for layer in raw_layers(viewer):
-        if layer.data.shape == result.data.shape and is_raw_of(stack_of(layer, axes), denoised):
-            link(viewer, result, layer)
-            return layer
+        if layer.data.shape == result.data.shape and layer not in compared:
+            compared.add(layer)
+            axes = guess_layer_axes(result)
+            with suppress(InputError, OSError):
+                if is_raw_of(stack_of(layer, axes), stack_of(result, axes)):
+                    link(viewer, result, layer)
+                    return layer
     return None
 
 
@@ -68,12 +80,16 @@ def _results_of(source: Image) -> list[Image]:
     return [result for result, own in _SOURCES.items() if own is source]
 
 
-def _share_look(event: Any) -> None:
-    changed = event.source
-    source = _SOURCES.get(changed, changed)
+def _share(event: Any) -> None:
+    source = _SOURCES.get(event.source, event.source)
     for layer in (source, *_results_of(source)):
-        if getattr(layer, event.type) != (value := getattr(changed, event.type)):
-            setattr(layer, event.type, value)
+        _copy(event.type, event.source, layer)
+
+
+def _copy(name: str, leader: Image, layer: Image) -> None:
+    own, value = getattr(layer, name), getattr(leader, name)
+    if not (np.array_equal(own, value) if isinstance(own, np.ndarray) else own == value):
+        setattr(layer, name, value)
 
 
 def _take_turns(event: Any) -> None:

@@ -43,8 +43,7 @@ def add_result(
     inherited = display(source) | placement(source)
     guessed = guess_layer_axes(source)
     origin = origin_of(stack_of(source, guessed), source.name)
-    of_source = source.metadata.get(ORIGIN_KEY, {})
-    origin |= {key: of_source[key] for key in ("scene", "channel") if key in of_source}
+    origin["scene"] = source.metadata.get(ORIGIN_KEY, {}).get("scene", source.name)
     if record.get("axes", guessed) != guessed and source.rgb == ("S" in record["axes"]):
         inherited["axis_labels"] = tuple(record["axes"].removesuffix("S"))
     layer = Image(

@@ -75,11 +75,9 @@ def stack_of(layer: Image, axes: str) -> Stack:
 
 
 def named_stack(layer: Image, axes: str) -> Stack:
-    """Name a layer's stack as its file names the image and the channel, for a table or a text."""
-    stack, origin = stack_of(layer, axes), layer.metadata.get(ORIGIN_KEY, {})
-    numbered = (origin["channel"],) if origin.get("channel") else ()
-    name = origin.get("scene", layer.name)
-    return replace(stack, name=name, channel_names=stack.channel_names or numbered)
+    """Name a layer's stack as its file names the image, for a table or a text."""
+    name = layer.metadata.get(ORIGIN_KEY, {}).get("scene", layer.name)
+    return replace(stack_of(layer, axes), name=name)
 
 
 def record_of_layer(layer: Image) -> Record:
@@ -100,7 +98,8 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
     steps = dict(zip(stack.axes, _steps(state), strict=False))
     # A layer that was renamed gives its new name to its channel.
     keeps_name = bool(origin) and stack.name.startswith(origin["layer"])
-    names = origin["channel_names"] if keeps_name else [stack.name]
+    numbered = [origin["channel"]] if origin.get("channel") else []
+    names = (origin["channel_names"] or numbered) if keeps_name else [stack.name]
     is_one_channel = stack.length("C") == 1 and "S" not in stack.axes
     return replace(
         stack,

@@ -8,7 +8,13 @@ from napari.layers import Image
 
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
-from napari_nlbayes.plugin.layers.pairs import DETECTORS, denoised_layers, is_result, linked_source
+from napari_nlbayes.plugin.layers.pairs import (
+    DETECTORS,
+    denoised_layers,
+    find_source,
+    is_result,
+    linked_source,
+)
 from napari_nlbayes.plugin.layers.stacks import (
     ORIGIN_KEY,
     are_channels,
@@ -21,7 +27,7 @@ from napari_nlbayes.stack import Stack
 
 
 class ResultPicker(LayerPicker):
-    """Lists the results, and the raw images that cannot be theirs."""
+    """Lists the results, and the raw images that have none."""
 
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__(viewer)
@@ -29,9 +35,16 @@ class ResultPicker(LayerPicker):
 
     def _available(self) -> list[Image]:
         results = denoised_layers(self._viewer)
-        shapes = {layer.data.shape for layer in results}
+        taken = {*results, *(find_source(self._viewer, layer) for layer in results)}
         raws = [x for x in raw_layers(self._viewer) if not is_from_denoising(record_of_layer(x))]
-        return [layer for layer in raws if layer.data.shape not in shapes] + results
+        return [layer for layer in raws if layer not in taken] + results
+
+    def _is_selected(self, layer: Image) -> bool:
+        """A raw layer stands for its latest result."""
+        source = linked_source(layer)
+        siblings = [x for x in denoised_layers(self._viewer) if linked_source(x) is source]
+        stands_in = source in self._viewer.layers.selection and siblings[-1] is layer
+        return stands_in or super()._is_selected(layer)
 
     def _with_channels(self, layers: list[Image]) -> list[Image]:
         """Add the latest result of each other channel."""
@@ -57,7 +70,11 @@ def chosen_images(
         if is_result(layer):
             image = MeasuredImage(stack, None, stack, detectors=list(DETECTORS.values()))
         if source is not None:
-            image = image.with_raw(named_stack(source, own_axes))
+            raw = named_stack(source, own_axes)
+            # A new name for either layer names the channel.
+            if stack.channel_names != (layer.name,):
+                image = replace(image, stack=replace(stack, channel_names=raw.channel_names))
+            image = image.with_raw(raw)
         # Two results of one channel must not give rows that look alike.
         if (name := (image.stack.name, image.stack.channel_names)) in names:
             image = replace(image, stack=replace(image.stack, name=layer.name))

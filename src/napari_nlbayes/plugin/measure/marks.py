@@ -1,6 +1,7 @@
 """The regions that a Labels, Shapes or Points layer marks on an image, wherever each is placed."""
 
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from napari.layers import Image, Labels, Points, Shapes
@@ -21,6 +22,7 @@ from napari_nlbayes.plugin.layers.coordinates import in_data_of, plane_axes
 from napari_nlbayes.stack import Stack
 
 RegionLayer: TypeAlias = Labels | Shapes | Points
+_PLACED: WeakKeyDictionary[RegionLayer, NDArray[Any]] = WeakKeyDictionary()
 
 
 def put_over(layer: RegionLayer, image: Image) -> bool:
@@ -29,9 +31,14 @@ def put_over(layer: RegionLayer, image: Image) -> bool:
     Those are labels of the image's shape, and shapes or points that were opened and not drawn.
     """
     count = layer.ndim
-    if count > image.ndim or not _is_only_scaled(layer):
+    # One that was placed here serves the next image too, unless the user has moved it since.
+    is_ours = np.array_equal(_PLACED.get(layer, ()), _corners(layer))
+    if count > image.ndim or not (is_ours or _is_only_scaled(layer)):
         return False
-    own, scale = np.asarray(layer.scale), np.asarray(image.scale)[-count:]
+    own, scale = (
+        np.ones(count) if is_ours else np.asarray(layer.scale),
+        np.asarray(image.scale)[-count:],
+    )
     if isinstance(layer, Labels):
         has_shape = tuple(layer.data.shape) == tuple(image.data.shape)[: image.ndim][-count:]
         fits = has_shape and (np.isclose(own, scale) | (own == 1) | (scale == 1)).all()
@@ -47,6 +54,7 @@ def put_over(layer: RegionLayer, image: Image) -> bool:
     )
     layer.rotate = np.asarray(image.rotate)[last]
     layer.affine = image.affine.affine_matrix[-count - 1 :, -count - 1 :]
+    _PLACED[layer] = _corners(layer)
     return True
 
 
@@ -114,5 +122,8 @@ def _shares_grid(layer: RegionLayer, image: Image) -> bool:
 
 
 def _is_only_scaled(layer: RegionLayer) -> bool:
-    corners = [layer.data_to_world(point) for point in np.eye(layer.ndim + 1, layer.ndim, -1)]
-    return np.allclose(corners, np.eye(layer.ndim + 1, layer.ndim, -1) * layer.scale)
+    return np.allclose(_corners(layer), np.eye(layer.ndim + 1, layer.ndim, -1) * layer.scale)
+
+
+def _corners(layer: RegionLayer) -> NDArray[Any]:
+    return np.array([layer.data_to_world(own) for own in np.eye(layer.ndim + 1, layer.ndim, -1)])

@@ -68,6 +68,14 @@ class RegionOptions:
             text="Only in the frames where drawn",
             tooltip="Otherwise, a region drawn in one frame is measured in all of them.",
         )
+        self.lasting = (
+            self.radius,
+            self.slices,
+            self.background,
+            self.ring,
+            self.number,
+            self.own_frames,
+        )
         keep_narrow(self.regions, self.slices, self.background)
         self.form = form(
             self.regions, self.radius, self.slices, self.background, self.ring, self.number

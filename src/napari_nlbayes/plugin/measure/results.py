@@ -7,6 +7,7 @@ from qtpy.QtCore import QModelIndex, Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_nlbayes.denoising.regions.traces import Trace, trace_keys
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.common.controls import PlotSlot, button_row
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
 
@@ -29,14 +30,15 @@ _HEADINGS = {
     **{f"{axis}_um": f"{axis}, µm" for axis in "zyx"},
 }
 _VALUES = ("raw_dff", "raw_dff_standard_error", "raw_mean", "raw_standard_error", "mean")
-_TABLE_HEIGHT, _MAX_TRACES = 150, 6
+_TABLE_HEIGHT, _MAX_TRACES = 130, 6
 
 
 class ResultView(QWidget):
-    """`row_clicked` gives a row of the table, and `changed` tells of a new one."""
+    """`row_clicked` gives a row of the table, `changed` tells of a new one."""
 
     row_clicked = Signal(object)
     changed = Signal()
+    refused = Signal(str)
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,7 +79,12 @@ class ResultView(QWidget):
         return next((axis for axis in "TZ" if axis in table and table[axis].nunique() > 1), None)
 
     def _refresh(self) -> None:
-        self.measurement = self._plain and self._plain.with_baseline(self.frames)
+        try:
+            self.measurement = self._plain and self._plain.with_baseline(self.frames)
+        except InputError as error:
+            self.relative.value = False
+            self.refused.emit(str(error))
+            return
         self.setVisible(self.measurement is not None and not self.measurement.table.empty)
         if self.measurement and not self.measurement.table.empty:
             table = self.measurement.table.dropna(axis=1, how="all")

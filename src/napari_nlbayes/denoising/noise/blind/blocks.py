@@ -58,6 +58,12 @@ class Blocks:
     clipped: tuple[float, float]
     white_floor: float
 
+    def pixel_variance(self) -> float:
+        """Return the variance of a frame. The mean of a pair has only half of its noise."""
+        if np.array_equal(self.detail, self.level):
+            return float(self.level.var())
+        return float(self.level.var() + self.detail.var(axis=(1, 2)).mean() / 2)
+
     def where(self, chosen: NDArray[Any]) -> "Blocks":
         if chosen.dtype == bool and chosen.all():
             return self

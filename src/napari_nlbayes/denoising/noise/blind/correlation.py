@@ -15,6 +15,7 @@ from napari_nlbayes.denoising.noise.blind.blocks import (
     COSINES,
     HORIZONTAL,
     VERTICAL,
+    Blocks,
     band_means,
     energies,
     stable_order,
@@ -57,9 +58,9 @@ def expected_energy(spectrum: Spectrum | list[list[float]], basis: _Floats) -> _
     return energy
 
 
-def fit_spectrum(blocks: _Floats) -> Spectrum:
+def fit_spectrum(unclipped: Blocks) -> Spectrum:
     """Fit the noise's spectrum to unclipped blocks. It is empty unless clearly not white."""
-    if len(blocks) < _MIN_BLOCKS:
+    if len(blocks := unclipped.detail) < _MIN_BLOCKS:
         return ()
     energy, count, by_roughness, by_brightness = _noise_energy(blocks)
     terms = _fit(energy, _FINE, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]], bool), count)
@@ -76,7 +77,7 @@ def fit_spectrum(blocks: _Floats) -> Spectrum:
             return ()
         spectrum = _along_both(energy, count)
         share = _MAX_SHARE if by_brightness <= _MAX_UNEVENNESS else _MAX_SHARE_IF_UNEVEN
-        return spectrum if _is_plausible(spectrum, blocks, share) else ()
+        return spectrum if _is_plausible(spectrum, unclipped, share) else ()
     weaker, stronger = sorted((abs(along_y), abs(along_x)))
     if stronger - weaker < min_correlation or weaker > min_correlation + stronger / 4:
         return ()
@@ -119,16 +120,16 @@ def _noise_energy(blocks: _Floats) -> tuple[_Floats, int, float, float]:
     )
 
 
-def _is_plausible(spectrum: Spectrum, blocks: _Floats, share: float) -> bool:
+def _is_plausible(spectrum: Spectrum, blocks: Blocks, share: float) -> bool:
     """Tell smoothed noise from a bright, even texture, which it would be worse to erase.
 
     Optics blur more steeply than a camera's processing, and an image holds more than its noise.
     """
     expected = expected_energy(spectrum, COSINES)
-    fine = band_means(energies(blocks, COSINES), _FINE).mean()
+    fine = band_means(energies(blocks.detail, COSINES), _FINE).mean()
     variance = fine / expected[_FINE].mean()
     is_gentle = expected[COARSE].mean() < _MAX_STEEPNESS * np.quantile(expected[_FINE], 0.25)
-    return bool(is_gentle and variance < share * blocks.var())
+    return bool(is_gentle and variance < share * blocks.pixel_variance())
 
 
 def _along_both(energy: _Floats, count: int) -> Spectrum:

@@ -90,7 +90,7 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
     raw_energy = submit(lambda: energies(blocks.detail, _BASIS))
     if spectrum is None:
         unsaturated = blocks.where(blocks.high == 0)
-        spectrum = fit_spectrum(unsaturated.where(unsaturated.low <= MAX_CLIPPING).detail)
+        spectrum = fit_spectrum(unsaturated.where(unsaturated.low <= MAX_CLIPPING))
         along_lines = spectrum if 1 in np.shape(spectrum) else ()
         spectrum = fit_interpolation(unsaturated, along_lines) or spectrum
     expected = expected_energy(spectrum, _BASIS)
