@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from napari_nlbayes.batch.targets import MARK, for_error_bars
+from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_image, is_plain_folder, stem
 from napari_nlbayes.io.read import read
@@ -16,11 +17,12 @@ from napari_nlbayes.stack import Stack
 _MAX_DEPTH = 6
 
 
-def companions(result: Stack, places: Sequence[Path] = ()) -> Iterator[Stack]:
+def companions(image: MeasuredImage, places: Sequence[Path] = ()) -> Iterator[Stack]:
     """Yield the stacks of the files whose names suit. Only their pixels can tell which belongs.
 
     `places` are images and folders to try before those around the result.
     """
+    result = image.stack
     # A layer's name has its channel first, and a scene's name has its file first.
     source = str(result.record.get("source", "")).rpartition(" · ")[2]
     names = [source, source.rpartition(", ")[0]]
@@ -34,7 +36,8 @@ def companions(result: Stack, places: Sequence[Path] = ()) -> Iterator[Stack]:
             if is_image(path) or path.name in names
         )
         given = (path for path in places if not is_plain_folder(path) or path.name in names)
-        for path in dict.fromkeys((for_error_bars(file), *given, *near)):
+        raws = () if image.raw else (*given, *near)
+        for path in dict.fromkeys((for_error_bars(file), *raws)):
             with suppress(InputError, OSError):
                 for scene in read(path, lazy=True):
                     yield from _shaped_like(result, scene)

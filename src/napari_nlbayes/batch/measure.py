@@ -77,9 +77,8 @@ class _Study:
         # Images of one name in several folders are told apart by these.
         files = request.files
         roots = (x.absolute().parents[len(files.subfolder(x).parts)].parts for x in files.inputs)
-        self._shared_parts = len(
-            list(takewhile(lambda own: len(set(own)) == 1, zip(*roots, strict=False)))
-        )
+        shared = takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))
+        self._shared_parts = len(list(shared))
 
     def sources(self) -> list[Path]:
         inputs = dict.fromkeys(self._request.files.inputs)
@@ -118,7 +117,7 @@ class _Study:
             raws = (x for x in chosen if not (_is_result(x) or is_from_denoising(x.record)))
             for result in results:
                 image = MeasuredImage(result, None, result).completed(channels)
-                image = image.completed(companions(result, places))
+                image = image.completed(companions(image, places))
                 self._measured.update([_identity(image.raw)] if image.raw else ())
                 yield name, image
             for raw in raws:

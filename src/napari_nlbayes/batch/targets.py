@@ -31,6 +31,8 @@ def name_targets(files: Files, file_format: str | None, default_format: str) -> 
     if any(output.resolve() == path.resolve() for path in files.inputs):
         raise InputError(f"A result in {output} would join the series; choose another folder.")
     inputs = [path for path in files.inputs if not _is_result(path, files)]
+    if not inputs:
+        raise InputError("All of these images are the results of an earlier batch.")
     ending = MARK + suffix_of(file_format or default_format)
     names = zip(inputs, _distinct_names(inputs, files), strict=True)
     targets = [output / files.subfolder(path) / (name + ending) for path, name in names]

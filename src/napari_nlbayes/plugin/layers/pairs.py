@@ -66,7 +66,8 @@ def find_source(viewer: ViewerModel, result: Image) -> Image | None:
         return source
     compared = _COMPARED.setdefault(result, WeakSet())
     for layer in raw_layers(viewer):
-        if layer.data.shape == result.data.shape and layer not in compared:
+        has_shape = (layer.data.shape, layer.rgb) == (result.data.shape, result.rgb)
+        if has_shape and layer not in compared:
             compared.add(layer)
             axes = guess_layer_axes(result)
             with suppress(InputError, OSError):

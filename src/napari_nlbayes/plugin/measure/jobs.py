@@ -31,7 +31,7 @@ def measure(images: Sequence[MarkedImage], settings: MeasureSettings) -> "Job[Me
     parts = []
     for done, own in enumerate(images):
         image = own.chosen.image
-        others = chain(own.chosen.candidates, companions(image.stack))
+        others = chain(own.chosen.candidates, companions(image))
         image = yield from as_job(partial(image.completed, others), "Finding the raw image")
         job = measure_job(image, own.regions, settings, own.background)
         span = done / len(images), (done + 1) / len(images)

@@ -34,7 +34,7 @@ _TABLE_HEIGHT, _MAX_TRACES = 130, 6
 
 
 class ResultView(QWidget):
-    """`row_clicked` gives a row of the table, `changed` tells of a new one."""
+    """`row_clicked` gives a row, `changed` tells of a new table, and `refused` of a bad option."""
 
     row_clicked = Signal(object)
     changed = Signal()
@@ -92,10 +92,8 @@ class ResultView(QWidget):
             places = ["time_s" if name == "T" and "time_s" in table else name for name in places]
             # Channels that are layers of their own have the image's name too.
             is_named = "channel" in places and table.channel.nunique() >= table.image.nunique()
-            keys = [
-                name for name in places if name != "region" and (name != "image" or not is_named)
-            ]
-            self.view.show_table(led_by(table, ["region", *keys, *_VALUES]))
+            keys = [name for name in places if name != "image" or not is_named]
+            self.view.show_table(led_by(table, list(dict.fromkeys(["region", *keys, *_VALUES]))))
             self.relative.visible = self.baseline.visible = self._along() == "T"
             self._plot()
         self.changed.emit()
@@ -106,9 +104,8 @@ class ResultView(QWidget):
         if along is None or self.measurement is None:
             return
         table = self.measurement.table
-        keys = [name for name in trace_keys(table, along) if table[name].nunique() > 1] or [
-            "region"
-        ]
+        varying = [name for name in trace_keys(table, along) if table[name].nunique() > 1]
+        keys = varying or ["region"]
         rows = table.loc[sorted(self.view.selected_labels())]
         if rows.empty:
             # Of many slices, the middle one.

@@ -147,6 +147,7 @@ class MeasureWidget(JobWidget):
         self._update()
         if (measured := self.results.measurement) is None:
             return
+        self._reveal.start()
         moved = (
             f"{name} was put over the image, pixel for pixel."
             for name in dict.fromkeys(self._moved)
