@@ -9,7 +9,7 @@ from napari_nlbayes.stack import Stack
 
 Record = Mapping[str, Any]
 
-STANDARD_DEVIATION = "standard deviation"
+_STANDARD_DEVIATION = "standard deviation"
 _BY_CHANNEL = ("noise", "noise_by_slice", "zoom", "checks", "raw_fingerprints")
 # The entries that tell one run from another, and do not change as lazy planes are computed.
 _IDENTITY = ("raw_fingerprints", "noise", "prior", "adjacent_planes", "keep_defects")
@@ -30,13 +30,17 @@ def looks_denoised(record: Record, name: str) -> bool:
     return is_denoised(record) or bool(has_mark and not record.keys() - {"version"})
 
 
+def is_error_bars(record: Record) -> bool:
+    return record.get("quantity") == _STANDARD_DEVIATION
+
+
 def are_error_bars_of(record: Record, result: Record) -> bool:
     is_same_run = all(record.get(key) == result.get(key) for key in _IDENTITY)
-    return is_same_run and record.get("quantity") == STANDARD_DEVIATION
+    return is_same_run and is_error_bars(record)
 
 
 def as_error_bars(record: Record) -> dict[str, Any]:
-    return {**record, "quantity": STANDARD_DEVIATION}
+    return {**record, "quantity": _STANDARD_DEVIATION}
 
 
 def split_with_records(stack: Stack) -> list[Stack]:

@@ -14,6 +14,8 @@ from napari_nlbayes.io.coordinates import ORDERS
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("nlbayes", description="Restore microscopy images.")
     parser.add_argument("--version", action="version", version=__version__)
+    # For the commands that do not offer these.
+    parser.set_defaults(subfolders=False, match="", series=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("demo", help="open napari and restore the samples")
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from napari_nlbayes.cli.arguments import parser
 from napari_nlbayes.cli.bars import ProgressBars
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
 
 _INTERRUPTED = 130
-# Not every command has these options.
-_SELECTION: dict[str, Any] = {"subfolders": False, "match": "", "series": False}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -212,8 +210,7 @@ def _calibrate(options: argparse.Namespace) -> None:
 def _files(options: argparse.Namespace) -> "Files":
     from napari_nlbayes.batch.selection import Selection
 
-    given = vars(options)
-    selection = Selection(*(given.get(name, default) for name, default in _SELECTION.items()))
+    selection = Selection(options.subfolders, options.match, options.series)
     return selection.files(options.inputs, options.output, options.axes, options.overwrite)
 
 

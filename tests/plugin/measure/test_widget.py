@@ -217,3 +217,17 @@ def test_undoing_a_label_clears_the_table_and_reopening_keeps_the_settings(
     assert widget.table is None
     viewer.window.remove_dock_widget(widget)
     assert dock("Measure").fields.background.value == RING
+
+
+def test_shapes_may_overlap_and_be_kept_to_their_own_frame(viewer, dock, run):
+    viewer.add_image(phantom((2, 48, 48))[1], scale=(1, 0.5, 0.5), axis_labels=tuple("TYX"))
+    run(dock("Denoise"))
+    square = np.array([[1, 2, 2], [1, 2, 12], [1, 12, 12], [1, 12, 2]])
+    viewer.add_shapes([square, square + np.array([0, 3, 3])], shape_type=["rectangle", "ellipse"])
+    widget = dock("Measure")
+    widget.fields.own_frames.value = True
+    run(widget)
+    table = widget.table
+    assert table[["region", "T"]].to_numpy().tolist() == [[1, 1], [2, 1]]
+    assert table.pixels.tolist() == pytest.approx([400, 314], rel=0.12)
+    assert table["mean"][0] == pytest.approx(viewer.layers[1].data[1, 4:25, 4:25].mean(), rel=0.01)

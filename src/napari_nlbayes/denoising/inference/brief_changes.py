@@ -30,7 +30,8 @@ def brief_change(noisy: _Floats, estimate: _Floats, noise: UnitNoise) -> tuple[_
     unexplained, information = _by_cell((noisy - estimate) * weighted), _by_cell(light * weighted)
     around = gaussian_filter(information, _WINDOW)
 
-    fine, coarse = (gaussian_filter(_by_cell(estimate), sd) for sd in _BAND)
+    cells = _by_cell(estimate)
+    fine, coarse = (gaussian_filter(cells, sd) for sd in _BAND)
     power = gaussian_filter((fine - coarse) ** 2 / _by_cell(variance), _WINDOW)
     share, factor = power / (power + _HALF_POWER), np.zeros_like(power)
     for _ in range(_PASSES):

@@ -41,8 +41,9 @@ class MeasuredImage:
     def completed(self, candidates: Iterable[Stack]) -> "MeasuredImage":
         """Take what a result lacks from the first of these stacks that belong to it."""
         image, result = self, self.denoised
-        for other in candidates if result else ():
-            assert result is not None
+        if result is None:
+            return image
+        for other in candidates:
             if image.raw is None and is_raw_of(other, result):
                 image = image.with_raw(other)
             elif other.shape == result.shape and are_error_bars_of(other.record, result.record):

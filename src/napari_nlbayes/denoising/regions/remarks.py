@@ -29,11 +29,9 @@ def warnings_for(
         found.append(f"Regions that lie outside {name} were left out: {outside} in all.")
     if table.empty:
         return tuple(found)
-    letters, lengths = (
-        [image.stack.axes[n] for n in regions.marks.axes],
-        map(image.stack.length, "TZ"),
-    )
-    if letters == ["Z"] and "T" in image.stack.axes and len(set(lengths)) == 1:
+    stack = image.stack
+    has_only_slices = [stack.axes[n] for n in regions.marks.axes] == ["Z"]
+    if has_only_slices and "T" in stack.axes and stack.length("T") == stack.length("Z"):
         found.append(
             f"{name} has as many frames as slices, and the regions' planes were taken for slices. "
             "If they are frames, give the regions both axes."

@@ -8,7 +8,7 @@ EACH_SLICE, ALL_SLICES, OWN_SLICE = SLICES = ("each", "sum", "own")
 DEFAULT_RADIUS = 3.0
 # Pixels between a region and its ring, for the light that spills from it.
 RING_GAP = 2
-_MAX_RING = 100
+MAX_RING = 100
 
 PUBLISH = (
     "Publish the raw mean and its standard error: it is unbiased, whereas denoising dims faint "
@@ -30,7 +30,7 @@ class MeasureSettings:
         set_whole_numbers(self, "background_region", "baseline")
         if self.slices not in SLICES:
             raise InputError(f"slices must be one of {', '.join(SLICES)}, not {self.slices!r}.")
-        if self.ring is not None and not 1 <= self.ring <= _MAX_RING:
-            raise InputError(f"A ring is 1 to {_MAX_RING} pixels wide.")
+        if self.ring is not None and not 1 <= self.ring <= MAX_RING:
+            raise InputError(f"A ring is 1 to {MAX_RING} pixels wide.")
         if self.baseline is not None and self.baseline < 1:
             raise InputError("A baseline has at least one frame.")

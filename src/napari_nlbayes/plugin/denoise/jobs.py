@@ -25,7 +25,7 @@ from napari_nlbayes.jobs import Job, Progress, finish, part_of, result_of
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.common.loading import load_denoising
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
-from napari_nlbayes.records import STANDARD_DEVIATION
+from napari_nlbayes.records import is_error_bars
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.threads import in_background
 
@@ -111,7 +111,7 @@ def denoise_to(
 def _holds_error_bars(path: Path) -> bool:
     """Those of the result that is replaced go with it. Any other file of that name stays."""
     with suppress(InputError):
-        return read(path, lazy=True)[0].record.get("quantity") == STANDARD_DEVIATION
+        return is_error_bars(read(path, lazy=True)[0].record)
     return False
 
 

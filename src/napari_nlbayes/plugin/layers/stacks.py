@@ -81,16 +81,18 @@ def named_stack(layer: Image, axes: str) -> Stack:
 
 
 def record_of_layer(layer: Image) -> Record:
-    record: Record = layer.metadata.get(METADATA_KEY) or layer.metadata.get(ORIGIN_KEY, {}).get(
-        "record", {}
-    )
+    return _record_in(layer.metadata)
+
+
+def _record_in(metadata: Mapping[str, Any]) -> Record:
+    record: Record = metadata.get(METADATA_KEY) or metadata.get(ORIGIN_KEY, {}).get("record", {})
     return record
 
 
 def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) -> Stack:
     """Make a stack of a layer as napari hands it to a writer."""
     pixels, metadata = _full_resolution(data, state), state.get("metadata", {})
-    origin, record = metadata.get(ORIGIN_KEY, {}), metadata.get(METADATA_KEY, {})
+    origin = metadata.get(ORIGIN_KEY, {})
     if pixels.dtype == np.bool_:
         pixels = pixels.astype(np.uint8)
     axes = _guess_axes(data, state, guess_axes) if axes is None else axes
@@ -107,7 +109,7 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
         frame_interval=seconds(*steps["T"]) if "T" in steps else None,
         channel_names=tuple(names) if len(names) == stack.length("C") else (),
         channel_colours=_colour(state.get("colormap", {})) if is_one_channel else (),
-        record=record or origin.get("record", {}),
+        record=_record_in(metadata),
         files=tuple(map(Path, origin.get("files", ()))),
     )
 

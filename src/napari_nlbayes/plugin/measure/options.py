@@ -10,6 +10,7 @@ from napari_nlbayes.denoising.regions.settings import (
     ALL_SLICES,
     DEFAULT_RADIUS,
     EACH_SLICE,
+    MAX_RING,
     OWN_SLICE,
     RING_GAP,
     MeasureSettings,
@@ -58,7 +59,7 @@ class RegionOptions:
             label="Ring width",
             value=3,
             min=1,
-            max=100,
+            max=MAX_RING,
             tooltip=f"In pixels. The ring starts {RING_GAP} pixels from its region.",
         )
         self.number = SpinBox(
