@@ -47,7 +47,8 @@ contributions:
       accepts_directories: true
       filename_patterns:
         ["*.tif", "*.tiff", "*.btf", "*.tf8", "*.lsm", "*.czi", "*.lif", "*.nd2", "*.oib", "*.oif",
-         "*.zarr", "*.avi", "*.mp4"]
+         "*.tf2", "*.stk", "*.ome", "*.dv", "*.r3d", "*.mrc", "*.mrcs", "*.ims", "*.h5", "*.hdf5",
+         "*.hdf", "*.zarr", "*.avi", "*.mp4", "*.mov", "*.mkv"]
     - command: napari-nlbayes.read_prior
       filename_patterns: ["*.safetensors"]
   writers:

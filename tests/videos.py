@@ -1,11 +1,14 @@
 import av
 
 
-def write_video(path, frames, codec, pixel_format):
-    """Write 8-bit RGB frames, 20 to a second."""
-    with av.open(str(path), "w") as file:
+def write_video(path, frames, codec, pixel_format, *, ticks=None, source="rgb24", options=None):
+    """Write frames, 20 to a second, or at these twentieths of a second."""
+    with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, 20)
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixel_format
-        for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        for pixels, tick in zip(frames, ticks or range(len(frames)), strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, source)
+            frame.pts = tick
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    return path

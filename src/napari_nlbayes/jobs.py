@@ -1,8 +1,10 @@
 """Long work as generators, so that every front end can show it and stop it."""
 
+import signal
+import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
@@ -55,6 +57,23 @@ def as_job(call: Callable[[], T], stage: str | Progress) -> Job[T]:
     meanwhile = Progress(stage) if isinstance(stage, str) else stage
     yield meanwhile
     return (yield from result_of(in_background(call), meanwhile))
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl+C until the block ends, so that it leaves no work half done."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *call: held.append(call))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])
 
 
 class BackgroundJob(Generic[T]):

@@ -6,6 +6,7 @@ from napari_nlbayes.errors import InputError
 
 _ADVICE = {
     "av": "add it with: python -m pip install av",
+    "hdf5plugin": "add it with: python -m pip install hdf5plugin",
     "pylibCZIrw": "it is built for Python 3.13 and older, so use that or export to OME-TIFF",
     "startinpy": "it is not built for every system, so choose linear interpolation",
 }

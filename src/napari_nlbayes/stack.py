@@ -53,6 +53,14 @@ class Stack:
         How a result was made, as plain JSON types; empty for raw data.
     files
         The files that it was read from, which saving never replaces.
+    translation
+        Where a viewer places the first pixel, by axis letter: in µm, and in seconds along T.
+    stage_position
+        Where the microscope's stage was, in µm. It is kept in saved files, and moves no layer.
+    frame_times
+        Seconds from the first time point to each, if they are known and not evenly spaced.
+    notes
+        What reading the file had to assume, in plain sentences.
     """
 
     data: Any
@@ -64,6 +72,10 @@ class Stack:
     channel_colours: tuple[str, ...] = ()
     record: Mapping[str, Any] = field(default_factory=dict, repr=False)
     files: tuple[Path, ...] = field(default=(), repr=False)
+    translation: Mapping[str, float] = field(default_factory=dict)
+    stage_position: Mapping[str, float] = field(default_factory=dict)
+    frame_times: tuple[float, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         _check_pixels(self.data)
@@ -88,16 +100,27 @@ class Stack:
         return cls(image, axes or "YX")
 
     def _relabelled(self, axes: str) -> "Stack":
+        if axes == self.axes:
+            return self
         renamed = dict(zip(self.axes, axes, strict=False))
-        sizes = {renamed.get(axis): size for axis, size in self.pixel_size.items()}
+        keeps_time = renamed.get("T") == "T"
         keeps_channels = renamed.get("C") == "C" or "C" not in self.axes + axes
+
+        def spatial(lengths: Mapping[str, float]) -> dict[str, float]:
+            moved = {renamed.get(axis): own for axis, own in lengths.items() if axis != "T"}
+            return {axis: moved[axis] for axis in "ZYX" if axis in moved}
+
+        start = {"T": self.translation["T"]} if keeps_time and "T" in self.translation else {}
         return replace(
             self,
             axes=axes,
-            pixel_size={axis: sizes[axis] for axis in "ZYX" if axis in sizes},
+            pixel_size=spatial(self.pixel_size),
+            translation=start | spatial(self.translation),
+            frame_times=self.frame_times if keeps_time else (),
+            notes=(),
             channel_names=self.channel_names if keeps_channels else (),
             channel_colours=self.channel_colours if keeps_channels else (),
-            frame_interval=self.frame_interval if renamed.get("T") == "T" else None,
+            frame_interval=self.frame_interval if keeps_time else None,
         )
 
     @cached_property
@@ -113,6 +136,12 @@ class Stack:
     def length(self, axis: str) -> int:
         """Return the number of entries along an axis; 1 if there is no such axis."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
+
+    def time_of(self, frame: int) -> float:
+        """Return the seconds from the first time point to this one, or NaN if they are unknown."""
+        if len(self.frame_times) == self.length("T"):
+            return self.frame_times[frame]
+        return frame * (self.frame_interval or np.nan)
 
     def channel_name(self, place: int) -> str:
         """Return the name of an entry along C. Its number from 1 completes one that is unclear."""

@@ -1,5 +1,7 @@
 """Storing files so that they are whole or absent, and the safetensors files that are ours."""
 
+import hashlib
+import math
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -24,6 +26,8 @@ class ArrayFormat:
 
     kind: str
     version: int
+    # The first version whose files hold a digest of their arrays, which reading then checks.
+    checked_from: float = math.inf
 
     def write(
         self,
@@ -33,6 +37,8 @@ class ArrayFormat:
     ) -> None:
         header = {"format": self._name, "format_version": str(self.version), **metadata}
         contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        if self.version >= self.checked_from:
+            header["checksum"] = _checksum(contiguous)
         with atomic_file(Path(path).expanduser()) as file:
             file.write(safetensors.numpy.save(contiguous, header))
 
@@ -46,11 +52,15 @@ class ArrayFormat:
                 metadata = file.metadata() or {}
                 self._check(path, metadata)
                 names = file.keys()
-                return {name: file.get_tensor(name).copy() for name in names}, metadata
-        except (safetensors.SafetensorError, TypeError) as error:
+                arrays = {name: file.get_tensor(name).copy() for name in names}
+        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path.name} is cut short, damaged or not a {self.kind} file."
             ) from error
+        is_checked = int(metadata["format_version"]) >= self.checked_from
+        if is_checked and metadata.get("checksum") != _checksum(arrays):
+            raise InputError(f"{path.name} is damaged or not fully copied: its checksum is wrong.")
+        return arrays, metadata
 
     def is_format_of(self, path: str | os.PathLike[str]) -> bool:
         """Tell from its header whether a file is of this kind, in any version."""
@@ -76,6 +86,14 @@ class ArrayFormat:
                 f"{path.name} has the newer {self.kind} format {version}; "
                 "update napari-nlbayes to use it."
             )
+
+
+def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()
 
 
 # Here, so that a dropped prior can be checked without importing torch.

@@ -1,3 +1,5 @@
+import uuid
+
 import numpy as np
 import pytest
 import tifffile
@@ -83,4 +85,70 @@ def test_files_of_different_calibration_are_no_series(tmp_path):
     for number, size in enumerate((0.1, 0.4)):
         nlb.write(tmp_path / f"{number}.tif", nlb.Stack(pixels(9, 7), "YX", {"X": size}))
     with pytest.raises(ValueError, match="differ in axes, pixel size or channels"):
+        nlb.read(tmp_path)
+
+
+PLATES = {
+    "Yokogawa": "p_{row}{column:02}_T0001F{field:03}L01A{channel:02}Z{z:02}C{channel:02}.tif",
+    "Opera": "r{number:02}c{column:02}f{field:02}p{z:02}-ch{channel}sk1fk1fl1.tiff",
+    "ImageXpress": "p_{row}{column:02}_s{field}_z{z}_w{channel}{identifier}.TIF",
+    "ScanR": "{row}{column}--W{well:05}--P{field:05}--Z{z:05}--T00000--C{channel}.tif",
+    "CQ1": "W{well:04}F{field:04}T0001Z{z:03}C{channel}.tif",
+    "IN Cell": "{row} - {column:02}(fld {field} ch {channel} z {z:02}).tif",
+    "Cellomics": "p_z{z}_{row}{column:02}f{field:02}d{channel}.TIF",
+    "lower case": "{small}{column}_field{field}_z{z}_ch{channel}.tif",
+}
+
+
+@pytest.mark.parametrize("pattern", PLATES.values(), ids=PLATES)
+def test_each_field_of_each_well_is_a_stack(tmp_path, pattern):
+    data = pixels(2, 2, 2, 3, 2, 9, 7)
+    for count, index in enumerate(np.ndindex(data.shape[:-2])):
+        number, column, field, z, channel = (n + 1 for n in index)
+        row, well, column = "ABC"[number], 12 * number + column, 4 * column
+        identifier = str(uuid.UUID(int=count * 3**70)).upper()
+        numbers = {"number": number, "column": column, "field": field, "z": z, "channel": channel}
+        name = pattern.format(
+            row=row, small=row.lower(), well=well, identifier=identifier, **numbers
+        )
+        tifffile.imwrite(tmp_path / name, data[index])
+    stacks = nlb.read(tmp_path)
+    assert {("".join(sorted(stack.axes)), stack.notes) for stack in stacks} == {("CXYZ", ())}
+    in_order = [np.moveaxis(stack.data, stack.axes.index("Z"), 0) for stack in stacks]
+    np.testing.assert_array_equal(in_order, data.reshape(8, 3, 2, 9, 7))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "axes", "taken_for"),
+    [("B03_{}.tif", ["YX"] * 3, "separate images"), ("cell{}.tif", ["ZYX"], "slices")],
+)
+def test_a_number_of_unknown_meaning_gets_a_note(tmp_path, pattern, axes, taken_for):
+    save(tmp_path, pattern, pixels(3, 9, 7))
+    stacks = nlb.read(tmp_path)
+    assert [stack.axes for stack in stacks] == axes
+    assert stacks[0].notes[0].endswith(f"counts, so it was taken for {taken_for}.")
+
+
+def test_files_from_different_places_on_the_stage_are_not_slices(tmp_path):
+    for number, plane in enumerate(pixels(3, 9, 7)):
+        stack = nlb.Stack(plane, "YX", stage_position={"X": 500 * number})
+        nlb.write(tmp_path / f"{number}.ome.tif", stack)
+    assert [stack.stage_position["X"] for stack in nlb.read(tmp_path)] == [0, 500, 1000]
+
+
+def test_wells_that_are_opened_as_a_stack_are_unrelated_images(tmp_path):
+    save(tmp_path, "B0{}.tif", pixels(3, 9, 7))
+    assert nlb.read(sorted(tmp_path.iterdir()))[0].axes == "NYX"
+
+
+def test_a_channel_may_have_fewer_slices_but_a_grid_no_hole(tmp_path):
+    data = pixels(2, 3, 2, 9, 7)
+    save(tmp_path, "t{}_z{}_c{}.tif", data)
+    for path in tmp_path.glob("*z[02]_c1*"):
+        path.unlink()
+    expected = data.astype(np.float32)
+    expected[:, ::2, 1] = np.nan
+    np.testing.assert_array_equal(nlb.read(tmp_path)[0].data, expected)
+    (tmp_path / "t1_z2_c0.tif").unlink()
+    with pytest.raises(ValueError, match="call for 8 files, but there are 7"):
         nlb.read(tmp_path)

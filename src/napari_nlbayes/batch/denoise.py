@@ -2,18 +2,26 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from napari_nlbayes.batch.files import Files, files_in, read_stacks
-from napari_nlbayes.batch.outcomes import DENOISED, DONE_BEFORE, FAILED, Outcome
-from napari_nlbayes.batch.report import report_path, write_report
+from napari_nlbayes.batch.inputs import InputState
+from napari_nlbayes.batch.outcomes import (
+    DENOISED,
+    DONE_BEFORE,
+    FAILED,
+    SKIPPED,
+    Outcome,
+    is_summary,
+)
+from napari_nlbayes.batch.report import is_report, report_path, write_report
 from napari_nlbayes.batch.selection import channel_places
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import (
@@ -40,9 +48,10 @@ from napari_nlbayes.denoising.run.result import record_of
 from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.io.detection import is_plain_folder
 from napari_nlbayes.io.formats import png
+from napari_nlbayes.io.protection import ProtectedFiles, check_free, real_path
 from napari_nlbayes.io.read import read
-from napari_nlbayes.io.write import check_free
 from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.stack import Stack
 
@@ -96,7 +105,9 @@ def denoise_files(
 
     with ExitStack() as resources:
         resources.push(report)
-        batch = _BatchState(request, list(targets), resources)
+        batch = yield from as_job(
+            partial(_BatchState, request, list(targets), resources), "Checking the files"
+        )
         yield from batch.start()
         opened, progress = batch.open_each(), Progress(STAGE, 0)
         while entry := (yield from as_job(lambda: next(opened, None), progress)):
@@ -107,11 +118,12 @@ def denoise_files(
                 conclude(source, images)
                 continue
             steps = np.linspace(start, end, len(images) + 1).tolist()
-            for scene, image in enumerate(images):
-                target = for_scene(targets[source], scene, len(images))
-                conclude(
-                    source, (yield from batch.denoise(image, target, *steps[scene : scene + 2]))
-                )
+            for scene, (image, state) in enumerate(images):
+                target, span = for_scene(targets[source], scene, len(images)), steps[scene:][:2]
+                conclude(source, (yield from batch.denoise(image, state, target, *span)))
+        for path, reason in _left_out(request.files, targets).items():
+            owner = batch.covered.get(real_path(path))
+            conclude(path, _part_of(owner, path) if owner else _skipped(path, reason))
     return outcomes
 
 
@@ -124,43 +136,61 @@ class _BatchState:
         self._computer: Computer | None = None
         # Training sees every file before any is denoised. They are closed meanwhile, as there
         # may be thousands, and their noise fits are kept for as long as they are not modified.
-        self._fits = defaultdict[tuple[Path, int, int], dict[int, ChannelNoise]](dict)
+        self._fits = defaultdict[tuple[int, int], dict[int, ChannelNoise]](dict)
         self._open = lru_cache(1)(partial(_open, request.files.axes))
+        self._protected = ProtectedFiles(sources)
+        # The input that opened each file. Any file of a set opens the whole set.
+        self.covered: dict[Path, Path] = {}
 
     def start(self) -> Job[None]:
         if not self._request.settings.training:
             self._prior = yield from self._prior_job()
 
-    def open_each(self) -> Iterator[tuple[Path, list[NoisyStack] | Outcome]]:
-        request, covered = self._request, set[Path]()
+    def open_each(self) -> Iterator[tuple[Path, list[tuple[NoisyStack, InputState]] | Outcome]]:
+        request, named = (
+            self._request,
+            {real_path(p): p for p in self._sources if not p.is_symlink()},
+        )
         for source in self._sources:
-            # Any file of an OME or Micro-Manager set opens the whole set.
-            if source.resolve() in covered:
+            # A link gives way to the file that it leads to.
+            owner = self.covered.get(real_path(source)) or named.get(real_path(source), source)
+            if owner != source:
+                yield source, _part_of(owner, source)
                 continue
             try:
-                stacks, modified = self._open(source), source.stat().st_mtime_ns
-                chosen = [_chosen(own, request.channels, request.settings.noise) for own in stacks]
+                scenes = self._open(source)
+                chosen = [
+                    _chosen(own, request.channels, request.settings.noise) for own, _ in scenes
+                ]
             except Exception as error:  # Whatever one file does, the rest are still wanted.
                 yield source, _failure(source.name, error)
                 continue
-            covered.update(file for stack in stacks for file in stack.files)
-            fits = (self._fits[source, modified, scene] for scene in range(len(stacks)))
-            yield source, [ConfirmedStack(*own, fit) for own, fit in zip(chosen, fits, strict=True)]
+            self.covered |= {file: source for stack, _ in scenes for file in stack.files}
+            yield (
+                source,
+                [
+                    (ConfirmedStack(*own, self._fits[hash(state.stamps), number]), state)
+                    for number, (own, (_, state)) in enumerate(zip(chosen, scenes, strict=True))
+                ],
+            )
 
-    def denoise(self, image: NoisyStack, target: Path, start: float, end: float) -> Job[Outcome]:
+    def denoise(
+        self, image: NoisyStack, source: InputState, target: Path, start: float, end: float
+    ) -> Job[Outcome]:
         request, name = self._request, image.stack.name
         given = None if request.settings.training else self._prior
         settings = replace(request.settings, noise=image.known)
         targets = [target, *([for_error_bars(target)] if settings.uncertainty else [])]
         try:
-            job = job_id(image.stack, given, settings, request.keep_type)
+            content = yield from as_job(lambda: source.digest, Progress(STAGE, start))
+            job = job_id(image.stack, content, given, settings, request.keep_type)
             done = {} if request.files.overwrite else _made_by(job, targets)
             if len(done) == len(targets):
                 outcome = Outcome(name, DONE_BEFORE, target, tuple(done[target].record["notes"]))
                 return (yield from _illustrated(outcome, image.stack, done[target], start))
             for path in targets:
                 if path not in done:
-                    _check_target(request, image.stack, path)
+                    self._check_target(image.stack, path)
         except (InputError, OSError) as error:
             return _failure(name, error)
         # What fails here would fail for every file, and so ends the batch.
@@ -170,7 +200,15 @@ class _BatchState:
         def write() -> Job[Outcome]:
             plan = Plan((yield from image.fit_job()), prior, settings)
             target.parent.mkdir(parents=True, exist_ok=True)
-            reports = yield from denoise_to_file(plan, target, request.keep_type, job, computer)
+            reports = yield from denoise_to_file(
+                plan,
+                target,
+                request.keep_type,
+                replaceable=targets if request.files.overwrite else done,
+                source=source,
+                job=job,
+                computer=computer,
+            )
             record = record_of(plan, reports)
             notes = [*record["notes"], *([_PNG_NOTE] if is_png(target) else [])]
             saved = replace(read(target, lazy=True)[0], record=record)
@@ -186,6 +224,16 @@ class _BatchState:
             outcome = _failure(name, error)
         return replace(outcome, seconds=time.monotonic() - began)
 
+    def _check_target(self, stack: Stack, target: Path) -> None:
+        files = self._request.files
+        if is_png(target) and self._request.settings.uncertainty:
+            raise InputError("A PNG cannot hold error bars; save the result as TIFF.")
+        if is_png(target) and not png.can_hold(stack):
+            raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {stack.name} as TIFF.")
+        if target.parent.exists() or is_one_file(files.output):
+            self._protected.check_free(target, overwrite=True)
+            check_free(target, stack.files, files.overwrite)
+
     def _connect(self) -> Computer:
         address = self._request.scheduler
         return self._resources.enter_context(cluster_at(address)) if address else this_computer
@@ -195,7 +243,7 @@ class _BatchState:
         # On a cluster, the device that was asked for is the workers'.
         here = replace(settings, device="auto") if self._request.scheduler else settings
         readable = (own for _, own in self.open_each() if not isinstance(own, Outcome))
-        return prior_job(here, chain.from_iterable(readable), skip_bad=True)
+        return prior_job(here, (image for own in readable for image, _ in own), skip_bad=True)
 
 
 def _shares_by_size(sources: list[Path]) -> dict[Path, tuple[float, float]]:
@@ -205,8 +253,33 @@ def _shares_by_size(sources: list[Path]) -> dict[Path, tuple[float, float]]:
     return dict(zip(sources, pairwise(edge / edges[-1] for edge in edges), strict=True))
 
 
-def _open(axes: str | None, source: Path) -> list[Stack]:
-    return list(read_stacks([source], axes, lazy=True))
+def _open(axes: str | None, source: Path) -> list[tuple[Stack, InputState]]:
+    before, stacks = InputState([source]), list(read_stacks([source], axes, lazy=True))
+    states = {files: InputState(files) for files in {stack.files for stack in stacks}}
+    # A series is a folder, which may also be where its results go.
+    if not is_plain_folder(source):
+        before.check_unchanged()
+    return [(stack, states[stack.files]) for stack in stacks]
+
+
+def _left_out(files: Files, targets: Mapping[Path, Path]) -> dict[Path, str]:
+    """Say why each file that has no target has none. The batch's own tables need no row."""
+    results = {p: "It is a result of an earlier batch." for p in files.inputs if p not in targets}
+    return {
+        path: reason
+        for path, reason in (results | dict(files.skipped)).items()
+        if not (path.is_file() and (is_report(path) or is_summary(path)))
+    }
+
+
+def _part_of(owner: Path, path: Path) -> Outcome:
+    if real_path(path) == real_path(owner):
+        return _skipped(path, f"It is the same file as {owner.name}.")
+    return _skipped(path, f"It belongs to the set that {owner.name} opens.")
+
+
+def _skipped(path: Path, reason: str) -> Outcome:
+    return Outcome(path.name, SKIPPED, details=(reason,))
 
 
 def _chosen(stack: Stack, channels: Sequence[str], noise: KnownNoise) -> tuple[Stack, KnownNoise]:
@@ -217,17 +290,6 @@ def _chosen(stack: Stack, channels: Sequence[str], noise: KnownNoise) -> tuple[S
     named = replace(stack, channel_names=tuple(map(stack.channel_name, range(stack.length("C")))))
     is_for_all = len(models_of(noise)) == stack.length("C")
     return named.with_channels(places), noise_of_channels(noise, places) if is_for_all else noise
-
-
-def _check_target(request: BatchRequest, stack: Stack, target: Path) -> None:
-    files = request.files
-    if is_png(target) and request.settings.uncertainty:
-        raise InputError("A PNG cannot hold error bars; save the result as TIFF.")
-    if is_png(target) and not png.can_hold(stack):
-        raise InputError(f"A PNG holds one plane of 8 or 16 bits; save {stack.name} as TIFF.")
-    if target.parent.exists() or is_one_file(files.output):
-        inputs = [*files.inputs, *stack.files] if target.exists() else stack.files
-        check_free(target, inputs, files.overwrite)
 
 
 def _made_by(job: str, targets: Sequence[Path]) -> dict[Path, Stack]:

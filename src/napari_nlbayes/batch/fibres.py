@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from napari_nlbayes.batch.files import Files, read_video
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.calibration.bundle import Bundle, calibrate_bundle, load_bundle
-from napari_nlbayes.fibres.images import as_picture, checked_mask
+from napari_nlbayes.fibres.images import Frames, as_picture, checked_mask
 from napari_nlbayes.fibres.run import restore_job
 from napari_nlbayes.fibres.settings import FrameSettings, check_threshold
+from napari_nlbayes.io.centres import CentreTable
 from napari_nlbayes.io.tables import write_table
 from napari_nlbayes.io.write import write
 from napari_nlbayes.jobs import Job, as_job
@@ -30,7 +31,7 @@ class ProbeFiles:
 
     flat: Path | None
     dark: Path | None
-    centres: NDArray[np.float64] | None
+    centres: CentreTable | None
     field: Path | None
     bundle: Path | None
 
@@ -44,7 +45,8 @@ class ProbeFiles:
         flat, dark = (read_video([path]) if path else None for path in (self.flat, self.dark))
         field = _read_mask(self.field, frames, "field")
         is_flat = flat is not None
-        return calibrate_bundle(flat or frames, dark, self.centres, is_flat=is_flat, field=field)
+        centres = self.centres(Frames(frames).pixel_size) if self.centres else None
+        return calibrate_bundle(flat or frames, dark, centres, is_flat=is_flat, field=field)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def restore_files(
     pictures = (
         replace(frames, data=restored.image),
         replace(frames, data=restored.scene),
-        Stack(maps, "TYX", frames.pixel_size, frame_interval=frames.frame_interval),
+        replace(frames, data=maps, axes="TYX", channel_names=(), channel_colours=()),
     )
     record = {**restored.record, "threshold": threshold, "in_region": region is not None}
     files.output.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,8 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import camera_axes
 from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.opening import open_stacks
+from napari_nlbayes.io.protection import ProtectedFiles, real_path
 from napari_nlbayes.io.read import read
-from napari_nlbayes.io.write import check_free
 from napari_nlbayes.stack import Stack, guess_axes
 
 
@@ -20,7 +20,8 @@ from napari_nlbayes.stack import Stack, guess_axes
 class Files:
     """Images to read, where the result goes, and whether it may replace an earlier one.
 
-    `subfolders` says where each input lies within the folder that was searched.
+    `subfolders` says where each input lies within the folder that was searched, and `skipped`
+    why each other file there is no input.
     """
 
     inputs: Sequence[Path]
@@ -28,12 +29,17 @@ class Files:
     axes: str | None = None
     overwrite: bool = False
     subfolders: Mapping[Path, Path] = field(default_factory=dict)
+    skipped: Mapping[Path, str] = field(default_factory=dict)
 
     def subfolder(self, source: Path) -> Path:
         return self.subfolders.get(source, Path())
 
     def check_free(self, target: Path) -> None:
-        check_free(target, self.inputs, self.overwrite)
+        self._protected.check_free(target, self.overwrite)
+
+    @cached_property
+    def _protected(self) -> ProtectedFiles:
+        return ProtectedFiles(self.inputs)
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:
@@ -43,7 +49,7 @@ def list_images(paths: Iterable[Path]) -> list[Path]:
 
 def files_in(path: Path) -> list[Path]:
     """Return a file, or those in a folder without what a Mac adds to any that is looked at."""
-    entries = (path, *sorted(path.rglob("*")))
+    entries = (path, *sorted(path.rglob("*"))) if path.is_dir() else (path,)
     return [p for p in entries if p.is_file() and not p.name.startswith((".DS_Store", "._"))]
 
 
@@ -68,7 +74,7 @@ def _read_each(
     companions: set[Path] = set()
     for path in paths:
         # Any file of an OME or Micro-Manager set opens the whole set.
-        if path.resolve() in companions:
+        if real_path(path) in companions:
             continue
         for stack in open_file(path):
             companions.update(stack.files[1:])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.records import Record
 
-DENOISED, DONE_BEFORE, FAILED = "denoised", "done before", "failed"
+DENOISED, DONE_BEFORE, FAILED, SKIPPED = "denoised", "done before", "failed", "skipped"
 COLUMNS = ["image", "status", "result", "seconds", "details", "verdict"]
 
 
@@ -30,6 +31,10 @@ class Outcome:
     record: Record = field(default_factory=dict, repr=False)
     channels: tuple[str, ...] = ()
     thumbnails: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "image", _as_text(self.image))
+        object.__setattr__(self, "details", tuple(map(_as_text, self.details)))
 
     @property
     def verdict(self) -> str:
@@ -53,7 +58,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Any:
         (
             o.image,
             o.status,
-            o.result.name if o.result else "",
+            _as_text(o.result.name) if o.result else "",
             round(o.seconds, 1),
             " ".join(o.details),
             o.verdict,
@@ -67,14 +72,28 @@ def check_summary(path: Path, files: Files) -> None:
     """Refuse a name for the table that is taken, unless by the table of an earlier run."""
     if path.suffix.lower() != ".csv":
         raise InputError(f"The summary {path.name} must end in .csv.")
-    if path.exists() and not path.read_bytes().startswith(",".join(COLUMNS[:4]).encode()):
+    if path.exists() and not is_summary(path):
         files.check_free(path)
+
+
+def is_summary(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.readline(200).startswith(",".join(COLUMNS[:4]).encode())
+    return False
 
 
 def totals(outcomes: Sequence[Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
     text = ", ".join(f"{counts[status]} {status}" for status in (DENOISED, DONE_BEFORE, FAILED))
+    skipped = (
+        f" {counts[SKIPPED]} skipped, each for a reason in the table." if counts[SKIPPED] else ""
+    )
     doubtful = sum(outcome.is_doubtful for outcome in outcomes)
-    return f"{text}." + (
+    return f"{text}.{skipped}" + (
         f" The check found trouble in {doubtful}. Look at those first." if doubtful else ""
     )
+
+
+def _as_text(name: str) -> str:
+    """A file's name may hold bytes that are no text, which no table could store."""
+    return name.encode(errors="replace").decode()

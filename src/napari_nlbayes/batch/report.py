@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from html import escape, unescape
 from itertools import count, zip_longest
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_nlbayes import __version__
-from napari_nlbayes.batch.outcomes import FAILED, Outcome, totals
+from napari_nlbayes.batch.outcomes import FAILED, SKIPPED, Outcome, totals
 from napari_nlbayes.batch.targets import REPORT, is_one_file
 from napari_nlbayes.denoising.run.verdict import FINE, VERDICTS
 from napari_nlbayes.io.tables import rounded
@@ -45,7 +46,7 @@ def report_path(output: Path) -> Path | None:
     if is_one_file(output) or not output.is_dir():
         return None
     paths = (output / (REPORT if n == 1 else f"report_{n}.html") for n in count(1))
-    return next(path for path in paths if not path.exists() or _is_report(path))
+    return next(path for path in paths if not path.exists() or is_report(path))
 
 
 def write_report(path: Path, outcomes: Sequence[Outcome], is_complete: bool) -> None:
@@ -53,7 +54,10 @@ def write_report(path: Path, outcomes: Sequence[Outcome], is_complete: bool) -> 
     lines = [totals(outcomes), made]
     if not is_complete:
         lines.insert(0, "This batch was stopped before its end. Run it again to finish it.")
-    ranked = [(_urgency(own), _section(own, path.parent)) for own in outcomes]
+    ranked = [(_urgency(x), _section(x, path.parent)) for x in outcomes if x.status != SKIPPED]
+    skipped = [_paragraph(own.explanation) for own in outcomes if own.status == SKIPPED]
+    if skipped:
+        ranked.append((-1, f"<h3>Skipped files</h3>\n{''.join(skipped)}"))
     if earlier := _other_results(path, outcomes):
         lines.append(f"The {len(earlier)} other results in this folder are from earlier runs.")
     sections = (text for _, text in sorted(ranked + earlier, key=lambda own: -own[0]))
@@ -73,11 +77,10 @@ def _other_results(path: Path, outcomes: Sequence[Outcome]) -> list[tuple[int, s
     ]
 
 
-def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
+def is_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
         return file.read(len(_START)) == _START.encode()
+    return False
 
 
 def _urgency(outcome: Outcome) -> int:

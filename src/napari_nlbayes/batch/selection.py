@@ -1,14 +1,22 @@
 """Choosing a batch's files, and their channels."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from napari_nlbayes.batch.files import Files
-from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.detection import images_in, is_image, is_plain_folder
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.io.detection import (
+    entries_in,
+    images_in,
+    is_image,
+    is_plain_folder,
+    is_video,
+    why_unsupported,
+)
+from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.stack import Stack
 
 # An unfinished result, and the planes of an Olympus OIF.
@@ -35,21 +43,43 @@ class Selection:
         self, paths: Iterable[Path], output: Path, axes: str | None, overwrite: bool
     ) -> Files:
         """List the images. A subfolder that is the output is not searched."""
-        inputs, subfolders = [], dict[Path, Path]()
+        inputs, subfolders, skipped = [], dict[Path, Path](), dict[Path, str]()
         for path in paths:
-            found = self._in_folder(path, output) if is_plain_folder(path) else [path]
+            found, others = self._in_folder(path, output) if is_plain_folder(path) else ([path], {})
             inputs += found
-            subfolders |= {own: own.parent.relative_to(path) for own in found if own != path}
-        return Files(inputs, output, axes, overwrite, subfolders)
+            skipped |= others
+            subfolders |= {p: p.parent.relative_to(path) for p in (*found, *others) if p != path}
+        return Files(inputs, output, axes, overwrite, subfolders, skipped)
 
-    def _in_folder(self, root: Path, output: Path) -> list[Path]:
-        folders = list(_folders(root, output)) if self.subfolders else [root]
-        filled = [folder for folder in folders if any(map(is_image, folder.iterdir()))]
+    def _in_folder(self, root: Path, output: Path) -> tuple[list[Path], dict[Path, str]]:
+        """Return the images, and why each other entry whose name matches is none."""
+        folders, images, skipped = [root], list[Path](), dict[Path, str]()
+        while folders:
+            folder, inner = folders.pop(), []
+            try:
+                entries = [(path, is_image(path)) for path in entries_in(folder)]
+            except OSError as error:
+                if folder == root:
+                    raise
+                skipped[folder] = explain(error)
+                continue
+            for path, is_an_image in entries:
+                if is_an_image:
+                    images.append(path)
+                elif not is_plain_folder(path):
+                    skipped[path] = _why_not_an_image(path)
+                elif self.subfolders and _is_searched(path, output):
+                    if path.is_symlink():
+                        skipped[path] = "It is a link to a folder, which is not followed."
+                    else:
+                        inner.append(path)
+            folders += reversed(inner)
         # Without any, listing the folder says what it should hold.
-        images = [image for folder in filled or [root] for image in images_in(folder)]
-        if not (chosen := list(filter(self._matches, filled if self.is_series else images))):
+        images = images or images_in(root)
+        candidates = dict.fromkeys(path.parent for path in images) if self.is_series else images
+        if not (chosen := list(filter(self._matches, candidates))):
             raise InputError(f"No image in {root} has a name that matches {self.match!r}.")
-        return chosen
+        return chosen, {path: why for path, why in skipped.items() if self._matches(path)}
 
     def _matches(self, path: Path) -> bool:
         name, patterns = path.name.casefold(), comma_list(self.match.casefold())
@@ -78,9 +108,15 @@ def channel_places(stack: Stack, chosen: Sequence[str]) -> list[int]:
     return sorted(places or range(len(names)))
 
 
-def _folders(folder: Path, output: Path) -> Iterator[Path]:
-    yield folder
-    for inner in sorted(filter(is_plain_folder, folder.iterdir())):
-        is_hidden = inner.name.startswith(".") or inner.name.lower().endswith(_NOT_SEARCHED)
-        if not (is_hidden or inner.is_symlink() or inner.resolve() == output.resolve()):
-            yield from _folders(inner, output)
+def _is_searched(folder: Path, output: Path) -> bool:
+    return not folder.name.lower().endswith(_NOT_SEARCHED) and real_path(folder) != real_path(
+        output
+    )
+
+
+def _why_not_an_image(path: Path) -> str:
+    if not path.exists():
+        return "It is a link that leads to no file."
+    if is_video(path):
+        return "It is a video, which is denoised only if it is named as an input."
+    return f"It was not read: {why_unsupported(path)}."

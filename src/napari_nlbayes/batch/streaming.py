@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from napari_nlbayes import __version__
-from napari_nlbayes.batch.files import files_in
+from napari_nlbayes.batch.inputs import InputState
 from napari_nlbayes.batch.targets import for_error_bars, is_png
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
@@ -21,22 +22,33 @@ from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute,
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import Reports, add_report, record_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.formats import png
+from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.io.write import open_output
-from napari_nlbayes.jobs import Job, part_of
+from napari_nlbayes.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.records import as_error_bars
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 
 def denoise_to_file(
-    plan: Plan, target: Path, keep_type: bool, job: str = "", computer: Computer = this_computer
+    plan: Plan,
+    target: Path,
+    keep_type: bool,
+    *,
+    replaceable: Collection[Path] = (),
+    source: InputState | None = None,
+    job: str = "",
+    computer: Computer = this_computer,
 ) -> Job[Reports]:
     """Write the result with its record, and return the reports.
 
     Error bars go to a file beside it. A `job_id` lets an interrupted file be continued.
+    `source` is the state of the stack's files when they were opened.
     """
     stack, planes = plan.stack, plan.planes()
+    source = source or InputState(stack.files)
     if is_png(target):
         sink = MemorySink(stack.shape, uncertainty=False)
         reports = yield from execute(plan, planes, sink, computer)
@@ -44,6 +56,8 @@ def denoise_to_file(
         for index in planes:
             picture[index], notes = keeping_light(sink.image[index], picture.dtype)
             add_report(reports, plan, index, Report(incidents=notes))
+        source.check_unchanged()
+        check_free(target, (), overwrite=target in replaceable)
         png.write(target, replace(stack, data=picture))
         return reports
 
@@ -59,35 +73,50 @@ def denoise_to_file(
 
     described, error_bars = replace(stack, record=record({})), None
     dtype = stack.data.dtype if keep_type else np.float32
-    # A prior that is trained again may differ, as when the inputs have changed.
-    work = job and job + plan.prior.checksum
+    # A prior that is trained again may differ, as when the inputs have changed. An input that
+    # was touched may have been another file for some of the planes so far.
+    work = job and _digest([job, plan.prior.checksum, [own[1:] for own in source.stamps]])
     with ExitStack() as files:
         if plan.settings.uncertainty:
             bars = replace(stack, record=as_error_bars(described.record))
             path = for_error_bars(target)
-            error_bars = files.enter_context(open_output(path, bars, np.float32, work))
-        output = files.enter_context(open_output(target, described, dtype, work))
+            error_bars = files.enter_context(
+                open_output(path, bars, np.float32, work, path in replaceable)
+            )
+        output = files.enter_context(
+            open_output(target, described, dtype, work, target in replaceable)
+        )
         if error_bars:
             output.keep_in_step(error_bars)
         reports = {number: Report(**own) for number, own in output.remarks or ()}
         rest = execute(plan, planes[output.done :], put, computer)
         yield from part_of(rest, STAGE, output.done / len(planes), 1)
+        try:
+            yield from as_job(source.check_unchanged, Progress(STAGE, 1))
+        except InputError:
+            output.discard()
+            raise
         output.record = record(reports)
         if error_bars:
             error_bars.record = as_error_bars(output.record)
     return reports
 
 
-def job_id(stack: Stack, prior: Prior | None, settings: DenoiseSettings, keep_type: bool) -> str:
-    """Digest all that decides a result: the input's files, the version and the settings."""
-    parts = [part for file in stack.files for part in files_in(file)]
+def job_id(
+    stack: Stack, content: str, prior: Prior | None, settings: DenoiseSettings, keep_type: bool
+) -> str:
+    """Digest all that decides a result: the input's content, the version and the settings."""
     identity: list[Any] = [
         __version__,
-        [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in parts],
+        content,
         (stack.name, stack.axes, stack.channel_names, keep_type),
         (prior.checksum, asdict(prior.geometry), prior.architecture.stored()) if prior else None,
         settings.noise.checksum if isinstance(settings.noise, Detector) else repr(settings.noise),
         (settings.keep_defects, settings.adjacent_planes),
         settings.training and (settings.training_steps, settings.seed),
     ]
+    return _digest(identity)
+
+
+def _digest(identity: list[Any]) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -8,6 +8,7 @@ from pathlib import Path
 from napari_nlbayes.batch.files import Files
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
+from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.write import format_named, suffix_of
 
 MARK, REPORT, _ERROR_BARS = "_denoised", "report.html", "_sd"
@@ -28,9 +29,10 @@ def name_targets(files: Files, file_format: str | None, default_format: str) -> 
         raise InputError(
             f"The output {output.name} must be a TIFF file, an OME-Zarr, a PNG file or a folder."
         )
-    if any(output.resolve() == path.resolve() for path in files.inputs):
+    if real_path(output) in map(real_path, files.inputs):
         raise InputError(f"A result in {output} would join the series; choose another folder.")
-    inputs = [path for path in files.inputs if not _is_result(path, files)]
+    origins = {name for path in files.inputs for name in (stem(path), path.name.replace(".", "_"))}
+    inputs = [path for path in files.inputs if not _is_result(path, files, origins)]
     if not inputs:
         raise InputError("All of these images are the results of an earlier batch.")
     ending = MARK + suffix_of(file_format or default_format)
@@ -75,13 +77,13 @@ def _distinct_names(inputs: Sequence[Path], files: Files) -> list[str]:
     ]
 
 
-def _is_result(path: Path, files: Files) -> bool:
+def _is_result(path: Path, files: Files, origins: set[str]) -> bool:
     """Recognise an earlier run's result, beside its input or in a subfolder with a report."""
     origin, mark, scene = stem(path).rpartition(MARK)
     if not (mark and re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene)):
         return False
     subfolders = path.parents[: len(files.subfolder(path).parts)]
     return any((folder / REPORT).exists() for folder in subfolders) or (
-        path.parent.resolve() == (files.output / files.subfolder(path)).resolve()
-        and any(origin in (stem(other), other.name.replace(".", "_")) for other in files.inputs)
+        origin in origins
+        and real_path(path.parent) == real_path(files.output / files.subfolder(path))
     )

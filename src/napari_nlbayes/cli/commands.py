@@ -12,6 +12,7 @@ from napari_nlbayes.cli.arguments import parser
 from napari_nlbayes.cli.bars import ProgressBars
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
+from napari_nlbayes.io.protection import check_free, still_free
 
 if TYPE_CHECKING:
     from napari_nlbayes.batch.files import Files
@@ -60,6 +61,7 @@ def _denoise(options: argparse.Namespace) -> None:
         Outcome,
         as_table,
         check_summary,
+        is_summary,
         totals,
     )
     from napari_nlbayes.batch.report import report_path
@@ -102,7 +104,9 @@ def _denoise(options: argparse.Namespace) -> None:
         _report(report, ())
     if options.summary:
         options.summary.parent.mkdir(parents=True, exist_ok=True)
-        write_table(options.summary, table)
+        summary = still_free(options.summary, files.overwrite or is_summary(options.summary))
+        write_table(summary, table)
+        _report(summary, ())
     if failures := [outcome.image for outcome in outcomes if outcome.status == FAILED]:
         raise InputError(f"{len(failures)} of {len(outcomes)} images failed.")
 
@@ -113,7 +117,6 @@ def _measure(options: argparse.Namespace) -> None:
     from napari_nlbayes.denoising.noise.detector import load_detector
     from napari_nlbayes.denoising.regions.settings import PUBLISH, MeasureSettings
     from napari_nlbayes.io.tables import write_table
-    from napari_nlbayes.io.write import check_free
 
     settings = MeasureSettings(
         all_frames=not options.own_frames,
@@ -141,8 +144,8 @@ def _measure(options: argparse.Namespace) -> None:
         print(f"nlbayes: {failure}", file=sys.stderr)
     if measured is None:
         raise InputError("Nothing was measured.")
-    write_table(files.output, measured.table)
-    _report(files.output, [*measured.warnings, *measured.notes])
+    write_table(target := still_free(files.output, files.overwrite), measured.table)
+    _report(target, [*measured.warnings, *measured.notes])
     if measured.table.raw_mean.notna().any():
         print(PUBLISH)
     if failures:
@@ -151,7 +154,7 @@ def _measure(options: argparse.Namespace) -> None:
 
 def _fibres(options: argparse.Namespace) -> None:
     from napari_nlbayes.batch.fibres import CountingFiles, ProbeFiles, restore_files
-    from napari_nlbayes.io.centres import read_centres
+    from napari_nlbayes.io.centres import read_centre_table
 
     sampler = SamplerSettings(
         options.model, options.outliers, options.clustered, options.seed, sweeps=options.sweeps
@@ -161,7 +164,7 @@ def _fibres(options: argparse.Namespace) -> None:
         if not options.control:
             raise InputError("--false-per-frame needs a --control.")
         settings = replace(settings, false_per_frame=options.false_per_frame)
-    centres = options.centres and read_centres(options.centres, options.order, options.origin)
+    centres = options.centres and read_centre_table(options.centres, options.order, options.origin)
     probe = ProbeFiles(options.flat, options.dark, centres, options.field, options.bundle)
     counting = CountingFiles(options.threshold, options.control, options.region)
     summary, notes = ProgressBars().watch(restore_files(_files(options), probe, settings, counting))
@@ -193,9 +196,9 @@ def _train(options: argparse.Namespace) -> None:
         ConfirmedStack(stack, settings.noise) for stack in read_stacks(files.inputs, files.axes)
     )
     prior = ProgressBars().watch(train_job(images, settings))
-    prior.save(files.output)
+    prior.save(target := still_free(files.output, files.overwrite))
     print(prior.provenance["assessment"])
-    _report(files.output, prior.provenance["notes"])
+    _report(target, prior.provenance["notes"])
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -203,8 +206,9 @@ def _calibrate(options: argparse.Namespace) -> None:
     from napari_nlbayes.denoising.noise.detector import describe
 
     detector = calibrate(options)
+    detector.save(target := still_free(options.output, options.overwrite))
     print(describe(detector))
-    _report(options.output, detector.notes)
+    _report(target, detector.notes)
 
 
 def _files(options: argparse.Namespace) -> "Files":

@@ -11,7 +11,7 @@ from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.noise.detector import Detector, load_detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.write import check_free
+from napari_nlbayes.io.protection import check_free
 
 
 def known_noise(options: argparse.Namespace) -> KnownNoise:
@@ -41,7 +41,6 @@ def calibrate(options: argparse.Namespace) -> Detector:
         detector = ProgressBars().watch(calibration_job(*stacks, maps=not options.no_maps))
     else:
         detector = detector_from_maps(*stacks) if maps else Detector(models)
-    detector.save(options.output)
     return detector
 
 

@@ -153,6 +153,7 @@ class _Video:
             self.frames.pixel_size,
             stack.frame_interval,
             self._settings.sampler.outliers,
+            stack.frame_times,
         )
         return OutlierResults(measured, found)
 

@@ -44,6 +44,7 @@ class Measurements:
     pixel_size: tuple[float, float] | None = None
     frame_interval: float | None = None
     sought: str = "both"
+    frame_times: tuple[float, ...] = ()
 
     def looks_dark(self, frame: int, core: int) -> bool:
         """Tell the kind of an object that the user added, which is bright unless clearly not."""
@@ -56,6 +57,8 @@ class Measurements:
         return places
 
     def times(self, frame: _Indices) -> dict[str, Any]:
+        if len(self.frame_times) == len(self.values):
+            return {"time_s": np.take(self.frame_times, frame)}
         return {"time_s": frame * self.frame_interval} if self.frame_interval else {}
 
     def by_channel(self, amplitudes: NDArray[Any]) -> dict[str, Any]:

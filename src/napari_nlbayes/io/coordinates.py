@@ -1,15 +1,19 @@
-"""Pixel coordinates from a table, as napari, ImageJ, MATLAB or a spreadsheet saves it."""
+"""Coordinates from a table, as an imaging program or a spreadsheet saves it."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.delimited import Row, is_data, numbers, split_rows
+from napari_nlbayes.io.units import micrometres
 
 ORDERS = ("xy", "yx")
 # The coordinate of the first pixel's centre.
@@ -23,100 +27,176 @@ _NAMES = (
     ("row", "column"),
     ("row", "col"),
     ("centroid0", "centroid1"),
-    ("centrey", "centrex"),
-    ("centery", "centerx"),
+    # MATLAB's regionprops
+    ("centroid2", "centroid1"),
+    ("weightedcentroid2", "weightedcentroid1"),
+    # TrackMate, CellProfiler and others
+    *(
+        (f"{word}y", f"{word}x")
+        for word in (
+            "centre",
+            "center",
+            "centroid",
+            "position",
+            "locationcenter",
+            "areashapecenter",
+        )
+    ),
 )
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
-# Neither a spreadsheet's error value nor NumPy's "# x y" header is a comment.
-_COMMENT = re.compile(r"#(?!\s*[xy]\W+[xy]\s*$)(\s|#|$)", re.IGNORECASE)
-_SUMMARIES = {"total", "sum", "mean", "average", "sd", "min", "max"}
-_GROUPED = re.compile(r"\d{1,3}[.,\s']\d{3}[.,]\d+")
 _PIXELS = ("", "px", "pix", "pixel", "pixels")
+_IMAGEJ_COLUMNS = {"XM", "IntDen", "RawIntDen", "StdDev", "Perim.", "Circ.", "Feret", "BX", "Slice"}
+_BRACKETED = re.compile(r"(.*?)[(\[](.*)[)\]]", re.DOTALL)
 
-Row = tuple[int, list[str]]
+
+@dataclass(frozen=True)
+class Table:
+    """`names` are in lower case, with no units, spaces or punctuation; none if it has no header.
+
+    `is_imagej` tells ImageJ's Results from other tables that have a column of row numbers.
+    """
+
+    names: list[str]
+    units: list[str]
+    rows: list[Row]
+    is_imagej: bool = False
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Rows and columns as a file states them. `units` has each one's, or "" for pixels."""
+
+    values: NDArray[np.float64]
+    units: tuple[str, ...]
+    origin: float
+
+    def in_pixels(self, pixel_size: ArrayLike | None = None) -> NDArray[np.float64]:
+        """Count from 0. `pixel_size` is in µm: one value, or those along the rows and columns."""
+        if not any(self.units):
+            return self.values - self.origin
+        unit = next(filter(None, self.units))
+        if pixel_size is None or not all(micrometres(1, own) for own in self.units if own):
+            cause = ", as no pixel size is known to convert them" if micrometres(1, unit) else ""
+            raise InputError(f"its coordinates are in {unit}, and must be in pixels{cause}")
+        sizes = zip(self.units, np.broadcast_to(pixel_size, 2), strict=True)
+        factors = np.array([(micrometres(1, own) or size) / size for own, size in sizes])
+        pixels: NDArray[np.float64] = self.values * factors - self.origin
+        return pixels
 
 
 @contextmanager
-def coordinate_table(path: Path, role: str) -> Iterator[tuple[list[str], list[Row]]]:
-    """Give a file's header and numbered rows. An `InputError` within gains the file's name."""
+def naming(path: Path, role: str) -> Iterator[None]:
+    """Give an `InputError` the file's name."""
     if not path.exists():
         raise InputError(f"There is no file at {path}.")
-    # Only ASCII matters in the table, so a title in another encoding does no harm.
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
     try:
-        if "\0" in text:
-            raise InputError("it is not UTF-8 text; save it as CSV UTF-8")
-        yield _header_and_rows(text.splitlines())
+        yield
     except (InputError, csv.Error) as error:
         raise InputError(f"{path.name} cannot be read as {role}: {error}.") from error
 
 
-def positions(
-    header: list[str], rows: list[Row], order: str | None, origin: float | None
-) -> NDArray[np.float64]:
-    """Return each row's (row, column) in the image, counted from 0."""
-    found = numbers(rows, _coordinate_columns(header, rows, order))
+def read_table(path: Path) -> Table:
+    # Little but ASCII matters in the table, so a title in another encoding does no harm.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError("it is not UTF-8 text; save it as CSV UTF-8")
+    lines = text.split("\n")
+    rows = split_rows(lines, _is_header)
+    start = next((n for n, (_, cells) in enumerate(rows) if _is_header(cells)), None)
+    if start is None:
+        return _without_names(rows)
+    (line, header), body = rows[start], [r for r in rows[start + 1 :] if r[1] != rows[start][1]]
+    names, units = map(list, zip(*map(_name_and_unit, header), strict=True))
+    data = list(dropwhile(lambda row: not is_data(row[1]), body))
+    # TrackMate repeats its header in long and in short words, and then gives the units.
+    if not ("positionx" in names and "label" in names):
+        data = list(dropwhile(lambda row: _is_units(row[1]), body))
+    for _, cells in body[: len(body) - len(data)]:
+        if _is_units(cells):
+            stated = [_name_and_unit(f"x {cell}")[1] for cell in cells] + [""] * len(units)
+            units = [own or other for own, other in zip(units, stated, strict=False)]
+    # ImageJ heads its row numbers with a space, and pandas and R with nothing.
+    is_numbered = bool(re.match(r'"? "?[,;\t]', lines[line - 1])) and "X" in header
+    is_imagej = is_numbered or ("X" in header and {"", "Area", "Mean"} <= set(header))
+    has_its_columns = _IMAGEJ_COLUMNS & set(header) and {"X", "XM"} & set(header)
+    return Table(names, units, data, is_imagej or bool(has_its_columns))
+
+
+def _without_names(rows: list[Row]) -> Table:
+    """A header in words that are not known here may still state a unit."""
+    first = next(n for n, (_, cells) in enumerate(rows) if is_data(cells))
+    above = rows[first - 1][1] if first else []
+    is_header = sum(map(bool, above)) == sum(map(bool, rows[first][1]))
+    return Table(
+        [], [_name_and_unit(f"x {c}")[1] for c in above] if is_header else [], rows[first:]
+    )
+
+
+def positions(table: Table, order: str | None, origin: float | None) -> Positions:
+    row, column = _coordinate_columns(table, order)
+    first, second = (table.units[n] if n < len(table.units) else "" for n in (row, column))
     if origin is None:
-        # ImageJ numbers its rows from 1, in a column with no name.
-        numbering = (cells[header.index("")] for _, cells in rows[:1] if "" in header[: len(cells)])
-        is_imagej = bool(re.fullmatch(r"1([.,]0*)?", next(numbering, "")))
-        origin = ORIGINS["ImageJ"] if is_imagej else 0.0
-    return found - origin
+        names = [name for n, name in enumerate(table.names) if n in (row, column)]
+        is_matlab = "centroid0" not in table.names and any(n.endswith("centroid2") for n in names)
+        origin = ORIGINS["ImageJ"] if table.is_imagej else ORIGINS["MATLAB"] if is_matlab else 0.0
+    # A unit that is given once is meant for both.
+    units = tuple("" if u.lower() in _PIXELS else u for u in (first or second, second or first))
+    return Positions(numbers(table.rows, (row, column)), units, origin)
 
 
-def column_names(header: list[str]) -> list[str]:
-    """Return them in lower case, without units, spaces or punctuation."""
-    return [re.sub(r"[(\[].*|[\W_]|(?<=[ _])px$", "", cell.lower()) for cell in header]
+def _name_and_unit(cell: str) -> tuple[str, str]:
+    """Split "X (µm)", "x_um" or "X / nm". A unit without brackets counts if it is a known one."""
+    name, unit = cell, ""
+    if bracketed := _BRACKETED.fullmatch(cell):
+        name, unit = bracketed.groups()
+    elif (
+        ending := re.fullmatch(r"(.+?)(?:[\s_/.,-]+in)?[\s_/.,-]+([^\s_/.,-]+)\.?", cell)
+    ) and _is_unit(ending[2]):
+        name, unit = ending.groups()
+    # A µ that was saved in another encoding.
+    return re.sub(r"[\W_]", "", name.lower()), unit.strip().replace("\ufffd", "µ")
 
 
-def _header_and_rows(lines: list[str]) -> tuple[list[str], list[Row]]:
-    """Split the lines at the separator that gives the most rows of numbers."""
-    tables = [_split(lines, separator) for separator in ";\t|, "]
-    # With equal counts the first wins, so that "1,5;2,5" is split at its semicolon.
-    table = max(tables, key=lambda rows: sum(_is_data(cells) for _, cells in rows))
-    first = next((n for n, (_, cells) in enumerate(table) if _is_data(cells)), None)
-    if first is None:
-        raise InputError("it has no rows of two or more numbers")
-    named = [n for n, (_, cells) in enumerate(table) if _named_columns(cells)]
-    if named:
-        header = table[named[0]][1]
-        return header, [row for row in table[named[0] + 1 :] if row[1] != header]
-    return [], table[first:]
+def _is_unit(word: str) -> bool:
+    word = word.replace("\ufffd", "µ").lower()
+    return word in _PIXELS or word in ("inch", "inches") or bool(micrometres(1, word))
 
 
-def _split(lines: list[str], separator: str) -> list[Row]:
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if not _COMMENT.match(line):
-            line = line.strip("# ") if separator == " " else re.sub(r"^#(?=\s*[xXyY])", "", line)
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if any(cells := [cell.strip() for cell in cells]):
-                rows.append((number, cells))
-    return rows
+def _is_units(cells: list[str]) -> bool:
+    words = [cell.strip("()[] ") for cell in cells if cell]
+    return not any(re.fullmatch(r"[\d.,+-]+", word) for word in words) and any(map(_is_unit, words))
 
 
-def _is_data(cells: list[str]) -> bool:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= 2
+def _is_header(cells: list[str]) -> bool:
+    if is_data(cells):
+        return False
+    names = {_name_and_unit(cell)[0] for cell in cells}
+    return any(row in names and column in names for row, column in _NAMES)
 
 
-def _named_columns(header: list[str]) -> tuple[int, int] | None:
-    names = column_names(header)
-    for row, column in _NAMES:
-        if row in names and column in names:
-            if names.count(row) > 1 or names.count(column) > 1:
-                raise InputError(f"two columns are named {row} or {column}")
-            return names.index(row), names.index(column)
-    return None
+def _named_columns(table: Table) -> tuple[int, int]:
+    """Prefer columns in pixels, where a table has them in micrometres too."""
+    # scikit-image counts a volume's centroid from its slice.
+    volume = [("centroid1", "centroid2")] if "centroid0" in table.names else []
+    in_pixels = [
+        n if u.lower() in _PIXELS else "" for n, u in zip(table.names, table.units, strict=True)
+    ]
+    names, row, column = next(
+        (names, row, column)
+        for names in (in_pixels, table.names)
+        for row, column in (*volume, *_NAMES)
+        if row in names and column in names
+    )
+    if names.count(row) > 1 or names.count(column) > 1:
+        raise InputError(f"two columns are named {row} or {column}")
+    return names.index(row), names.index(column)
 
 
-def _coordinate_columns(header: list[str], rows: list[Row], order: str | None) -> tuple[int, int]:
+def _coordinate_columns(table: Table, order: str | None) -> tuple[int, int]:
     """Return the column of the image's rows, then that of its columns."""
-    if columns := _named_columns(header):
-        unit = re.search(r"[(\[](.*)[)\]]", header[columns[0]])
-        if unit and unit[1].strip().lower() not in _PIXELS:
-            raise InputError(f"its coordinates are in {unit[1]}, and must be in pixels")
-        for line, cells in rows:
-            if any(cells[len(header) :]):
+    if table.names:
+        columns = _named_columns(table)
+        for line, cells in table.rows:
+            if any(cells[len(table.names) :]):
                 raise InputError(
                     f"line {line} has more values than the header; with decimal commas, "
                     "separate the values by semicolons"
@@ -125,32 +205,9 @@ def _coordinate_columns(header: list[str], rows: list[Row], order: str | None) -
             return columns
         filled = sorted(columns)
     else:
-        filled = sorted({n for _, cells in rows for n, cell in enumerate(cells) if cell})
+        filled = sorted({n for _, cells in table.rows for n, cell in enumerate(cells) if cell})
         if len(filled) != 2:
             raise InputError(f"it has {len(filled)} columns and no header that names x and y")
         if order is None:
             raise InputError("no header names x and y, so choose the axis order")
     return (filled[0], filled[1]) if order == "yx" else (filled[1], filled[0])
-
-
-def numbers(rows: list[Row], columns: Sequence[int]) -> NDArray[np.float64]:
-    values: list[float] = []
-    first_lines: dict[str, int] = {}
-    for line, cells in rows:
-        if label := _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in cells):
-            raise InputError(f"line {line} is a summary ({label.pop()}), not a position; delete it")
-        for column in columns:
-            cell = cells[column] if column < len(cells) else ""
-            if _GROUPED.fullmatch(cell):
-                raise InputError(f"line {line} has {cell!r}; remove the thousands separators")
-            if not _NUMBER.fullmatch(cell):
-                raise InputError(f"line {line} has {cell[:30]!r} where a coordinate should be")
-            for mark in set(cell) & set(".,"):
-                first_lines.setdefault(mark, line)
-            values.append(float(cell.replace(",", ".")))
-    if len(first_lines) > 1:
-        raise InputError(
-            f"line {first_lines['.']} has a decimal point and line {first_lines[',']} a comma; "
-            "remove any thousands separators"
-        )
-    return np.reshape(values, (-1, len(columns)))

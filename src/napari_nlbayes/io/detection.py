@@ -22,8 +22,9 @@ class Format:
 
 _TIFF = Format("TIFF", "tiff", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 _ZARR = Format("OME-Zarr", "ome_zarr")
+_VIDEO = Format("video", "video", package="av")
 _IMAGES = {
-    **dict.fromkeys((".tif", ".tiff", ".btf", ".tf8", ".lsm"), _TIFF),
+    **dict.fromkeys((".tif", ".tiff", ".btf", ".tf8", ".tf2", ".lsm", ".stk"), _TIFF),
     ".czi": Format("CZI", "czi", (b"ZISRAWFILE",), "pylibCZIrw"),
     ".lif": Format("LIF", "lif", (b"\x70\0\0\0",)),
     # The oldest ND2 files are JPEG 2000.
@@ -31,9 +32,35 @@ _IMAGES = {
     ".oib": Format("OIB", "oif", (b"\xd0\xcf\x11\xe0",)),
     ".oif": Format("OIF", "oif"),
     ".png": Format("PNG", "png", (b"\x89PNG",)),
+    **dict.fromkeys((".dv", ".r3d", ".mrc", ".mrcs"), Format("MRC", "mrc")),
+    ".ims": Format("Imaris", "imaris"),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), Format("HDF5", "hdf5")),
 }
-_ALL = _IMAGES | dict.fromkeys((".avi", ".mp4"), Format("video", "video", package="av"))
-_NAMES = "TIFF, LSM, CZI, LIF, ND2, OIB, OIF, OME-Zarr or PNG"
+_ALL = {
+    **_IMAGES,
+    **dict.fromkeys((".avi", ".mp4", ".mov", ".mkv"), _VIDEO),
+    ".ome": Format("OME companion", "ome_companion"),
+}
+_UNSUPPORTED = {
+    suffix: name
+    for suffixes, name in {
+        ".vsi .ets": "Olympus cellSens",
+        ".oir .poir .mpoir": "Olympus FluoView OIR",
+        ".zvi": "Zeiss AxioVision",
+        ".lei .lof .xlef .xlif .lifext": "Leica LEI, LOF or XLEF",
+        ".nd": "MetaMorph ND",
+        ".ics .ids": "ICS",
+        ".sld .sldy": "SlideBook",
+        ".svs .ndpi .scn .mrxs .qptiff": "whole-slide",
+        ".dm3 .dm4": "Gatan",
+        ".ptu .sdt": "photon-counting",
+        ".sif .spe .dcimg .cxd": "camera",
+        ".dcm": "DICOM",
+        ".nii .nrrd": "NIfTI or NRRD",
+    }.items()
+    for suffix in suffixes.split()
+}
+_NAMES = "TIFF, LSM, STK, CZI, LIF, ND2, OIB, OIF, DeltaVision, MRC, Imaris, HDF5, OME-Zarr or PNG"
 
 
 def format_of(path: Path) -> Format:
@@ -43,20 +70,35 @@ def format_of(path: Path) -> Format:
     if path.is_dir():
         raise InputError("it is not an OME-Zarr folder, despite its name")
     if (named := _ALL.get(path.suffix.lower())) is None:
-        raise InputError(f"it is not a {_NAMES} image, or an AVI or MP4 video")
+        advice = "" if path.suffix.lower() in _UNSUPPORTED else f"; it is not a {_NAMES} image"
+        raise InputError(why_unsupported(path) + advice)
+    if not path.is_file():
+        raise InputError("it is not an ordinary file")
     with path.open("rb") as file:
         start = file.read(16)
     if not start:
         raise InputError("it is empty")
     if named.signatures and not start.startswith(named.signatures):
+        if not any(start):
+            raise InputError("it is damaged or not fully copied, as it begins with zeros")
         real = [suffix for suffix, other in _ALL.items() if start.startswith(other.signatures)]
         advice = f"; it looks like {_ALL[real[0]].name}, so rename it to {real[0]}" if real else ""
         raise InputError(f"it is not a {named.name} file, despite its name{advice}")
     return named
 
 
+def why_unsupported(path: Path) -> str:
+    if name := _UNSUPPORTED.get(path.suffix.lower()):
+        return f"it is in a format that is not supported ({name}); export it as OME-TIFF"
+    return "its format is not supported"
+
+
+def is_video(path: Path) -> bool:
+    return _ALL.get(path.suffix.lower()) is _VIDEO
+
+
 def is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zgroup"))
+    return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 
 def is_plain_folder(path: Path) -> bool:
@@ -69,16 +111,24 @@ def is_image(path: Path) -> bool:
     return is_named and not path.name.startswith(".")
 
 
-def images_in(folder: Path) -> list[Path]:
-    """List a folder's images, 2 before 10, leaving out hidden ones."""
+def entries_in(folder: Path) -> list[Path]:
+    """List what a folder holds, 2 before 10, leaving out what is hidden."""
     if not folder.is_dir():
         raise InputError(f"There is no folder at {folder}.")
-    paths = list(filter(is_image, folder.iterdir()))
-    if not paths:
-        raise InputError(f"The folder {folder} holds no {_NAMES} images.")
-    return sorted(
-        paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name.lower())
-    )
+    return sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural_order)
+
+
+def images_in(folder: Path) -> list[Path]:
+    entries = entries_in(folder)
+    if not (images := list(filter(is_image, entries))):
+        others = [path for path in entries if path.suffix.lower() in _UNSUPPORTED]
+        cause = f" {others[0].name} is left out: {why_unsupported(others[0])}." if others else ""
+        raise InputError(f"The folder {folder} holds no {_NAMES} images.{cause}")
+    return images
+
+
+def natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
 
 
 def stem(path: Path) -> str:

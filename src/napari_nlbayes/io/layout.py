@@ -42,6 +42,16 @@ class Layout:
     def frame_interval(self) -> float | None:
         return None if "N" in self.stack.axes else self.stack.frame_interval
 
+    @property
+    def frame_times(self) -> tuple[float, ...]:
+        times = self.stack.frame_times
+        return times if "N" not in self.stack.axes and len(times) == self.stack.length("T") else ()
+
+    @property
+    def position(self) -> Mapping[str, float]:
+        """For the formats that have one place for a translation or a stage position."""
+        return self.stack.translation or self.stack.stage_position
+
     def place(self, index: PlaneIndex, plane: NDArray[Any]) -> tuple[dict[str, int], NDArray[Any]]:
         """Return a plane's position along the file's other axes, and its pixels as stored."""
         position = {}
@@ -79,6 +89,9 @@ class Layout:
             "channel_names": list(stack.channel_names),
             "channel_colours": list(stack.channel_colours),
             "frame_interval": stack.frame_interval and float(stack.frame_interval),
+            "frame_times": [float(time) for time in stack.frame_times],
+            "translation": {axis: float(own) for axis, own in stack.translation.items()},
+            "stage_position": {axis: float(own) for axis, own in stack.stage_position.items()},
             "record": {"version": __version__, **stack.record},
         }
 
@@ -120,6 +133,9 @@ def as_described(stack: Stack, description: Mapping[str, Any]) -> Stack:
     stated, names = stack.channel_names, tuple(description["channel_names"])
     if "stored_axes" in description:
         stack = _unfolded(stack, description)
+    stack = _placed(stack, description)
+    if len(times := description.get("frame_times", ())) == stack.length("T"):
+        stack = replace(stack, frame_times=tuple(times))
     if len(stated) == len(names):
         # Ours hold characters that a format may not, but a name edited since then stands.
         pairs = zip(names, stated, strict=True)
@@ -129,6 +145,15 @@ def as_described(stack: Stack, description: Mapping[str, Any]) -> Stack:
 
 def printable(name: str) -> str:
     return "".join(filter(str.isprintable, name))
+
+
+def _placed(stack: Stack, description: Mapping[str, Any]) -> Stack:
+    """Tell the translation from the stage position again, unless the image has been moved."""
+    translation, stage = (description.get(key, {}) for key in ("translation", "stage_position"))
+    written, stated = translation or stage, stack.translation or stack.stage_position
+    if all(math.isclose(own, written.get(a, 0), abs_tol=1e-6) for a, own in stated.items() if own):
+        return replace(stack, translation=translation, stage_position=stage)
+    return stack
 
 
 def _unfolded(stack: Stack, description: Mapping[str, Any]) -> Stack:

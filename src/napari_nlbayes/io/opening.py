@@ -29,6 +29,8 @@ _DISK_FAULTS = (errno.EIO, errno.EMFILE, errno.ESTALE, errno.ENOTCONN, errno.ETI
 
 def open_stacks(path: Path, lazy: bool | None, guess: AxesGuess = guess_axes) -> list[Stack]:
     if not path.exists():
+        if path.is_symlink():
+            raise InputError(f"{path.name} cannot be read: it is a link that leads to no file.")
         raise InputError(f"There is no file at {path}.")
     file = _OpenFile(path.absolute())
     if lazy is None:
@@ -39,6 +41,8 @@ def open_stacks(path: Path, lazy: bool | None, guess: AxesGuess = guess_axes) ->
         with _naming(path.name):
             own = [as_described(stack, scene.description) for stack in scene.stacks(data, guess)]
         stacks += [replace(stack, files=(path.resolve(), *scene.companions)) for stack in own]
+    if not stacks:
+        raise InputError(f"{path.name} cannot be read: none of its planes were acquired.")
     if len(stacks) == 1:
         return [replace(stacks[0], name=path.name)]
     return [
@@ -71,22 +75,24 @@ class _OpenFile:
 
     def load(self, number: int) -> NDArray[Any]:
         scene = self.scenes[number]
+        if scene.read_all:
+            with self._lock, _naming(self._path.name):
+                return scene.read_all().astype(scene.dtype, copy=False)
         data = np.empty(scene.shape, scene.dtype)
         for index in np.ndindex(scene.shape[: scene.split]):
             data[index] = self._block(number, index)
         return data
 
     def _block(self, number: int, index: tuple[int, ...]) -> NDArray[Any]:
-        scene = self.scenes[number]
         with self._lock, _naming(self._path.name):
-            block = scene.read(index).reshape(scene.shape[scene.split :])
-            return block.astype(scene.dtype, copy=False)
+            return self.scenes[number].block(index)
 
 
 def _as_numbers(scene: Scene) -> Scene:
     if scene.dtype.kind not in "buif":
         raise InputError(f"its pixels are {scene.dtype}, not integers or real numbers")
-    return replace(scene, dtype=np.dtype(np.uint8)) if scene.dtype.kind == "b" else scene
+    dtype = np.dtype(np.uint8) if scene.dtype.kind == "b" else scene.dtype.newbyteorder("=")
+    return replace(scene, dtype=dtype)
 
 
 @lru_cache(8)
@@ -105,7 +111,11 @@ def _naming(name: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             raise
         cause = str(error).partition("\n")[0].rstrip(".")
-        if not (isinstance(error, InputError) and cause.startswith(("it ", "its "))):
+        if isinstance(error, FileNotFoundError) and error.filename:
+            cause = f"it needs the file {Path(error.filename).name}, which is not there"
+        elif isinstance(error, NotImplementedError):
+            cause = f"it is of a kind that is not supported ({cause})"
+        elif not (isinstance(error, InputError) and cause.startswith(("it ", "its "))):
             # The fault may be ours rather than the file's.
             logging.getLogger("napari_nlbayes").info("Reading %s failed", name, exc_info=error)
             cause = (

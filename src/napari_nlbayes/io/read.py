@@ -19,8 +19,8 @@ def read(path: _Path | Sequence[_Path], *, lazy: bool | None = None) -> list[Sta
     Parameters
     ----------
     path
-        A TIFF, LSM, CZI, LIF, ND2, OIB, OIF, OME-Zarr, PNG, AVI or MP4 file. A folder of
-        numbered images, or a list of images, is read as one stack.
+        An image file, an OME-Zarr folder or a video. A folder of numbered images is read as one
+        stack for each well, field or position, and a list of images as one stack.
     lazy
         Whether `Stack.data` is a dask array, which reads planes as they are needed, or a NumPy
         array. By default, files of more than 64 MiB of pixels are lazy.

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.coordinates import Row, column_names, coordinate_table, numbers, positions
+from napari_nlbayes.io.coordinates import naming, positions, read_table
+from napari_nlbayes.io.delimited import Row, numbers
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _OTHER_COORDINATES = ("z", "t", "slice", "frame")
@@ -36,10 +37,15 @@ class DrawnRegions:
 
 
 def read_regions(path: Path) -> DrawnRegions:
-    with coordinate_table(path, "regions") as (header, rows):
-        if not header:
+    with naming(path, "regions"):
+        table = read_table(path)
+        names, rows = table.names, table.rows
+        if not names:
             raise InputError("no header names its coordinates; call them x and y")
-        names, vertices = column_names(header), positions(header, rows, None, None)
+        stated = positions(table, None, None)
+        if unit := next(filter(None, stated.units), ""):
+            raise InputError(f"its coordinates are in {unit}, and must be in pixels")
+        vertices = stated.in_pixels()
         if len(axes := sorted(name for name in names if re.fullmatch(r"axis\d", name))) > 2:
             vertices = numbers(rows, [names.index(axis) for axis in axes])
         if "shapetype" not in names:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,16 @@ class Scene:
     description
         What this package stored in a file that it wrote.
     companions
-        The other files that hold its pixels.
+        The other files that hold its pixels or describe them.
+    times, translation, notes
+        As a `Stack`'s `frame_times`, `translation` and `notes`.
+    stage_positions
+        One for each entry along the axes of positions.
+    acquired
+        Marks the blocks, along the first `split` axes, that the microscope recorded. The others
+        are never read. They are left out where a stack can do without them, and are NaN elsewhere.
+    read_all
+        Returns all pixels, if that is quicker than block by block.
     """
 
     axes: str
@@ -62,6 +71,12 @@ class Scene:
     wavelengths: Sequence[float] = ()
     description: Mapping[str, Any] = field(default_factory=dict)
     companions: tuple[Path, ...] = ()
+    times: Sequence[float] = ()
+    translation: Mapping[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    stage_positions: Sequence[Mapping[str, float]] = ()
+    acquired: NDArray[np.bool_] | None = None
+    read_all: Callable[[], NDArray[Any]] | None = None
 
     def __post_init__(self) -> None:
         sizes = dict(zip(self.axes, self.shape, strict=True))
@@ -77,39 +92,69 @@ class Scene:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def block(self, index: tuple[int, ...]) -> NDArray[Any]:
+        """Read a block in the scene's type. One that was not acquired is zeros, for `stacks`."""
+        shape = self.shape[self.split :]
+        if self.acquired is not None and not self.acquired[index]:
+            return np.zeros(shape, self.dtype)
+        return self.read(index).reshape(shape).astype(self.dtype, copy=False)
+
     def stacks(self, data: Any, guess: AxesGuess = guess_axes) -> list[Stack]:
         """Give the scene's pixels, loaded or lazy, a stack's axes: one stack a position."""
         pairs = list(zip(self.axes, self.shape, strict=True))
-        kept = [(axis, size) for axis, size in pairs if _is_kept(axis, size, self.plane)]
-        choices = [
+        letters = "".join(axis for axis, size in pairs if _is_kept(axis, size, self.plane))
+        choices: list[Sequence[Any]] = [
             [slice(None)] if _is_kept(axis, size, self.plane) else range(size)
             for axis, size in pairs
         ]
-        indices = list(product(*choices))
+        indices, acquired = list(product(*choices)), self._acquired_planes()
+        stages = self.stage_positions if len(self.stage_positions) == len(indices) else None
         stacks = []
-        for number, index in enumerate(indices, 1):
-            position = f"position {number}" if len(indices) > 1 else ""
-            part = data[index] if len(kept) < len(pairs) else data
-            letters = "".join(axis for axis, _ in kept)
-            stacks.append(self._stack(part, letters, f"{self.name} {position}".strip(), guess))
+        for number, index in enumerate(indices):
+            own = None if acquired is None else acquired[index]
+            if own is None or own.any():
+                part = data[index] if len(letters) < len(pairs) else data
+                position = f"position {number + 1}" if len(indices) > 1 else ""
+                stack = self._stack(part, letters, own, guess)
+                stage = dict(stages[number]) if stages else {}
+                name = f"{self.name} {position}".strip()
+                stacks.append(replace(stack, name=name, stage_position=stage))
         return stacks
 
-    def _stack(self, data: Any, axes: str, name: str, guess: AxesGuess) -> Stack:
+    def _acquired_planes(self) -> NDArray[np.bool_] | None:
+        """Return `acquired` along all axes, with one entry along those of a plane."""
+        if self.acquired is None or self.acquired.all():
+            return None
+        inner = zip(self.axes[self.split :], self.shape[self.split :], strict=True)
+        sizes = tuple(1 if axis in self.plane else size for axis, size in inner)
+        blocks = self.acquired.reshape(self.acquired.shape + (1,) * len(sizes))
+        return np.broadcast_to(blocks, self.acquired.shape + sizes)
+
+    def _stack(
+        self, data: Any, axes: str, acquired: NDArray[np.bool_] | None, guess: AxesGuess
+    ) -> Stack:
         # A scan of X against Z or T takes the place of Y, and Y that of the axis displaced.
         swap = str.maketrans(self.plane[0] + "Y", "Y" + self.plane[0])
-        axes = axes.translate(swap)
-        names, colours = self._channels(axes, data.shape)
-        data, axes = _merge_channels(data, axes)
+        stated = axes.translate(swap)
+        names, colours = self._channels(stated, data.shape)
+        data, axes = _merge_channels(data, stated)
+        if acquired is not None:
+            data, axes, channels = _as_acquired(data, _merge_channels(acquired, stated)[0], axes)
+            names, colours = (tuple(own[n] for n in channels if own) for own in (names, colours))
         axes = _name_unlabelled(axes, guess(data.shape, rgb=axes.endswith("S")))
         sizes = {axis.translate(swap): size for axis, size in self.sizes.items()}
+        translation = {axis.translate(swap): start for axis, start in self.translation.items()}
+        frames = data.shape[axes.index("T")] if "T" in axes else 0
         return Stack(
             data,
             axes,
             {axis: size for axis in "ZYX" if axis in axes and (size := sizes.get(axis))},
             names,
-            name,
-            self.interval if "T" in axes else None,
-            colours,
+            frame_interval=self.interval if frames else None,
+            channel_colours=colours,
+            translation=translation if any(translation.values()) else {},
+            frame_times=tuple(self.times[:frames]) if len(self.times) >= frames else (),
+            notes=self.notes,
         )
 
     def _channels(
@@ -150,6 +195,30 @@ def check_size(rows: int, columns: int, pixels: int) -> None:
 
 def _is_kept(axis: str, size: int, plane: str) -> bool:
     return axis in plane or (size > 1 and axis != POSITION)
+
+
+def _as_acquired(data: Any, acquired: NDArray[np.bool_], axes: str) -> tuple[Any, str, list[int]]:
+    """Return the pixels with NaN for those never acquired, their axes, and the channels kept.
+
+    Empty entries are dropped, but along T and Z only at the end, so that the rest keep their place.
+    """
+    channels = [0]
+    for number, axis in enumerate(axes):
+        others = tuple(n for n in range(len(axes)) if n != number)
+        filled = np.flatnonzero(acquired.any(axis=others)).tolist()
+        channels = filled if axis == "C" else channels
+        if len(filled) < acquired.shape[number]:
+            index = (*(slice(None),) * number, filled if axis in "CN" else slice(filled[-1] + 1))
+            data, acquired = data[index], acquired[index]
+    if not acquired.all():
+        data = np.where(acquired, data.astype(with_room_for_nan(data.dtype)), np.float32("nan"))
+    kept = [axis in "YX" or size > 1 for axis, size in zip(axes, data.shape, strict=True)]
+    squeezed = data[tuple(slice(None) if is_kept else 0 for is_kept in kept)]
+    return squeezed, "".join(compress(axes, kept)), channels
+
+
+def with_room_for_nan(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(dtype, np.float32)
 
 
 def _merge_channels(data: Any, axes: str) -> tuple[Any, str]:

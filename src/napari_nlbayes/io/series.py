@@ -1,9 +1,9 @@
-"""Numbered files as one stack."""
+"""Numbered files as one stack for each well, field or position."""
 
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -13,60 +13,157 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.numbering import Number, Numbering, numberings
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks
+from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.scene import POSITION, Scene
 from napari_nlbayes.lazy import is_lazy, lazy_array
-from napari_nlbayes.stack import Stack
+from napari_nlbayes.stack import AXES, Stack
 
-_WORDS = {
-    "T": "t tp time frame",
-    "Z": "z slice plane",
-    "C": "c ch channel w",
-    POSITION: "s p pos position xy series scene tile",
-}
-_AXIS_BY_WORD = {word: axis for axis, words in _WORDS.items() for word in words.split()}
+_Grid = Mapping[tuple[int, ...], Path]
+_Opener = Callable[[Path], list[Stack]]
+
+
+@dataclass(frozen=True)
+class _Series:
+    """Files to join, by their place along `axes`."""
+
+    files: _Grid
+    axes: str
+    name: str
+    notes: tuple[str, ...] = ()
 
 
 def open_folder(paths: Sequence[Path], name: str, lazy: bool | None) -> list[Stack]:
     """Join the files whose names differ only in their numbers; the rest open as they are."""
-    groups: dict[tuple[str, ...], list[Path]] = {}
-    for path in paths:
-        groups.setdefault(tuple(re.split(r"\d+", path.name.lower())), []).append(path)
-    stacks = []
-    for group in groups.values():
-        own_name = name if len(groups) == 1 else f"{name}, {group[0].name}"
-        stacks += _join(group, _numbered_axes(group), own_name, lazy)
-    return stacks
+    stacks, series, covered = list[Stack](), list[_Series](), set[Path]()
+    listed = {real_path(path) for path in paths}
+    for numbering in numberings(paths):
+        for path in (path for path in numbering.paths if real_path(path) not in covered):
+            own = open_stacks(path, lazy=True)
+            files = {file for stack in own for file in stack.files}
+            # Any file of a set opens the whole set, and a file of several scenes joins nothing.
+            if len(numbering.paths) > 1 and len(own) == len(files & listed) == 1:
+                rest = [other for other in numbering.paths if real_path(other) not in covered]
+                if len(rest) == len(numbering.paths) and path == rest[0]:
+                    series += _by_position(numbering, own[0], name)
+                    break
+            covered |= files
+            stacks += open_stacks(path, lazy)
+    if len(series) == 1 and not stacks:
+        series = [replace(series[0], name=name)]
+    order = {real_path(path): number for number, path in enumerate(paths)}
+    return sorted(stacks + _joined(series, lazy), key=lambda stack: order[stack.files[0]])
 
 
 def open_list(paths: Sequence[Path], lazy: bool | None) -> list[Stack]:
     """Join files along one new axis, in the order given."""
-    return _join(paths, [("", len(paths))], paths[0].name, lazy)
+    first, *others = open_stacks(paths[0], lazy=True)
+    if set(map(real_path, paths)) <= {f for s in (first, *others) for f in s.files}:
+        return open_stacks(paths[0], lazy)
+    groups = numberings(paths)
+    stated = {number.axis for group in groups for number in group.numbers}
+    is_apart = POSITION in stated or (len(groups) > 1 and any(own.is_plate for own in groups))
+    named = stated.pop() if len(stated) == len(groups) == 1 else "N" if "C" in stated else ""
+    axis = _free_axis("N" if is_apart else named or "ZT", first.axes)
+    grid: _Grid = {(number,): path for number, path in enumerate(paths)}
+    return _joined([_Series(grid, axis, paths[0].name)], lazy)
 
 
-def _numbered_axes(paths: Sequence[Path]) -> list[tuple[str, int]]:
-    """Return the axis, if the names tell it, and the length of each number that changes."""
-    numbers = [tuple(map(int, re.findall(r"\d+", path.name))) for path in paths]
-    words = re.findall(r"([a-z]*)[-_ =]?\d+", paths[0].name.lower())
-    axes = []
-    for word, column in zip(words, zip(*numbers, strict=True), strict=True):
+def _by_position(numbering: Numbering, first: Stack, folder: str) -> Iterator[_Series]:
+    axes, notes = _axes(numbering, first)
+    groups: dict[tuple[int, ...], list[tuple[tuple[int, ...], Path]]] = defaultdict(list)
+    for row, path in enumerate(numbering.paths):
+        values = [
+            (axis, own.values[row]) for axis, own in zip(axes, numbering.numbers, strict=True)
+        ]
+        position = tuple(value for axis, value in values if axis == POSITION)
+        groups[position].append((tuple(value for axis, value in values if axis != POSITION), path))
+    axes = axes.replace(POSITION, "")
+    for group in groups.values():
+        yield _Series(_grid(group, axes), axes, f"{folder}, {group[0][1].name}", notes)
+
+
+def _axes(numbering: Numbering, first: Stack) -> tuple[str, tuple[str, ...]]:
+    """Return each number's axis, and a note on each that the names do not tell."""
+    axes, notes = "", []
+    stated = "".join(number.axis for number in numbering.numbers)
+    for number in numbering.numbers:
+        if number.axis:
+            axes += (
+                POSITION if number.axis == POSITION else _free_axis(number.axis, axes + first.axes)
+            )
+            continue
+        # The safe mistake is to keep apart what belongs together.
+        is_apart = numbering.is_plate or "T" in first.axes or _has_moved(numbering, number, first)
+        axes += POSITION if is_apart else _free_axis("ZT", axes + stated + first.axes)
+        after = f" after {number.word!r}" if number.word else ""
+        notes.append(
+            f"Names such as {numbering.paths[0].name} do not say what the number{after} counts, "
+            f"so it was taken for {'separate images' if is_apart else AXES[axes[-1]]}."
+        )
+    return axes, tuple(notes)
+
+
+def _free_axis(choices: str, taken: str) -> str:
+    return next((axis for axis in choices if axis not in taken), "N")
+
+
+def _has_moved(numbering: Numbering, number: Number, first: Stack) -> bool:
+    """Tell whether the stage was at another field when the number first changed."""
+    if not first.stage_position:
+        return False
+    row = next(row for row, value in enumerate(number.values) if value != number.values[0])
+    other = open_stacks(numbering.paths[row], lazy=True)[0].stage_position
+    return any(
+        abs(other[axis] - own) > first.length(axis) * first.pixel_size.get(axis, 1) / 2
+        for axis, own in first.stage_position.items()
+        if axis != "Z" and axis in other
+    )
+
+
+def _grid(numbered: list[tuple[tuple[int, ...], Path]], axes: str) -> _Grid:
+    """Count each number from 0, and refuse a series from which files are missing."""
+    first, ranks = numbered[0][1].name, []
+    for axis, column in zip(axes, zip(*(own for own, _ in numbered), strict=True), strict=True):
         values = sorted(set(column))
         steps = [after - before for before, after in pairwise(values)]
-        axis = _AXIS_BY_WORD.get(word, "")
-        if len(set(steps)) > 1 and axis not in ("C", POSITION):
-            gap = values[steps.index(max(steps))]
+        if len(set(steps)) > 1 and axis != "C":
             raise InputError(
-                f"The series of {paths[0].name} has a gap after number {gap}; "
+                f"The series of {first} has a gap after number {values[steps.index(max(steps))]}; "
                 "restore the missing file, or select the files and open them as a stack."
             )
-        axes += [(axis, len(values))] if steps else []
-    expected = math.prod(length for _, length in axes)
-    if len(set(numbers)) != expected or len(paths) != expected:
+        ranks.append({value: rank for rank, value in enumerate(values)})
+    grid = {tuple(map(dict.__getitem__, ranks, own)): path for own, path in numbered}
+    # A channel may have been taken in fewer slices or frames than the others.
+    by_channel = defaultdict(list)
+    for place in grid:
+        by_channel[place[axes.index("C")] if "C" in axes else 0].append(place)
+    expected = sum(
+        math.prod(len(set(column)) for column in zip(*places, strict=True))
+        for places in by_channel.values()
+    )
+    if not expected == len(grid) == len(numbered):
         raise InputError(
-            f"The numbers in the series of {paths[0].name} call for {expected} files, "
-            f"but there are {len(paths)}."
+            f"The numbers in the series of {first} call for {expected} files, "
+            f"but there are {len(numbered)}."
         )
-    return axes
+    return grid
+
+
+def _joined(series: Sequence[_Series], lazy: bool | None) -> list[Stack]:
+    # One file is open at a time, as a plate has thousands.
+    opener = lru_cache(1)(lambda path: open_stacks(path, lazy=None))
+    scenes = [_scene(own, opener) for own in series]
+    if lazy is None:
+        lazy = sum(scene.nbytes for scene in scenes) > LAZY_ABOVE_BYTES
+    stacks = []
+    for own, scene in zip(series, scenes, strict=True):
+        data = lazy_array(scene.shape, scene.dtype, scene.split, scene.block)
+        files = tuple(map(real_path, own.files.values()))
+        found = scene.stacks(data if lazy else data.compute(scheduler="synchronous"))
+        stacks += [replace(stack, files=files) for stack in found]
+    return stacks
 
 
 def _meaning(stack: Stack) -> tuple[Any, ...]:
@@ -75,56 +172,52 @@ def _meaning(stack: Stack) -> tuple[Any, ...]:
     return stack.axes, sizes, stack.channel_names if "C" in stack.axes else ()
 
 
-def _join(
-    paths: Sequence[Path], numbered: list[tuple[str, int]], name: str, lazy: bool | None
-) -> list[Stack]:
-    first, *others = open_stacks(paths[0], lazy=True)
-    # Any file of an OME or Micro-Manager set opens the whole set.
-    if {path.resolve() for path in paths} <= {f for s in (first, *others) for f in s.files}:
-        return open_stacks(paths[0], lazy)
-    axes = ""
-    for stated, _ in numbered:
-        taken = axes + first.axes + ("" if stated else "".join(axis for axis, _ in numbered))
-        axes += next((axis for axis in stated or "ZT" if axis not in taken), "N")
-    counts = tuple(length for _, length in numbered)
+def _scene(series: _Series, opener: _Opener) -> Scene:
+    leader = next(iter(series.files.values()))
+    first = open_stacks(leader, lazy=True)[0]
+    first = replace(first, data=np.broadcast_to(np.zeros((), first.data.dtype), first.shape))
+    counts = tuple(max(column) + 1 for column in zip(*series.files, strict=True))
+    inner = min(map(first.axes.index, "YX"))
 
-    @lru_cache(1)
-    def member(number: int) -> Any:
-        stack, *rest = open_stacks(paths[number], lazy=None)
+    def read(index: tuple[int, ...]) -> NDArray[Any]:
+        path = series.files[index[: len(counts)]]
+        stack, *rest = opener(path)
         if rest:
-            raise InputError(f"{paths[number].name} holds several scenes, so it joins no series.")
+            raise InputError(f"{path.name} holds several scenes, so it joins no series.")
         if (stack.shape, stack.data.dtype) != (first.shape, first.data.dtype):
             raise InputError(
-                f"{paths[number].name} holds {stack.data.dtype} of shape {stack.shape}, but "
-                f"{paths[0].name} holds {first.data.dtype} of shape {first.shape}, "
+                f"{path.name} holds {stack.data.dtype} of shape {stack.shape}, but "
+                f"{leader.name} holds {first.data.dtype} of shape {first.shape}, "
                 "so they are not one series."
             )
         if _meaning(stack) != _meaning(first):
             raise InputError(
-                f"{paths[number].name} and {paths[0].name} differ in axes, pixel size or channels, "
+                f"{path.name} and {leader.name} differ in axes, pixel size or channels, "
                 "so they are not one series; open them one by one."
             )
-        return stack.data
-
-    def read(index: tuple[int, ...]) -> NDArray[Any]:
-        pixels = member(int(np.ravel_multi_index(index[: len(counts)], counts)))
-        block = pixels[index[len(counts) :]]
+        block = stack.data[index[len(counts) :]]
         return np.asarray(block.compute(scheduler="synchronous") if is_lazy(block) else block)
 
-    scene = Scene(
-        axes + first.axes,
+    acquired = np.zeros(counts + first.shape[:inner], bool)
+    for place in series.files:
+        acquired[place] = True
+    notes = series.notes
+    if not acquired.all():
+        notes += (f"Some channels of {series.name} have fewer files than the others.",)
+    return Scene(
+        series.axes + first.axes,
         counts + first.shape,
         first.data.dtype,
-        len(counts) + min(map(first.axes.index, "YX")),
+        len(counts) + inner,
         read,
         first.pixel_size,
         first.frame_interval,
         first.channel_names,
         first.channel_colours,
-        name,
+        series.name,
+        times=first.frame_times,
+        translation=first.translation,
+        notes=notes,
+        stage_positions=[first.stage_position],
+        acquired=acquired,
     )
-    data = lazy_array(scene.shape, scene.dtype, scene.split, read)
-    if not (scene.nbytes > LAZY_ABOVE_BYTES if lazy is None else lazy):
-        data = data.compute(scheduler="synchronous")
-    files = tuple(path.resolve() for path in paths)
-    return [replace(stack, files=files) for stack in scene.stacks(data)]

@@ -13,10 +13,10 @@ _MICROMETRES = _by_spelling(
     {
         "pm picometer": 1e-6,
         "å angstrom": 1e-4,
-        "nm nanometer nanometre": 1e-3,
+        "nm nanometer nanometers nanometre nanometres": 1e-3,
         # ImageJ writes the escape as text.
-        "µm μm \\u00b5m um micron microns micrometer micrometre": 1.0,
-        "mm millimeter millimetre": 1e3,
+        "µm μm \\u00b5m um micron microns micrometer micrometers micrometre micrometres": 1.0,
+        "mm millimeter millimeters millimetre millimetres": 1e3,
         "cm centimeter centimetre": 1e4,
         "m meter metre": 1e6,
     }
@@ -41,6 +41,16 @@ def micrometres(value: Any, unit: Any) -> float | None:
 
 def seconds(value: Any, unit: Any) -> float | None:
     return _convert(value, unit, _SECONDS)
+
+
+def coordinates(values: Mapping[str, tuple[Any, Any]]) -> dict[str, float]:
+    """Convert a (value, unit) for each axis letter, keeping its sign. The unknown are left out."""
+    found = {}
+    for axis, (value, unit) in values.items():
+        factor = seconds(1, unit) if axis == "T" else micrometres(1, unit)
+        if factor and value not in (None, "") and math.isfinite(float(value)):
+            found[axis] = float(value) * factor
+    return found
 
 
 def hex_colour(rgb: Iterable[int]) -> str:

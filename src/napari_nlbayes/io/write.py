@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.detection import is_zarr
 from napari_nlbayes.io.partial_output import PartialOutput
+from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.records import is_denoised
 from napari_nlbayes.stack import PlaneIndex, Stack
-from napari_nlbayes.storage import check_writable
 
 # The first that fits a name decides its format.
 SUFFIXES = {
@@ -78,6 +77,11 @@ class Output:
         if time.monotonic() - self._checkpoint >= _SECONDS_BETWEEN_CHECKPOINTS:
             self.checkpoint()
 
+    def discard(self) -> None:
+        """Keep the planes so far from being continued."""
+        for output in filter(None, (self, self._companion)):
+            output.done, output.remarks = 0, None
+
     def checkpoint(self) -> None:
         if self._companion:
             self._companion.checkpoint()
@@ -117,7 +121,7 @@ def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool
     check_free(path, stack.files, overwrite)
     planes = list(stack.planes())
     dtype, notes = _pixel_type(stack.data.dtype if dtype is None else dtype), list[str]()
-    with open_output(path, stack, dtype) as output:
+    with open_output(path, stack, dtype, overwrite=overwrite) as output:
         for index in planes:
             progress = Progress("Saving", output.done / len(planes))
             plane = yield from as_job(partial(stack.read_plane, index), progress)
@@ -131,7 +135,9 @@ def write_job(path: Path, stack: Stack, dtype: DTypeLike | None, overwrite: bool
 
 
 @contextmanager
-def open_output(path: Path, stack: Stack, dtype: DTypeLike, job: str = "") -> Iterator[Output]:
+def open_output(
+    path: Path, stack: Stack, dtype: DTypeLike, job: str = "", overwrite: bool = False
+) -> Iterator[Output]:
     """Make a file shaped and described like `stack`, which takes its name once the block ends.
 
     If `job` identifies the work, an interrupted file is kept for the same job to continue.
@@ -140,7 +146,7 @@ def open_output(path: Path, stack: Stack, dtype: DTypeLike, job: str = "") -> It
     if file_format is None:
         raise InputError(f"{path.name} must end in .ome.tif, .tif or .ome.zarr.")
     _check_calibration(stack)
-    with PartialOutput(path, job) as unfinished:
+    with PartialOutput(path, job, overwrite) as unfinished:
         if file_format == "ome-zarr":
             from napari_nlbayes.io.formats.ome_zarr import ZarrWriter
 
@@ -173,19 +179,6 @@ def suffix_of(file_format: str) -> str:
     return next(end for end, own in SUFFIXES.items() if own == file_format)
 
 
-def check_free(target: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    """Raise an `InputError` unless writing `target` is possible and destroys nothing unasked."""
-    if not (is_zarr(target) and format_named(target) == "ome-zarr"):
-        check_writable(target)
-    resolved, exists = target.resolve(), target.exists()
-    for source in (path.resolve() for path in inputs if path.exists()):
-        is_nested = resolved in source.parents or (source in resolved.parents and is_zarr(source))
-        if is_nested or (exists and target.samefile(source)):
-            raise InputError(f"{target} is one of the inputs; choose another output.")
-    if exists and not overwrite:
-        raise InputError(f"{target} already exists; choose another name, or ask to overwrite it.")
-
-
 def _pixel_type(name: DTypeLike) -> np.dtype[Any]:
     with suppress(TypeError):
         if (dtype := np.dtype(name)).kind in "uif":
@@ -196,6 +189,9 @@ def _pixel_type(name: DTypeLike) -> np.dtype[Any]:
 def _check_calibration(stack: Stack) -> None:
     if not all(0 < size < math.inf for size in stack.pixel_size.values()):
         raise InputError("A pixel size must be above zero; leave out one that is unknown.")
+    places = (*stack.translation.values(), *stack.stage_position.values(), *stack.frame_times)
+    if not all(map(math.isfinite, places)):
+        raise InputError("A position or a time must be finite; leave out one that is unknown.")
     if not all(re.fullmatch("#[0-9a-fA-F]{6}", colour) for colour in stack.channel_colours):
         raise InputError('Channel colours are written as "#rrggbb".')
 

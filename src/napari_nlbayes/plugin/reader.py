@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from napari.utils.notifications import show_warning
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in, is_plain_folder
@@ -21,6 +22,7 @@ _LayerData = tuple[Any, dict[str, Any], str]
 
 # Beyond this many layers, like scenes and then channels go on a slider.
 _MAX_LAYERS = 40
+_MAX_NOTES = 3
 _COLOURS = ("magenta", "green", "blue", "yellow", "cyan", "red")
 
 
@@ -42,6 +44,8 @@ def get_prior_reader(path: str | list[str]) -> Callable[[str], list[tuple[None]]
 def read_layers(path: str | list[str]) -> list[_LayerData]:
     """Return one layer for each channel of each scene, with the first scene visible."""
     stacks = read(path)
+    for note in list(dict.fromkeys(note for own in stacks for note in own.notes))[:_MAX_NOTES]:
+        show_warning(note)
     if sum(stack.length("C") for stack in stacks) > _MAX_LAYERS:
         stacks = [_on_a_slider(list(alike)) for _, alike in groupby(stacks, _likeness)]
     layers = []
@@ -68,7 +72,10 @@ def _on_a_slider(scenes: list[Stack]) -> Stack:
     if len(scenes) == 1:
         return first
     data = np.stack([scene.data for scene in scenes])
-    return replace(first, data=data, axes="N" + first.axes, name=f"{first.name} +{len(scenes) - 1}")
+    name = f"{first.name} +{len(scenes) - 1}"
+    files = tuple(dict.fromkeys(file for scene in scenes for file in scene.files))
+    unplaced = replace(first, translation={}, stage_position={}, files=files)
+    return replace(unplaced, data=data, axes="N" + first.axes, name=name)
 
 
 def _channels(stack: Stack) -> list[Stack]:
@@ -87,6 +94,7 @@ def _calibration(stack: Stack) -> dict[str, Any]:
         "rgb": "S" in stack.axes,
         "axis_labels": tuple(axes),
         "scale": [steps.get(axis) or 1 for axis in axes],
+        "translate": [stack.translation.get(axis, 0) if steps.get(axis) else 0 for axis in axes],
         "units": [("s" if a == "T" else "µm") if steps.get(a) else "pixel" for a in axes],
     }
 

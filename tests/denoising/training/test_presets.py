@@ -1,6 +1,7 @@
 """Training, saving, resuming and using each preset."""
 
 import copy
+import signal
 from contextlib import closing
 from dataclasses import replace
 
@@ -150,6 +151,24 @@ def test_a_stopped_training_resumes_and_ends_as_an_unbroken_one(checkpoints, ste
     assert steps_taken == [11, 12, 13]
     assert (resumed.checksum, resumed.provenance["step"]) == (unbroken.checksum, 14)
     assert not list(checkpoints.iterdir())
+
+
+@pytest.mark.parametrize("moment", [3, 10])
+def test_ctrl_c_within_a_step_saves_a_checkpoint_at_its_end(monkeypatch, steps_taken, moment):
+    unbroken, step = train_briefly(), torch.optim.Adam.step
+
+    def step_with_ctrl_c(*args):
+        if len(steps_taken) == moment:
+            signal.raise_signal(signal.SIGINT)
+        return step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.optim.Adam, "step", step_with_ctrl_c)
+        steps_taken.clear()
+        with pytest.raises(KeyboardInterrupt):
+            train_briefly()
+    steps_taken.clear()
+    assert (train_briefly().checksum, steps_taken[0]) == (unbroken.checksum, moment)
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(monkeypatch, steps_taken):

@@ -68,9 +68,22 @@ def test_a_saved_calibration_gives_the_same_result(video, tmp_path):
     assert first.outliers.equals(again.outliers)
 
 
-def test_a_file_of_format_1_opens_whole():
-    """Never regenerate this fixture: it stands for the files that users have."""
-    bundle = nlb.load_bundle(Path(__file__).parents[2] / "fixtures/bundle_format_1.safetensors")
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_half_copied_file_is_refused(bundle, tmp_path, version):
+    bundle.save(path := tmp_path / "a.safetensors")
+    whole = path.read_bytes().replace(
+        b'"format_version":"2"', f'"format_version":"{version}"'.encode()
+    )
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(ValueError, match="damaged or not fully copied"):
+        nlb.load_bundle(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_opens_whole(version):
+    """Never regenerate these fixtures: they stand for the files that users have."""
+    path = Path(__file__).parents[2] / f"fixtures/bundle_format_{version}.safetensors"
+    bundle = nlb.load_bundle(path)
     assert bundle.centres.tolist() == [[1, 1], [1, 6.5], [4, 1], [4, 6], [2.5, 4]]
     assert bundle.is_dead.tolist() == [False, False, False, False, True]
     assert (bundle.shape, bundle.dark.mean()) == ((6, 8), 3)

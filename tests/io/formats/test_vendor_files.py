@@ -1,6 +1,7 @@
 """Real microscope files, against what each format's own library reads."""
 
 import liffile
+import mrc
 import nd2
 import numpy as np
 import oiffile
@@ -14,7 +15,7 @@ from napari_nlbayes.denoising.run.result import input_of
 FILES = {
     "czi/CellDivision_T3_Z5_*": ("TCZYX", {"Z": 0.32, "X": 0.0906}, "LED470"),
     "czi/CellDivision_*ZSTD*": ("TZYX", {"Z": 0.32, "X": 0.0906}, "LED555"),
-    "czi/LSM880*": ("CYX", {"X": 0.0353}, "channel 8 detector 32"),
+    "czi/LSM880*": ("CYX", {"X": 0.0353}, "channel 8 detector 1"),
     "czi/WellD6*": ("YX YX", {"X": 0.1}, "AF488"),
     "czi/nuc*": ("YX", {"X": 0.1}, "nuclei"),
     "czi/xyz*": ("ZYX ZYX", {"Z": 0.3, "X": 0.1956}, "ChA"),
@@ -29,13 +30,18 @@ FILES = {
     "ome_tiff/multi*": ("CZYX", {}, None),
     "ome_zarr/6*": ("CZYX", {"Z": 0.5002, "X": 1.4416}, "Dapi"),
     "ome_zarr/xyz*": ("ZYX", {"Z": 3, "X": 0.0852}, "Channel 0"),
+    "../more_formats/colour.nd2": ("YXS", {"X": 0.7257}, "Brightfield"),
+    "../more_formats/metamorph.TIF": ("YX", {"X": 1.3672}, "FITC"),
+    "../more_formats/scanimage*": ("TYX", {}, "Channel 2"),
+    "../more_formats/ndtiff/*.tif": ("TCYX", {"X": 1}, "FITC"),
+    "../more_formats/toxo.dv": ("CZYX", {"Z": 0.3, "X": 0.1326}, "632 nm"),
     "../stacks/xy_*": ("YX", {"X": 0.2297}, None),
     "../stacks/xyc_*": ("YXC", {"X": 0.0515}, None),
     "../stacks/xyt_*": ("TYX", {"X": 0.3514}, None),
     "../stacks/*chromosomes*": ("ZYX", {"Z": 0.15, "X": 0.0339}, None),
     "../stacks/*mitotic*": ("ZYX", {"Z": 3, "X": 0.0852}, None),
     "../stacks/xyz_cal*": ("ZYX", {"Z": 0.3876, "X": 0.3514}, None),
-    "../stacks/*drosophila*": ("ZYX", {"X": 0.2416}, None),
+    "../stacks/*drosophila*": ("ZYX", {"Z": 1, "X": 0.2416}, None),
     "../stacks/xyzc*": ("ZCYX", {"Z": 0.4994, "X": 0.5119}, None),
 }
 
@@ -53,6 +59,9 @@ def czi_scenes(path):
     with czi.open_czi(str(path)) as file:
         counts = [file.total_bounding_box.get(axis, (0, 1))[1] for axis in "TCHZ"]
         planes = [dict(zip("TCHZ", index, strict=True)) for index in np.ndindex(*counts)]
+        if "AiryScan" in path.name:
+            # Only the first four channels have more than one detector element.
+            planes = [plane for plane in planes if plane["C"] < 4 or plane["H"] == 0]
         scenes = list(file.scenes_bounding_rectangle) or [None]
         return [np.array([file.read(plane=p, scene=scene) for p in planes]) for scene in scenes]
 
@@ -65,7 +74,11 @@ def library_scenes(path):
             return [image.asarray() for image in file.images]
     if path.suffix == ".zarr":
         return [zarr.open_array(path / ("0/0" if (path / "0").exists() else "2"), mode="r")[:]]
-    data = {".nd2": nd2, ".oib": oiffile}.get(path.suffix, tifffile).imread(path)
+    if path.name == "colour.nd2":
+        return [nd2.imread(path)[..., ::-1]]
+    if "scanimage" in path.name:
+        return [tifffile.imread(path, is_scanimage=False)]
+    data = {".dv": mrc, ".nd2": nd2, ".oib": oiffile}.get(path.suffix, tifffile).imread(path)
     return list(data.swapaxes(0, 1)) if "MMStack" in path.name else [data]
 
 
@@ -107,6 +120,10 @@ def test_every_file_denoises(path, prior):
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.9])
 def test_a_truncated_file_is_named(path, share, tmp_path):
     cut = tmp_path / f"cut{path.suffix}"
+    if "ndtiff" in path.parts:
+        index = (path.parent / "NDTiff.index").read_bytes()
+        cut = tmp_path / path.name
+        (tmp_path / "NDTiff.index").write_bytes(index)
     cut.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(ValueError, match=f"{cut.name} cannot be read: .*(cut short|no image)"):
         nlb.read(cut, lazy=True)
@@ -121,8 +138,12 @@ def test_capitals_and_accents_in_the_path(path, tmp_path):
 
 @pytest.mark.parametrize("pattern", ["oib/*"])
 def test_oif(path, tmp_path):
+    folder = tmp_path / "cells [day 1]"
     with oiffile.OifFile(path) as file:
-        file.filesystem.saveas_oif(tmp_path)
-    (oif,), (oib,) = nlb.read(next(tmp_path.glob("*.oif"))), nlb.read(path)
+        file.filesystem.saveas_oif(folder)
+    (oif,), (oib,) = nlb.read(next(folder.glob("*.oif"))), nlb.read(path)
     np.testing.assert_array_equal(oif.data, oib.data)
     assert (oif.pixel_size, oif.channel_colours) == (oib.pixel_size, oib.channel_colours)
+    oif.files[-1].unlink()
+    with pytest.raises(ValueError, match="cut short"):
+        nlb.read(oif.files[0])

@@ -1,5 +1,6 @@
 import struct
 
+import av
 import numpy as np
 import pytest
 from phantoms import pixels
@@ -70,3 +71,42 @@ def test_a_title_in_another_encoding_does_no_harm(tmp_path):
     write_video(path, NOISE, "rawvideo", "bgr24")
     path.write_bytes(path.read_bytes().replace(b"Lavf", "5 µm".encode("latin-1")))
     np.testing.assert_array_equal(nlb.read(path)[0].data, NOISE)
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv"])
+def test_sixteen_bits_are_kept(tmp_path, name):
+    grey = pixels(3, 32, 50) * 500
+    path = write_video(tmp_path / name, grey, "ffv1", "gray16le", source="gray16le")
+    np.testing.assert_array_equal(nlb.read(path)[0].data, grey, strict=True)
+    colour = pixels(3, 32, 50, 3) * 500
+    path = write_video(tmp_path / "b.avi", colour, "png", "rgb48be", source="rgb48le")
+    np.testing.assert_array_equal(nlb.read(path)[0].data, colour, strict=True)
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv"])
+def test_dropped_frames_keep_the_others_times(tmp_path, name):
+    ticks = [0, 1, 2, 3, 9, 10, 11, 12, 20, 21, 22, 23]
+    (video,) = nlb.read(write_video(tmp_path / name, NOISE, "mpeg4", "yuv420p", ticks=ticks))
+    assert (video.shape[0], video.frame_interval) == (12, pytest.approx(0.05))
+    assert video.frame_times == pytest.approx(np.array(ticks) / 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "trimmed"), [("b.mp4", 5), ("b.mov", 5), ("b.avi", 0), ("b.mkv", 0)]
+)
+def test_a_video_that_was_trimmed_or_remuxed_with_longer_sound(tmp_path, name, trimmed):
+    whole = write_video(tmp_path / "a.mp4", NOISE, "mpeg4", "yuv420p")
+    with av.open(whole) as source, av.open(tmp_path / name, "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        sound = target.add_stream("aac" if name == "b.mp4" else "pcm_s16le", 8000)
+        for packet in filter(lambda own: own.size, source.demux()):
+            # The frames before time zero stay in the file, for those after them to refer to.
+            shift = round(trimmed / 20 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            target.mux(packet)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.int16), layout="mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        target.mux([*sound.encode(silence), *sound.encode()])
+    (video,) = nlb.read(tmp_path / name)
+    np.testing.assert_array_equal(video.data, nlb.read(whole)[0].data[trimmed:])
+    assert video.frame_interval == pytest.approx(0.05, rel=0.01)

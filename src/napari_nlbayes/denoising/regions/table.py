@@ -122,7 +122,7 @@ def _row(
     row: dict[str, Any] = {"image": stack.name, "channel": channel, "region": first.label}
     row |= {stack.axes[n] + "'" * stack.axes[:n].count(stack.axes[n]): index[n] for n in apart}
     if "T" in stack.axes:
-        row["time_s"] = row["T"] * (stack.frame_interval or math.nan)
+        row["time_s"] = stack.time_of(row["T"])
     # A blind fit cannot tell the offset from the dimmest part of the specimen.
     offset = first.offset if stack.record.get("noise_source") == "given" else math.nan
     row |= {"offset": offset, "verdict": judged[stack.channel_of(index)]}

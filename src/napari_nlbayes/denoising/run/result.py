@@ -146,7 +146,8 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
     judged = [check for check in checks if check]
     worst = max(judged, key=lambda check: check.severity)
     of_training = plan.prior.provenance["notes"] if plan.settings.training else []
-    notes = [*plan.image.notes(), *of_training, *_pixel_notes(plan, total), *total.incidents]
+    notes = [*plan.stack.notes, *plan.image.notes(), *of_training]
+    notes += [*_pixel_notes(plan, total), *total.incidents]
     for number, check in enumerate(checks, 1):
         if check and check.severity:
             notes.append((f"Channel {number}: " if len(checks) > 1 else "") + check.explanation)

@@ -14,7 +14,7 @@ from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.storage import ArrayFormat, check_writable
 
-_FORMAT = ArrayFormat("checkpoint", 1)
+_FORMAT = ArrayFormat("checkpoint", 2, checked_from=2)
 _SECONDS_APART = 30
 _BEST = "best."
 

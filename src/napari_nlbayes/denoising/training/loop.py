@@ -15,7 +15,7 @@ from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.checkpoints import Best, CheckpointFile
 from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, Progress, as_job
+from napari_nlbayes.jobs import Job, Progress, as_job, uninterrupted
 from napari_nlbayes.stack import Stack
 
 _VALIDATIONS = 30
@@ -140,28 +140,34 @@ def _run_stage(
     if best is None:
         loss = yield from as_job(trainer.validation_loss, "Preparing")
         best, activity = Best(trainer.snapshot(), 0, loss), "Training"
-    losses = []
-    for step in range(trainer.taken + 1, stage.steps + 1):
-        losses.append(trainer.step())
-        if not math.isfinite(losses[-1]):
-            raise InputError("Training diverged; check the images for extreme pixel values.")
-        if step % _interval(stage.steps) == 0 or step == stage.steps:
-            loss = trainer.validation_loss()
-            if loss < best.loss:
-                best = Best(trainer.snapshot(), step, loss)
-            if on_validation:
-                on_validation(
-                    Validation(before + step, float(np.mean(losses)), loss, as_prior(best))
-                )
-            losses.clear()
-        if file and file.is_due:
-            file.save(trainer, best)
-        try:
+    losses, is_resumable = [], True
+    try:
+        for step in range(trainer.taken + 1, stage.steps + 1):
+            with uninterrupted():
+                losses.append(trainer.step())
+                if not math.isfinite(losses[-1]):
+                    raise InputError(
+                        "Training diverged; check the images for extreme pixel values."
+                    )
+                if is_validated := step % _interval(stage.steps) == 0 or step == stage.steps:
+                    # A training that resumed from here would skip this validation.
+                    is_resumable = False
+                    if (loss := trainer.validation_loss()) < best.loss:
+                        best = Best(trainer.snapshot(), step, loss)
+                    is_resumable = True
+                if file and file.is_due:
+                    file.save(trainer, best)
+            if is_validated:
+                if on_validation:
+                    mean = float(np.mean(losses))
+                    on_validation(Validation(before + step, mean, loss, as_prior(best)))
+                losses.clear()
             yield Progress(activity, (before + step) / total)
-        except GeneratorExit:
-            if file:
+    except (GeneratorExit, KeyboardInterrupt):
+        if file and is_resumable:
+            with uninterrupted():
                 file.save(trainer, best)
-            raise
+        raise
     # Kept until the prior has been judged, as an interruption there must not lose the training.
     if file:
         file.save(trainer, best)

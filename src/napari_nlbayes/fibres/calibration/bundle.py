@@ -22,7 +22,8 @@ from napari_nlbayes.storage import ArrayFormat
 
 _Floats = NDArray[np.float64]
 
-_FORMAT = ArrayFormat("bundle", 1)
+_MAX_UNLIT = 0.002
+_FORMAT = ArrayFormat("bundle", 2, checked_from=2)
 # A core is dead below the first share of its neighbours' light, or the second with no peak.
 _DEAD, _DEAD_WITHOUT_PEAK = 0.35, 0.7
 # Dividing by less would only amplify noise.
@@ -93,6 +94,13 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{Path(path).name} is damaged: its parts do not fit together.") from error
+    # Format 1 has no checksum, but calibrating marks every core that has no light as dead.
+    if flat is not None:
+        light = read_cores(flat, graph.centres[~is_dead], graph.spacing, "spot")
+        if np.count_nonzero(~light.any(axis=1)) > _MAX_UNLIT * len(light):
+            raise InputError(
+                f"{Path(path).name} is damaged or not fully copied: its flat is blank."
+            )
     return Bundle(graph, is_dead, (height, width), flat, dark)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.scene import CUT_SHORT, POSITION, WAVELENGTH, Scene
-from napari_nlbayes.io.units import micrometres, seconds
+from napari_nlbayes.io.units import coordinates, micrometres, seconds
 
 _LETTERS = {**{axis: axis for axis in "TZCYXS"}, "λ": WAVELENGTH, "Λ": WAVELENGTH, "M": POSITION}
 _COLOURS = {
@@ -66,6 +66,10 @@ def _scene(image: liffile.LifImageABC) -> Scene:
         names=tables if len(set(tables)) == len(tables) > 1 else (),
         colours=[_COLOURS.get(table.lower(), "#ffffff") for table in tables],
         name=image.path,
+        stage_positions=[
+            coordinates({axis: (tile.get(f"Pos{axis}"), "m") for axis in "ZYX"})
+            for tile in element.iterfind("Data/Image/Attachment[@Name='TileScanInfo']/Tile")
+        ],
         plane=(scanned[-1] if scanned and scanned[-1] in "ZT" else "Y") + "X",
         wavelengths=sweeps[0].tolist() if len(sweeps) == 1 else (),
     )

@@ -1,5 +1,6 @@
 """Nikon ND2."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import nd2
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.io.scene import POSITION, Scene
-from napari_nlbayes.io.units import hex_colour, seconds
+from napari_nlbayes.io.scene import POSITION, Scene, check_size
+from napari_nlbayes.io.units import coordinates, hex_colour, seconds
 
 _LETTERS = {**{axis: axis for axis in "TZCYXS"}, "P": POSITION}
 
@@ -21,12 +22,19 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
         else:
             channels, sizes = file.metadata.channels or [], _voxel_size(file)
         axes, shape, dtype, interval = "".join(file.sizes), file.shape, file.dtype, _interval(file)
-    loops = [size for axis, size in zip(axes, shape, strict=True) if axis not in "CYXS"]
+        loops = {axis: size for axis, size in file.sizes.items() if axis not in "CYXS"}
+        check_size(file.sizes.get("Y", 1), file.sizes.get("X", 1), math.prod(shape))
+        frames = np.arange(math.prod(loops.values())).reshape(tuple(loops.values()))
+        # The loops are as they were planned, even if the experiment was stopped.
+        acquired = frames < (frames.size if file.is_legacy else file.attributes.sequenceCount)
+        stages = _stage_positions(file, frames, list(loops)) if channels else []
+        is_bgr = "S" in axes and not file.is_legacy
 
     def read(index: tuple[int, ...]) -> NDArray[Any]:
         # Open for one frame at a time, or its memory map would keep all that was read resident.
         with file:
-            return file.read_frame(np.ravel_multi_index(index, loops) if index else 0).copy()
+            frame = file.read_frame(frames[index])
+            return frame[..., [2, 1, 0, 3][: shape[-1]]] if is_bgr else frame.copy()
 
     return [
         Scene(
@@ -35,6 +43,8 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
             dtype,
             len(loops),
             read,
+            acquired=np.asarray(acquired),
+            stage_positions=stages,
             sizes=sizes,
             interval=interval,
             names=[each.channel.name for each in channels],
@@ -50,6 +60,17 @@ def _voxel_size(file: nd2.ND2File) -> dict[str, float]:
     volume = file.metadata.channels[0].volume
     stated = zip("XYZ", volume.axesCalibration, volume.axesCalibrated, strict=True)
     return {axis: size for axis, size, is_calibrated in stated if is_calibrated}
+
+
+def _stage_positions(
+    file: nd2.ND2File, frames: NDArray[Any], loops: list[str]
+) -> list[dict[str, float]]:
+    stages = []
+    for first in np.ravel(frames[tuple(slice(None) if axis == "P" else 0 for axis in loops)]):
+        stated: Any = first < file.attributes.sequenceCount and file.frame_metadata(int(first))
+        place = stated.channels[0].position.stagePositionUm if stated else ()
+        stages.append(coordinates({a: (own, "um") for a, own in zip("XYZ", place, strict=False)}))
+    return stages
 
 
 def _interval(file: nd2.ND2File) -> float | None:

@@ -1,8 +1,11 @@
 """Olympus OIB, and OIF with its folder of planes."""
 
+import fnmatch
 import math
+import re
+from collections import defaultdict
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ import tifffile
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.formats.compound_file import check_chains
 from napari_nlbayes.io.scene import CUT_SHORT, WAVELENGTH, Scene, check_size
 from napari_nlbayes.io.units import hex_colour, micrometres, seconds
 
@@ -18,12 +22,26 @@ _LETTERS = {"C": "C", "Z": "Z", "T": "T", "L": WAVELENGTH}
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
+    folder, missing = path.with_name(f"{path.name}.files"), "its planes are missing"
+    if is_oib := path.suffix.lower() == ".oib":
+        check_chains(path)
+    elif not folder.is_dir():
+        raise InputError(f"{missing}; keep the folder {folder.name} beside it")
     file = resources.enter_context(oiffile.OifFile(path))
-    if not file.series:
-        raise InputError(f"its planes are missing; keep the folder {path.name}.files beside it")
+    # oiffile takes an OIF's folder for a pattern, and so finds nothing if that has brackets.
+    held = sorted(file.glob() if is_oib else (f"{folder.name}/{p.name}" for p in folder.iterdir()))
+    by_axes = defaultdict(list)
+    for name in fnmatch.filter(held, "*/s_*.tif"):
+        by_axes[re.sub(r".*/|\d", "", name)].append(name)
+    if not by_axes:
+        raise InputError(missing)
     # Any further series is a reference picture, with no calibration of its own.
-    planes = file.series[0]
-    if len(planes) < math.prod(planes.shape):
+    longest = max(by_axes.values(), key=len)
+    planes = tifffile.TiffSequence(tifffile.natural_sorted(longest), pattern="axes")
+    last = PureWindowsPath(file.mainfile["ProfileSaveInfo"].get("PtyFileNameE", "")).stem
+    if len(planes) < math.prod(planes.shape) or (
+        last and not fnmatch.filter(held, f"*/{last}.tif")
+    ):
         raise InputError(CUT_SHORT)
     names = dict(zip(map(tuple, planes.indices), planes, strict=True))
     with file.open_file(planes[0]) as handle, tifffile.TiffFile(handle, name=planes[0]) as first:
@@ -55,9 +73,9 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
             sizes={axis: micrometres(*_step(by_code[axis])) for axis in "ZYX"},
             interval=seconds(*_step(by_code["T"])),
             names=[_name(channel) for channel in channels],
-            colours=[_colour(file, name) for name in sorted(file.glob("*LUT*.lut"))],
+            colours=[_colour(file, name) for name in fnmatch.filter(held, "*/*LUT*.lut")],
             plane=rows + "X",
-            companions=tuple(path.parent.resolve() / name for name in planes if not file.is_oib),
+            companions=tuple(path.parent.resolve() / name for name in planes if not is_oib),
         )
     ]
 

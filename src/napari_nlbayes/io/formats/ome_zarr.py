@@ -1,5 +1,6 @@
-"""OME-Zarr. Images, bioformats2raw collections, wells and plates of 0.4 and 0.5 are read."""
+"""OME-Zarr. Images, bioformats2raw collections, wells and plates up to 0.6 are read."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import count, takewhile
@@ -11,9 +12,10 @@ import zarr
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.chunks import SlabReader
 from napari_nlbayes.io.layout import DESCRIPTION_KEY, Layout
 from napari_nlbayes.io.scene import UNLABELLED, Scene
-from napari_nlbayes.io.units import micrometres, seconds
+from napari_nlbayes.io.units import coordinates, micrometres, seconds
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 _BY_TYPE = {"time": "T", "channel": "C"}
@@ -22,9 +24,11 @@ _CHUNK_SIDE = 1024
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
-    found = [_scene(group) for group in _images(zarr.open(path, mode="r"))]
+    found = [_scene(group, path, resources) for group in _images(zarr.open(path, mode="r"))]
     if not found:
-        raise InputError("it is a Zarr folder with no OME image in it, or one left unfinished")
+        raise InputError(
+            "it is Zarr with no OME image in it, which is not supported, or unfinished"
+        )
     return found
 
 
@@ -42,47 +46,69 @@ def _images(group: Any) -> Iterator[Any]:
         return
     listed = metadata.get("plate", {}).get("wells") or metadata.get("well", {}).get("images", [])
     numbered = takewhile(lambda name: name in group, map(str, count()))
-    for name in [entry["path"] for entry in listed] or numbered:
+    members = sorted(group.group_keys()) if "scene" in metadata else numbered
+    for name in [entry["path"] for entry in listed] or members:
         yield from _images(group[name])
 
 
-def _scene(group: Any) -> Scene:
+def _scene(group: Any, root: Path, resources: ExitStack) -> Scene:
     metadata = _metadata(group)
     image = metadata["multiscales"][0]
     finest = image["datasets"][0]
     array = group[finest["path"]]
-    # Before version 0.4, axes were bare names, and before 0.3 they were always these five.
-    axes = [a if isinstance(a, dict) else {"name": a} for a in image.get("axes", "tczyx")]
+    axes = _axes(image)
     letters = "".join(_letter(axis) for axis in axes)
     if not {"Y", "X"} <= set(letters):
         # Space comes last, whatever its axes are called.
         spatial = sum(axis.get("type") == "space" for axis in axes) or 2
         letters = letters[:-spatial] + "ZYX"[-spatial:]
-    transforms = [
-        transform
-        for owner in (finest, image)
-        for transform in owner.get("coordinateTransformations", [])
-    ]
-    scale = np.prod([np.ones(len(axes)), *(t["scale"] for t in transforms if "scale" in t)], axis=0)
-    steps = {
-        letter: (step, axis.get("unit"))
-        for letter, step, axis in zip(letters, scale, axes, strict=True)
-    }
+    # From version 0.6, the image's own transformations lead on to other coordinate systems.
+    owners = [finest] if "coordinateSystems" in image else [finest, image]
+    transforms = [own for owner in owners for own in owner.get("coordinateTransformations", [])]
+    units = [axis.get("unit") for axis in axes]
+    steps, starts = (
+        dict(zip(letters, zip(values, units, strict=True), strict=True))
+        for values in _composed(transforms, np.ones(len(axes)), np.zeros(len(axes)))
+    )
     channels = metadata.get("omero", {}).get("channels", [])
     split = min(letters.index("Y"), letters.index("X"))
+    block_bytes = math.prod(array.shape[split:]) * array.dtype.itemsize
     return Scene(
         letters,
         array.shape,
         array.dtype,
         split,
-        lambda index: np.asarray(array[index or ...]),
+        SlabReader(lambda at: array[at or ...], array.chunks[:split], block_bytes, resources),
+        read_all=lambda: np.asarray(array[...]),
+        translation=coordinates({axis: starts[axis] for axis in "TZYX" if axis in starts}),
         sizes={axis: micrometres(*steps[axis]) for axis in "ZYX" if axis in steps},
         interval=seconds(*steps["T"]) if "T" in steps else None,
         names=[str(channel.get("label", "")) for channel in channels],
         colours=[each.get("color") and f"#{each['color'][-6:].lower()}" for each in channels],
         name=group.path,
+        companions=(root.resolve() / group.path,) if group.path else (),
         description=group.attrs.get(DESCRIPTION_KEY, {}),
     )
+
+
+def _axes(image: dict[str, Any]) -> list[dict[str, str]]:
+    if systems := image.get("coordinateSystems"):
+        output = image["datasets"][0]["coordinateTransformations"][0].get("output")
+        name = output.get("name") if isinstance(output, dict) else output
+        image = next((system for system in systems if system["name"] == name), systems[0])
+    # Before version 0.4, axes were bare names, and before 0.3 they were always these five.
+    return [a if isinstance(a, dict) else {"name": a} for a in image.get("axes", "tczyx")]
+
+
+def _composed(
+    transforms: list[dict[str, Any]], scale: NDArray[Any], start: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Apply transformations in order to a grid's step and to the place of its first pixel."""
+    for transform in transforms:
+        scale, start = _composed(transform.get("transformations", []), scale, start)
+        factor = np.array(transform.get("scale", 1))
+        scale, start = scale * factor, start * factor + transform.get("translation", 0)
+    return scale, start
 
 
 def _letter(axis: dict[str, str]) -> str:
@@ -121,10 +147,14 @@ class ZarrWriter:
             for axis in layout.axes
         ]
         scale = {"type": "scale", "scale": [float(steps.get(axis) or 1) for axis in layout.axes]}
+        # Without a unit, a position would be taken for pixels.
+        starts = [float(layout.position.get(a, 0)) if steps.get(a) else 0 for a in layout.axes]
+        shift = {"type": "translation", "translation": starts}
+        transforms = [scale, shift] if any(starts) else [scale]
         ome: Any = {
             "version": "0.5",
             "multiscales": [
-                {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": [scale]}]}
+                {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transforms}]}
             ],
             "omero": {
                 "channels": [self._channel(n, *shown) for n, shown in enumerate(layout.channels())]

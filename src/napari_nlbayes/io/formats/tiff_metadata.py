@@ -2,13 +2,15 @@
 
 import math
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.formats import metamorph, micro_manager
+from napari_nlbayes.io.formats.ome_xml import OmeImage
 from napari_nlbayes.io.layout import DESCRIPTION_KEY, parse_description
-from napari_nlbayes.io.scene import check_size
+from napari_nlbayes.io.scene import CUT_SHORT, Scene
 from napari_nlbayes.io.units import hex_colour, micrometres, seconds
 
 _Fields = dict[str, Any]
@@ -19,26 +21,22 @@ _MAX_PLAIN_PIXEL = 20.0
 _COMPOSITE_COLOURS = ("#ff0000", "#00ff00", "#0000ff", "#ffffff", "#00ffff", "#ff00ff", "#ffff00")
 
 
-def ome_images(file: tifffile.TiffFile) -> list[ElementTree.Element]:
-    """Return the OME description of each image, once its claimed size has been checked."""
-    if not file.is_ome:
-        return []
-    images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image")
-    for pixels in (element for image in images for element in image.findall("{*}Pixels")):
-        sizes = [int(pixels.get(f"Size{axis}", 1)) for axis in "YXZCT"]
-        check_size(sizes[0], sizes[1], math.prod(sizes))
-    return [image for image in images if image.find("{*}Pixels/{*}TiffData") is not None]
-
-
-def of_series(file: tifffile.TiffFile, number: int, images: list[ElementTree.Element]) -> _Fields:
+def of_series(
+    file: tifffile.TiffFile, number: int, scene: Scene, images: list[OmeImage]
+) -> _Fields:
     series = file.series[number]
     if series.kind == "lsm":
         return _lsm(file.lsm_metadata or {})
-    if series.kind == "ome":
-        return _ome(images[number])
     if series.kind == "mmstack":
-        stated = _ome(images[0]) if images else _imagej(file, series.keyframe)
-        return stated | _micro_manager((file.micromanager_metadata or {})["Summary"])
+        stated = images[0].fields() if images else _imagej(file, series.keyframe)
+        stages = {"stage_positions": [image.stage_position() for image in images]}
+        return stated | stages | micro_manager.of_stack(file)
+    if series.kind == "ndtiff":
+        return micro_manager.of_ndtiff(file)
+    if series.kind == "stk":
+        return metamorph.of_stk(file, scene)
+    if file.is_metaseries and not file.is_imagej:
+        return metamorph.of_tiff(series, scene)
     if series.kind == "shaped" and (
         own := (file.shaped_metadata or ())[number].get(DESCRIPTION_KEY)
     ):
@@ -51,24 +49,28 @@ def of_series(file: tifffile.TiffFile, number: int, images: list[ElementTree.Ele
     return _imagej(file, series.keyframe) if file.is_imagej else _plain(series.keyframe)
 
 
-def _ome(image: ElementTree.Element) -> _Fields:
-    (pixels,) = image.findall("{*}Pixels")
-    channels = pixels.findall("{*}Channel")
-
-    def size(axis: str) -> float | None:
-        name = f"PhysicalSize{axis}"
-        return micrometres(pixels.get(name), pixels.get(f"{name}Unit", "µm"))
-
-    # A colour is RGBA in one signed integer.
-    colours = [channel.get("Color") for channel in channels]
-    return {
-        "name": image.get("Name", ""),
-        "sizes": {axis: size(axis) for axis in "ZYX"},
-        "interval": seconds(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s")),
-        "names": [channel.get("Name") for channel in channels],
-        "colours": [rgba and f"#{int(rgba) >> 8 & 0xFFFFFF:06x}" for rgba in colours],
-        "description": parse_description(image.findtext("{*}Description", "")),
-    }
+def out_of_date(file: tifffile.TiffFile, images: list[OmeImage]) -> tuple[dict[str, int], _Fields]:
+    """Return the pages along each axis that a description claims, and what still holds of it."""
+    page = file.pages.first
+    if images:
+        first, *others = images
+        fields = first.fields()
+        # Planes of another size may have been scaled as well as cropped.
+        is_same_size = (first.size("Y"), first.size("X")) == (page.imagelength, page.imagewidth)
+        sizes = {axis: fields["sizes"][axis] for axis in "YX" if is_same_size}
+        return ({"R": len(images)} if others else {}) | first.layout(), {"sizes": sizes}
+    if metadata := file.imagej_metadata:
+        names = {"T": "frames", "Z": "slices", "C": "channels"}
+        layout = {axis: metadata[name] for axis, name in names.items() if name in metadata}
+        sizes = _imagej(file, page)["sizes"]
+        return layout or {"I": metadata.get("images", 1)}, {"sizes": sizes | {"Z": None}}
+    if page.shaped_description is None:
+        raise InputError(CUT_SHORT)
+    shaped = tifffile.tifffile.shaped_description_metadata(page.shaped_description)
+    counts, axes = shaped["shape"][: -page.ndim], shaped.get("axes", "")[: -page.ndim]
+    is_named = len(set(axes)) == len(counts)
+    layout = dict(zip(axes, counts, strict=True)) if is_named else {"I": math.prod(counts)}
+    return layout, _plain(page)
 
 
 def _imagej(file: tifffile.TiffFile, page: tifffile.TiffPage) -> _Fields:
@@ -80,12 +82,16 @@ def _imagej(file: tifffile.TiffFile, page: tifffile.TiffPage) -> _Fields:
     tables = np.reshape(metadata.get("LUTs", []), (-1, 3, 256))
     colours = [hex_colour(table[:, 254:].max(axis=1)) for table in tables]
     is_composite = metadata.get("mode") == "composite"
+    sizes = {
+        # ImageJ leaves out a step of 1.
+        "Z": micrometres(metadata.get("spacing", 1), metadata.get("zunit", unit)),
+        "Y": micrometres(_step(page, "Y"), metadata.get("yunit", unit)),
+        "X": micrometres(_step(page, "X"), unit),
+    }
+    origins = {axis: metadata.get(f"{axis.lower()}origin", 0) for axis in sizes}
     return {
-        "sizes": {
-            "Z": micrometres(metadata.get("spacing"), metadata.get("zunit", unit)),
-            "Y": micrometres(_step(page, "Y"), metadata.get("yunit", unit)),
-            "X": micrometres(_step(page, "X"), unit),
-        },
+        "sizes": sizes,
+        "translation": {a: -origins[a] * size for a, size in sizes.items() if size and origins[a]},
         "interval": seconds(metadata.get("finterval"), metadata.get("tunit", "s")),
         "names": labels[:channels] if are_names else (),
         "colours": colours or (_COMPOSITE_COLOURS[:channels] if is_composite else ()),
@@ -112,12 +118,3 @@ def _lsm(metadata: _Fields) -> _Fields:
         "names": channels.get("ColorNames", ()),
         "colours": [hex_colour(colour) for colour in channels.get("Colors", ())],
     }
-
-
-def _micro_manager(summary: _Fields) -> _Fields:
-    fields: _Fields = {"name": ""}
-    if names := summary.get("ChNames"):
-        fields["names"] = [str(name) for name in names]
-    if colours := summary.get("ChColors"):
-        fields["colours"] = [f"#{int(argb) & 0xFFFFFF:06x}" for argb in colours]
-    return fields

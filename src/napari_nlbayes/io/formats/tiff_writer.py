@@ -113,6 +113,12 @@ def _imagej_metadata(layout: Layout, description: str) -> dict[str, Any]:
         "yunit": units["Y"] if units["Y"] != units["X"] else None,
         "zunit": units["Z"] if units["Z"] != units["X"] and counts["Z"] > 1 else None,
         "spacing": sizes.get("Z"),
+        # ImageJ's origin is the pixel at which the coordinates are zero.
+        **{
+            f"{axis.lower()}origin": -start / sizes[axis]
+            for axis, start in layout.stack.translation.items()
+            if start and axis in sizes
+        },
         "finterval": layout.frame_interval,
         "mode": "composite" if counts["C"] > 1 else None,
         "Info": description,
@@ -142,6 +148,21 @@ def _ome_xml(layout: Layout, description: str) -> bytes:
         Description=description,
         TimeIncrement=layout.frame_interval,
         Channel=[{"Name": name, "Color": colour} for name, colour in zip(names, rgba, strict=True)],
+        **_ome_planes(layout),
         **{f"PhysicalSize{axis}": size for axis, size in layout.stack.pixel_size.items()},
     )
     return xml.tostring(declaration=True).encode()
+
+
+def _ome_planes(layout: Layout) -> dict[str, Any]:
+    """Give each plane its position and, if they are uneven, its time."""
+    shape, planes = layout.shape[:3], dict[str, list[Any]]()
+    places = dict(zip(layout.axes, np.indices(shape).reshape(3, -1), strict=False))
+    for axis in "ZYX":
+        if (start := layout.position.get(axis)) is not None:
+            steps = places["Z"] * (layout.stack.pixel_size.get("Z", 0) if axis == "Z" else 0)
+            planes[f"Position{axis}"] = (start + steps).tolist()
+            planes[f"Position{axis}Unit"] = ["µm"] * len(steps)
+    if layout.frame_times:
+        planes["DeltaT"] = np.take(layout.frame_times, places["T"]).tolist()
+    return {"Plane": planes} if planes else {}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_nlbayes.batch.files import read_stacks
+from napari_nlbayes.batch.inputs import InputState
 from napari_nlbayes.batch.outcomes import Outcome
 from napari_nlbayes.batch.selection import Selection, comma_list
 from napari_nlbayes.batch.targets import for_error_bars
@@ -19,8 +20,8 @@ from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in
+from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.read import read
-from napari_nlbayes.io.write import check_free
 from napari_nlbayes.jobs import Job, Progress, finish, part_of, result_of
 from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.common.loading import load_denoising
@@ -85,7 +86,8 @@ def denoise_to(
 ) -> Job[list[LayerResult | None]]:
     """Denoise into a file that the user has agreed to replace, and open it as one layer each."""
     check_free(target, image.stack.files, overwrite=True)
-    bars = for_error_bars(target)
+    bars, source = for_error_bars(target), InputState(image.stack.files)
+    replaceable = [path for path in (target, bars) if path.exists()]
     if settings.uncertainty:
         check_free(bars, image.stack.files, overwrite=bars.exists() and _holds_error_bars(bars))
     (plan,) = yield from _plans([image], settings, on_trained)
@@ -93,7 +95,9 @@ def denoise_to(
     from napari_nlbayes.denoising.run.result import result_from
 
     assert plan is not None
-    reports = yield from denoise_to_file(plan, target, keep_type)
+    reports = yield from denoise_to_file(
+        plan, target, keep_type, replaceable=replaceable, source=source
+    )
     saved = [read(path)[0] for path in (target, bars)[: 1 + settings.uncertainty]]
     stacks, parts = [saved], [reports]
     if len(image.layers) > 1:

@@ -61,7 +61,7 @@ class FibreOptions(Advanced):
         self.csv_origin = ComboBox(
             label="CSV origin",
             choices=[("Automatic", None), *((f"{v:g} ({k})", v) for k, v in ORIGINS.items())],
-            tooltip="The first pixel's coordinate. Automatic is 0, or 0.5 for ImageJ.",
+            tooltip="The first pixel's coordinate. Automatic goes by the program that saved it.",
         )
         fields = list(vars(self).values())
         keep_narrow(*(field for field in fields if isinstance(field, ComboBox)))

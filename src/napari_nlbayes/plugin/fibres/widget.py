@@ -224,15 +224,21 @@ class FibreWidget(JobWidget):
         if not name:
             return
         try:
+            frames, options = self._frames(), self.options
+            sizes = [
+                frames.pixel_size[a] for a in frames.axes if a in "YX" and a in frames.pixel_size
+            ]
             centres = read_centres(
-                name, self.options.csv_order.value, self.options.csv_origin.value
+                name,
+                options.csv_order.value,
+                options.csv_origin.value,
+                pixel_size=sizes if len(sizes) == 2 else None,
             )
-            axes = self._frames().axes
         except (InputError, OSError) as error:
             self.options.expand()
             self.panel.say(explain(error))
             return
-        self.centres.value = add_centres(self.viewer, self.frames.value, axes, centres)
+        self.centres.value = add_centres(self.viewer, self.frames.value, frames.axes, centres)
         self.panel.say(f"Imported {len(centres):,} centres.")
 
     def _show_centres(self, bundle: "Bundle") -> None:

@@ -11,7 +11,7 @@ from napari.components import ViewerModel
 from napari.layers import Image
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.units import hex_colour, micrometres, seconds
+from napari_nlbayes.io.units import coordinates, hex_colour, micrometres, seconds
 from napari_nlbayes.lazy import lazy_array
 from napari_nlbayes.records import Record
 from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
@@ -98,6 +98,9 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
     axes = _guess_axes(data, state, guess_axes) if axes is None else axes
     stack = Stack(pixels, axes.strip().upper(), name=state.get("name", ""))
     steps = dict(zip(stack.axes, _steps(state), strict=False))
+    starts = zip(state.get("translate", ()), state.get("units", ()), strict=False)
+    translation = coordinates(dict(zip(stack.axes, starts, strict=False)))
+    times = origin.get("frame_times", ())
     # A layer that was renamed gives its new name to its channel.
     keeps_name = bool(origin) and stack.name.startswith(origin["layer"])
     numbered = [origin["channel"]] if origin.get("channel") else []
@@ -110,6 +113,9 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
         channel_names=tuple(names) if len(names) == stack.length("C") else (),
         channel_colours=_colour(state.get("colormap", {})) if is_one_channel else (),
         record=_record_in(metadata),
+        translation=translation if any(translation.values()) else {},
+        stage_position=origin.get("stage_position", {}),
+        frame_times=tuple(times) if len(times) == stack.length("T") else (),
         files=tuple(map(Path, origin.get("files", ()))),
     )
 
@@ -120,6 +126,8 @@ def origin_of(stack: Stack, layer_name: str) -> dict[str, Any]:
         "scene": stack.name,
         "channel_names": list(stack.channel_names),
         "files": [str(file) for file in stack.files],
+        "stage_position": dict(stack.stage_position),
+        "frame_times": list(stack.frame_times),
         "record": dict(stack.record),
     }
 

@@ -1,0 +1,95 @@
+"""Plain HDF5: each array that is large enough for an image is a scene."""
+
+import json
+import math
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.chunks import SlabReader
+from napari_nlbayes.io.scene import UNLABELLED, Scene
+from napari_nlbayes.io.units import micrometres
+from napari_nlbayes.optional import require
+from napari_nlbayes.stack import guess_axes
+
+# A narrower array is a table or a lookup table.
+_MIN_SIDE = 8
+_LETTERS = {**{axis.lower(): axis for axis in "TZCYX"}, "time": "T", "channel": "C"}
+_AXIS_ATTRIBUTES = ("DIMENSION_LABELS", "_ARRAY_DIMENSIONS", "axes")
+
+
+def scenes(path: Path, resources: ExitStack) -> list[Scene]:
+    file, arrays = open_hdf5(path, resources), list[h5py.Dataset]()
+    file.visititems(lambda _, entry: arrays.append(entry) if _is_image(entry) else None)
+    return [_scene(array, resources) for array in arrays]
+
+
+def open_hdf5(path: Path, resources: ExitStack, kind: str = "an HDF5 file") -> h5py.File:
+    if not h5py.is_hdf5(path):
+        raise InputError(f"it is not {kind}, and no other kind of {path.suffix} is supported")
+    # Network drives often cannot lock a file.
+    return resources.enter_context(h5py.File(path, "r", locking=False))
+
+
+def check_readable(array: h5py.Dataset) -> None:
+    # HDF5 would read whichever files these name, and give zeros for those that are missing.
+    if array.is_virtual or array.external:
+        raise InputError("its pixels lie in other files, which is not supported")
+    options = array.id.get_create_plist()
+    if not all(
+        h5py.h5z.filter_avail(options.get_filter(n)[0]) for n in range(options.get_nfilters())
+    ):
+        require("hdf5plugin", "its compression")
+        import_module("hdf5plugin")
+
+
+def text(value: Any) -> str:
+    """Return an attribute that may be a string, bytes or an array of characters."""
+    parts = np.atleast_1d(value).tolist()
+    encoded = b"".join(own if isinstance(own, bytes) else str(own).encode() for own in parts)
+    return encoded.decode(errors="replace").strip()
+
+
+def _is_image(entry: Any) -> bool:
+    if not isinstance(entry, h5py.Dataset) or entry.dtype.kind not in "buif" or not entry.size:
+        return False
+    return sum(size >= _MIN_SIDE for size in entry.shape) >= 2
+
+
+def _scene(array: h5py.Dataset, resources: ExitStack) -> Scene:
+    check_readable(array)
+    axes = _stated_axes(array)
+    if not {"Y", "X"} <= set(axes):
+        guessed = guess_axes(array.shape)
+        plane = guessed.index("Y")
+        axes = UNLABELLED * plane + guessed[plane:]
+    split = min(map(axes.index, "YX"))
+    block_bytes = math.prod(array.shape[split:]) * array.dtype.itemsize
+    depths = (array.chunks or (1,) * split)[:split]
+    # As Fiji's HDF5 plugin and ilastik write it.
+    steps = np.ravel(array.attrs.get("element_size_um", ()))[::-1]
+    return Scene(
+        axes,
+        array.shape,
+        array.dtype,
+        split,
+        SlabReader(lambda at: array[at], depths, block_bytes, resources),
+        sizes={axis: micrometres(step, "um") for axis, step in zip("XYZ", steps, strict=False)},
+        name=text(array.name).lstrip("/"),
+        read_all=lambda: np.asarray(array),
+    )
+
+
+def _stated_axes(array: h5py.Dataset) -> str:
+    if tags := array.attrs.get("axistags"):
+        names = [axis["key"] for axis in json.loads(text(tags))["axes"]]
+    else:
+        stated = next((array.attrs[key] for key in _AXIS_ATTRIBUTES if key in array.attrs), ())
+        names = list(text(stated)) if isinstance(stated, str | bytes) else list(map(text, stated))
+    letters = "".join(_LETTERS.get(name.lower(), UNLABELLED) for name in names)
+    return letters if len(letters) == array.ndim else ""

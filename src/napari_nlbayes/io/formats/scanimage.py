@@ -1,0 +1,220 @@
+"""ScanImage, from version 3 on.
+
+Its pages run through the channels, then the frames of a slice, then the slices, then the volumes.
+"""
+
+import json
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tifffile
+
+from napari_nlbayes.io.formats.tiff_integrity import check_chain
+from napari_nlbayes.io.formats.tiff_pages import by_page
+from napari_nlbayes.io.scene import Scene
+from napari_nlbayes.io.timing import even_step
+from napari_nlbayes.io.units import coordinates, micrometres, seconds
+
+_SETTING = re.compile(r"(?:^|[\r\n])(?:scanimage\.SI\d?|SI|state)\.([\w.]+) ?= ?([^\r\n]*)")
+_FRAME_NUMBERS = ("frameNumberAcquisition", "frameNumbers", "Frame Number")
+# Older versions write on past the range of their files' links.
+_MAX_LINKED_BYTES = 2**31
+
+
+class _Settings:
+    """The settings of any version, which are looked up by each version's name for them."""
+
+    def __init__(self, file: tifffile.TiffFile) -> None:
+        self._texts: dict[str, str] = {}
+        for text in (file.pages.first.description, file.pages.first.software):
+            if re.match(r'\s*\{.*"SI":\s*\{', text, re.DOTALL):
+                (flat,) = pd.json_normalize(json.loads(text)["SI"]).to_dict("records")
+                self._texts |= {key: json.dumps(own).replace(",", " ") for key, own in flat.items()}
+            self._texts |= dict(_SETTING.findall(text))
+
+    def get(self, *names: str, default: Any = None) -> Any:
+        stated = (self._texts[name].replace('"', "'") for name in names if name in self._texts)
+        values = map(tifffile.matlabstr2py, stated)
+        return next((value for value in values if value not in ("", [], None, "null")), default)
+
+    def count(self, *names: str, default: int = 1) -> int:
+        """An endless count, as for a recording that runs until it is stopped, gives the default."""
+        value = self.get(*names)
+        return int(value) if isinstance(value, int | float) and 0 < value < math.inf else default
+
+    def channels(self) -> list[int]:
+        saved = [n for n in range(1, 5) if self.get(f"acq.savingChannel{n}")]
+        listed = self.get("hChannels.channelSave", "channelsSave", default=saved)
+        return [int(number) for number in np.ravel(listed)]
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """`repeats` is the frames per slice, and `cycle` those per volume with its flyback frames."""
+
+    averaged: int
+    slices: int
+    repeats: int
+    cycle: int
+
+    @classmethod
+    def of(cls, settings: _Settings) -> "_Scan":
+        get, count = settings.get, settings.count
+        frames = count("hStackManager.framesPerSlice", "acqNumFrames", "acq.numberOfFrames")
+        averaged = count(
+            "hScan2D.logAverageFactor",
+            "loggingAveragingFactor",
+            "acqNumAveragedFrames",
+            "acq.numAvgFramesSave",
+            default=frames if get("acq.averaging") else 1,
+        )
+        slices = count(
+            "hStackManager.actualNumSlices",
+            "hStackManager.numSlices",
+            "stackNumSlices",
+            "acq.numberOfZSlices",
+        )
+        if slices == 1 or not get("hStackManager.enable", default=True):
+            return cls(averaged, 1, 1, 1)
+        repeats, flyback = max(frames // averaged, 1), 0
+        if whole := count("hStackManager.numFramesPerVolumeWithFlyback", default=0):
+            flyback = max(whole - slices * frames, 0) // averaged
+        elif get("hFastZ.enable", "fastZEnable"):
+            repeats = repeats if get("hFastZ.enable") else 1
+            if get("hFastZ.discardFlybackFrames", "fastZDiscardFlybackFrames", default=True):
+                names = "hFastZ.numDiscardFlybackFrames", "fastZNumDiscardFrames"
+                flyback = count(*names, default=0)
+        return cls(averaged, slices, repeats, slices * repeats + flyback)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One file of a recording. `start` counts the recording's pages before it."""
+
+    pages: list[Any]
+    start: int
+
+
+def is_recording(file: tifffile.TiffFile) -> bool:
+    return not (file.is_imagej or file.is_ome) and bool(_Settings(file).channels())
+
+
+def scene(file: tifffile.TiffFile, path: Path) -> Scene:
+    settings, first = _Settings(file), file.pages.first
+    scan, channels = _Scan.of(settings), settings.channels()
+    parts = _parts(file, path, len(channels), scan.averaged)
+    stored = [page for part in parts for page in part.pages]
+
+    start = parts[0].start % (scan.cycle * len(channels))
+    frame, channel = np.divmod(start + np.arange(len(stored)), len(channels))
+    volume, place = np.divmod(frame, scan.cycle)
+    depth, repeat = np.divmod(place, scan.repeats)
+    (imaged,) = np.nonzero(depth < scan.slices)
+    time = (volume * scan.repeats + repeat)[imaged]
+    time -= time.min()
+    numbers = np.full((time.max() + 1, scan.slices, len(channels)), -1)
+    numbers[time, depth[imaged], channel[imaged]] = imaged
+
+    names = np.ravel(settings.get("hChannels.channelName", default=())).tolist()
+    shape = (*numbers.shape, *first.shape)
+    empty = Scene("TZCYX", shape, np.dtype(first.dtype), 3, lambda _: first.asarray())
+    return replace(
+        by_page(empty, file, [stored[n] if n >= 0 else None for n in numbers.ravel().tolist()]),
+        sizes=_sizes(settings, scan, first.shape),
+        interval=_interval(settings, scan, int(volume.max()) + 1),
+        names=[str(names[n - 1]) if n <= len(names) else f"Channel {n}" for n in channels],
+        stage_positions=[_stage_position(settings)],
+    )
+
+
+def _parts(file: tifffile.TiffFile, path: Path, channels: int, averaged: int) -> list[_Part]:
+    """Add the files with neighbouring numbers, as far as their frames continue this one's."""
+
+    def start_of(own: tifffile.TiffFile) -> int:
+        text = own.pages.first.description
+        stated = (re.search(rf'{name}"? ?[=:] *(\d+)', text) for name in _FRAME_NUMBERS)
+        return next((max(int(n[1]) - 1, 0) // averaged * channels for n in stated if n), 0)
+
+    parts = [_Part(_pages(file), start_of(file))]
+    if not (numbered := re.fullmatch(r"(.*\d_)(\d+)", path.stem)):
+        return parts
+    prefix, digits = numbered.groups()
+
+    def neighbour(distance: int) -> Path:
+        return path.with_stem(f"{prefix}{int(digits) + distance:0{len(digits)}}")
+
+    before = 0
+    while parts[0].start and (earlier := neighbour(-before - 1)).is_file():
+        with tifffile.TiffFile(earlier, is_scanimage=False) as other:
+            part = _Part(_pages(other), start_of(other))
+        if part.start + len(part.pages) != parts[0].start:
+            break
+        parts, before = [part, *parts], before + 1
+    while (later := neighbour(len(parts) - before)).is_file():
+        with tifffile.TiffFile(later, is_scanimage=False) as other:
+            if (start := start_of(other)) != parts[-1].start + len(parts[-1].pages):
+                break
+            parts.append(_Part(_pages(other), start))
+    return parts
+
+
+def _pages(file: tifffile.TiffFile) -> list[Any]:
+    file.pages.useframes = True
+    if file.is_bigtiff or file.filehandle.size < _MAX_LINKED_BYTES:
+        check_chain(file, may_stop=True)
+        return list(file.pages)
+    first, second, third = (file.pages[n] for n in range(3))
+    end, stride = file.filehandle.size - sum(first.databytecounts), third.offset - second.offset
+    starts = range(second.dataoffsets[0], end + 1, stride)
+    known: Any = {"offset": None, "keyframe": first, "databytecounts": first.databytecounts}
+    within = np.subtract(second.dataoffsets, starts[0])
+    return [first] + [
+        tifffile.TiffFrame(file, number, dataoffsets=tuple((start + within).tolist()), **known)
+        for number, start in enumerate(starts, 1)
+    ]
+
+
+def _sizes(settings: _Settings, scan: _Scan, shape: tuple[int, ...]) -> dict[str, float | None]:
+    depths = np.ravel(settings.get("hStackManager.zs", default=()))
+    step = settings.get(
+        "hStackManager.actualStackZStepSize",
+        "hStackManager.stackZStepSize",
+        "stackZStepSize",
+        "acq.zStepSize",
+    )
+    if len(depths) == scan.slices:
+        step = even_step(depths.tolist())
+    sizes = {"Z": micrometres(step if np.ndim(step) == 0 else None, "um")}
+    corners = np.array(settings.get("hRoiManager.imagingFovUm", default=()), float)
+    # Several regions lie one below the other in a page, and the corners enclose them all.
+    if corners.shape == (4, 2) and not settings.get("hRoiManager.mroiEnable"):
+        width, height = np.hypot(*np.diff(corners[:3], axis=0).T)
+        sizes |= {
+            "Y": micrometres(height / shape[0], "um"),
+            "X": micrometres(width / shape[1], "um"),
+        }
+    return sizes
+
+
+def _interval(settings: _Settings, scan: _Scan, volumes: int) -> float | None:
+    rate = settings.get("hRoiManager.scanFrameRate", "scanFrameRate", "acq.frameRate")
+    period = 1 / rate if rate else settings.get("hRoiManager.scanFramePeriod", "scanFramePeriod")
+    if scan.slices == 1 or (scan.repeats > 1 and volumes == 1):
+        return seconds((period or 0) * scan.averaged, "s")
+    # A slow stack waits for its motor, and several frames per slice come in bursts.
+    if scan.repeats > 1 or not settings.get("hFastZ.enable", "fastZEnable"):
+        return None
+    rate = settings.get("hRoiManager.scanVolumeRate")
+    whole = (period or 0) * scan.cycle * scan.averaged
+    return seconds(1 / rate if rate else settings.get("fastZPeriod", default=whole), "s")
+
+
+def _stage_position(settings: _Settings) -> dict[str, float]:
+    old = [settings.get(f"motor.abs{axis}Position") for axis in "XYZ"]
+    stated = np.ravel(settings.get("hMotors.motorPosition", "motorPosition", default=old))
+    return coordinates({axis: (own, "um") for axis, own in zip("XYZ", stated, strict=False)})
