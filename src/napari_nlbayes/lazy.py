@@ -1,34 +1,18 @@
 """Arrays whose planes are read or computed only when they are asked for."""
 
-import secrets
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from napari_nlbayes.stack import LAZY_PREFIX, PlaneIndex, Stack
+from napari_nlbayes.blocks import lazy_array
+from napari_nlbayes.stack import PlaneIndex, Stack
 
 K = TypeVar("K")
 V = TypeVar("V")
-BlockReader = Callable[[tuple[int, ...]], NDArray[Any]]
-
-
-def lazy_array(shape: tuple[int, ...], dtype: DTypeLike, split: int, read: BlockReader) -> Any:
-    """Return a dask array. `read` takes an index along the first `split` axes."""
-    import dask.array
-
-    chunks = tuple((1,) * size if axis < split else (size,) for axis, size in enumerate(shape))
-    return dask.array.map_blocks(
-        partial(_block, read, (1,) * split + shape[split:], split),
-        chunks=chunks,
-        meta=np.empty((0,) * len(shape), dtype),
-        dtype=dtype,
-        name=LAZY_PREFIX + secrets.token_hex(16),
-    )
 
 
 def lazy_planes(
@@ -87,9 +71,3 @@ class computed_once(Generic[V]):
 
 def is_lazy(data: Any) -> bool:
     return not isinstance(data, np.ndarray) or isinstance(data, np.memmap)
-
-
-def _block(
-    read: BlockReader, shape: tuple[int, ...], split: int, block_id: tuple[int, ...]
-) -> NDArray[Any]:
-    return read(block_id[:split]).reshape(shape)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.blocks import load, select
 from napari_nlbayes.errors import InputError, as_array
 
 AXES = {
@@ -23,8 +24,6 @@ AXES = {
 AXES_HELP = ", ".join(f"{letter} ({meaning})" for letter, meaning in AXES.items())
 _REPEATABLE = "N"
 _COLOURS, _ALPHA = ("red", "green", "blue"), 3
-# The dask arrays that this package makes are named so.
-LAZY_PREFIX = "nlbayes-planes-"
 
 PlaneIndex = tuple[int | slice, ...]
 
@@ -176,7 +175,7 @@ class Stack:
             tuple(values[n] for n in numbers) if values else ()
             for values in (self.channel_names, self.channel_colours)
         )
-        data = self.data[(slice(None),) * self.axes.index("C") + (index,)]
+        data = select(self.data, (slice(None),) * self.axes.index("C") + (index,))
         return replace(self, data=data, axes=axes, channel_names=names, channel_colours=colours)
 
     def channels(self) -> list[list[PlaneIndex]]:
@@ -217,10 +216,7 @@ class Stack:
 
     def read_plane(self, index: PlaneIndex) -> NDArray[Any]:
         """Load one plane. Masked pixels become NaN."""
-        plane = self.data[index]
-        if _is_our_lazy_array(plane):
-            # Here, whichever dask cluster the program has made its default.
-            plane = plane.compute(scheduler="synchronous")
+        plane = load(self.data, index)
         if np.ma.is_masked(plane):
             plane = plane.astype(np.float64).filled(np.nan)
         return np.asarray(plane)
@@ -271,15 +267,6 @@ def check_axes(axes: str, shape: tuple[int, ...]) -> None:
             f"The S axis holds RGB or RGBA samples, so it cannot have {shape[axes.index('S')]} "
             "entries; use C for channels."
         )
-
-
-def _is_our_lazy_array(data: Any) -> bool:
-    """Recognise planes that we read or denoise on demand, unless a cluster holds them already."""
-    layers = getattr(getattr(data, "dask", None), "layers", {})
-    return any(
-        str(name).startswith(LAZY_PREFIX) and not layer.is_materialized()
-        for name, layer in layers.items()
-    )
 
 
 def _check_pixels(data: Any) -> None:

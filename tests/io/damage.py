@@ -20,10 +20,13 @@ SECONDS_PER_COPY = 30
 SPARE_BYTES = 2**31
 
 
-def shapes(path):
+def opened(path):
+    """Return each image's sizes by axis, and whether reading warned of anything."""
     if path.suffix == ".safetensors":
-        return nlb.load_bundle(path).centres.shape
-    return [np.asarray(stack.data).shape for stack in nlb.read(path)]
+        return nlb.load_bundle(path).centres.shape, False
+    stacks = nlb.read(path)
+    sizes = [dict(zip(own.axes, np.asarray(own.data).shape, strict=True)) for own in stacks]
+    return sizes, any(own.notes for own in stacks)
 
 
 def damaged(whole, how, rng):
@@ -44,7 +47,7 @@ def damaged(whole, how, rng):
 def main(path, copies, seed):
     warnings.simplefilter("ignore")
     logging.disable()
-    expected, rng = shapes(path), np.random.default_rng(seed)
+    expected, rng = opened(path)[0], np.random.default_rng(seed)
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + SPARE_BYTES,) * 2)
     parts = sorted(own for own in path.parent.rglob("*") if own.is_file())
@@ -57,7 +60,8 @@ def main(path, copies, seed):
         part.write_bytes(damaged(whole, how, rng))
         faulthandler.dump_traceback_later(SECONDS_PER_COPY, exit=True)
         try:
-            outcome = "right" if (found := shapes(path)) == expected else f"wrong: {found}"
+            found, is_noted = opened(path)
+            outcome = "right" if found == expected else "noted" if is_noted else f"wrong: {found}"
         except InputError as error:
             outcome = "refused" if path.name in str(error) else f"unnamed: {error}"
         except Exception as error:

@@ -6,12 +6,14 @@ import dask.array
 import numpy as np
 import pytest
 import tifffile
+from napari.components import ViewerModel
 from phantoms import phantom, pixels
 from qtpy.QtWidgets import QFileDialog, QProgressDialog
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.plugin.denoise.priors import FROM_FILE
+from napari_nlbayes.plugin.layers.results import add_result
 
 PLUGIN = "napari-nlbayes"
 CELLS = nlb.Stack(
@@ -167,3 +169,17 @@ def test_a_file_opened_by_napari_s_own_reader_is_not_replaced(viewer, tmp_path):
     (layer,) = viewer.open(tmp_path / "raw.tif", plugin="napari")
     with pytest.raises(OSError, match="one of the inputs"):
         layer.save(str(tmp_path / "raw.tif"), plugin=PLUGIN)
+
+
+def test_a_result_saved_from_the_viewer_overlays_its_source(tmp_path):
+    places = {"translation": {"Z": 3, "Y": -100, "X": 200}, "stage_position": {"X": 5000}}
+    sizes = {"Z": 0.5, "Y": 0.25, "X": 0.25}
+    nlb.write(tmp_path / "a.zarr", nlb.Stack(pixels(5, 9, 7), "ZYX", sizes, **places))
+    viewer = ViewerModel()
+    (source,) = viewer.open(tmp_path / "a.zarr", plugin="napari-nlbayes")
+    result = add_result(viewer, source, source.data + 1.0, {}, "denoised")
+    for suffix in (".tif", ".ome.tif", ".ome.zarr"):
+        result.save(str(path := tmp_path / f"b{suffix}"), plugin="napari-nlbayes")
+        (again,) = viewer.open(path, plugin="napari-nlbayes")
+        assert list(again.translate) == list(source.translate) == [3, -100, 200]
+        assert nlb.read(path)[0].stage_position == {"X": 5000}

@@ -44,7 +44,7 @@ _NAMES = (
     ),
 )
 _PIXELS = ("", "px", "pix", "pixel", "pixels")
-_IMAGEJ_COLUMNS = {"XM", "IntDen", "RawIntDen", "StdDev", "Perim.", "Circ.", "Feret", "BX", "Slice"}
+_IMAGEJ_COLUMNS = {"xm", "intden", "rawintden", "stddev", "perim", "circ", "feret", "bx"}
 _BRACKETED = re.compile(r"(.*?)[(\[](.*)[)\]]", re.DOTALL)
 
 
@@ -106,19 +106,21 @@ def read_table(path: Path) -> Table:
         return _without_names(rows)
     (line, header), body = rows[start], [r for r in rows[start + 1 :] if r[1] != rows[start][1]]
     names, units = map(list, zip(*map(_name_and_unit, header), strict=True))
-    data = list(dropwhile(lambda row: not is_data(row[1]), body))
     # TrackMate repeats its header in long and in short words, and then gives the units.
-    if not ("positionx" in names and "label" in names):
-        data = list(dropwhile(lambda row: _is_units(row[1]), body))
+    is_heading = _has_no_number if "positionx" in names else _is_units
+    data = list(dropwhile(lambda row: is_heading(row[1]), body))
     for _, cells in body[: len(body) - len(data)]:
         if _is_units(cells):
-            stated = [_name_and_unit(f"x {cell}")[1] for cell in cells] + [""] * len(units)
+            stated = [_name_and_unit(f"x ({cell.strip('()[]')})")[1] for cell in cells] + [
+                ""
+            ] * len(units)
             units = [own or other for own, other in zip(units, stated, strict=False)]
     # ImageJ heads its row numbers with a space, and pandas and R with nothing.
-    is_numbered = bool(re.match(r'"? "?[,;\t]', lines[line - 1])) and "X" in header
-    is_imagej = is_numbered or ("X" in header and {"", "Area", "Mean"} <= set(header))
-    has_its_columns = _IMAGEJ_COLUMNS & set(header) and {"X", "XM"} & set(header)
-    return Table(names, units, data, is_imagej or bool(has_its_columns))
+    is_numbered = bool(re.match(r'"? "?[,;\t]', lines[line - 1]))
+    has_its_columns = {"", "area", "mean"} <= set(names) or bool(_IMAGEJ_COLUMNS & set(names))
+    return Table(
+        names, units, data, bool({"x", "xm"} & set(names)) and (is_numbered or has_its_columns)
+    )
 
 
 def _without_names(rows: list[Row]) -> Table:
@@ -152,8 +154,8 @@ def _name_and_unit(cell: str) -> tuple[str, str]:
         ending := re.fullmatch(r"(.+?)(?:[\s_/.,-]+in)?[\s_/.,-]+([^\s_/.,-]+)\.?", cell)
     ) and _is_unit(ending[2]):
         name, unit = ending.groups()
-    # A µ that was saved in another encoding.
-    return re.sub(r"[\W_]", "", name.lower()), unit.strip().replace("\ufffd", "µ")
+    # A unit may hold a µ that was saved in another encoding.
+    return re.sub(r"[\W_]", "", name.lower()), unit.strip("- ").replace("\ufffd", "µ")
 
 
 def _is_unit(word: str) -> bool:
@@ -162,8 +164,11 @@ def _is_unit(word: str) -> bool:
 
 
 def _is_units(cells: list[str]) -> bool:
-    words = [cell.strip("()[] ") for cell in cells if cell]
-    return not any(re.fullmatch(r"[\d.,+-]+", word) for word in words) and any(map(_is_unit, words))
+    return _has_no_number(cells) and any(_is_unit(c.strip("()[] ")) or c == "-" for c in cells if c)
+
+
+def _has_no_number(cells: list[str]) -> bool:
+    return not any(re.fullmatch(r"[+-]?[.,]?\d[\d.,e+-]*|nan", cell.lower()) for cell in cells)
 
 
 def _is_header(cells: list[str]) -> bool:

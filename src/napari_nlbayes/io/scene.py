@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.blocks import BlockReader, select
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.lazy import BlockReader
 from napari_nlbayes.stack import Stack, guess_axes
 
 MAX_PLANE = 2**30
@@ -113,7 +113,7 @@ class Scene:
         for number, index in enumerate(indices):
             own = None if acquired is None else acquired[index]
             if own is None or own.any():
-                part = data[index] if len(letters) < len(pairs) else data
+                part = select(data, index) if len(letters) < len(pairs) else data
                 position = f"position {number + 1}" if len(indices) > 1 else ""
                 stack = self._stack(part, letters, own, guess)
                 stage = dict(stages[number]) if stages else {}

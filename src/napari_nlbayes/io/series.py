@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.blocks import lazy_array, load
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.numbering import Number, Numbering, numberings
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks
 from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.scene import POSITION, Scene
-from napari_nlbayes.lazy import is_lazy, lazy_array
 from napari_nlbayes.stack import AXES, Stack
 
 _Grid = Mapping[tuple[int, ...], Path]
@@ -195,8 +195,7 @@ def _scene(series: _Series, opener: _Opener) -> Scene:
                 f"{path.name} and {leader.name} differ in axes, pixel size or channels, "
                 "so they are not one series; open them one by one."
             )
-        block = stack.data[index[len(counts) :]]
-        return np.asarray(block.compute(scheduler="synchronous") if is_lazy(block) else block)
+        return np.asarray(load(stack.data, index[len(counts) :]))
 
     acquired = np.zeros(counts + first.shape[:inner], bool)
     for place in series.files:

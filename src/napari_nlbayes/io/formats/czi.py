@@ -32,6 +32,8 @@ _TYPES = {
     "Bgr96Float": np.float32,
 }
 _SEGMENT = struct.Struct("<16sQQ")
+# Up to the position of the directory of subblocks.
+_FILE_HEADER = struct.Struct("<84xQ")
 _DIMENSIONS = "Metadata/Information/Image/Dimensions"
 
 
@@ -52,7 +54,7 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     _check_complete(path)
     file = resources.enter_context(czi.open_czi(str(path)))
     root = ElementTree.fromstring(file.raw_metadata)
-    by_scene = _finest_tiles(file)
+    by_scene = _finest_tiles(file, _listed_subblocks(path))
     channels = sorted({place[_CHANNEL] for planes in by_scene.values() for place in planes})
     stated = {e.get("Index"): e for e in root.iterfind(f"{_DIMENSIONS}/S/Scenes/Scene")}
     found = []
@@ -70,7 +72,7 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     return found
 
 
-def _finest_tiles(file: czi.CziReader) -> dict[int | None, _Planes]:
+def _finest_tiles(file: czi.CziReader, listed: int) -> dict[int | None, _Planes]:
     """List what was acquired. The library draws black wherever nothing was."""
     by_scene: dict[int | None, _Planes] = {}
 
@@ -83,6 +85,9 @@ def _finest_tiles(file: czi.CziReader) -> dict[int | None, _Planes]:
         return True
 
     file.enumerate_subblocks(add)
+    # The library passes over the entries that it cannot make out.
+    if sum(len(tiles) for planes in by_scene.values() for tiles in planes.values()) < listed:
+        raise InputError("it is damaged or not fully copied, as its list of planes breaks off")
     # Beside scenes, what belongs to none is an overview.
     if len(by_scene) > 1:
         by_scene.pop(None, None)
@@ -160,6 +165,13 @@ def _check_complete(path: Path) -> None:
             if start + _SEGMENT.size + used > size:
                 raise InputError(CUT_SHORT)
             start += _SEGMENT.size + allocated
+
+
+def _listed_subblocks(path: Path) -> int:
+    with path.open("rb") as file:
+        (directory,) = _FILE_HEADER.unpack(file.read(_FILE_HEADER.size))
+        file.seek(directory + _SEGMENT.size)
+        return int.from_bytes(file.read(4), "little")
 
 
 def _calibration(root: ElementTree.Element) -> dict[str, Any]:

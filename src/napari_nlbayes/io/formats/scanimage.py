@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from napari_nlbayes.io.formats.tiff_integrity import check_chain
+from napari_nlbayes.io.formats.tiff_integrity import check_chain, check_no_plane_follows
 from napari_nlbayes.io.formats.tiff_pages import by_page
 from napari_nlbayes.io.scene import Scene
 from napari_nlbayes.io.timing import even_step
@@ -167,6 +167,7 @@ def _pages(file: tifffile.TiffFile) -> list[Any]:
     file.pages.useframes = True
     if file.is_bigtiff or file.filehandle.size < _MAX_LINKED_BYTES:
         check_chain(file, may_stop=True)
+        check_no_plane_follows(file)
         return list(file.pages)
     first, second, third = (file.pages[n] for n in range(3))
     end, stride = file.filehandle.size - sum(first.databytecounts), third.offset - second.offset

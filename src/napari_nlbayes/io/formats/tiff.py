@@ -75,6 +75,8 @@ def _as_described(file: tifffile.TiffFile, images: list[OmeImage]) -> list[Scene
     kind = file.series[0].kind
     if kind in _UNDESCRIBED and (file.is_shaped or file.is_imagej or images):
         raise _Mismatch
+    if kind == "shaped" and file.series[0].size != math.prod(tiff_metadata.shaped(file)["shape"]):
+        raise _Mismatch
     # tifffile leaves out the images that it cannot read, as when their files are elsewhere.
     at_hand = (image for image in images if any(map(Path.exists, image.files())))
     found = []
@@ -87,6 +89,8 @@ def _as_described(file: tifffile.TiffFile, images: list[OmeImage]) -> list[Scene
         tiff_integrity.check_second_page(file)
     elif kind not in _INDEXED and (kind != "ome" or len(found) < len(images)):
         tiff_integrity.check_chain(file)
+    if kind in _UNDESCRIBED:
+        tiff_integrity.check_no_plane_follows(file)
     if kind == "imagej" and _holds_page(file, file.series[0].size // file.pages.first.size):
         raise _Mismatch
     return found
@@ -98,7 +102,7 @@ def _as_stored(
     """Go by the pages alone, if the file is whole. `layout` is what the description gives."""
     tiff_integrity.check_chain(file)
     if math.prod(layout.values()) > len(file.pages):
-        tiff_integrity.check_nothing_follows(file)
+        tiff_integrity.check_all_is_listed(file)
     found = []
     for _, series in _without_thumbnails(file):
         scene = _scene(file, series, None)

@@ -1,6 +1,7 @@
 """Telling a whole TIFF from a damaged one, of which tifffile returns what it can."""
 
 import math
+import re
 import struct
 from typing import Any
 
@@ -9,9 +10,10 @@ import tifffile
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.scene import CUT_SHORT
 
-_DESCRIPTION = 270
+_DESCRIPTION, _PRIVATE, _IMAGEJ = 270, 32768, 50838
 # Writers align what they append.
 _MAX_PADDING = 64
+_OME_START = r"(?s)\s*(<\?xml.*?\?>\s*)?(<!--.*?-->\s*)*<OME\b"
 _BROKEN_LIST = "it is cut short or damaged, as its list of planes breaks off"
 
 
@@ -21,10 +23,16 @@ def check_description(file: tifffile.TiffFile) -> None:
     codes, _ = _directory(file, page.offset)
     if _DESCRIPTION in codes and _DESCRIPTION not in page.tags:
         raise InputError("it is cut short, so its axes and calibration are missing")
-    if (tag := page.tags.get(_DESCRIPTION)) and tag.count > _MAX_PADDING:
-        file.filehandle.seek(tag.valueoffset)
-        if not file.filehandle.read(tag.count).strip(b"\0"):
-            raise InputError("it is damaged or not fully copied, as its description is blank")
+    if 0 in codes:
+        raise InputError(_BROKEN_LIST)
+    # Other programs do reserve room for a description and leave it blank.
+    is_ome = ".ome." in file.filename.lower()
+    is_long = _DESCRIPTION in codes and page.tags[_DESCRIPTION].count > _MAX_PADDING
+    is_blank = is_long and not page.description.partition("\0")[0]
+    was_ome = re.match(_OME_START, page.description) or (is_ome and page.description[:1] == "<")
+    is_due = is_ome or page.software.startswith("tifffile") or _IMAGEJ in codes
+    if (is_blank and is_due) or (was_ome and not page.is_ome):
+        raise InputError("it is cut short or damaged, so its axes and calibration are missing")
 
 
 def check_page(page: Any) -> None:
@@ -60,7 +68,11 @@ def check_chain(file: tifffile.TiffFile, may_stop: bool = False) -> None:
     if following >= handle.size:
         raise InputError(CUT_SHORT)
     # A link that tifffile did not follow leads to no page. Zeros pass for a page with no tags.
-    if following or not _last_page(file).dataoffsets or 0 in _last_page(file).tags:
+    if (
+        following
+        or not (last := _last_page(file)).dataoffsets
+        or 0 in _directory(file, last.offset)[0]
+    ):
         raise InputError(_BROKEN_LIST)
 
 
@@ -74,13 +86,32 @@ def check_second_page(file: tifffile.TiffFile) -> None:
             raise InputError(_BROKEN_LIST)
 
 
-def check_nothing_follows(file: tifffile.TiffFile) -> None:
-    """Refuse bytes after the last page: they are planes that the list no longer reaches."""
+def check_all_is_listed(file: tifffile.TiffFile) -> None:
+    """Refuse bytes that belong to no page: they are planes that the list no longer reaches."""
+    pages = [page.aspage() for page in file.pages]
+    owned = sum(
+        sum(page.databytecounts) + sum(tag.valuebytecount + file.tiff.tagsize for tag in page.tags)
+        for page in pages
+    )
+    spare = file.filehandle.size - owned - len(pages) * _MAX_PADDING
+    if spare >= sum(pages[0].databytecounts) or _bytes_after_last_page(file) > _MAX_PADDING:
+        raise InputError(CUT_SHORT)
+
+
+def check_no_plane_follows(file: tifffile.TiffFile) -> None:
+    """For a file that states no length. Only a private tag could own so many further bytes."""
+    first = file.pages.first
+    has_private_tags = first.subifds or any(tag.code >= _PRIVATE for tag in first.tags)
+    plane = max(sum(first.databytecounts), _MAX_PADDING)
+    if not has_private_tags and _bytes_after_last_page(file) >= plane:
+        raise InputError(_BROKEN_LIST)
+
+
+def _bytes_after_last_page(file: tifffile.TiffFile) -> int:
     ends = [(file.pages.next_page_offset or 0) + file.tiff.offsetsize]
     for page in (file.pages.first, _last_page(file)):
         ends += [_end_of_pixels(page), *(t.valueoffset + t.valuebytecount for t in page.tags)]
-    if file.filehandle.size > max(ends) + _MAX_PADDING:
-        raise InputError(CUT_SHORT)
+    return file.filehandle.size - max(ends)
 
 
 def _last_page(file: tifffile.TiffFile) -> tifffile.TiffPage:

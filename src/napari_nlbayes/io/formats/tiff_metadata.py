@@ -66,11 +66,15 @@ def out_of_date(file: tifffile.TiffFile, images: list[OmeImage]) -> tuple[dict[s
         return layout or {"I": metadata.get("images", 1)}, {"sizes": sizes | {"Z": None}}
     if page.shaped_description is None:
         raise InputError(CUT_SHORT)
-    shaped = tifffile.tifffile.shaped_description_metadata(page.shaped_description)
-    counts, axes = shaped["shape"][: -page.ndim], shaped.get("axes", "")[: -page.ndim]
+    counts, axes = (shaped(file).get(key, "")[: -page.ndim] for key in ("shape", "axes"))
     is_named = len(set(axes)) == len(counts)
     layout = dict(zip(axes, counts, strict=True)) if is_named else {"I": math.prod(counts)}
     return layout, _plain(page)
+
+
+def shaped(file: tifffile.TiffFile) -> _Fields:
+    """Return what tifffile wrote of the first array."""
+    return tifffile.tifffile.shaped_description_metadata(file.pages.first.shaped_description or "")
 
 
 def _imagej(file: tifffile.TiffFile, page: tifffile.TiffPage) -> _Fields:

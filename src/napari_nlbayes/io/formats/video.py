@@ -51,7 +51,9 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     pixels = np.stack(np.broadcast_arrays(*frames))
     data, axes = (pixels[..., 0], "TYX") if pixels.shape[-1] == 1 else (pixels, "TYXS")
     timed = timing(times if len(times) == len(frames) else (), stated)
-    return [Scene.of(data, axes, **timed | {"interval": timed["interval"] or step or None})]
+    timed["interval"] = timed["interval"] or step or None
+    notes = (f"{path.name} lacks {lacking} of the frames that it lists.",) if lacking > 0 else ()
+    return [Scene.of(data, axes, notes=notes, **timed)]
 
 
 def _decode(container: Any, stream: Any) -> tuple[list[NDArray[Any]], list[float], float]:
