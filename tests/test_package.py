@@ -92,7 +92,7 @@ LEVELS = {
         *("hardware filters", "pairing noise", "calibration patches", "priors", "settings"),
         *("training inference", "run", "api check regions"),
     ],
-    "io": ["scene units layout detection", "formats", "*"],
+    "io": ["scene units layout detection timing chunks", "formats", "*"],
     "plugin": ["layers", "common", "compare", "measure", "denoise fibres", "*"],
 }
 

@@ -63,11 +63,12 @@ def _is_image(entry: Any) -> bool:
 
 def _scene(array: h5py.Dataset, resources: ExitStack) -> Scene:
     check_readable(array)
-    axes = _stated_axes(array)
+    axes, notes = _stated_axes(array), []
     if not {"Y", "X"} <= set(axes):
         guessed = guess_axes(array.shape)
         plane = guessed.index("Y")
         axes = UNLABELLED * plane + guessed[plane:]
+        notes += [f"{array.name} names no axes, so check that they are {guessed}."] if plane else []
     split = min(map(axes.index, "YX"))
     block_bytes = math.prod(array.shape[split:]) * array.dtype.itemsize
     depths = (array.chunks or (1,) * split)[:split]
@@ -81,6 +82,7 @@ def _scene(array: h5py.Dataset, resources: ExitStack) -> Scene:
         SlabReader(lambda at: array[at], depths, block_bytes, resources),
         sizes={axis: micrometres(step, "um") for axis, step in zip("XYZ", steps, strict=False)},
         name=text(array.name).lstrip("/"),
+        notes=tuple(notes),
         read_all=lambda: np.asarray(array),
     )
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import tifffile
 
 from napari_nlbayes.io.formats.tiff_integrity import check_chain, check_no_plane_follows
@@ -33,6 +32,8 @@ class _Settings:
         self._texts: dict[str, str] = {}
         for text in (file.pages.first.description, file.pages.first.software):
             if re.match(r'\s*\{.*"SI":\s*\{', text, re.DOTALL):
+                import pandas as pd
+
                 (flat,) = pd.json_normalize(json.loads(text)["SI"]).to_dict("records")
                 self._texts |= {key: json.dumps(own).replace(",", " ") for key, own in flat.items()}
             self._texts |= dict(_SETTING.findall(text))
