@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 
 
-def write_scanimage(path, pages, settings, *, first=1, channels=1, prefix="SI.", averaged=1):
+def write_scanimage(path, pages, settings, *, first=1, channels=2, prefix="SI.", averaged=1):
     """From 2016 on, the settings are in the Software tag. Before, they are in each description."""
     text = "".join(f"{prefix}{name} = {value}\n" for name, value in settings.items())
     is_new = prefix == "SI."

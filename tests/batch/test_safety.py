@@ -117,3 +117,22 @@ def test_overwriting_beside_the_inputs_spares_the_inputs():
     os.link("raw/a.tif", "raw/a_denoised.tif")
     assert denoise("raw -o raw --overwrite") == 1
     assert Path("raw/a.tif").read_bytes() == raw
+
+
+def test_a_well_s_result_keeps_its_name_when_another_well_is_added():
+    Path("raw/a.tif").rename("raw/B03_s1.tif")
+    save("raw/C03_s1.tif", seed=1)
+    assert denoise("raw --series -o out") == 0
+    before = nlb.read("out/raw_denoised_B03_s1.tif")[0].data
+    save("raw/A03_s1.tif", seed=2)
+    assert denoise("raw --series -o out --overwrite") == 0
+    np.testing.assert_array_equal(nlb.read("out/raw_denoised_B03_s1.tif")[0].data, before)
+
+
+def test_error_bars_go_with_the_result_that_is_replaced():
+    assert denoise("raw/a.tif -o b.tif --error-bars") == 0
+    assert denoise("raw/a.tif -o b.tif --overwrite") == 0
+    assert Path("b_sd.tif").exists()
+    save("raw/a.tif", seed=1)
+    assert denoise("raw/a.tif -o b.tif --overwrite") == 0
+    assert not Path("b_sd.tif").exists()

@@ -18,6 +18,10 @@ def save(folder, pattern, data):
     ("pattern", "counts", "axes"),
     [
         ("{}.tif", (12,), "ZYX"),
+        ("40x_{:03}.tif", (3,), "ZYX"),
+        ("37C_{:03}.tif", (3,), "ZYX"),
+        ("P7_cortex_{:03}.tif", (3,), "ZYX"),
+        ("img_{:09}_Cy5_{:03}.tif", (2, 3), "TZYX"),
         ("Exp3_frame{:03}.TIF", (3,), "TYX"),
         ("cells_t{}_z{}_ch0{}.tif", (2, 11, 2), "TZCYX"),
         ("a{}_z{}.tif", (2, 3), "TZYX"),
@@ -134,6 +138,7 @@ def test_files_from_different_places_on_the_stage_are_not_slices(tmp_path):
         stack = nlb.Stack(plane, "YX", stage_position={"X": 500 * number})
         nlb.write(tmp_path / f"{number}.ome.tif", stack)
     assert [stack.stage_position["X"] for stack in nlb.read(tmp_path)] == [0, 500, 1000]
+    assert nlb.read(sorted(tmp_path.iterdir()))[0].axes == "NYX"
 
 
 def test_wells_that_are_opened_as_a_stack_are_unrelated_images(tmp_path):
@@ -152,3 +157,38 @@ def test_a_channel_may_have_fewer_slices_but_a_grid_no_hole(tmp_path):
     (tmp_path / "t1_z2_c0.tif").unlink()
     with pytest.raises(ValueError, match="call for 8 files, but there are 7"):
         nlb.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "axes", "is_noted"),
+    [
+        ("WellB0{}_ChannelDAPI_Seq0000.tif", ["YX"] * 3, False),
+        ("C - 0{}(fld 1).tif", ["YX"] * 3, False),
+        ("plate_b0{}.tif", ["YX"] * 3, True),
+        ("plate_C0{}_s1.tif", ["CYX"], True),
+        ("cells_4{}5nm.tif", ["CYX"], False),
+    ],
+)
+def test_wells_and_wavelengths_are_never_slices(tmp_path, pattern, axes, is_noted):
+    for number, plane in zip((1, 2, 8), pixels(3, 9, 7), strict=True):
+        tifffile.imwrite(tmp_path / pattern.format(number), plane)
+    stacks = nlb.read(tmp_path)
+    assert [stack.axes for stack in stacks] == axes
+    assert bool(stacks[0].notes) == is_noted
+
+
+def test_a_plate_opens_though_one_well_lacks_a_slice(tmp_path):
+    data = pixels(2, 4, 9, 7)
+    save(tmp_path, "well{}_z{}.tif", data)
+    (tmp_path / "well1_z1.tif").unlink()
+    expected = data.astype(np.float32)
+    expected[1, 1] = np.nan
+    stacks = nlb.read(tmp_path)
+    np.testing.assert_array_equal([stack.data for stack in stacks], expected)
+    assert [bool(stack.notes) for stack in stacks] == [False, True]
+
+
+def test_files_of_one_channel_each_keep_their_names(tmp_path):
+    for number, name in enumerate(("DAPI", "GFP")):
+        nlb.write(tmp_path / f"ch{number}.ome.tif", nlb.Stack(pixels(9, 7), "YX", {}, (name,)))
+    assert nlb.read(tmp_path)[0].channel_names == ("DAPI", "GFP")

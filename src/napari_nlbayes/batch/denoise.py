@@ -26,7 +26,7 @@ from napari_nlbayes.batch.selection import channel_places
 from napari_nlbayes.batch.streaming import denoise_to_file, job_id
 from napari_nlbayes.batch.targets import (
     for_error_bars,
-    for_scene,
+    for_scenes,
     is_one_file,
     is_png,
     name_targets,
@@ -50,9 +50,11 @@ from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.io.detection import is_plain_folder
 from napari_nlbayes.io.formats import png
+from napari_nlbayes.io.partial_output import remove
 from napari_nlbayes.io.protection import ProtectedFiles, check_free, real_path
 from napari_nlbayes.io.read import read
 from napari_nlbayes.jobs import Job, Progress, as_job, part_of
+from napari_nlbayes.records import Record, are_error_bars_of, is_error_bars
 from napari_nlbayes.stack import Stack
 
 _PNG_NOTE = "PNG rounds to whole grey levels; use TIFF for measurements."
@@ -117,9 +119,9 @@ def denoise_files(
             if isinstance(images, Outcome):
                 conclude(source, images)
                 continue
-            steps = np.linspace(start, end, len(images) + 1).tolist()
-            for scene, (image, state) in enumerate(images):
-                target, span = for_scene(targets[source], scene, len(images)), steps[scene:][:2]
+            steps = pairwise(np.linspace(start, end, len(images) + 1).tolist())
+            names = for_scenes(targets[source], [image.stack for image, _ in images])
+            for (image, state), target, span in zip(images, names, steps, strict=True):
                 conclude(source, (yield from batch.denoise(image, state, target, *span)))
         for path, reason in _left_out(request.files, targets).items():
             owner = batch.covered.get(real_path(path))
@@ -210,6 +212,8 @@ class _BatchState:
                 computer=computer,
             )
             record = record_of(plan, reports)
+            if request.files.overwrite and not settings.uncertainty:
+                _remove_outdated_error_bars(target, record)
             notes = [*record["notes"], *([_PNG_NOTE] if is_png(target) else [])]
             saved = replace(read(target, lazy=True)[0], record=record)
             outcome = Outcome(name, DENOISED, target, tuple(notes))
@@ -299,6 +303,14 @@ def _made_by(job: str, targets: Sequence[Path]) -> dict[Path, Stack]:
             if (stack := read(path, lazy=True)[0]).record.get("job") == job:
                 found[path] = stack
     return found
+
+
+def _remove_outdated_error_bars(target: Path, result: Record) -> None:
+    """They are a part of the result that was replaced."""
+    with suppress(InputError):
+        record = read(path := for_error_bars(target), lazy=True)[0].record
+        if is_error_bars(record) and not are_error_bars_of(record, result):
+            remove(path)
 
 
 def _illustrated(outcome: Outcome, raw: Stack, result: Stack, done: float) -> Job[Outcome]:

@@ -10,7 +10,7 @@ from napari_nlbayes.batch.companions import companions
 from napari_nlbayes.batch.files import Files, read_stacks
 from napari_nlbayes.batch.region_files import BACKGROUND_WORDS, REGION_WORDS, RegionFiles
 from napari_nlbayes.batch.selection import channel_places
-from napari_nlbayes.batch.targets import MARK, for_scene
+from napari_nlbayes.batch.targets import MARK, for_scenes
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.settings import DEFAULT_RADIUS, MeasureSettings
@@ -106,8 +106,8 @@ class _Study:
         request = self._request
         places = [request.raw / subfolder, request.raw] if request.raw else []
         scenes = list(read_stacks([source], request.files.axes, lazy=True))
-        for number, scene in enumerate(scenes):
-            name = stem(for_scene(source, number, len(scenes))).replace(MARK, "")
+        for scene, path in zip(scenes, for_scenes(source, scenes), strict=True):
+            name = stem(path).replace(MARK, "")
             if _identity(scene) in self._measured:
                 continue
             channels = named_channels(scene)

@@ -10,6 +10,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.write import format_named, suffix_of
+from napari_nlbayes.stack import Stack
 
 MARK, REPORT, _ERROR_BARS = "_denoised", "report.html", "_sd"
 
@@ -45,8 +46,15 @@ def name_targets(files: Files, file_format: str | None, default_format: str) -> 
     return dict(zip(inputs, targets, strict=True))
 
 
-def for_scene(target: Path, number: int, scenes: int) -> Path:
-    return target if scenes == 1 else _marked(target, f"_scene{number + 1}")
+def for_scenes(target: Path, scenes: Sequence[Stack]) -> list[Path]:
+    """Number a file's scenes. A folder's are named after their files, as wells come and go."""
+    origins = [stem(scene.files[0]) for scene in scenes]
+    counts, seen, targets = Counter(map(str.casefold, origins)), Counter[str](), []
+    for origin in origins:
+        seen[key := origin.casefold()] += 1
+        mark = f"_{origin}" if len(counts) > 1 else ""
+        targets.append(_marked(target, mark + (f"_scene{seen[key]}" if counts[key] > 1 else "")))
+    return targets
 
 
 def for_error_bars(target: Path) -> Path:
@@ -80,10 +88,11 @@ def _distinct_names(inputs: Sequence[Path], files: Files) -> list[str]:
 def _is_result(path: Path, files: Files, origins: set[str]) -> bool:
     """Recognise an earlier run's result, beside its input or in a subfolder with a report."""
     origin, mark, scene = stem(path).rpartition(MARK)
-    if not (mark and re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene)):
+    if not mark:
         return False
     subfolders = path.parents[: len(files.subfolder(path).parts)]
     return any((folder / REPORT).exists() for folder in subfolders) or (
-        origin in origins
+        bool(re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene))
+        and origin in origins
         and real_path(path.parent) == real_path(files.output / files.subfolder(path))
     )

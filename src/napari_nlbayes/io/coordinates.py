@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile, repeat
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +44,7 @@ _NAMES = (
     ),
 )
 _PIXELS = ("", "px", "pix", "pixel", "pixels")
-_IMAGEJ_COLUMNS = {"xm", "intden", "rawintden", "stddev", "perim", "circ", "feret", "bx"}
+_IMAGEJ_COLUMNS = {"XM", "IntDen", "RawIntDen", "StdDev", "Perim.", "Circ.", "Feret", "BX"}
 _BRACKETED = re.compile(r"(.*?)[(\[](.*)[)\]]", re.DOTALL)
 
 
@@ -103,34 +103,53 @@ def read_table(path: Path) -> Table:
     rows = split_rows(lines, _is_header)
     start = next((n for n, (_, cells) in enumerate(rows) if _is_header(cells)), None)
     if start is None:
-        return _without_names(rows)
+        return _without_names(rows, lines)
     (line, header), body = rows[start], [r for r in rows[start + 1 :] if r[1] != rows[start][1]]
     names, units = map(list, zip(*map(_name_and_unit, header), strict=True))
     # TrackMate repeats its header in long and in short words, and then gives the units.
     is_heading = _has_no_number if "positionx" in names else _is_units
     data = list(dropwhile(lambda row: is_heading(row[1]), body))
-    for _, cells in body[: len(body) - len(data)]:
-        if _is_units(cells):
-            stated = [_name_and_unit(f"x ({cell.strip('()[]')})")[1] for cell in cells] + [
-                ""
-            ] * len(units)
+    for _, cells in (*body[: len(body) - len(data)], *rows[:start][-1:]):
+        if _is_units(cells) and sum(map(bool, cells)) > 1:
+            stated = chain((_name_and_unit(f"x ({c.strip('()[]')})")[1] for c in cells), repeat(""))
             units = [own or other for own, other in zip(units, stated, strict=False)]
+    common = _unit_in_column(names, data) or _unit_in_title(lines[: line - 1])
     # ImageJ heads its row numbers with a space, and pandas and R with nothing.
     is_numbered = bool(re.match(r'"? "?[,;\t]', lines[line - 1]))
-    has_its_columns = {"", "area", "mean"} <= set(names) or bool(_IMAGEJ_COLUMNS & set(names))
-    return Table(
-        names, units, data, bool({"x", "xm"} & set(names)) and (is_numbered or has_its_columns)
-    )
+    has_its_columns = {"", "Area", "Mean"} <= set(header) or bool(_IMAGEJ_COLUMNS & set(header))
+    is_imagej = is_numbered or (has_its_columns and bool({"X", "XM"} & set(header)))
+    is_imagej = is_imagej and bool({"x", "xm"} & set(names))
+    return Table(names, [own or common for own in units], data, is_imagej)
 
 
-def _without_names(rows: list[Row]) -> Table:
+def _without_names(rows: list[Row], lines: list[str]) -> Table:
     """A header in words that are not known here may still state a unit."""
     first = next(n for n, (_, cells) in enumerate(rows) if is_data(cells))
+    line, cells = rows[first]
     above = rows[first - 1][1] if first else []
-    is_header = sum(map(bool, above)) == sum(map(bool, rows[first][1]))
-    return Table(
-        [], [_name_and_unit(f"x {c}")[1] for c in above] if is_header else [], rows[first:]
-    )
+    is_header = sum(map(bool, above)) == sum(map(bool, cells))
+    units = [_name_and_unit(f"x {cell}")[1] for cell in above] if is_header else [""] * len(cells)
+    common = _unit_in_title(lines[: line - 1])
+    return Table([], [own or common for own in units], rows[first:])
+
+
+def _unit_in_column(names: list[str], rows: list[Row]) -> str:
+    """Imaris repeats the unit in every row."""
+    columns = [n for n, name in enumerate(names) if name in ("unit", "units")]
+    stated = {cell for _, cells in rows for n in columns for cell in cells[n : n + 1]}
+    if len(units := set(filter(_is_unit, stated)) - {""}) > 1:
+        raise InputError(f"its rows are in different units: {' and '.join(sorted(units))}")
+    return "".join(units).replace("\ufffd", "µ")
+
+
+def _unit_in_title(lines: list[str]) -> str:
+    """Find the unit of "Centres (µm)" or "units: µm", but not of a quantity such as "650 µm"."""
+    for line in lines:
+        words = re.findall(r"[^\W\d_]+|\d+", line.replace("\ufffd", "µ"))
+        is_quantity = re.search(r"\d\s*[^\W\d]+\W*$", line.replace("\ufffd", "µ"))
+        if words and not is_quantity and len(words[-1]) > 1 and _is_unit(words[-1]):
+            return str(words[-1])
+    return ""
 
 
 def positions(table: Table, order: str | None, origin: float | None) -> Positions:

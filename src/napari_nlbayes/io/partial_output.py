@@ -47,8 +47,8 @@ class PartialOutput:
             journal = json.loads(self._journal.read_bytes())
             self.planes_done, self.remarks = journal.get(self._job, (0, None))
         if not self.planes_done:
-            _remove(self._journal)
-            _remove(self.path)
+            remove(self._journal)
+            remove(self.path)
         return self
 
     def note_progress(self, planes_done: int, remarks: Any) -> None:
@@ -80,7 +80,7 @@ class PartialOutput:
         try:
             # A folder cannot take the place of another in one step.
             if self._target.is_dir():
-                _remove(self._folder / "replaced")
+                remove(self._folder / "replaced")
                 self._target.rename(self._folder / "replaced")
             self.path.replace(self._target)
         except PermissionError as refusal:
@@ -95,7 +95,7 @@ class PartialOutput:
         try:
             for entry in () if is_kept else list(self._folder.iterdir()):
                 if entry.name != lock.name:
-                    _remove(entry)
+                    remove(entry)
         finally:
             self._lock.release()
         if not is_kept:
@@ -104,7 +104,7 @@ class PartialOutput:
                 self._folder.rmdir()
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.blocks import lazy_array, load
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.numbering import Number, Numbering, numberings
+from napari_nlbayes.io.numbering import Numbering, numberings
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks
 from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.scene import POSITION, Scene
@@ -64,6 +64,7 @@ def open_list(paths: Sequence[Path], lazy: bool | None) -> list[Stack]:
     groups = numberings(paths)
     stated = {number.axis for group in groups for number in group.numbers}
     is_apart = POSITION in stated or (len(groups) > 1 and any(own.is_plate for own in groups))
+    is_apart = is_apart or (len(paths) > 1 and _has_moved(first, paths[1]))
     named = stated.pop() if len(stated) == len(groups) == 1 else "N" if "C" in stated else ""
     axis = _free_axis("N" if is_apart else named or "ZT", first.axes)
     grid: _Grid = {(number,): path for number, path in enumerate(paths)}
@@ -80,8 +81,14 @@ def _by_position(numbering: Numbering, first: Stack, folder: str) -> Iterator[_S
         position = tuple(value for axis, value in values if axis == POSITION)
         groups[position].append((tuple(value for axis, value in values if axis != POSITION), path))
     axes = axes.replace(POSITION, "")
+    places = [own for group in groups.values() for own, _ in group]
+    known = [sorted(set(column)) for column in zip(*places, strict=True)]
     for group in groups.values():
-        yield _Series(_grid(group, axes), axes, f"{folder}, {group[0][1].name}", notes)
+        grid = _grid(group, axes, known)
+        # One file that an imager skipped must not cost the whole plate.
+        if len(groups) == 1:
+            _check_complete(grid, axes)
+        yield _Series(grid, axes, f"{folder}, {group[0][1].name}", notes)
 
 
 def _axes(numbering: Numbering, first: Stack) -> tuple[str, tuple[str, ...]]:
@@ -90,18 +97,23 @@ def _axes(numbering: Numbering, first: Stack) -> tuple[str, tuple[str, ...]]:
     stated = "".join(number.axis for number in numbering.numbers)
     for number in numbering.numbers:
         if number.axis:
-            axes += (
+            axis = (
                 POSITION if number.axis == POSITION else _free_axis(number.axis, axes + first.axes)
             )
-            continue
-        # The safe mistake is to keep apart what belongs together.
-        is_apart = numbering.is_plate or "T" in first.axes or _has_moved(numbering, number, first)
-        axes += POSITION if is_apart else _free_axis("ZT", axes + stated + first.axes)
-        after = f" after {number.word!r}" if number.word else ""
-        notes.append(
-            f"Names such as {numbering.paths[0].name} do not say what the number{after} counts, "
-            f"so it was taken for {'separate images' if is_apart else AXES[axes[-1]]}."
-        )
+        else:
+            row = next(n for n, value in enumerate(number.values) if value != number.values[0])
+            # The safe mistake is to keep apart what belongs together.
+            is_apart = (
+                numbering.is_plate or "T" in first.axes or _has_moved(first, numbering.paths[row])
+            )
+            axis = POSITION if is_apart else _free_axis("ZT", axes + stated + first.axes)
+        axes += axis
+        if number.is_doubtful or not number.axis:
+            after = f" after {number.word!r}" if number.word else ""
+            notes.append(
+                f"Names such as {numbering.paths[0].name} do not say what the number{after} "
+                f"counts, so it was taken for {AXES.get(axis, 'separate images')}."
+            )
     return axes, tuple(notes)
 
 
@@ -109,12 +121,11 @@ def _free_axis(choices: str, taken: str) -> str:
     return next((axis for axis in choices if axis not in taken), "N")
 
 
-def _has_moved(numbering: Numbering, number: Number, first: Stack) -> bool:
-    """Tell whether the stage was at another field when the number first changed."""
+def _has_moved(first: Stack, path: Path) -> bool:
+    """Tell whether the stage was at another field for this file."""
     if not first.stage_position:
         return False
-    row = next(row for row, value in enumerate(number.values) if value != number.values[0])
-    other = open_stacks(numbering.paths[row], lazy=True)[0].stage_position
+    other = open_stacks(path, lazy=True)[0].stage_position
     return any(
         abs(other[axis] - own) > first.length(axis) * first.pixel_size.get(axis, 1) / 2
         for axis, own in first.stage_position.items()
@@ -122,19 +133,31 @@ def _has_moved(numbering: Numbering, number: Number, first: Stack) -> bool:
     )
 
 
-def _grid(numbered: list[tuple[tuple[int, ...], Path]], axes: str) -> _Grid:
-    """Count each number from 0, and refuse a series from which files are missing."""
+def _grid(numbered: list[tuple[tuple[int, ...], Path]], axes: str, known: list[list[int]]) -> _Grid:
+    """Count each number from 0. `known` has each one's values in any of the positions."""
     first, ranks = numbered[0][1].name, []
-    for axis, column in zip(axes, zip(*(own for own, _ in numbered), strict=True), strict=True):
+    columns = zip(*(own for own, _ in numbered), strict=True)
+    for axis, column, candidates in zip(axes, columns, known, strict=True):
         values = sorted(set(column))
-        steps = [after - before for before, after in pairwise(values)]
-        if len(set(steps)) > 1 and axis != "C":
+        if axis != "C" and not _is_even(values):
+            values = candidates[candidates.index(values[0]) : candidates.index(values[-1]) + 1]
+        if axis != "C" and not _is_even(values):
             raise InputError(
-                f"The series of {first} has a gap after number {values[steps.index(max(steps))]}; "
+                f"The series of {first} has a gap after number {values[np.diff(values).argmax()]}; "
                 "restore the missing file, or select the files and open them as a stack."
             )
         ranks.append({value: rank for rank, value in enumerate(values)})
     grid = {tuple(map(dict.__getitem__, ranks, own)): path for own, path in numbered}
+    if len(grid) < len(numbered):
+        raise InputError(f"Several files in the series of {first} have the same numbers.")
+    return grid
+
+
+def _is_even(values: list[int]) -> bool:
+    return len({after - before for before, after in pairwise(values)}) <= 1
+
+
+def _check_complete(grid: _Grid, axes: str) -> None:
     # A channel may have been taken in fewer slices or frames than the others.
     by_channel = defaultdict(list)
     for place in grid:
@@ -143,12 +166,11 @@ def _grid(numbered: list[tuple[tuple[int, ...], Path]], axes: str) -> _Grid:
         math.prod(len(set(column)) for column in zip(*places, strict=True))
         for places in by_channel.values()
     )
-    if not expected == len(grid) == len(numbered):
+    if expected != len(grid):
         raise InputError(
-            f"The numbers in the series of {first} call for {expected} files, "
-            f"but there are {len(numbered)}."
+            f"The numbers in the series of {next(iter(grid.values())).name} call for "
+            f"{expected} files, but there are {len(grid)}."
         )
-    return grid
 
 
 def _joined(series: Sequence[_Series], lazy: bool | None) -> list[Stack]:
@@ -202,7 +224,13 @@ def _scene(series: _Series, opener: _Opener) -> Scene:
         acquired[place] = True
     notes = series.notes
     if not acquired.all():
-        notes += (f"Some channels of {series.name} have fewer files than the others.",)
+        notes += (f"Some planes of {series.name} have no file, so they are missing data.",)
+    names, colours = first.channel_names, first.channel_colours
+    if "C" in series.axes and names:
+        by_channel = {place[series.axes.index("C")]: path for place, path in series.files.items()}
+        channels = [open_stacks(by_channel[n], lazy=True)[0] for n in sorted(by_channel)]
+        names = tuple(name for own in channels for name in own.channel_names)
+        colours = tuple(colour for own in channels for colour in own.channel_colours)
     return Scene(
         series.axes + first.axes,
         counts + first.shape,
@@ -211,8 +239,8 @@ def _scene(series: _Series, opener: _Opener) -> Scene:
         read,
         first.pixel_size,
         first.frame_interval,
-        first.channel_names,
-        first.channel_colours,
+        names,
+        colours,
         series.name,
         times=first.frame_times,
         translation=first.translation,

@@ -39,8 +39,8 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
         stacks = [saved_stack(data, state) for data, state, _ in layers]
         if not can_join(stacks):
             raise InputError(
-                "Layers are saved as the channels of one image, so they need the same shape, axes "
-                "and scale, and no channel axis; select fewer, and save the selected layers."
+                "Layers are saved as the channels of one image, so they need the same shape, axes, "
+                "scale and place, and no channel axis; select fewer, and save the selected layers."
             )
         stack, viewer = join_channels(stacks), napari.current_viewer()
         # napari tells a writer nothing of the files that its own reader opened.
@@ -51,6 +51,8 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
         raise OSError(str(error)) from error
     if not stack.pixel_size and any(step != 1 for step in layers[0][1].get("scale", ())[-2:]):
         show_warning(f"{target.name} has no pixel size, because the layer's scale has no unit.")
+    elif not stack.translation and any(layers[0][1].get("translate", ())):
+        show_warning(f"{target.name} does not keep the layer's place, because that has no unit.")
     return [str(target)]
 
 

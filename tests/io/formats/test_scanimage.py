@@ -52,8 +52,8 @@ def test_a_stopped_volume_keeps_its_frames(tmp_path, lazy):
 def test_the_files_of_a_split_recording_are_one_stack(tmp_path):
     paths = [tmp_path / f"a_00001_0000{number}.tif" for number in (1, 2, 3)]
     for path, start in zip(paths, (0, 14, 28), strict=True):
-        write_scanimage(path, PAGES[start : start + 14], FAST, first=start // 2 + 1, channels=2)
-    write_scanimage(tmp_path / "a_00002_00001.tif", PAGES[:16], FAST, channels=2)
+        write_scanimage(path, PAGES[start : start + 14], FAST, first=start // 2 + 1)
+    write_scanimage(tmp_path / "a_00002_00001.tif", PAGES[:16], FAST)
     for path in paths:
         np.testing.assert_array_equal(nlb.read(path)[0].data, VOLUMES[:, :3])
     assert [stack.shape[0] for stack in nlb.read(tmp_path)] == [5, 2]
@@ -75,7 +75,7 @@ def test_a_slow_stack_has_the_frames_of_each_slice_along_time(tmp_path, prefix, 
     data = pixels(5, 3, 2, 9, 7)
     channels = {"channelsSave": "[1;2]", "acq.savingChannel1": 1, "acq.savingChannel2": 1}
     settings = dict(zip(names.split(), (8, 6, 2), strict=True)) | channels
-    options = {"prefix": prefix, "channels": 2, "averaged": 2}
+    options = {"prefix": prefix, "averaged": 2}
     path = write_scanimage(tmp_path / "a.tif", data.reshape(-1, 9, 7), settings, **options)
     (stack,) = nlb.read(path)
     assert stack.axes == "TZCYX"
@@ -89,7 +89,9 @@ def test_a_stack_that_is_switched_off_is_a_movie(tmp_path):
 
 def test_trials_in_a_folder_are_not_slices(tmp_path):
     for trial in (1, 2):
-        write_scanimage(tmp_path / f"a_0000{trial}.tif", PAGES, {"hChannels.channelSave": 1})
+        write_scanimage(
+            tmp_path / f"a_0000{trial}.tif", PAGES, {"hChannels.channelSave": 1}, channels=1
+        )
     assert [stack.axes for stack in nlb.read(tmp_path)] == ["TYX", "TYX"]
 
 
@@ -99,3 +101,20 @@ def test_an_old_recording_is_read_past_the_range_of_its_links(real_data, monkeyp
     monkeypatch.setattr(scanimage, "_MAX_LINKED_BYTES", 0)
     assert (linked.shape, linked.frame_interval) == ((30, 64, 64), pytest.approx(0.12288))
     np.testing.assert_array_equal(nlb.read(path)[0].data, linked.data)
+
+
+def test_a_channel_that_was_split_off_with_the_header_is_one_channel(tmp_path):
+    (stack,) = nlb.read(write_scanimage(tmp_path / "a.tif", PAGES[1::2], FAST, channels=1))
+    np.testing.assert_array_equal(stack.data, VOLUMES[:, :3, 1])
+    assert stack.channel_names == ()
+    assert "only one of the channels" in stack.notes[0]
+
+
+@pytest.mark.parametrize("length", [0, 5, 3000])
+def test_a_damaged_neighbour_costs_only_its_own_frames(tmp_path, length):
+    good = write_scanimage(tmp_path / "a_00001_00001.tif", PAGES[:16], FAST)
+    bad = write_scanimage(tmp_path / "a_00001_00002.tif", PAGES[16:], FAST, first=9)
+    bad.write_bytes(bad.read_bytes()[:length])
+    (stack,) = nlb.read(good)
+    np.testing.assert_array_equal(stack.data, VOLUMES[:2, :3])
+    assert stack.notes[0].startswith(bad.name)

@@ -148,3 +148,18 @@ def test_micro_manager_under_a_folder_with_brackets(real_data, tmp_path):
         np.testing.assert_array_equal(own.data, copy.data)
         assert own.stage_position == copy.stage_position
     assert own.stage_position == pytest.approx({"Z": 101.15, "Y": -33984.16, "X": -58698.95})
+
+
+@pytest.mark.parametrize("end", [bytes(100), b"An editor's remarks. " * 200], ids=["zeros", "text"])
+def test_a_plain_tiff_may_end_in_other_bytes(tmp_path, end):
+    path, data = tmp_path / "a.tif", pixels(5, 9, 7)
+    tifffile.imwrite(path, data, metadata=None)
+    path.write_bytes(path.read_bytes() + end)
+    np.testing.assert_array_equal(nlb.read(path)[0].data, data)
+
+
+def test_ndtiff_with_a_channel_that_lacks_an_axis_is_not_called_damaged(real_data, monkeypatch):
+    entries = [({"channel": "a", "z": 0},), ({"channel": "b"},)]
+    monkeypatch.setattr(tifffile, "read_ndtiff_index", lambda _: entries)
+    with pytest.raises(ValueError, match="not supported"):
+        nlb.read(real_data / "more_formats/ndtiff")

@@ -103,3 +103,11 @@ def test_deep_chunks_are_decoded_once_if_memory_allows(tmp_path, monkeypatch, bu
     for index in stack.planes():
         np.testing.assert_array_equal(stack.read_plane(index), DATA[index])
     assert len(calls) == reads
+
+
+def test_big_data_viewer_is_named_as_unsupported(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["s00/resolutions"] = np.ones((1, 3))
+        file["t00000/s00/0/cells"] = pixels(5, 9, 8, dtype=np.int16)
+    with pytest.raises(ValueError, match="BigDataViewer's, which is not supported"):
+        nlb.read(tmp_path / "a.h5")

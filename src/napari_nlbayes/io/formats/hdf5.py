@@ -25,6 +25,10 @@ _AXIS_ATTRIBUTES = ("DIMENSION_LABELS", "_ARRAY_DIMENSIONS", "axes")
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     file, arrays = open_hdf5(path, resources), list[h5py.Dataset]()
+    if "s00/resolutions" in file:
+        raise InputError(
+            "it is BigDataViewer's, which is not supported; export it from Fiji as TIFF"
+        )
     file.visititems(lambda _, entry: arrays.append(entry) if _is_image(entry) else None)
     return [_scene(array, resources) for array in arrays]
 

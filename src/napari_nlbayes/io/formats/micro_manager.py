@@ -6,6 +6,7 @@ from typing import Any
 
 import tifffile
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.timing import even_step, timing
 from napari_nlbayes.io.units import coordinates, micrometres
 
@@ -19,6 +20,13 @@ def of_stack(file: tifffile.TiffFile) -> _Fields:
     if colours := summary.get("ChColors"):
         fields["colours"] = [f"#{int(argb) & 0xFFFFFF:06x}" for argb in colours]
     return fields
+
+
+def check_index(index: Path) -> None:
+    if not index.is_file():
+        raise InputError("its axes are stated in NDTiff.index, which is not beside it")
+    if len({frozenset(axes) for axes, *_ in tifffile.read_ndtiff_index(index)}) > 1:
+        raise NotImplementedError("NDTiff in which some planes lack an axis that others have")
 
 
 def of_ndtiff(file: tifffile.TiffFile) -> _Fields:

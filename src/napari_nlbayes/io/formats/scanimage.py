@@ -6,7 +6,9 @@ Its pages run through the channels, then the frames of a slice, then the slices,
 import json
 import math
 import re
+import struct
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +102,10 @@ class _Part:
     pages: list[Any]
     start: int
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.pages)
+
 
 def is_recording(file: tifffile.TiffFile) -> bool:
     return not (file.is_imagej or file.is_ome) and bool(_Settings(file).channels())
@@ -108,7 +114,12 @@ def is_recording(file: tifffile.TiffFile) -> bool:
 def scene(file: tifffile.TiffFile, path: Path) -> Scene:
     settings, first = _Settings(file), file.pages.first
     scan, channels = _Scan.of(settings), settings.channels()
-    parts = _parts(file, path, len(channels), scan.averaged)
+    notes = list[str]()
+    if len(channels) > 1 and _has_one_page_per_frame(file):
+        channels = channels[:1]
+        notes.append(f"{path.name} holds only one of the channels that its header lists.")
+    is_complete = not notes
+    parts = _parts(file, path, len(channels), scan.averaged, notes)
     stored = [page for part in parts for page in part.pages]
 
     start = parts[0].start % (scan.cycle * len(channels))
@@ -128,39 +139,56 @@ def scene(file: tifffile.TiffFile, path: Path) -> Scene:
         by_page(empty, file, [stored[n] if n >= 0 else None for n in numbers.ravel().tolist()]),
         sizes=_sizes(settings, scan, first.shape),
         interval=_interval(settings, scan, int(volume.max()) + 1),
-        names=[str(names[n - 1]) if n <= len(names) else f"Channel {n}" for n in channels],
+        names=[
+            str(names[n - 1]) if n <= len(names) else f"Channel {n}"
+            for n in channels
+            if is_complete
+        ],
+        notes=tuple(notes),
         stage_positions=[_stage_position(settings)],
     )
 
 
-def _parts(file: tifffile.TiffFile, path: Path, channels: int, averaged: int) -> list[_Part]:
+def _frame_number(page: Any) -> int | None:
+    stated = (re.search(rf'{name}"? ?[=:] *(\d+)', page.description) for name in _FRAME_NUMBERS)
+    return next((int(number[1]) for number in stated if number), None)
+
+
+def _has_one_page_per_frame(file: tifffile.TiffFile) -> bool:
+    """Scripts that split a recording by channel often copy its header."""
+    numbers = {_frame_number(page) for page in islice(file.pages, 2)}
+    return len(numbers - {None}) == 2
+
+
+def _parts(
+    file: tifffile.TiffFile, path: Path, channels: int, averaged: int, notes: list[str]
+) -> list[_Part]:
     """Add the files with neighbouring numbers, as far as their frames continue this one's."""
 
     def start_of(own: tifffile.TiffFile) -> int:
-        text = own.pages.first.description
-        stated = (re.search(rf'{name}"? ?[=:] *(\d+)', text) for name in _FRAME_NUMBERS)
-        return next((max(int(n[1]) - 1, 0) // averaged * channels for n in stated if n), 0)
+        return max((_frame_number(own.pages.first) or 0) - 1, 0) // averaged * channels
 
     parts = [_Part(_pages(file), start_of(file))]
     if not (numbered := re.fullmatch(r"(.*\d_)(\d+)", path.stem)):
         return parts
     prefix, digits = numbered.groups()
 
-    def neighbour(distance: int) -> Path:
-        return path.with_stem(f"{prefix}{int(digits) + distance:0{len(digits)}}")
+    def neighbour(distance: int, start: int | None = None) -> _Part | None:
+        other = path.with_stem(f"{prefix}{int(digits) + distance:0{len(digits)}}")
+        if not other.is_file():
+            return None
+        try:
+            with tifffile.TiffFile(other, is_scanimage=False) as own:
+                return _Part(_pages(own), start_of(own)) if start in (None, start_of(own)) else None
+        except (ValueError, IndexError, struct.error):
+            notes.append(f"{other.name} may be a part of this recording, but cannot be read.")
+            return None
 
     before = 0
-    while parts[0].start and (earlier := neighbour(-before - 1)).is_file():
-        with tifffile.TiffFile(earlier, is_scanimage=False) as other:
-            part = _Part(_pages(other), start_of(other))
-        if part.start + len(part.pages) != parts[0].start:
-            break
+    while parts[0].start and (part := neighbour(-before - 1)) and part.end == parts[0].start:
         parts, before = [part, *parts], before + 1
-    while (later := neighbour(len(parts) - before)).is_file():
-        with tifffile.TiffFile(later, is_scanimage=False) as other:
-            if (start := start_of(other)) != parts[-1].start + len(parts[-1].pages):
-                break
-            parts.append(_Part(_pages(other), start))
+    while part := neighbour(len(parts) - before, start=parts[-1].end):
+        parts.append(part)
     return parts
 
 

@@ -11,7 +11,13 @@ from typing import Any
 import tifffile
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.formats import ome_xml, scanimage, tiff_integrity, tiff_metadata
+from napari_nlbayes.io.formats import (
+    micro_manager,
+    ome_xml,
+    scanimage,
+    tiff_integrity,
+    tiff_metadata,
+)
 from napari_nlbayes.io.formats.ome_xml import OmeImage
 from napari_nlbayes.io.formats.tiff_pages import by_page, by_position
 from napari_nlbayes.io.scene import (
@@ -58,9 +64,8 @@ def scenes(path: Path, resources: ExitStack, companion: Path | None = None) -> l
     ome = ome_xml.description_of(file, path, companion)
     if ome.xml:
         file = opened(omexml=ome.xml, is_shaped=False)
-    has_index = (file.micromanager_metadata or {}).get("MajorVersion", 0) >= 2
-    if has_index and not path.with_name("NDTiff.index").is_file():
-        raise InputError("its axes are stated in NDTiff.index, which is not beside it")
+    if (file.micromanager_metadata or {}).get("MajorVersion", 0) >= 2:
+        micro_manager.check_index(path.with_name("NDTiff.index"))
     if _is_frame_by_frame(file):
         file = opened(is_shaped=False)
     with suppress(_Mismatch):

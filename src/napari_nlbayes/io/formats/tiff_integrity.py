@@ -1,6 +1,7 @@
 """Telling a whole TIFF from a damaged one, of which tifffile returns what it can."""
 
 import math
+import mmap
 import re
 import struct
 from typing import Any
@@ -94,24 +95,34 @@ def check_all_is_listed(file: tifffile.TiffFile) -> None:
         for page in pages
     )
     spare = file.filehandle.size - owned - len(pages) * _MAX_PADDING
-    if spare >= sum(pages[0].databytecounts) or _bytes_after_last_page(file) > _MAX_PADDING:
+    trailing = file.filehandle.size - _end_of_last_page(file)
+    if spare >= sum(pages[0].databytecounts) or trailing > _MAX_PADDING:
         raise InputError(CUT_SHORT)
 
 
 def check_no_plane_follows(file: tifffile.TiffFile) -> None:
-    """For a file that states no length. Only a private tag could own so many further bytes."""
-    first = file.pages.first
-    has_private_tags = first.subifds or any(tag.code >= _PRIVATE for tag in first.tags)
-    plane = max(sum(first.databytecounts), _MAX_PADDING)
-    if not has_private_tags and _bytes_after_last_page(file) >= plane:
-        raise InputError(_BROKEN_LIST)
+    """For a file that states no length: refuse a page like the last that the list does not reach.
+
+    A plane's worth of zeros is a copy that stopped. Other bytes may follow, as from an editor, and
+    a private tag may own any.
+    """
+    first, last = file.pages.first, _last_page(file)
+    if first.subifds or any(tag.code >= _PRIVATE for tag in first.tags):
+        return
+    handle = file.filehandle
+    handle.seek(last.tags["ImageWidth"].offset)
+    width_and_height = handle.read(2 * file.tiff.tagsize)
+    end, plane = _end_of_last_page(file), max(sum(first.databytecounts), _MAX_PADDING)
+    with mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content[end : end + plane] == bytes(plane) or content.find(width_and_height, end) >= 0:
+            raise InputError(_BROKEN_LIST)
 
 
-def _bytes_after_last_page(file: tifffile.TiffFile) -> int:
+def _end_of_last_page(file: tifffile.TiffFile) -> int:
     ends = [(file.pages.next_page_offset or 0) + file.tiff.offsetsize]
     for page in (file.pages.first, _last_page(file)):
         ends += [_end_of_pixels(page), *(t.valueoffset + t.valuebytecount for t in page.tags)]
-    return file.filehandle.size - max(ends)
+    return int(max(ends))
 
 
 def _last_page(file: tifffile.TiffFile) -> tifffile.TiffPage:

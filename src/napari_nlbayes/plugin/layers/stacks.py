@@ -178,7 +178,7 @@ def _colour(colormap: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def can_join(stacks: Sequence[Stack]) -> bool:
-    grids = [(stack.shape, stack.axes, stack.pixel_size, stack.frame_interval) for stack in stacks]
+    grids = [(s.shape, s.axes, s.pixel_size, s.frame_interval, s.translation) for s in stacks]
     return len(stacks) == 1 or ("C" not in stacks[0].axes and grids.count(grids[0]) == len(grids))
 
 
