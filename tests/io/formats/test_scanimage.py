@@ -103,11 +103,10 @@ def test_an_old_recording_is_read_past_the_range_of_its_links(real_data, monkeyp
     np.testing.assert_array_equal(nlb.read(path)[0].data, linked.data)
 
 
-def test_a_channel_that_was_split_off_with_the_header_is_one_channel(tmp_path):
-    (stack,) = nlb.read(write_scanimage(tmp_path / "a.tif", PAGES[1::2], FAST, channels=1))
-    np.testing.assert_array_equal(stack.data, VOLUMES[:, :3, 1])
-    assert stack.channel_names == ()
-    assert "only one of the channels" in stack.notes[0]
+def test_frame_numbers_that_contradict_the_header_s_channels_get_a_note(tmp_path):
+    (stack,) = nlb.read(write_scanimage(tmp_path / "a.tif", PAGES, FAST, channels=1))
+    np.testing.assert_array_equal(stack.data, VOLUMES[:, :3])
+    assert "lists 2 channels, and was followed" in stack.notes[0]
 
 
 @pytest.mark.parametrize("length", [0, 5, 3000])

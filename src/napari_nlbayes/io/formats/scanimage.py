@@ -116,9 +116,10 @@ def scene(file: tifffile.TiffFile, path: Path) -> Scene:
     scan, channels = _Scan.of(settings), settings.channels()
     notes = list[str]()
     if len(channels) > 1 and _has_one_page_per_frame(file):
-        channels = channels[:1]
-        notes.append(f"{path.name} holds only one of the channels that its header lists.")
-    is_complete = not notes
+        notes.append(
+            f"The header of {path.name} lists {len(channels)} channels, and was followed, but each "
+            "page has its own frame number. If it holds one channel, save it without the header."
+        )
     parts = _parts(file, path, len(channels), scan.averaged, notes)
     stored = [page for part in parts for page in part.pages]
 
@@ -139,11 +140,7 @@ def scene(file: tifffile.TiffFile, path: Path) -> Scene:
         by_page(empty, file, [stored[n] if n >= 0 else None for n in numbers.ravel().tolist()]),
         sizes=_sizes(settings, scan, first.shape),
         interval=_interval(settings, scan, int(volume.max()) + 1),
-        names=[
-            str(names[n - 1]) if n <= len(names) else f"Channel {n}"
-            for n in channels
-            if is_complete
-        ],
+        names=[str(names[n - 1]) if n <= len(names) else f"Channel {n}" for n in channels],
         notes=tuple(notes),
         stage_positions=[_stage_position(settings)],
     )
