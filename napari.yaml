@@ -25,8 +25,8 @@ contributions:
       title: Simulate a fibre-bundle video
       python_name: napari_nlbayes.plugin.samples:fibre_video
     - id: napari-nlbayes.batch
-      title: Denoise a folder of images
-      python_name: napari_nlbayes.plugin.denoise.batch_widget:BatchWidget
+      title: Denoise a folder of images, or count objects in one of videos
+      python_name: napari_nlbayes.plugin.batch.widget:BatchWidget
     - id: napari-nlbayes.read_images
       title: Open a microscope's file, a video or a numbered series
       python_name: napari_nlbayes.plugin.reader:get_reader

@@ -51,7 +51,7 @@ def test_discovering_the_plugin_imports_nothing_slow():
 
 def test_the_widgets_import_nothing_slow_that_napari_has_not():
     napari = "import napari.components, napari.layers, napari.qt.threading\n"
-    names = ("denoise.widget", "denoise.train_widget", "denoise.batch_widget", "fibres.widget")
+    names = ("denoise.widget", "denoise.train_widget", "batch.widget", "fibres.widget")
     names += ("reader", "writer")
     ours = "".join(f"import napari_nlbayes.plugin.{name}\n" for name in names)
     assert slow_imports_after(napari + ours) == slow_imports_after(napari)

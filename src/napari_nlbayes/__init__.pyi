@@ -1,3 +1,6 @@
+from .batch.videos.api import load_restored as load_restored
+from .batch.videos.api import restore_videos as restore_videos
+from .batch.videos.api import save_restored as save_restored
 from .denoising.api import denoise as denoise
 from .denoising.api import estimate_noise as estimate_noise
 from .denoising.api import train as train
@@ -24,6 +27,8 @@ from .fibres.calibration.bundle import load_bundle as load_bundle
 from .fibres.calibration.finding import find_cores as find_cores
 from .fibres.mcmc.posterior import Cores as Cores
 from .fibres.restored import Restored as Restored
+from .fibres.video.mosaic import Mosaic as Mosaic
+from .fibres.video.super_resolution import SuperResolved as SuperResolved
 from .io.centres import read_centres as read_centres
 from .io.read import read as read
 from .io.write import write as write

@@ -48,6 +48,15 @@ def part_of(job: Job[T], stage: str, start: float, end: float) -> Job[T]:
     return results[0]
 
 
+def labelled(job: Job[T], label: str) -> Job[T]:
+    """Put a label before each of a job's stages."""
+    results: list[T] = []
+    with closing(job):
+        for progress in _keeping_result(job, results):
+            yield Progress(f"{label}: {progress.stage}", progress.fraction)
+    return results[0]
+
+
 def _keeping_result(job: Job[T], results: list[T]) -> Job[None]:
     results.append((yield from job))
 

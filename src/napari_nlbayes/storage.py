@@ -34,12 +34,14 @@ class ArrayFormat:
         path: str | os.PathLike[str],
         arrays: Mapping[str, NDArray[Any]],
         metadata: Mapping[str, str],
+        *,
+        is_durable: bool = True,
     ) -> None:
         header = {"format": self._name, "format_version": str(self.version), **metadata}
         contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         if self.version >= self.checked_from:
             header["checksum"] = _checksum(contiguous)
-        with atomic_file(Path(path).expanduser()) as file:
+        with atomic_file(Path(path).expanduser(), is_durable) as file:
             file.write(safetensors.numpy.save(contiguous, header))
 
     def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
@@ -102,15 +104,19 @@ DETECTOR_FORMAT = ArrayFormat("detector", 1)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it has been written in full."""
+def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it has been written in full.
+
+    One that `is_durable` is also on the disk by then, and outlasts a power cut.
+    """
     check_writable(path)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("x+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

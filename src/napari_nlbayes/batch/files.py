@@ -1,12 +1,16 @@
 """The files that a job reads, and the checks on those that it writes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from napari_nlbayes.blocks import lazy_array
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import camera_axes
 from napari_nlbayes.io.detection import images_in, is_plain_folder
@@ -85,19 +89,41 @@ def _read_each(
 
 
 def read_video(paths: list[Path], axes: str | None = None) -> Stack:
-    """Read one file, or join files of one frame each. Unlabelled planes are frames."""
+    """Open one file, or join files of one frame each. Unlabelled planes are frames.
+
+    The frames are read when they are needed.
+    """
     files = list_images(path.expanduser() for path in paths)
-    open_file = partial(open_stacks, lazy=False, guess=_video_axes)
-    first, *others = stacks = list(_read_each(files, axes, open_file))
-    if not others:
-        return first
-    for stack in stacks:
-        if stack.shape != first.shape or set(stack.axes) - set("YXCS"):
+    stacks = _read_each(files, axes, open_frames)
+    first, scenes = next(stacks), Counter[Path]()
+    places = list[tuple[Path, int]]()
+    for stack in chain([first], stacks):
+        if places and (stack.shape != first.shape or not is_one_frame(stack)):
             raise InputError(
                 f"{stack.name} is not a single frame of {first.name}'s size; "
                 "give one video at a time."
             )
-    return replace(first, data=np.stack([stack.data for stack in stacks]), axes="T" + first.axes)
+        places.append((file := stack.files[0], scenes[file]))
+        scenes[file] += 1
+    if len(places) == 1:
+        return first
+
+    # Thousands of files cannot all be kept open.
+    @lru_cache(1)
+    def frame(place: tuple[int, ...]) -> NDArray[np.float32]:
+        path, scene = places[place[0]]
+        return np.asarray(open_stacks(path, False, _video_axes)[scene].data, np.float32)
+
+    data = lazy_array((len(places), *first.shape), np.float32, 1, frame)
+    return replace(first, data=data, axes="T" + first.axes, files=tuple(scenes))
+
+
+def open_frames(path: Path) -> list[Stack]:
+    return open_stacks(path, lazy=True, guess=_video_axes)
+
+
+def is_one_frame(stack: Stack) -> bool:
+    return set(stack.axes) <= set("YXCS")
 
 
 def _video_axes(shape: tuple[int, ...], *, rgb: bool) -> str:

@@ -133,10 +133,20 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FRAMES",
-        help="an image or video file, or a folder of frames",
+        help="an image or video file, a folder of frames, or several videos or a folder of them",
     )
     _add_file_options(parser, "a folder")
     add("--seed", type=int, default=0, help="default: 0")
+    add("--pixel-size", type=float, metavar="UM", help="at the tissue; default: from the file")
+    add("--scheduler", metavar="ADDRESS", help="share the videos out on this dask cluster")
+
+    add = parser.add_argument_group("pictures").add_argument
+    add(
+        "--pictures",
+        action=argparse.BooleanOptionalAction,
+        help="save three of each frame; default: for one video, but not for a study",
+    )
+    add("--super-resolve", type=int, metavar="FRAME", help="draw this one, from 0, more sharply")
 
     add = parser.add_argument_group("counting").add_argument
     add("--threshold", type=float, help="the probability above which to count; default: 0.5")

@@ -1,6 +1,9 @@
-"""A job's progress in the terminal."""
+"""A job's progress and its results in the terminal."""
 
+import sys
+from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Never, TypeVar
 
 from tqdm import tqdm
@@ -34,3 +37,9 @@ class ProgressBars:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+
+def report(path: Path, notes: Sequence[str]) -> None:
+    print(f"Wrote {path}")
+    for note in notes:
+        print(f"  {note}", file=sys.stderr)

@@ -4,14 +4,11 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_nlbayes.cli.arguments import parser
-from napari_nlbayes.cli.bars import ProgressBars
+from napari_nlbayes.cli.bars import ProgressBars, report
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.io.protection import check_free, still_free
 
 if TYPE_CHECKING:
@@ -89,7 +86,7 @@ def _denoise(options: argparse.Namespace) -> None:
     def announce(outcome: Outcome) -> None:
         bars.close()
         if outcome.status == DENOISED and outcome.result:
-            _report(outcome.result, outcome.details)
+            report(outcome.result, outcome.details)
         elif outcome.status == FAILED:
             print(f"nlbayes: {outcome.explanation}", file=sys.stderr)
 
@@ -100,13 +97,13 @@ def _denoise(options: argparse.Namespace) -> None:
     outcomes = bars.watch(denoise_files(request, announce))
     table = as_table(outcomes)
     print(f"\n{table.drop(columns='details').to_string(index=False)}\n{totals(outcomes)}")
-    if report := report_path(files.output):
-        _report(report, ())
+    if page := report_path(files.output):
+        report(page, ())
     if options.summary:
         options.summary.parent.mkdir(parents=True, exist_ok=True)
         summary = still_free(options.summary, files.overwrite or is_summary(options.summary))
         write_table(summary, table)
-        _report(summary, ())
+        report(summary, ())
     if failures := [outcome.image for outcome in outcomes if outcome.status == FAILED]:
         raise InputError(f"{len(failures)} of {len(outcomes)} images failed.")
 
@@ -145,7 +142,7 @@ def _measure(options: argparse.Namespace) -> None:
     if measured is None:
         raise InputError("Nothing was measured.")
     write_table(target := still_free(files.output, files.overwrite), measured.table)
-    _report(target, [*measured.warnings, *measured.notes])
+    report(target, [*measured.warnings, *measured.notes])
     if measured.table.raw_mean.notna().any():
         print(PUBLISH)
     if failures:
@@ -153,23 +150,9 @@ def _measure(options: argparse.Namespace) -> None:
 
 
 def _fibres(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.fibres import CountingFiles, ProbeFiles, restore_files
-    from napari_nlbayes.io.centres import read_centre_table
+    from napari_nlbayes.cli.fibres import count_objects
 
-    sampler = SamplerSettings(
-        options.model, options.outliers, options.clustered, options.seed, sweeps=options.sweeps
-    )
-    settings = FrameSettings(sampler, options.readout, options.interpolation, options.align)
-    if options.false_per_frame is not None:
-        if not options.control:
-            raise InputError("--false-per-frame needs a --control.")
-        settings = replace(settings, false_per_frame=options.false_per_frame)
-    centres = options.centres and read_centre_table(options.centres, options.order, options.origin)
-    probe = ProbeFiles(options.flat, options.dark, centres, options.field, options.bundle)
-    counting = CountingFiles(options.threshold, options.control, options.region)
-    summary, notes = ProgressBars().watch(restore_files(_files(options), probe, settings, counting))
-    _report(options.output, notes)
-    print(summary)
+    count_objects(options)
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -198,7 +181,7 @@ def _train(options: argparse.Namespace) -> None:
     prior = ProgressBars().watch(train_job(images, settings))
     prior.save(target := still_free(files.output, files.overwrite))
     print(prior.provenance["assessment"])
-    _report(target, prior.provenance["notes"])
+    report(target, prior.provenance["notes"])
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -208,7 +191,7 @@ def _calibrate(options: argparse.Namespace) -> None:
     detector = calibrate(options)
     detector.save(target := still_free(options.output, options.overwrite))
     print(describe(detector))
-    _report(target, detector.notes)
+    report(target, detector.notes)
 
 
 def _files(options: argparse.Namespace) -> "Files":
@@ -216,9 +199,3 @@ def _files(options: argparse.Namespace) -> "Files":
 
     selection = Selection(options.subfolders, options.match, options.series)
     return selection.files(options.inputs, options.output, options.axes, options.overwrite)
-
-
-def _report(path: Path, notes: Sequence[str]) -> None:
-    print(f"Wrote {path}")
-    for note in notes:
-        print(f"  {note}", file=sys.stderr)

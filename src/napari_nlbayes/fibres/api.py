@@ -34,7 +34,7 @@ def restore_frames(
     false_per_frame: float | None = None,
     **sampler: Any,
 ) -> Restored:
-    """Restore a raw frame or video, and find and count each frame's objects.
+    """Restore a raw frame or video, and find, follow and count its objects.
 
     Each of the result's notes is also issued as a warning.
 
@@ -60,10 +60,7 @@ def restore_frames(
         `model`, `seed`, `outliers`, `clustered`, `chains` and `sweeps`, as in `restore_cores`.
     """
     settings = FrameSettings(SamplerSettings(**sampler), readout, interpolation, align)
-    if false_per_frame is not None:
-        settings = replace(settings, false_per_frame=false_per_frame)
-        if control is None:
-            raise InputError("A number of false objects needs a negative control.")
+    settings = settings.allowing(false_per_frame, has_control=control is not None)
     mask = None if region is None else checked_mask(region, bundle.shape, "region")
     stack = Stack.of(frames, axes)
     if control is not None:
@@ -71,7 +68,7 @@ def restore_frames(
     restored = finish(restore_job(stack, bundle, settings, control))
     for note in restored.notes:
         warnings.warn(note, stacklevel=2)
-    return replace(restored, findings=restored.findings.within(mask))
+    return restored.counted(None, mask)
 
 
 def _is_like(image: Any, stack: Stack) -> bool:

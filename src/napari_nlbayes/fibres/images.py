@@ -1,11 +1,14 @@
 """Frames, flat fields and dark frames as (rows, columns, channels) pictures."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.blocks import lazy_array
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 
@@ -29,10 +32,18 @@ class Frames:
             )
         self.time_axis = time[0] if time else None
         by_frame: dict[object, list[PlaneIndex]] = {}
+        self._alphas: dict[object, list[PlaneIndex]] = {}
         for index in stack.planes():
-            if not stack.is_alpha(index):
-                by_frame.setdefault(index[time[0]] if time else 0, []).append(index)
+            group = self._alphas if stack.is_alpha(index) else by_frame
+            group.setdefault(index[time[0]] if time else 0, []).append(index)
         self._planes = list(by_frame.values())
+
+    @classmethod
+    def like(cls, stack: Stack) -> "Frames":
+        """Keep a stack's shape and calibration, and let go of its pixels but for any alpha."""
+        if stack.length("S") == 4:
+            return cls(stack)
+        return cls(replace(stack, data=np.broadcast_to(np.float32(0), stack.shape)))
 
     def __len__(self) -> int:
         return len(self._planes)
@@ -65,25 +76,46 @@ class Frames:
             total += self.read(frame)
         return total / np.float32(len(chosen))
 
-    def blank(self) -> NDArray[np.float32]:
-        """Return an array like the stack, with its alpha if it has one."""
-        image = np.zeros(self.stack.shape, np.float32)
-        for index in filter(self.stack.is_alpha, self.stack.planes()):
-            image[index] = self.stack.read_plane(index)
-        return image
+    def lazily(self, draw: Callable[[int], Picture]) -> Stack:
+        """Return a stack like this one, whose frames are drawn when they are needed."""
+        stack = self.stack
+        # A frame's block holds all of its channels.
+        order = sorted(range(len(stack.axes)), key=lambda n: n != self.time_axis)
+        split = int(self.time_axis is not None)
+        shape = tuple(stack.shape[n] for n in order)
 
-    def laid_out(self, frame: int, picture: Picture) -> NDArray[np.float32]:
-        """Return a picture as the stack holds that frame, with a time axis of one entry."""
-        own = [slice(None)] * len(self.stack.axes)
-        if self.time_axis is not None:
-            own[self.time_axis] = slice(frame, frame + 1)
-        block = np.array(self.stack.data[tuple(own)], np.float32)
-        self.write(block, 0, picture)
-        return block
+        def block(place: tuple[int, ...]) -> NDArray[np.float32]:
+            frame = place[0] if place else 0
+            image = np.empty(shape[split:], np.float32)
+            planes = np.moveaxis(draw(frame), 2, 0)
+            for index, plane in zip(self._planes[frame], planes, strict=True):
+                image[tuple(index[n] for n in order[split:])] = plane
+            for index in self._alphas.get(frame, ()):
+                image[tuple(index[n] for n in order[split:])] = stack.read_plane(index)
+            return image
 
-    def write(self, image: NDArray[np.float32], frame: int, picture: Picture) -> None:
-        for channel, index in enumerate(self._planes[frame]):
-            image[index] = picture[..., channel]
+        data = lazy_array(shape, np.float32, split, block).transpose(np.argsort(order).tolist())
+        return replace(stack, data=data, notes=())
+
+    def still(self, picture: Picture, origin: Any = (0, 0), step: float = 1) -> Stack:
+        """Describe one picture, whose first pixel and pixel size are in the frames' pixels."""
+        stack, plane = self.stack, [axis for axis in self.stack.axes if axis in "YX"]
+        sizes = {axis: size for axis in plane if (size := stack.pixel_size.get(axis))}
+        starts = {
+            axis: stack.translation.get(axis, 0) + float(start) * sizes[axis]
+            for axis, start in zip(plane, origin, strict=True)
+            if axis in sizes
+        }
+        colour = "" if picture.ndim == 2 else "S" if "S" in stack.axes else "C"
+        return Stack(
+            picture,
+            "".join(plane) + colour,
+            {axis: step * size for axis, size in sizes.items()},
+            stack.channel_names,
+            stack.name,
+            channel_colours=stack.channel_colours,
+            translation=starts if any(starts.values()) else {},
+        )
 
 
 def as_frames(image: Any) -> Stack:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.jit import kernel
+from napari_nlbayes.jit import kernel, short_loop_kernel
 from napari_nlbayes.jobs import Job, Progress
 
 _Floats = NDArray[np.float64]
@@ -24,8 +24,16 @@ class Interpolator:
         self._pixels = np.flatnonzero(owner >= 0).astype(np.uint32)
         self._corners = graph.triangles[owner[self._pixels]].astype(np.uint32)
         self._weights = weights[self._pixels]
+        self._owner, self._triangles = owner.reshape(shape), graph.triangles
 
-    def linear(self, values: _Floats) -> Picture:
+    def at(self, values: NDArray[np.float32], places: _Floats) -> NDArray[np.float32]:
+        """Interpolate one value for each core at any rows and columns. Outside it gives NaN."""
+        return _blend_at(values, places, self._owner, self._triangles, self._centres)
+
+    def covers(self, places: _Floats) -> NDArray[np.bool_]:
+        return np.isfinite(self.at(np.zeros(len(self._centres), np.float32), places))
+
+    def linear(self, values: NDArray[np.floating]) -> Picture:
         """Interpolate (cores, channels) linearly over the Delaunay triangles."""
         picture = np.zeros((values.shape[1], self._shape[0] * self._shape[1]), np.float32)
         for plane, channel in zip(picture, values.T, strict=True):
@@ -90,6 +98,30 @@ def _blend(
         first = values[corners[n, 0]]
         second, third = values[corners[n, 1]] - first, values[corners[n, 2]] - first
         plane[pixels[n]] = first + weights[n, 0] * second + weights[n, 1] * third
+
+
+@short_loop_kernel
+def _blend_at(
+    values: NDArray[np.float32],
+    places: _Floats,
+    owner: NDArray[np.int32],
+    triangles: NDArray[np.int32],
+    centres: _Floats,
+) -> NDArray[np.float32]:
+    blended = np.full(len(places), np.nan, np.float32)
+    for n in range(len(places)):
+        y, x = places[n, 0], places[n, 1]
+        if 0 <= y + 0.5 < owner.shape[0] and 0 <= x + 0.5 < owner.shape[1]:
+            number = owner[int(y + 0.5), int(x + 0.5)]
+            if number >= 0:
+                a, b, c = triangles[number, 0], triangles[number, 1], triangles[number, 2]
+                y, x = y - centres[a, 0], x - centres[a, 1]
+                y1, x1 = centres[b, 0] - centres[a, 0], centres[b, 1] - centres[a, 1]
+                y2, x2 = centres[c, 0] - centres[a, 0], centres[c, 1] - centres[a, 1]
+                rise = (y * x2 - x * y2) * (values[b] - values[a])
+                rise += (y1 * x - x1 * y) * (values[c] - values[a])
+                blended[n] = values[a] + rise / (y1 * x2 - x1 * y2)
+    return blended
 
 
 @kernel

@@ -1,5 +1,6 @@
 """What was found in a video, and what the user has decided about it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,10 +13,13 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres import tables
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.images import checked_mask
-from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
+from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
 from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.measurements import Measurements
+from napari_nlbayes.fibres.members import Members
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, check_false_rate, check_threshold
-from napari_nlbayes.fibres.tables import Measurements, Members
+from napari_nlbayes.fibres.video.motion import Motion
+from napari_nlbayes.fibres.video.tracks import UNTRACKED, Links
 
 _Floats = NDArray[np.float32]
 
@@ -43,6 +47,11 @@ class OutlierResults:
     control: list[_Floats] = field(default_factory=list)
     region: NDArray[np.bool_] | None = None
     decisions: dict[tuple[int, int], str] = field(default_factory=dict)
+    links: Links | None = None
+
+    @property
+    def motion(self) -> Motion:
+        return self.measured.motion or Motion.still(len(self.found))
 
     @property
     def bundle(self) -> Bundle:
@@ -56,7 +65,7 @@ class OutlierResults:
     @cached_property
     def observed(self) -> _Floats:
         """(frames, cores): the values after the corrections, with colours averaged."""
-        observed: _Floats = self.measured.values.mean(axis=2)
+        observed: _Floats = np.asarray(self.measured.values).mean(axis=2)
         return observed
 
     @cached_property
@@ -88,27 +97,59 @@ class OutlierResults:
             self.measured, self._members(), self._chosen(threshold), self.region
         )
 
-    def table(self, threshold: float | None = None) -> pd.DataFrame:
-        """Return one row for each flagged core and each dead core of each frame."""
-        return tables.core_table(
-            self.measured, self._members(), self._chosen(threshold), self.region
-        )
+    def tracks(
+        self, threshold: float | None = None, *, objects: pd.DataFrame | None = None
+    ) -> pd.DataFrame:
+        """Return one row for each track, at a threshold or in a result of `objects`."""
+        objects = self.objects(threshold) if objects is None else objects
+        return tables.track_table(self.measured, self.motion, objects)
+
+    def table(
+        self, threshold: float | None = None, *, frames: range | None = None, dead: bool = True
+    ) -> pd.DataFrame:
+        """Return one row for each flagged core and each dead core of each frame, or of these."""
+        (table,) = self.tables(threshold, [frames or range(len(self.found))], dead=dead)
+        return table
+
+    def tables(
+        self, threshold: float | None, parts: Iterable[range], *, dead: bool = True
+    ) -> Iterator[pd.DataFrame]:
+        """Yield `table` in parts: a long video has a great many rows of dead cores."""
+        chosen = self.measured, self._members(), self._chosen(threshold), self.region
+        dead_cores = np.flatnonzero(self.bundle.is_dead & dead)
+        return (tables.core_table(*chosen, frames, dead_cores) for frames in parts)
 
     def counts(self, table: pd.DataFrame | None = None) -> pd.DataFrame:
         """Count the objects and defects of each frame, in a result of `table`."""
-        table = self.table() if table is None else table
+        table = self.table(dead=False) if table is None else table
         return tables.count_table(self.measured, self._members(), table, self.region)
 
-    def summary(self, counts: pd.DataFrame) -> str:
-        """Describe a result of `counts` in a sentence."""
+    def summary(self, counts: pd.DataFrame, tracks: pd.DataFrame | None = None) -> str:
+        """Describe a result of `counts`, and of `tracks` at the same threshold, in a sentence."""
         bright, dark = counts["bright_objects"].mean(), counts["dark_objects"].mean()
-        objects = f"{bright:,.0f} bright and {dark:,.0f} dark objects"
+        where = "" if self.region is None else " in the region"
+        objects = f"{bright:,.0f} bright and {dark:,.0f} dark objects{where}"
+        lone = ""
         if len(counts) > 1:
-            objects = f"{bright:,.1f} bright and {dark:,.1f} dark objects per frame"
+            tracks = self.tracks() if tracks is None else tracks
+            kinds, lone = tracks["kind"], tables.lone_note(counts, tracks)
+            objects = (
+                f"{(kinds == BRIGHT).sum():,} bright and {(kinds == DARK).sum():,} dark tracks"
+                f"{where}, with {bright:,.1f} bright and {dark:,.1f} dark objects per frame"
+            )
         dead, defects = self.bundle.is_dead, self.measured.is_defect.sum()
         stayed = f", and {defects:,} stayed flagged while the scene moved" if defects else ""
-        where = "" if self.region is None else " in the region"
-        return f"{objects}{where}. {dead.sum():,} of {len(dead):,} cores are dead{stayed}."
+        return f"{objects}. {dead.sum():,} of {len(dead):,} cores are dead{stayed}. {lone}".strip()
+
+    def decide_track(self, frame: int, core: int, decision: str) -> None:
+        """Accept or reject the object on a core in every frame of its track."""
+        self.decide(frame, core, decision)
+        labels = self.found[frame].labels[self.found[frame].cores == core]
+        tracks = self.links.tracks if self.links and len(labels) else []
+        if tracks and (track := tracks[frame][labels[0]]) != UNTRACKED:
+            for other, objects in enumerate(self.found):
+                for own in objects.cores[tracks[other][objects.labels] == track][:1]:
+                    self.decide(other, int(own), decision)
 
     def decide(self, frame: int, core: int, decision: str) -> None:
         """Accept or reject the object on a core, which is made one if it is in none."""
@@ -152,6 +193,11 @@ class OutlierResults:
         values: _Floats = self.measured.intensities[frame].copy()
         own = self.measured.values[frame]
         accepted, rejected = cores[review == ACCEPTED], cores[review == REJECTED]
+        if self.links:
+            # The sampler left in what only its track shows to be an object.
+            objects, alone = self.found[frame], self.links.frame_probabilities[frame]
+            is_raised = (objects.probability > 0.5) & (alone[objects.labels] <= 0.5)
+            accepted = np.append(accepted, objects.cores[is_raised])
         values[accepted] = own[accepted] - self.measured.amplitudes[frame, accepted]
         values[rejected] = own[rejected]
         return values
@@ -164,7 +210,7 @@ class OutlierResults:
         return members.core, members.review[members.label], members.is_defect[members.label]
 
     def _members(self) -> Members:
-        return Members.of(self.measured, dict(enumerate(self.found)), self.decisions)
+        return Members.of(self.measured, dict(enumerate(self.found)), self.decisions, self.links)
 
     def _chosen(self, threshold: float | None) -> np.float32:
         threshold = self.threshold if threshold is None else threshold

@@ -1,63 +1,97 @@
 """The result of a run on frames, and its pictures."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
+from napari_nlbayes.fibres import tables
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
 from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.settings import check_threshold
+from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
+from napari_nlbayes.fibres.video.store import FrameStore
+from napari_nlbayes.fibres.video.super_resolution import SuperResolved, super_resolution_job
+from napari_nlbayes.jobs import finish
+
+_Traces = Mapping[str, NDArray[np.float64]]
 
 
 @dataclass(frozen=True, eq=False)
 class Restored:
-    """The result of `restore_frames`.
+    """The result of `restore_frames`. Pictures are drawn when they are asked for.
 
     Attributes
     ----------
+    frames
+        The shape and calibration of the input, without its pixels.
     findings
         Each core's values, and the tables for another threshold or region.
-    convergence, traces
-        For each frame; see `Cores`.
-    notes, record
-        What the user should know, and how the result was made.
+    record
+        How the result was made.
     """
 
     frames: Frames = field(repr=False)
     findings: OutlierResults = field(repr=False)
-    convergence: list[Convergence | None] = field(repr=False)
-    traces: list[dict[str, NDArray[np.float64]]] = field(repr=False)
-    notes: tuple[str, ...]
+    store: FrameStore = field(repr=False)
     record: dict[str, Any] = field(repr=False)
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know."""
+        return tuple(self.record["notes"])
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for runs on the same frames."""
+        return str(self.record["fingerprint"])
+
+    @property
+    def convergence(self) -> list[Convergence | None]:
+        """For each frame; see `Cores`."""
+        return [own and Convergence(**own) for own in self.record["convergence"]]
+
+    @property
+    def traces(self) -> Sequence[_Traces]:
+        """For each frame; see `Cores`."""
+        return _StoredTraces(self.store, len(self.frames))
+
+    @cached_property
     def image(self) -> NDArray[np.float32]:
         """The frames with no honeycomb, and with the outliers taken out.
 
         It is float32, in the frames' shape and units, and zero outside the bundle. It is drawn
         where the bundle's centres are, so a shift between frames is taken out.
         """
-        image: NDArray[np.float32] = self.frames.stack.data
-        return image
+        return self._whole(
+            replace(self, findings=replace(self.findings, decisions={})).reviewed_picture
+        )
 
     @cached_property
     def scene(self) -> NDArray[np.float32]:
         """As `image`, but with the objects left in, and drawn where each frame's cores lie."""
-        scene = self.frames.blank()
-        for frame in range(len(self.frames)):
-            self.frames.write(scene, frame, self.scene_picture(frame))
-        return scene
+        return self._whole(self.scene_picture)
 
     @property
     def objects(self) -> pd.DataFrame:
         """One row for each object of each frame."""
         return self.findings.objects()
+
+    @property
+    def tracks(self) -> pd.DataFrame:
+        """One row for each object that was followed through the frames."""
+        return self.findings.tracks()
+
+    @property
+    def motion(self) -> pd.DataFrame:
+        """One row for each frame, with the probe's place on the tissue."""
+        return tables.motion_table(self.findings.measured, self.findings.motion)
 
     @property
     def outliers(self) -> pd.DataFrame:
@@ -80,6 +114,14 @@ class Restored:
             return f"The sampler has not converged in {where}; run more sweeps."
         return f"The sampler converged in all {len(judged)} frames."
 
+    def counted(self, threshold: float | None, region: ArrayLike | None) -> "Restored":
+        """Return the result with another region, and threshold. Decisions stay shared."""
+        threshold = self.findings.threshold if threshold is None else threshold
+        check_threshold(threshold)
+        findings = replace(self.findings.within(region), threshold=threshold)
+        record = self.record | {"threshold": threshold, "in_region": region is not None}
+        return replace(self, findings=findings, record=record)
+
     def probability_map(self, frame: int) -> NDArray[np.float32]:
         """Return a plane of the frame's pixels, in which each core's cell holds its probability."""
         bundle = self.findings.bundle
@@ -94,13 +136,42 @@ class Restored:
         """Return one frame of `image`, changed by what was accepted and rejected."""
         return self._redrawn(frame, self.findings.restored_values)
 
+    def mosaic(self, frame: int | None = None) -> Mosaic:
+        """Join the frames of the stretch that holds this frame, by default of the longest one."""
+        return finish(mosaic_job(self.findings, frame))
+
+    def super_resolved(self, frame: int = 0) -> SuperResolved:
+        """Draw a frame more sharply, from the cores of up to 16 frames that overlap it."""
+        return finish(super_resolution_job(self.findings, frame))
+
+    def _whole(self, draw: Callable[[int], Picture]) -> NDArray[np.float32]:
+        lazy = self.frames.lazily(draw).data
+        whole = np.empty(lazy.shape, np.float32)
+        lazy.store(whole, lock=False, scheduler="synchronous")
+        return whole
+
     def _redrawn(self, frame: int, values: Callable[[int], NDArray[np.float32]]) -> Picture:
+        stored, linear = self.store.get(frame), self.findings.bundle.interpolator.linear
+        if stored.picture is None:
+            return linear(values(frame))
         # Adding the change spares a second natural-neighbour interpolation, which takes seconds.
-        change = values(frame) - self.findings.measured.intensities[frame]
-        return self.frames.read(frame) + self.findings.bundle.interpolator.linear(change)
+        return stored.picture + linear(values(frame) - stored.cores[1])
 
     def _shifted(self, picture: Picture, frame: int, order: int) -> Picture:
         if not (shift := self.findings.shifts[frame]).any():
             return picture
         planes = [ndimage.shift(plane, shift, order=order) for plane in np.moveaxis(picture, 2, 0)]
         return np.stack(planes, axis=2)
+
+
+class _StoredTraces(Sequence[_Traces]):
+    def __init__(self, store: FrameStore, frames: int) -> None:
+        self._store, self._frames = store, range(frames)
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[frame] for frame in self._frames[index]]
+        return self._store.get(self._frames[index]).traces

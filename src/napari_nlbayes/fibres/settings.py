@@ -1,13 +1,14 @@
 """The choices that a user makes about a fibre run."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from napari_nlbayes.errors import InputError, set_whole_numbers
 from napari_nlbayes.optional import require
 
 MODELS = ("adaptive", "published", "median")
-OUTLIERS = ("both", "bright", "dark", "none")
+SIGNS = {"both": (1, -1), "bright": (1,), "dark": (-1,), "none": ()}
+OUTLIERS = tuple(SIGNS)
 READOUTS = ("spot", "pixel")
 INTERPOLATIONS = ("linear", "natural")
 
@@ -67,6 +68,13 @@ class FrameSettings:
         check_false_rate(self.false_per_frame)
         if self.interpolation == "natural":
             require("startinpy", "Natural-neighbour interpolation")
+
+    def allowing(self, false_per_frame: float | None, *, has_control: bool) -> "FrameSettings":
+        if false_per_frame is None:
+            return self
+        if not has_control:
+            raise InputError("A number of false objects needs a negative control.")
+        return replace(self, false_per_frame=false_per_frame)
 
 
 def check_threshold(threshold: float) -> None:

@@ -1,173 +1,19 @@
-"""The tables of objects, cores and counts. Their columns are described in docs/file-formats.md."""
+"""The tables of objects, tracks, cores and counts. docs/file-formats.md has their columns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, DEAD, REJECTED
-from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.measurements import Measurements, inside
+from napari_nlbayes.fibres.members import Members
+from napari_nlbayes.fibres.video.motion import Motion
 
 _Floats = NDArray[np.float32]
 _Indices = NDArray[np.intp]
 _Flags = NDArray[np.bool_]
-
-
-@dataclass(frozen=True, eq=False)
-class Measurements:
-    """A video's cores, and what its file says of its units.
-
-    Attributes
-    ----------
-    values, intensities, amplitudes
-        (frames, cores, channels): observed, restored, and the amplitude if it is an outlier.
-    is_defect
-        Marks the cores that stayed outliers while the scene moved.
-    pixel_size
-        In µm, along the rows and the columns.
-    sought
-        The run's choice of `outliers`.
-    """
-
-    bundle: Bundle
-    values: _Floats
-    intensities: _Floats
-    amplitudes: _Floats
-    shifts: NDArray[np.float64]
-    is_defect: _Flags
-    channel_names: tuple[str, ...] = ()
-    pixel_size: tuple[float, float] | None = None
-    frame_interval: float | None = None
-    sought: str = "both"
-    frame_times: tuple[float, ...] = ()
-
-    def looks_dark(self, frame: int, core: int) -> bool:
-        """Tell the kind of an object that the user added, which is bright unless clearly not."""
-        amplitudes = self.amplitudes[frame].mean(axis=1)
-        is_low = bool(amplitudes[core] < -5 * np.median(np.abs(amplitudes)))
-        return self.sought == DARK or (self.sought != BRIGHT and is_low)
-
-    def places(self, frame: _Indices | int, core: _Indices | slice) -> NDArray[np.float64]:
-        places: NDArray[np.float64] = self.bundle.centres[core] + self.shifts[frame]
-        return places
-
-    def times(self, frame: _Indices) -> dict[str, Any]:
-        if len(self.frame_times) == len(self.values):
-            return {"time_s": np.take(self.frame_times, frame)}
-        return {"time_s": frame * self.frame_interval} if self.frame_interval else {}
-
-    def by_channel(self, amplitudes: NDArray[Any]) -> dict[str, Any]:
-        """Name the columns of (rows, channels), if there are several."""
-        return {f"amplitude_{name}": amplitudes[:, c] for c, name in enumerate(self.channel_names)}
-
-
-@dataclass(frozen=True, eq=False)
-class Members:
-    """The cores of all possible objects, with the user's decisions applied.
-
-    Attributes
-    ----------
-    frame, core, label, probability
-        One for each core of each object. Labels count through all the frames.
-    is_bright, review
-        One for each object.
-    draws
-        By frame: the label of its first object, and `Objects.draws`.
-    """
-
-    measured: Measurements
-    frame: _Indices
-    core: _Indices
-    label: _Indices
-    probability: _Floats
-    is_bright: _Flags
-    review: NDArray[np.object_]
-    draws: dict[int, tuple[int, _Flags]]
-
-    @classmethod
-    def of(
-        cls,
-        measured: Measurements,
-        found: Mapping[int, Objects],
-        decisions: Mapping[tuple[int, int], str],
-    ) -> "Members":
-        found, decided = dict(found), {}
-        for (frame, core), decision in decisions.items():
-            if frame in found and np.isfinite(measured.values[frame, core]).all():
-                if core not in found[frame].cores and decision == ACCEPTED:
-                    is_bright = not measured.looks_dark(frame, core)
-                    found[frame] = found[frame].with_single_core(core, is_bright)
-                for label in found[frame].labels[found[frame].cores == core]:
-                    decided[frame, label] = decision
-        parts = list(found.values())
-        starts = np.cumsum([0, *(len(part.is_bright) for part in parts)])
-        draws = {frame: (starts[n], parts[n].draws) for n, frame in enumerate(found)}
-        review = np.full(starts[-1], "", object)
-        for (frame, label), decision in decided.items():
-            review[draws[frame][0] + label] = decision
-        return cls(
-            measured,
-            np.repeat(list(found), [len(part.cores) for part in parts]),
-            np.concatenate([part.cores for part in parts]),
-            np.concatenate([part.labels + starts[n] for n, part in enumerate(parts)]),
-            np.concatenate([part.probability for part in parts], dtype=np.float32),
-            np.concatenate([part.is_bright for part in parts]),
-            review,
-            draws,
-        )
-
-    def total(self, per_core: NDArray[Any]) -> NDArray[np.float64]:
-        """Add up a number, or a row of them, over each object's cores."""
-        totals = np.zeros((len(self.review), *per_core.shape[1:]))
-        np.add.at(totals, self.label, per_core)
-        return totals
-
-    @cached_property
-    def amplitudes(self) -> _Floats:
-        return self.measured.amplitudes[self.frame, self.core]
-
-    @cached_property
-    def weights(self) -> NDArray[np.float64]:
-        """Each core's share of its object's light."""
-        light = np.abs(self.amplitudes).sum(axis=1, dtype=np.float64) + 1e-30
-        weights: NDArray[np.float64] = light / self.total(light)[self.label]
-        return weights
-
-    @cached_property
-    def centroids(self) -> NDArray[np.float64]:
-        return self.total(self.weights[:, None] * self.measured.places(self.frame, self.core))
-
-    @cached_property
-    def brightest(self) -> _Indices:
-        """The row of each object's brightest core."""
-        order = np.lexsort((-self.weights, self.label))
-        return order[np.searchsorted(self.label[order], np.arange(len(self.review)))]
-
-    @cached_property
-    def chances(self) -> _Floats:
-        """Each object's probability."""
-        chances = np.zeros(len(self.review), np.float32)
-        np.maximum.at(chances, self.label, self.probability)
-        return chances
-
-    @cached_property
-    def is_defect(self) -> _Flags:
-        on_defects = self.total(self.weights * self.measured.is_defect[self.core])
-        is_defect: _Flags = (on_defects > 0.5) & (self.review != ACCEPTED)
-        return is_defect
-
-    def listed(self, threshold: np.float32, region: _Flags | None) -> tuple[_Flags, _Indices]:
-        """Mark the objects and defects to list, and number the former from 1."""
-        is_listed = ((self.chances > threshold) | (self.review != "")) & _inside(
-            region, self.centroids
-        )
-        is_object = is_listed & ~self.is_defect
-        return is_listed, np.cumsum(is_object) * is_object
 
 
 def object_table(
@@ -181,6 +27,7 @@ def object_table(
         {
             "frame": frame,
             "object": numbers,
+            "track": members.numbered_tracks(numbers > 0),
             "kind": np.where(members.is_bright, BRIGHT, DARK),
             "y": y,
             "x": x,
@@ -188,6 +35,7 @@ def object_table(
             "amplitude": amplitudes.mean(axis=1),
             **measured.by_channel(amplitudes),
             "probability": members.chances,
+            "frame_probability": members.frame_probability,
             **({"y_um": y * size[0], "x_um": x * size[1]} if size else {}),
             **measured.times(frame),
             "brightest_core": members.core[brightest],
@@ -197,12 +45,60 @@ def object_table(
     return table[numbers > 0].reset_index(drop=True)
 
 
+def on_tissue(measured: Measurements, motion: Motion, objects: pd.DataFrame) -> NDArray[np.float64]:
+    """Return the rows and columns of a table's objects, counted as in the first frame."""
+    frame = objects["frame"].to_numpy(int)
+    places: NDArray[np.float64] = objects[["y", "x"]].to_numpy(float) - measured.shifts[frame]
+    places += motion.positions[frame]
+    return places
+
+
+def track_table(measured: Measurements, motion: Motion, objects: pd.DataFrame) -> pd.DataFrame:
+    """Leave out the objects that were rejected, and the tracks that have no others."""
+    kept = objects[(objects["track"] > 0) & (objects["review"] != REJECTED)]
+    y, x = on_tissue(measured, motion, kept).T
+    stretch = motion.stretches[kept["frame"].to_numpy(int)]
+    grouped = kept.assign(y=y, x=x, stretch=stretch).groupby("track")
+    table = grouped.agg(
+        kind=("kind", "first"),
+        first_frame=("frame", "min"),
+        last_frame=("frame", "max"),
+        frames=("frame", "size"),
+        probability=("probability", "max"),
+        amplitude=("amplitude", "median"),
+        stretch=("stretch", "first"),
+        tissue_y=("y", "median"),
+        tissue_x=("x", "median"),
+    )
+    travel = grouped[["y", "x"]].last() - grouped[["y", "x"]].first()
+    table["displacement"] = np.hypot(*travel.to_numpy(float).T)
+    if measured.pixel_size:
+        table["displacement_um"] = np.hypot(*(travel.to_numpy(float) * measured.pixel_size).T)
+    is_accepted = (kept["review"] == ACCEPTED).groupby(kept["track"]).any()
+    return table.assign(review=np.where(is_accepted, ACCEPTED, "")).reset_index()
+
+
+def motion_table(measured: Measurements, motion: Motion) -> pd.DataFrame:
+    frames, (y, x), size = np.arange(len(motion.stretches)), motion.positions.T, measured.pixel_size
+    columns = {"frame": frames, "y": y, "x": x, "stretch": motion.stretches}
+    lengths = {"y_um": y * size[0], "x_um": x * size[1]} if size else {}
+    return pd.DataFrame(
+        columns | {"measured": motion.is_measured} | lengths | measured.times(frames)
+    )
+
+
 def core_table(
-    measured: Measurements, members: Members, threshold: np.float32, region: _Flags | None
+    measured: Measurements,
+    members: Members,
+    threshold: np.float32,
+    region: _Flags | None,
+    frames: range,
+    dead_cores: _Indices,
 ) -> pd.DataFrame:
     is_listed, numbers = members.listed(threshold, region)
     review = members.review[members.label]
     rows = is_listed[members.label] & ((members.probability > threshold) | (review != ""))
+    rows &= (frames.start <= members.frame) & (members.frame < frames.stop)
     label, review = members.label[rows], review[rows]
     flagged = _core_rows(
         measured,
@@ -215,12 +111,11 @@ def core_table(
         object=numbers[label] * (review != REJECTED),
         review=review,
     )
-    frames, dead_cores = len(measured.values), np.flatnonzero(measured.bundle.is_dead)
-    frame, core = np.repeat(np.arange(frames), len(dead_cores)), np.tile(dead_cores, frames)
+    frame, core = np.repeat(frames, len(dead_cores)), np.tile(dead_cores, len(frames))
     unknown = np.full(len(core), np.nan, np.float32)
     dead = _core_rows(measured, frame, core, np.full(len(core), DEAD), unknown)
     dead = dead.assign(persistent=True, object=0, review="")
-    table = pd.concat([flagged, dead[_inside(region, measured.places(frame, core))]])
+    table = pd.concat([flagged, dead[inside(region, measured.places(frame, core))]])
     return table.sort_values(["frame", "core"], ignore_index=True)
 
 
@@ -247,33 +142,29 @@ def _core_rows(
 def count_table(
     measured: Measurements, members: Members, cores: pd.DataFrame, region: _Flags | None
 ) -> pd.DataFrame:
-    kept, frames = cores[cores["review"] != REJECTED], np.arange(len(measured.values))
+    kept, frames = cores[cores["review"] != REJECTED], range(len(measured.values))
     objects, is_dead = kept[kept["object"] > 0].drop_duplicates("object"), kept["kind"] == DEAD
     groups = {
         "bright_objects": objects[objects["kind"] == BRIGHT],
         "dark_objects": objects[objects["kind"] == DARK],
         "persistent_cores": kept[kept["persistent"] & ~is_dead],
-        "dead_cores": kept[is_dead],
     }
     table = pd.DataFrame({"frame": frames})
     for name, rows in groups.items():
         table[name] = np.bincount(rows["frame"].to_numpy(int), minlength=len(frames))
-    is_possible = _inside(region, members.centroids) & ~members.is_defect
+    dead = np.flatnonzero(measured.bundle.is_dead)
+    table["dead_cores"] = [inside(region, measured.places(n, dead)).sum() for n in frames]
+    is_possible = inside(region, members.centroids) & ~members.is_defect
     for kind, is_kind in ((BRIGHT, members.is_bright), (DARK, ~members.is_bright)):
         low, high = _intervals(members, is_possible & is_kind).T
         table[f"{kind}_low"] = np.minimum(low, table[f"{kind}_objects"])
         table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
     if size := measured.pixel_size:
         cell = measured.bundle.graph.cell_area * size[0] * size[1] / 1e6
-        is_seen = np.asarray(np.isfinite(measured.values).all(axis=2))
-        seen = [
-            _inside(region, measured.places(n, np.flatnonzero(own)))
-            for n, own in enumerate(is_seen)
-        ]
-        table["area_mm2"] = [cell * inside.sum() for inside in seen]
+        table["area_mm2"] = [cell * measured.cores_seen(n, region) for n in frames]
         for kind in (BRIGHT, DARK):
             table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
-    return table.assign(**measured.times(frames))
+    return table.assign(**measured.times(np.array(frames)))
 
 
 def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
@@ -290,9 +181,9 @@ def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
     return np.array(bounds, np.intp)
 
 
-def _inside(region: _Flags | None, places: NDArray[np.float64]) -> _Flags:
-    if region is None:
-        return np.ones(len(places), bool)
-    rows, columns = np.rint(places).astype(np.intp).clip(0, np.subtract(region.shape, 1)).T
-    inside: _Flags = region[rows, columns]
-    return inside
+def lone_note(counts: pd.DataFrame, tracks: pd.DataFrame) -> str:
+    """Say how many of the counted objects the tracks leave out, if any."""
+    counted = counts[["bright_objects", "dark_objects"]].to_numpy().sum()
+    if (lone := (counted - tracks["frames"].sum()) / len(counts)) <= 0:
+        return ""
+    return f"{lone:.1f} objects per frame could not be followed, so they are in no track."

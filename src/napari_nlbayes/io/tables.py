@@ -1,6 +1,7 @@
 """Result tables as CSV, and their numbers as they are shown."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,20 @@ from napari_nlbayes.storage import atomic_file
 
 def write_table(path: Path, table: Any) -> None:
     """Write a pandas table atomically."""
+    write_parts(path, [table])
+
+
+def write_parts(path: Path, parts: Iterable[Any]) -> None:
+    """Write tables with the same columns as one."""
+    with atomic_file(path) as file:
+        for number, table in enumerate(parts):
+            file.write(as_csv(table, header=not number).encode())
+
+
+def as_csv(table: Any, header: bool = True) -> str:
     texts = table.select_dtypes(exclude=["number", "bool"])
     table = table.assign(**{name: column.map(_as_text) for name, column in texts.items()})
-    with atomic_file(path) as file:
-        table.to_csv(file, index=False, float_format="%.7g")
+    return str(table.to_csv(index=False, header=header, float_format="%.7g"))
 
 
 def rounded(value: float, digits: int = 4) -> str:

@@ -1,4 +1,4 @@
-"""Opening what is dropped on napari: an image file, a folder, a prior or a calibration."""
+"""Opening what is dropped on napari: an image file, a folder, results, a prior or a calibration."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,11 +9,17 @@ from typing import Any
 import numpy as np
 from napari.utils.notifications import show_warning
 
+from napari_nlbayes.batch.videos import folders
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.read import read
 from napari_nlbayes.lazy import is_lazy
-from napari_nlbayes.plugin.layers.stacks import MAX_CHANNELS_SHOWN, ORIGIN_KEY, origin_of
+from napari_nlbayes.plugin.layers.stacks import (
+    MAX_CHANNELS_SHOWN,
+    ORIGIN_KEY,
+    calibration,
+    origin_of,
+)
 from napari_nlbayes.records import split_with_records
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.storage import DETECTOR_FORMAT, PRIOR_FORMAT
@@ -26,12 +32,15 @@ _MAX_NOTES = 3
 _COLOURS = ("magenta", "green", "blue", "yellow", "cyan", "red")
 
 
-def get_reader(path: str | list[str]) -> Callable[[Any], list[_LayerData]] | None:
+def get_reader(path: str | list[str]) -> Callable[[Any], list[Any]] | None:
     if isinstance(path, str) and is_plain_folder(Path(path)):
+        if folders.holds_a_run(Path(path)):
+            return _open_review
         try:
             images_in(Path(path))
         except InputError:
-            return None
+            # Opening it says that it was interrupted.
+            return _open_review if folders.holds_an_unfinished_run(Path(path)) else None
     return read_layers
 
 
@@ -53,7 +62,7 @@ def read_layers(path: str | list[str]) -> list[_LayerData]:
         channels = _channels(stack)
         for number, channel in enumerate(channels):
             is_chosen = len(channels) <= MAX_CHANNELS_SHOWN or number == len(channels) // 2
-            settings = _calibration(channel) | _look(channel, number, len(channels))
+            settings = calibration(channel) | _look(channel, number, len(channels))
             if not (is_chosen and stack is stacks[0]):
                 settings["visible"] = False
             elif is_lazy(channel.data):
@@ -63,8 +72,8 @@ def read_layers(path: str | list[str]) -> list[_LayerData]:
 
 
 def _likeness(stack: Stack) -> tuple[Any, ...]:
-    calibration = stack.pixel_size, stack.frame_interval
-    return stack.shape, stack.axes, stack.data.dtype, stack.channel_names, calibration
+    steps = stack.pixel_size, stack.frame_interval
+    return stack.shape, stack.axes, stack.data.dtype, stack.channel_names, steps
 
 
 def _on_a_slider(scenes: list[Stack]) -> Stack:
@@ -85,18 +94,6 @@ def _channels(stack: Stack) -> list[Stack]:
     if axes != stack.axes:
         stack = replace(stack, data=stack.data.transpose(order), axes=axes)
     return [stack] if stack.length("C") > _MAX_LAYERS else split_with_records(stack)
-
-
-def _calibration(stack: Stack) -> dict[str, Any]:
-    axes = stack.axes.removesuffix("S")
-    steps = {"T": stack.frame_interval, **stack.pixel_size}
-    return {
-        "rgb": "S" in stack.axes,
-        "axis_labels": tuple(axes),
-        "scale": [steps.get(axis) or 1 for axis in axes],
-        "translate": [stack.translation.get(axis, 0) if steps.get(axis) else 0 for axis in axes],
-        "units": [("s" if a == "T" else "µm") if steps.get(a) else "pixel" for a in axes],
-    }
 
 
 def _look(stack: Stack, number: int, channels: int) -> dict[str, Any]:
@@ -129,6 +126,17 @@ def _middle_range(stack: Stack) -> tuple[float, float] | None:
     )
     values = np.ma.masked_invalid(stack.read_plane(middle)).compressed()
     return (float(values.min()), float(values.max())) if values.size and np.ptp(values) else None
+
+
+def _open_review(path: str) -> list[tuple[None]]:
+    import napari
+
+    from napari_nlbayes.plugin.fibres.widget import open_review
+
+    if (viewer := napari.current_viewer()) is None:
+        raise InputError("A folder of results opens in a napari window, or with load_restored.")
+    open_review(viewer, Path(path))
+    return [(None,)]
 
 
 def _select_detector(path: str) -> list[tuple[None]]:

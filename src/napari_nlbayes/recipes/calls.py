@@ -109,6 +109,10 @@ def fibres_python(
     )
 
 
+def saved_fibres_python(folder: Path) -> str:
+    return f"{_IMPORT}\nrestored = nlb.load_restored({str(folder)!r})"
+
+
 def fibres_command(
     frames: Input, bundle: Path, options: Mapping[str, Any], threshold: float
 ) -> str:

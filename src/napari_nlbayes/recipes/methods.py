@@ -174,6 +174,11 @@ def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
             f"counted{' within a drawn region' if counting.in_region else ''}, and each frame's "
             "count has a 95% credible interval."
         )
+        if record["frames"] > 1:
+            sentences.append(
+                "The probe's motion was estimated by cross-correlation, objects were linked into "
+                "tracks by linear assignment, and each took the probability of its whole track."
+            )
         if counting.false_per_frame is not None:
             sentences.append(
                 f"That threshold was set on a negative control ({record['control_frames']} "

@@ -46,7 +46,7 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     np.testing.assert_allclose(
         points.data_to_world((1, 2, 3)), widget.frames.value.data_to_world((1, 2, 3))
     )
-    assert points.text.values.tolist() == [f"{row.kind} {row.object}" for row in table.itertuples()]
+    assert points.text.values.tolist() == [f"{row.kind} {row.track}" for row in table.itertuples()]
     assert len(np.unique(points.border_color, axis=0)) == table["kind"].nunique()
 
     review.threshold.value = 0.11
@@ -104,7 +104,7 @@ def test_a_rerun_replaces_its_layers_but_not_renamed_ones_nor_decisions(
     run(widget)
     names = {layer.name for layer in viewer.layers}
     assert {"figure 2", "lung scene", "other scene"} < names
-    assert len(names) == 3 + 2 * 5 + 1
+    assert len(names) == 3 + 6 + 5 + 1
     assert widget.review.table["review"][0] == "rejected"
 
 
@@ -220,7 +220,7 @@ def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click,
     widget.options.sweeps.value = 0
     run(widget)
     run(widget)
-    assert len(viewer.layers) == 7
+    assert len(viewer.layers) == 8
     viewer.layers.pop()
     assert widget.review is None
 

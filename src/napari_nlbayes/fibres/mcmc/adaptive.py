@@ -23,7 +23,7 @@ from napari_nlbayes.fibres.mcmc.object_moves import (
 from napari_nlbayes.fibres.mcmc.peaks import Channel, channels_of
 from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Cores, Objects
 from napari_nlbayes.fibres.mcmc.shapes import Fits, fit_shapes
-from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SamplerSettings
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SIGNS, SamplerSettings
 from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.threads import core_count, in_parallel
 
@@ -34,7 +34,6 @@ _ROUNDS, _PILOT = 3, SamplerSettings(chains=1, sweeps=50)
 # Candidates that the pilot gives less are left out of the chains, to save time.
 _NEGLIGIBLE = 0.002
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-_SIGNS = {"both": (1, -1), "bright": (1,), "dark": (-1,), "none": ()}
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ def _summarise(
     settings: SamplerSettings,
 ) -> Cores:
     # Both signs are always sampled, as either would pass for roughness around the other.
-    is_sought = np.isin(problem.candidates.sign, _SIGNS[settings.outliers])
+    is_sought = np.isin(problem.candidates.sign, SIGNS[settings.outliers])
     shapes = np.mean([chain.probabilities for chain in chains], axis=0) * is_sought[:, None]
     objects = _objects(problem, shapes, np.concatenate([chain.draws for chain in chains]).T)
     probability = problem.per_core(shapes).clip(max=1)

@@ -47,14 +47,32 @@ class Objects:
         probability[self.cores] = self.probability
         return probability
 
-    def with_single_core(self, core: int, is_bright: bool) -> "Objects":
-        """Add an object that the sampler did not find."""
+    @property
+    def chances(self) -> _Floats:
+        """Each object's probability."""
+        chances = np.zeros(len(self.is_bright))
+        np.maximum.at(chances, self.labels, self.probability)
+        return chances
+
+    def joined(self, other: "Objects") -> "Objects":
+        """Add objects that the sampler did not find, and so never drew."""
         return Objects(
-            np.append(self.cores, core),
-            np.append(self.labels, len(self.is_bright)),
-            np.append(self.probability, 0),
-            np.append(self.is_bright, is_bright),
-            np.pad(self.draws, ((0, 1), (0, 0))),
+            np.append(self.cores, other.cores),
+            np.append(self.labels, other.labels + len(self.is_bright)),
+            np.append(self.probability, other.probability),
+            np.append(self.is_bright, other.is_bright),
+            np.pad(self.draws, ((0, len(other.is_bright)), (0, 0))),
+        )
+
+    def take(self, is_kept: NDArray[np.bool_]) -> "Objects":
+        rows, labels = is_kept[self.labels], np.cumsum(is_kept) - 1
+        kept = self.cores[rows], labels[self.labels[rows]], self.probability[rows]
+        return Objects(*kept, self.is_bright[is_kept], self.draws[is_kept])
+
+    def with_single_core(self, core: int, is_bright: bool) -> "Objects":
+        cores, labels = np.array([[core], [0]])
+        return self.joined(
+            Objects(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
         )
 
     @classmethod

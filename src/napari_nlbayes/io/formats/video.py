@@ -1,6 +1,10 @@
-"""AVI, MP4, MOV and MKV videos, decoded whole."""
+"""AVI, MP4, MOV and MKV videos. One pass checks and lists the frames, and keeps none of them."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,45 +30,85 @@ _NO_VIDEO = "it holds no video that can be decoded"
 _UNKNOWN_LENGTH = 2**30
 
 
+@dataclass
+class _Index:
+    """The frames up to the first that is damaged.
+
+    Attributes
+    ----------
+    stamps, keys
+        Each frame's time stamp as the decoder gives it, and the numbers of the key frames.
+    times, end
+        In seconds: when each frame is shown, and when the last one ends.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
+    is_grey: bool = True
+    stamps: list[int | None] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    end: float = 0.0
+
+    def add(self, frame: av.VideoFrame) -> None:
+        if not self.stamps:
+            first, self._size = _pixels(frame), (frame.height, frame.width)
+            self.shape, self.dtype = first.shape[:2], first.dtype
+        elif (frame.height, frame.width) != self._size:
+            raise InputError(f"its frames change their size at frame {len(self.stamps)}")
+        if self.is_grey and not frame.format.name.startswith("gray"):
+            red, green, blue = np.moveaxis(_pixels(frame), -1, 0)
+            self.is_grey = np.array_equal(red, green) and np.array_equal(red, blue)
+        if frame.key_frame:
+            self.keys.append(len(self.stamps))
+        self.stamps.append(frame.pts)
+
+
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
-    try:
-        container = av.open(str(path.resolve()), options=_WHOLE_FRAMES, **_ANY_TITLE)
-    except (av.InvalidDataError, av.EOFError) as error:
-        raise InputError(_NO_VIDEO) from error
-    with container:
-        if not container.streams.video:
-            raise InputError(_NO_VIDEO)
+    with _open(path) as container:
         stream = container.streams.video[0]
-        frames, times, end = _decode(container, stream)
-        if not frames:
+        index = _indexed(container, stream)
+        count, times = len(index.stamps), index.times
+        if not count:
             raise InputError(_NO_VIDEO)
         rate = stream.average_rate or stream.guessed_rate
         stated = float(1 / rate) if rate else None
         step = float(np.median(np.diff(times))) if len(times) > 1 else stated or 0
         # By time, as trimming and dropped frames leave fewer frames than the header counts.
         lacking = round(
-            (_promised_end(container, stream) - max(end, times[-1] + step)) / (step or 1)
+            (_promised_end(container, stream) - max(index.end, times[-1] + step)) / (step or 1)
         )
     if lacking > _TOLERATED_SHORTFALL:
-        promised = len(frames) + lacking
-        raise InputError(f"it is cut short, with {len(frames)} of its {promised} frames")
-    pixels = np.stack(np.broadcast_arrays(*frames))
-    data, axes = (pixels[..., 0], "TYX") if pixels.shape[-1] == 1 else (pixels, "TYXS")
-    timed = timing(times if len(times) == len(frames) else (), stated)
+        raise InputError(f"it is cut short, with {count} of its {count + lacking} frames")
+    axes, samples = ("TYX", ()) if index.is_grey else ("TYXS", (3,))
+    timed = timing(times if len(times) == count else (), stated)
     timed["interval"] = timed["interval"] or step or None
     notes = (f"{path.name} lacks {lacking} of the frames that it lists.",) if lacking > 0 else ()
-    return [Scene.of(data, axes, notes=notes, **timed)]
+    player = _Player(path, index, resources.enter_context(ExitStack()))
+    shape = count, *index.shape, *samples
+    return [Scene(axes, shape, index.dtype, 1, player.read, notes=notes, **timed)]
 
 
-def _decode(container: Any, stream: Any) -> tuple[list[NDArray[Any]], list[float], float]:
-    """Return the frames up to the first that is damaged, their times, and when the last ends."""
-    frames, ticks, end = list[NDArray[Any]](), [], 0
+def _open(path: Path) -> Any:
+    try:
+        container = av.open(str(path.resolve()), options=_WHOLE_FRAMES, **_ANY_TITLE)
+    except (av.InvalidDataError, av.EOFError) as error:
+        raise InputError(_NO_VIDEO) from error
+    if not container.streams.video:
+        container.close()
+        raise InputError(_NO_VIDEO)
+    return container
+
+
+def _indexed(container: Any, stream: Any) -> _Index:
+    index, ticks, end = _Index(), [], 0
     with suppress(av.InvalidDataError, av.DecoderNotFoundError):
         for packet in container.demux(stream):
             decoded = packet.decode()
             if any(frame.is_corrupt for frame in decoded):
                 break
-            frames += map(_pixels, decoded)
+            for frame in decoded:
+                index.add(frame)
             # An AVI stores only the order of decoding.
             is_avi = container.format.name == "avi"
             tick = packet.dts if is_avi or packet.pts is None else packet.pts
@@ -72,7 +116,50 @@ def _decode(container: Any, stream: Any) -> tuple[list[NDArray[Any]], list[float
                 ticks.append(tick)
                 end = max(end, tick + (packet.duration or 0))
     unit = float(stream.time_base)
-    return frames, [tick * unit for tick in sorted(ticks)] or [0], end * unit
+    index.times, index.end = [tick * unit for tick in sorted(ticks)] or [0], end * unit
+    return index
+
+
+class _Player:
+    """Decodes any frame, from the last one that it gave or else from a key frame."""
+
+    def __init__(self, path: Path, index: _Index, resources: ExitStack) -> None:
+        self._path, self._index, self._resources = path, index, resources
+        self._frames: Iterator[av.VideoFrame] = iter(())
+        self._last, self._pixels = len(index.stamps), np.zeros(0)
+        # Otherwise nothing would tell where a seek has landed.
+        pairs = pairwise(index.stamps)
+        self._can_seek = all(a is not None and b is not None and a < b for a, b in pairs)
+
+    def read(self, place: tuple[int, ...]) -> NDArray[Any]:
+        (number,), keys = place, self._index.keys
+        if number != self._last:
+            earlier = keys[: bisect_right(keys, number)] if self._can_seek else []
+            if not max(earlier, default=0) - 1 <= self._last < number:
+                self._go_to(number, earlier)
+            frame = next(islice(self._frames, number - self._last - 1, None), None)
+            if frame is None or (self._can_seek and frame.pts != self._index.stamps[number]):
+                self._last = len(self._index.stamps)
+                raise InputError("it has changed since it was opened")
+            self._last, self._pixels = number, _pixels(frame)
+        return self._pixels[..., 0] if self._index.is_grey else self._pixels
+
+    def _go_to(self, number: int, keys: list[int]) -> None:
+        """Make the next frame one that is no later than this, trying the last two key frames."""
+        stamps = self._index.stamps
+        for key in (*filter(None, keys[:-3:-1]), 0):
+            self._resources.close()
+            container = self._resources.enter_context(_open(self._path))
+            stream = container.streams.video[0]
+            if key:
+                container.seek(stamps[key], stream=stream)
+            frames = container.decode(stream)
+            self._frames, self._last = frames, -1
+            # Frames that come before a key frame's turn may lack what they refer to.
+            first = next((own for own in frames if own.key_frame), None) if key else None
+            if first and first.pts in stamps[: number + 1]:
+                self._frames, self._last = chain([first], frames), stamps.index(first.pts) - 1
+                return
 
 
 def _promised_end(container: Any, stream: Any) -> float:
@@ -87,7 +174,7 @@ def _promised_end(container: Any, stream: Any) -> float:
 
 
 def _pixels(frame: av.VideoFrame) -> NDArray[Any]:
-    """Return a frame upright and at its full depth, with one sample if it is grey."""
+    """Return a frame upright and at its full depth, as (rows, columns, samples)."""
     if frame.format.components[0].bits <= 8:
         rgb = frame.to_ndarray(format="bgr24", interpolation="BICUBIC")[..., ::-1]
     elif frame.format.name.startswith("gray") and frame.format.components[0].bits <= 16:
@@ -97,5 +184,4 @@ def _pixels(frame: av.VideoFrame) -> NDArray[Any]:
         rgb = rows[:, : frame.width, None].astype(np.uint16)
     else:
         rgb = frame.to_ndarray(format="rgb48le", interpolation="BICUBIC")
-    rgb = np.rot90(rgb, round(frame.rotation / 90))
-    return rgb[..., :1].copy() if (rgb == rgb[..., :1]).all() else rgb
+    return np.rot90(rgb, round(frame.rotation / 90))

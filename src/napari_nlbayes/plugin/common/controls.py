@@ -14,6 +14,7 @@ from qtpy.QtWidgets import (
     QComboBox,
     QHBoxLayout,
     QLabel,
+    QLayout,
     QVBoxLayout,
     QWidget,
 )
@@ -79,6 +80,19 @@ def button_row(*buttons: Widget) -> QHBoxLayout:
     for button in buttons:
         row.addWidget(button.native)
     return row
+
+
+def column(*parts: QWidget | QLayout) -> QWidget:
+    """Stack parts in one widget, so that they can be hidden together."""
+    holder = QWidget()
+    layout = QVBoxLayout(holder)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for part in parts:
+        if isinstance(part, QLayout):
+            layout.addLayout(part)
+        else:
+            layout.addWidget(part)
+    return holder
 
 
 def automatic_count(label: str, maximum: int, tooltip: str) -> SpinBox:

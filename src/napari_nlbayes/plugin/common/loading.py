@@ -18,7 +18,7 @@ def load_measuring() -> Job[object]:
 
 
 def load_fibres() -> Job[object]:
-    return _load("fibres.run")
+    return _load("fibres.run", "batch.videos.study")
 
 
 def _load(*modules: str) -> Job[object]:

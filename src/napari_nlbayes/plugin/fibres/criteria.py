@@ -12,14 +12,15 @@ from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_cho
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.outliers import OutlierResults
     from napari_nlbayes.fibres.restored import Restored
+
+_SAVED_REGION = "The saved region"
 
 
 class Choices(NamedTuple):
     probability: float
     false_per_frame: float | None
-    region: Shapes | None
+    region: Shapes | str | None
 
 
 class Criteria(QObject):
@@ -34,10 +35,13 @@ class Criteria(QObject):
         super().__init__()
         self._run, self._source, findings = run, source, run.findings
         self.probability = findings.threshold
-        self.false_per_frame = run.record["false_per_frame"] if findings.control else None
+        rate = run.record["false_per_frame"]
+        is_controlled = findings.control and findings.threshold_for(rate) == findings.threshold
+        self.false_per_frame = rate if is_controlled else None
+        saved = [] if findings.region is None else [(_SAVED_REGION, _SAVED_REGION)]
         self.threshold = FloatSlider(
             label="Threshold",
-            value=min(self.probability, 0.99),
+            value=min(max(self.probability, MIN_PROBABILITY), 0.99),
             min=MIN_PROBABILITY,
             max=0.99,
             step=0.01,
@@ -45,7 +49,7 @@ class Criteria(QObject):
         )
         self.false_objects = FloatSpinBox(
             label="False objects",
-            value=run.record["false_per_frame"],
+            value=rate,
             min=1 / max(len(findings.control), 1),
             max=1000,
             step=0.1,
@@ -54,23 +58,26 @@ class Criteria(QObject):
         self.false_objects.native.setSuffix(" per frame")
         self.region = ComboBox(
             label="Count in",
-            choices=lambda _: [("The whole field", None), *shapes_choices(viewer)],
+            choices=lambda _: [*saved, ("The whole field", None), *shapes_choices(viewer)],
             tooltip="A Shapes layer. Each shape counts in every frame.",
         )
         keep_narrow(self.region)
         with_control = [self.false_objects] if findings.control else []
         self.form = form(self.threshold, *with_control, self.region)
-        self._followed: Shapes | None = None
+        self._followed: Shapes | str | None = self.region.value
         self.threshold.changed.connect(self._on_threshold)
         self.false_objects.changed.connect(self._on_false_objects)
         self.region.changed.connect(self._on_region)
 
-    def findings(self) -> "OutlierResults":
-        """Return the run's findings within the chosen region."""
-        if self._followed is None:
-            return self._run.findings
-        mask = shapes_mask(self._followed, self._source, self._run.frames.stack)
-        return self._run.findings.within(mask)
+    def counted(self, *, in_region: bool = True) -> "Restored":
+        """Return the run with the chosen threshold and region."""
+        run, region = self._run, self._followed if in_region else None
+        mask = run.findings.region if region == _SAVED_REGION else None
+        if isinstance(region, Shapes):
+            mask = shapes_mask(region, self._source, run.frames.stack)
+        counted = run.counted(self.probability, mask)
+        counted.record["false_per_frame"] = self.false_per_frame or run.record["false_per_frame"]
+        return counted
 
     def chosen(self) -> Choices:
         return Choices(self.probability, self.false_per_frame, self._followed)
@@ -102,15 +109,15 @@ class Criteria(QObject):
         self.changed.emit()
 
     def _on_region(self) -> None:
-        if self._followed is not self.region.value:
+        if self._followed != self.region.value:
             self._follow(self.region.value)
             self.changed.emit()
 
-    def _follow(self, shapes: Shapes | None) -> None:
+    def _follow(self, shapes: Shapes | str | None) -> None:
         for name in ("data", "translate", "scale", "rotate", "affine"):
-            if self._followed is not None:
+            if isinstance(self._followed, Shapes):
                 self._followed.events[name].disconnect(self._on_shapes)
-            if shapes is not None:
+            if isinstance(shapes, Shapes):
                 shapes.events[name].connect(self._on_shapes)
         self._followed = shapes
 

@@ -15,6 +15,8 @@ from napari_nlbayes.stack import Stack
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.calibration.bundle import Bundle
     from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.video.frames import OnFrame
+    from napari_nlbayes.fibres.video.store import FrameStore
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,26 @@ def calibrate(probe: Probe | Path) -> "Job[Bundle]":
     return (yield from as_job(make_bundle, "Calibrating the bundle"))
 
 
-def find_outliers(
-    frames: Stack, probe: Probe | Path, settings: FrameSettings, control: Stack | None
-) -> "Job[Restored]":
-    bundle = yield from calibrate(probe)
-    from napari_nlbayes.fibres.run import restore_job
+class Finder:
+    """Keeps the frames of a run that did not end, for the next one with the same choices."""
 
-    return (yield from restore_job(frames, bundle, settings, control))
+    def __init__(self) -> None:
+        self._unfinished: dict[str, FrameStore] = {}
+
+    def find_outliers(
+        self,
+        frames: Stack,
+        probe: Probe | Path,
+        settings: FrameSettings,
+        control: Stack | None,
+        on_frame: "OnFrame",
+    ) -> "Job[Restored]":
+        bundle = yield from calibrate(probe)
+        from napari_nlbayes.fibres.run import restore_job, run_id
+        from napari_nlbayes.fibres.video.store import FrameStore
+
+        job = run_id(bundle, settings, frames.name, frames.shape, frames.axes)
+        self._unfinished = {job: (store := self._unfinished.get(job) or FrameStore())}
+        restored = yield from restore_job(frames, bundle, settings, control, store, on_frame)
+        self._unfinished = {}
+        return restored

@@ -1,25 +1,26 @@
-"""The layers that show a bundle's centres and a run's results."""
+"""The layers that show a run's results."""
 
 import itertools
-import secrets
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.components import ViewerModel
-from napari.layers import Image, Layer, Points
+from napari.layers import Image, Layer, Points, Tracks
 from napari.utils.colormaps.standardize_color import transform_color
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.images import Picture
+from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
 from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
 from napari_nlbayes.plugin.layers.pairs import link
 from napari_nlbayes.plugin.layers.results import add_result, placement
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
+from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.outliers import OutlierResults
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # These stay apart under the common kinds of colour blindness.
 _COLOURS = {BRIGHT: "#ffb000", DARK: "#56b4e9", DEAD: "#dc267f", REJECTED: "#808080"}
+LABEL = {"anchor": "upper_left", "size": 7, "color": "white"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class _Origin:
     """Where a result layer came from, the name that it was given, and its run's number."""
 
     source_id: Hashable
+    fingerprint: str
     findings: "OutlierResults"
     name: str
     run: int
@@ -44,76 +47,77 @@ _RUN_NUMBERS = itertools.count()
 _ORIGINS: "weakref.WeakKeyDictionary[Layer, _Origin]" = weakref.WeakKeyDictionary()
 
 
-def add_centres(
-    viewer: ViewerModel, image: Image, axes: str, centres: NDArray[np.float64], is_dead: Any = False
-) -> Points:
-    """Add an editable 2-D layer over the image, so that it shows in every frame."""
-    plane = plane_axes(axes)
-    origin, *steps = (
-        np.asarray(image.data_to_world(point))[plane]
-        for point in data_coordinates(image, axes, None, 0, [(0, 0), (1, 0), (0, 1)])
-    )
-    affine = np.eye(3)
-    affine[:2] = np.column_stack([*(step - origin for step in steps), origin])
-    layer = Points(
-        centres,
-        name="Core centres",
-        size=2,
-        border_width=0,
-        face_color=np.where(
-            np.broadcast_to(is_dead, len(centres))[:, None], (1, 0, 0.5, 1), (0, 1, 1, 1)
-        ),
-        affine=affine,
-        units=[image.units[axis] for axis in plane],
-    )
-    viewer.add_layer(layer)
-    return layer
-
-
 class OutlierLayers:
-    """The two pictures, the probability map and the points of one run."""
+    """The pictures, the probability map, the points and the tracks of one run.
 
-    def __init__(self, source: Image, run: "Restored") -> None:
+    `source` places them. It is the raw layer, or for a saved run one that is not shown.
+    """
+
+    def __init__(self, source: Image, run: "Restored", folder: Path | None = None) -> None:
         self.source, self._run, self._number = source, run, next(_RUN_NUMBERS)
+        self.source_id: Hashable = folder or source.unique_id
+        self._is_saved = folder is not None
         self._axes, self._time_axis = run.frames.stack.axes, run.frames.time_axis
         self._spacing = run.findings.bundle.graph.spacing
         self.points, self.cores = self._points("outliers"), self._points("flagged cores")
         self.cores.visible = False
+        self.tracks: Tracks | None = None
+        # napari's tracks run along the first axis, of three or four.
+        if self._time_axis == 0 and source.ndim in (3, 4):
+            self.tracks = Tracks(
+                np.zeros((1, source.ndim + 1)),
+                name=f"{source.name} tracks",
+                metadata={METADATA_KEY: run.record},
+                **placement(source),
+            )
         self._pictures: list[Image] = []
 
-    def add_to(self, viewer: ViewerModel) -> Iterator[None]:
-        """Replace the layers of earlier runs on these frames, and take over their decisions.
+    def __contains__(self, layer: Layer | None) -> bool:
+        return layer is not None and layer in _ORIGINS and _ORIGINS[layer].run == self._number
 
-        A layer that the user renamed is kept.
+    def add_to(self, viewer: ViewerModel) -> Iterator[None]:
+        """Replace the layers of earlier runs on this source, and take over their decisions.
+
+        A layer that the user renamed is kept. A saved run has its own decisions.
         """
         source, run = self.source, self._run
         origins = {layer: _ORIGINS[layer] for layer in viewer.layers if layer in _ORIGINS}
-        earlier = {
-            layer: own for layer, own in origins.items() if own.source_id == source.unique_id
-        }
-        if earlier:
-            run.findings.inherit_decisions(max(earlier.values(), key=lambda own: own.run).findings)
+        earlier = {x: own for x, own in origins.items() if own.source_id == self.source_id}
+        alike = [
+            *earlier.values(),
+            *(o for o in origins.values() if o.fingerprint == run.fingerprint),
+        ]
+        if alike and not self._is_saved:
+            run.findings.inherit_decisions(max(alike, key=lambda own: own.run).findings)
         remove_layers(viewer, [x for x, origin in earlier.items() if x.name == origin.name])
         for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
             yield
-            picture = add_result(viewer, source, self._lazy_picture(draw), run.record, suffix)
+            picture = add_result(viewer, source, run.frames.lazily(draw).data, run.record, suffix)
             link(viewer, picture, source)
             self._pictures.append(picture)
-            self._remember(picture)
+            self.remember(picture)
         self._pictures[-1].visible = True
-        for layer in (self._probability_layer(), self.cores, self.points):
-            yield
-            viewer.add_layer(layer)
-            self._remember(layer)
+        for layer in (self._probability_layer(), self.cores, self.tracks, self.points):
+            if layer is not None:
+                yield
+                viewer.add_layer(layer)
+                self.remember(layer)
 
-    def show(self, objects: Any, cores: Any) -> None:
-        """Replace the points by the rows of these tables."""
-        self._fill(self.cores, cores, np.ones(len(cores)))
+    def show_objects(self, objects: Any) -> None:
+        """Replace the points and the tracks by the rows of this table."""
         self._fill(self.points, objects, 1.5 + np.sqrt(objects["cores"].to_numpy(float)))
-        self.cores.editable = False
         if len(objects):
-            label = {"string": "{kind} {object}", "anchor": "upper_left"}
-            self.points.text = label | {"size": 7, "color": "white"}
+            string = "{kind} {object}" if self._time_axis is None else "{kind} {track}"
+            self.points.text = LABEL | {"string": string}
+        if self.tracks is not None:
+            kept = objects[(objects["track"] > 0) & (objects["review"] != REJECTED)]
+            data = np.column_stack([kept["track"], self.points.data[kept.index]])
+            # napari needs one point, which by itself draws no line.
+            self.tracks.data = data if len(data) else np.zeros((1, data.shape[1]))
+
+    def show_cores(self, cores: Any) -> None:
+        self._fill(self.cores, cores, np.ones(len(cores)))
+        self.cores.editable = False
 
     def redraw(self) -> None:
         for picture in self._pictures:
@@ -124,25 +128,18 @@ class OutlierLayers:
         frame = 0 if self._time_axis is None else round(point[self._time_axis])
         return frame, point[plane_axes(self._axes)]
 
-    def _remember(self, layer: Layer) -> None:
+    def remember(self, layer: Layer) -> None:
+        """Count a layer among this run's, which the next run replaces."""
+        run = self._run
         _ORIGINS[layer] = _Origin(
-            self.source.unique_id, self._run.findings, layer.name, self._number
+            self.source_id, run.fingerprint, run.findings, layer.name, self._number
         )
 
     def _points(self, suffix: str) -> Points:
-        points = Points(
-            ndim=self.source.ndim,
-            name=f"{self.source.name} {suffix}",
-            size=2 * self._spacing,
-            face_color="transparent",
-            border_width=0.1,
-            canvas_size_limits=(7, 10_000),
-            metadata={METADATA_KEY: self._run.record},
-            **placement(self.source),
+        name = f"{self.source.name} {suffix}"
+        return rings(
+            name, 2 * self._spacing, self._run.record, self.source.ndim, placement(self.source)
         )
-        # Without this, thick slices would show the neighbouring frames' points too.
-        points.projection_mode = "none"
-        return points
 
     def _fill(self, points: Points, table: Any, spacings: NDArray[np.float64]) -> None:
         points.selected_data = set()
@@ -151,23 +148,18 @@ class OutlierLayers:
         )
         points.features = table.drop(columns=["y", "x"])
         if len(table):
-            shown = table["kind"].where(table["review"] != REJECTED, REJECTED)
-            codes = shown.map({kind: code for code, kind in enumerate(_COLOURS)}).to_numpy(int)
-            points.border_color = transform_color(list(_COLOURS.values()))[codes]
+            points.border_color = colours(
+                table["kind"].where(table["review"] != REJECTED, REJECTED)
+            )
             points.size = self._spacing * spacings
 
-    def _lazy_picture(self, draw: Callable[[int], Picture]) -> Any:
-        frames = self._run.frames
-        whole = [number != self._time_axis for number in range(len(self._axes))]
-        return _lazy(
-            frames.stack.shape, whole, self._time_axis, lambda n: frames.laid_out(n, draw(n))
-        )
-
     def _probability_layer(self) -> Image:
-        shape = self._run.frames.stack.shape[: self.source.ndim]
-        whole = [axis in "YX" for axis in self._axes[: len(shape)]]
+        stack, axes = self._run.frames.stack, self._axes[: self.source.ndim]
+        shape = [n if a != "C" else 1 for a, n in zip(axes, stack.shape, strict=False)]
+        grey = Frames(Stack(np.broadcast_to(np.float32(0), shape), axes))
+        maps = grey.lazily(lambda frame: self._run.probability_map(frame)[..., None]).data
         return Image(
-            _lazy(shape, whole, self._time_axis, self._run.probability_map),
+            np.broadcast_to(maps, stack.shape[: len(axes)]),
             name=f"{self.source.name} outlier probability",
             colormap="inferno",
             contrast_limits=(0, 1),
@@ -179,22 +171,22 @@ class OutlierLayers:
         )
 
 
-def _lazy(
-    shape: tuple[int, ...],
-    whole: list[bool],
-    time_axis: int | None,
-    draw: Callable[[int], NDArray[np.float32]],
-) -> Any:
-    """Return an array that draws a frame when it is shown, as copies would multiply the memory."""
-    import dask.array
-
-    block = tuple(size if is_whole else 1 for size, is_whole in zip(shape, whole, strict=True))
-
-    def one_block(block_id: tuple[int, ...]) -> NDArray[np.float32]:
-        return draw(0 if time_axis is None else block_id[time_axis]).reshape(block)
-
-    chunks = tuple((size,) * (n // size) for n, size in zip(shape, block, strict=True))
-    meta = np.empty((0,) * len(shape), np.float32)
-    return dask.array.map_blocks(
-        one_block, chunks=chunks, meta=meta, name=f"p{secrets.token_hex()}"
+def rings(name: str, size: float, record: Any, ndim: int, placed: dict[str, Any]) -> Points:
+    points = Points(
+        ndim=ndim,
+        name=name,
+        size=size,
+        face_color="transparent",
+        border_width=0.1,
+        canvas_size_limits=(7, 10_000),
+        metadata={METADATA_KEY: record},
+        **placed,
     )
+    # Without this, thick slices would show the neighbouring frames' points too.
+    points.projection_mode = "none"
+    return points
+
+
+def colours(kinds: Any) -> NDArray[np.float32]:
+    codes = (np.asarray(kinds)[:, None] == np.array(list(_COLOURS))).argmax(axis=1)
+    return np.asarray(transform_color(list(_COLOURS.values()))[codes])

@@ -2,32 +2,47 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Points
 from qtpy.QtCore import QModelIndex, QTimer
-from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QTabWidget, QVBoxLayout, QWidget
+from qtpy.QtWidgets import (
+    QCheckBox,
+    QComboBox,
+    QHBoxLayout,
+    QPushButton,
+    QTabWidget,
+    QVBoxLayout,
+    QWidget,
+)
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.tables import write_table
+from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
-from napari_nlbayes.plugin.common.dialogs import ask_and_save
+from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_where
+from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
+from napari_nlbayes.plugin.fibres.saving import Keeper, as_it_stands
+from napari_nlbayes.plugin.fibres.views import Views
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
 
-_OBJECT_COLUMNS = ["frame", "object", "kind", "probability", "review", "cores", "amplitude"]
+_OBJECT_COLUMNS = ["frame", "object", "kind", "probability", "review", "cores", "track"]
+_TRACK_COLUMNS = ["track", "kind", "first_frame", "frames", "probability", "review"]
 _CORE_COLUMNS = ["frame", "core", "kind", "probability", "object", "persistent"]
 _COUNT_COLUMNS = ["frame", "bright_objects", "bright_low", "bright_high", "bright_per_mm2"]
 _HEADINGS = {
     "object": "no.",
     "probability": "prob.",
+    "first_frame": "from",
     "bright_objects": "bright",
     "bright_low": "95% from",
     "bright_high": "to",
@@ -35,55 +50,114 @@ _HEADINGS = {
 }
 _SCREEN_SIZE_OF_A_POINT = 40
 _SCREEN_AREA_PER_LABEL = 6_000
+# Cores are listed for this many frames around the one on screen, as dead ones recur in each.
+_FRAMES_OF_CORES = 100
 
 
 class Review(QWidget):
     """Keeps one run's points, pictures and tables in step. Nothing here samples again."""
 
-    def __init__(self, viewer: ViewerModel, run: "Restored", layers: OutlierLayers) -> None:
+    def __init__(
+        self, viewer: ViewerModel, run: "Restored", layers: OutlierLayers, panel: JobPanel
+    ) -> None:
         super().__init__()
-        self._viewer, self.run, self.layers = viewer, run, layers
+        self._viewer, self.run, self.layers, self._panel = viewer, run, layers, panel
         self.criteria = Criteria(viewer, run, layers.source)
-        self.threshold, self.summary = self.criteria.threshold, plain_label()
-        self.outliers, self.cores, self.counts = (TableView(_HEADINGS) for _ in range(3))
-        self.traces = PlotSlot("TracePlot")
-        self.accept_button, self.reject_button = QPushButton("Accept"), QPushButton("Reject")
-        self.accept_button.setToolTip("Count the selected objects, at any threshold.")
-        self.reject_button.setToolTip("Leave the selected objects out of the counts.")
-        self.export_button = self._exporter("objects.csv", lambda: self.table)
-        self.export_cores_button = self._exporter("outliers.csv", lambda: self._cores)
-        self.export_counts_button = self._exporter("counts.csv", lambda: self._counts)
-        self._quantity = QComboBox()
+        self.keeper, self._views = Keeper(self), Views(viewer, run, layers)
+        self.threshold, self.summary, self.saved = (
+            self.criteria.threshold,
+            plain_label(),
+            plain_label(),
+        )
+        self.outliers, self.tracks, self.cores, self.counts = (
+            TableView(_HEADINGS) for _ in range(4)
+        )
+        self.traces, self._quantity = PlotSlot("TracePlot"), QComboBox()
         self._quantity.addItems(list(run.traces[0]) or ["outliers"])
-        self.tabs = QTabWidget()
-        self.tabs.setMinimumHeight(230)
-        buttons = self.accept_button, self.reject_button, self.export_button
-        self.tabs.addTab(_page(self.outliers, *buttons), "Objects")
-        self.tabs.addTab(_page(self.counts, self.export_counts_button), "Counts")
-        self.tabs.addTab(_page(self.cores, self.export_cores_button), "Cores")
-        self.tabs.addTab(_page(self.traces, self._quantity), "Traces")
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        for part in (self.criteria.form.native, self.summary, self.tabs):
-            layout.addWidget(part)
+        self._make_buttons()
+        self._lay_out()
 
-        self._is_refreshing = False
-        self.criteria.changed.connect(self.refresh)
-        self.outliers.clicked.connect(partial(self._centre_on, self.outliers, layers.points))
-        self.cores.clicked.connect(partial(self._centre_on, self.cores, layers.cores))
+        self._is_refreshing, self._frames_of_cores = False, range(0)
+        self.criteria.changed.connect(self._on_change)
+        self.keeper.told.connect(self._tell_saved)
+        self.outliers.clicked.connect(partial(self._centre_on_row, self.outliers, layers.points))
+        self.cores.clicked.connect(partial(self._centre_on_row, self.cores, layers.cores))
+        self.tracks.clicked.connect(self._centre_on_track)
         self.outliers.selection_changed.connect(self._select_points)
-        self.accept_button.clicked.connect(lambda: self._decide_selected(ACCEPTED))
-        self.reject_button.clicked.connect(lambda: self._decide_selected(REJECTED))
         self._quantity.currentTextChanged.connect(self._show_traces)
         self.tabs.currentChanged.connect(self._show_traces)
-        viewer.dims.events.point.connect(self._show_traces)
+        viewer.dims.events.point.connect(self._on_frame)
         viewer.scene.camera.events.zoom.connect(self._declutter)
         layers.points.events.data.connect(self._on_points_edited)
         self.refresh()
 
+    def _make_buttons(self) -> None:
+        accept, reject = (
+            "Count the selected {}, at any threshold.",
+            "Leave the selected {} uncounted.",
+        )
+        (
+            self.accept_button,
+            self.reject_button,
+            self.accept_track_button,
+            self.reject_track_button,
+        ) = (
+            _button(text, tooltip.format(rows), partial(decide, decision))
+            for rows, decide in (
+                ("objects", self._decide_selected),
+                ("tracks", self._decide_tracks),
+            )
+            for text, tooltip, decision in (
+                ("Accept", accept, ACCEPTED),
+                ("Reject", reject, REJECTED),
+            )
+        )
+        self.whole_track = QCheckBox("Track")
+        self.whole_track.setToolTip("Decide on an object in every frame of its track.")
+        self.export_button = self._exporter("objects.csv", lambda: self.table)
+        self.export_tracks_button = self._exporter("tracks.csv", lambda: self._tracks)
+        self.export_cores_button = self._exporter("outliers.csv", lambda: self.counted.outliers)
+        self.export_counts_button = self._exporter("counts.csv", lambda: self._counts)
+        self.mosaic_button = _button(
+            "Mosaic",
+            "Join the frames that lead on from the one on screen, with the objects on them.",
+            partial(self._draw, self._views.mosaic),
+        )
+        self.sharper_button = _button(
+            "Super-resolve",
+            "Draw the frame on screen more sharply, from shifted frames around it.",
+            partial(self._draw, self._views.super_resolved),
+        )
+        self.save_button = _button(
+            "Save…", "Save the tables and this review in a folder, to go on later.", self._save
+        )
+
+    def _lay_out(self) -> None:
+        self.tabs, is_video = QTabWidget(), len(self.run.frames) > 1
+        self.tabs.setMinimumHeight(190)
+        buttons = self.accept_button, self.reject_button, self.whole_track, self.export_button
+        self.tabs.addTab(_page(self.outliers, *buttons), "Objects")
+        self.tabs.addTab(_page(self.counts, self.export_counts_button), "Counts")
+        self.tabs.addTab(_page(self.cores, self.export_cores_button), "Cores")
+        self.tabs.addTab(_page(self.traces, self._quantity), "Traces")
+        deciders = self.accept_track_button, self.reject_track_button
+        page = _page(self.tracks, *deciders, self.export_tracks_button)
+        self.tabs.setTabVisible(self.tabs.addTab(page, "Tracks"), is_video)
+        layout, row = QVBoxLayout(self), QHBoxLayout()
+        layout.setContentsMargins(0, 0, 0, 0)
+        for part in (self.criteria.form.native, self.summary, self.tabs):
+            layout.addWidget(part)
+        layout.addLayout(row)
+        layout.addWidget(self.saved)
+        for button in (self.mosaic_button, self.sharper_button, self.save_button):
+            row.addWidget(button)
+        for control in (self.whole_track, self.mosaic_button, self.sharper_button):
+            control.setVisible(is_video)
+        self.saved.hide()
+
     def retire(self) -> None:
         """Leave the layers as they are, with the decisions in their features."""
-        self._viewer.dims.events.point.disconnect(self._show_traces)
+        self._viewer.dims.events.point.disconnect(self._on_frame)
         self._viewer.scene.camera.events.zoom.disconnect(self._declutter)
         self.layers.points.events.data.disconnect(self._on_points_edited)
         self.layers.points.editable = False
@@ -91,34 +165,85 @@ class Review(QWidget):
         self.hide()
         self.deleteLater()
 
+    def keep_in(self, folder: Path) -> None:
+        """From now on, store each change in the folder that holds this run."""
+        self.keeper.folder = folder.absolute()
+        self._tell_saved("")
+
     def refresh(self) -> None:
         try:
-            findings, remark = self.criteria.findings(), ""
+            self.counted, remark = self.criteria.counted(), ""
         except InputError as error:
-            findings, remark = self.run.findings, f"\n{error} The whole field is counted."
-        threshold = self.criteria.probability
-        self.table, self._cores = findings.objects(threshold), findings.table(threshold)
-        self._counts = findings.counts(self._cores)
+            self.counted = self.criteria.counted(in_region=False)
+            remark = f"\n{error} The whole field is counted."
+        findings = self.counted.findings
+        self.table, self._counts = findings.objects(), findings.counts()
+        self._tracks = findings.tracks(objects=self.table)
         self.outliers.show_table(led_by(self.table, _OBJECT_COLUMNS))
-        self.cores.show_table(led_by(self._cores, _CORE_COLUMNS))
+        self.tracks.show_table(led_by(self._tracks, _TRACK_COLUMNS))
         self.counts.show_table(led_by(self._counts, _COUNT_COLUMNS))
         if self.criteria.false_per_frame is not None:
-            remark += f"\nThe control sets the threshold to {threshold:.7g}."
-        self.summary.setText(findings.summary(self._counts) + remark)
+            remark += f"\nThe control sets the threshold to {findings.threshold:.7g}."
+        self.summary.setText(findings.summary(self._counts, self._tracks) + remark)
         self._is_refreshing = True
-        self.layers.show(self.table, self._cores)
+        self.layers.show_objects(self.table)
         self._is_refreshing = False
+        self._views.show_tracks(self._tracks)
+        self._show_cores()
         self._declutter()
+
+    def _on_change(self) -> None:
+        self.refresh()
+        self.keeper.keep(as_it_stands(self.counted, self.layers.source))
+
+    def _frame(self) -> int:
+        position = self.layers.points.world_to_data(self._viewer.dims.point)
+        frame, _ = self.layers.place_of(np.asarray(position))
+        return min(max(frame, 0), len(self.run.frames) - 1)
+
+    def _on_frame(self, _: Any) -> None:
+        if self._frame() not in self._frames_of_cores:
+            self._show_cores()
+        self._show_traces()
+
+    def _show_cores(self) -> None:
+        start = self._frame() // _FRAMES_OF_CORES * _FRAMES_OF_CORES
+        self._frames_of_cores = range(len(self.run.frames))[start:][:_FRAMES_OF_CORES]
+        cores = self.counted.findings.table(frames=self._frames_of_cores)
+        self.cores.show_table(led_by(cores, _CORE_COLUMNS))
+        self.layers.show_cores(cores)
+
+    def _draw(self, job: Callable[[int], Job[Callable[[], str]]]) -> None:
+        self._panel.start(lambda: job(self._frame()), lambda show: self._panel.say(show()))
+
+    def _save(self) -> None:
+        from napari_nlbayes.batch.videos.request import Pictures
+        from napari_nlbayes.batch.videos.results import save_results
+
+        name = f"{Path(self.layers.source.name).stem}_outliers"
+        if self._panel.is_busy or not (folder := ask_where(self, name, {"Results": ""})):
+            return
+
+        def go_on(_: None) -> None:
+            self._panel.say("Drop the folder on napari to go on with this review.")
+            self.keep_in(folder)
+            # The review may have gone on while it was saved.
+            self._on_change()
+
+        reviewed = as_it_stands(self.counted, self.layers.source)
+        self._panel.start(lambda: save_results(folder, reviewed, Pictures(False)), go_on)
+
+    def _tell_saved(self, trouble: str) -> None:
+        assert self.keeper.folder is not None
+        self.saved.setText(trouble or f"Each change is saved in {self.keeper.folder.name}.")
+        self.saved.show()
 
     def _exporter(self, name: str, table: Callable[[], Any]) -> QPushButton:
         def export() -> None:
-            if message := ask_and_save(self, name, partial(write_table, table=table())):
+            if message := ask_and_save(self, name, lambda path: write_table(path, table())):
                 self.summary.setText(message)
 
-        button = QPushButton("Export…")
-        button.setToolTip("Save this table as a CSV file.")
-        button.clicked.connect(export)
-        return button
+        return _button("Export…", "Save this table as a CSV file.", export)
 
     def _declutter(self, _: Any = None) -> None:
         """Hide the labels while they would cover the picture; zooming in brings them back."""
@@ -131,8 +256,19 @@ class Review(QWidget):
             pixels * abs(self.layers.points.extent.step[-1]) * self._viewer.scene.camera.zoom
         )
 
-    def _centre_on(self, view: TableView, points: Points, index: QModelIndex) -> None:
-        dims, camera, row = self._viewer.dims, self._viewer.scene.camera, view.label(index.row())
+    def _centre_on_row(self, view: TableView, points: Points, index: QModelIndex) -> None:
+        self._centre_on(points, view.label(index.row()))
+
+    def _centre_on_track(self, index: QModelIndex) -> None:
+        self._centre_on(self.layers.points, *self._first_rows({self.tracks.label(index.row())}))
+
+    def _first_rows(self, track_rows: set[int]) -> list[int]:
+        """Return each track's first object."""
+        is_chosen = self.table["track"].isin(self._tracks["track"][list(track_rows)])
+        return list(self.table[is_chosen].drop_duplicates("track").index)
+
+    def _centre_on(self, points: Points, row: int) -> None:
+        dims, camera = self._viewer.dims, self._viewer.scene.camera
         own = points.data_to_world(points.data[row])
         position = np.array([*dims.point[: dims.ndim - len(own)], *own])
         dims.set_point(dims.not_displayed, position[list(dims.not_displayed)].tolist())
@@ -147,14 +283,22 @@ class Review(QWidget):
         if not rows:
             self.summary.setText("First select rows of the table, or points in the viewer.")
             return
-        self._decide(rows, decision)
-        self.refresh()
+        self._decide(rows, decision, self.whole_track.isChecked())
+        self._on_change()
         self.outliers.select_labels(rows)
 
-    def _decide(self, rows: Any, decision: str) -> None:
-        chosen = self.table.loc[list(rows), ["frame", "brightest_core"]]
-        for frame, core in chosen.to_numpy().tolist():
-            self.run.findings.decide(frame, core, decision)
+    def _decide_tracks(self, decision: str) -> None:
+        if not (rows := self._first_rows(self.tracks.selected_labels())):
+            self.summary.setText("First select rows of the table.")
+            return
+        self._decide(rows, decision, whole_track=True)
+        self._on_change()
+
+    def _decide(self, rows: Any, decision: str, whole_track: bool) -> None:
+        findings, chosen = self.run.findings, self.table.loc[list(rows)]
+        decide = findings.decide_track if whole_track else findings.decide
+        for frame, core in chosen[["frame", "brightest_core"]].to_numpy().tolist():
+            decide(frame, core, decision)
         self.layers.redraw()
 
     def _on_points_edited(self, event: Any) -> None:
@@ -162,21 +306,26 @@ class Review(QWidget):
         if self._is_refreshing or event.action not in ("added", "removed", "changed"):
             return
         if event.action == "removed":
-            self._decide(event.data_indices, REJECTED)
+            self._decide(event.data_indices, REJECTED, self.whole_track.isChecked())
         elif event.action == "added":
             self.run.findings.accept_at(*self.layers.place_of(self.layers.points.data[-1]))
             self.layers.redraw()
         # napari has not finished with the edit yet.
-        QTimer.singleShot(0, self.refresh)
+        QTimer.singleShot(0, self._on_change)
 
-    def _show_traces(self, _: Any) -> None:
+    def _show_traces(self, _: Any = None) -> None:
         if self.tabs.currentWidget() is self.traces.parent():
-            position = self.layers.points.world_to_data(self._viewer.dims.point)
-            frame, _ = self.layers.place_of(np.asarray(position))
-            traces = self.run.traces[np.clip(frame, 0, len(self.run.traces) - 1)]
+            traces = self.run.traces[self._frame()]
             self.traces.content.show_chains(
                 traces.get(self._quantity.currentText(), np.empty((0, 0)))
             )
+
+
+def _button(text: str, tooltip: str, press: Callable[[], None]) -> QPushButton:
+    button = QPushButton(text)
+    button.setToolTip(tooltip)
+    button.clicked.connect(lambda: press())
+    return button
 
 
 def _page(main: QWidget, *below: QWidget) -> QWidget:

@@ -1,11 +1,13 @@
-"""A run of the Fibre outliers widget, kept so that it can be copied."""
+"""The runs of the Fibre outliers widget, kept so that they can be copied."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
@@ -43,17 +45,7 @@ class FibreRun(Run):
         return self._call(calls.fibres_command)
 
     def methods(self) -> Job[str]:
-        criteria = self.review.criteria
-        counting = methods.Counting(
-            criteria.probability,
-            criteria.false_per_frame,
-            criteria.region.value is not None,
-            len(self.restored.findings.decisions),
-        )
-        sweeps = self.settings.sampler.length
-        return as_job(
-            lambda: methods.fibre_methods(self.restored.record, sweeps, counting), COPYING
-        )
+        return _methods(self.review)
 
     def _units(self) -> dict[str, Any]:
         stack = self.frames.stack
@@ -69,3 +61,30 @@ class FibreRun(Run):
         del options["false_per_frame"]
         rest = self.bundle_file(), options, self.review.criteria.probability
         return with_inputs([self.frames], lambda inputs: write(*inputs, *rest))
+
+
+@dataclass(frozen=True)
+class SavedRun(Run):
+    folder: Path
+    review: "Review"
+
+    def python(self) -> Job[str]:
+        return as_job(partial(calls.saved_fibres_python, self.folder), COPYING)
+
+    def command(self) -> Job[str]:
+        raise InputError("A saved run does not name its files, so no command can repeat it.")
+
+    def methods(self) -> Job[str]:
+        return _methods(self.review)
+
+
+def _methods(review: "Review") -> Job[str]:
+    criteria, run = review.criteria, review.run
+    counting = methods.Counting(
+        criteria.probability,
+        criteria.false_per_frame,
+        criteria.region.value is not None,
+        len(run.findings.decisions),
+    )
+    sweeps = SamplerSettings(**run.record["sampler"]).length
+    return as_job(partial(methods.fibre_methods, run.record, sweeps, counting), COPYING)

@@ -1,20 +1,22 @@
 """The Fibre outliers widget."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from magicgui.widgets import ComboBox, FileEdit, PushButton
+from napari import Viewer
 from napari.components import ViewerModel
 from napari.layers import Image, Points
 from qtpy.QtWidgets import QFileDialog
 
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.fibres.images import camera_axes
+from napari_nlbayes.fibres.images import Frames, camera_axes
 from napari_nlbayes.io.centres import read_centres
+from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
@@ -30,11 +32,15 @@ from napari_nlbayes.plugin.common.controls import (
 )
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
 from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.common.runs import Run
 from napari_nlbayes.plugin.fibres import jobs
-from napari_nlbayes.plugin.fibres.layers import OutlierLayers, add_centres
+from napari_nlbayes.plugin.fibres.centres import add_centres
+from napari_nlbayes.plugin.fibres.layers import OutlierLayers
+from napari_nlbayes.plugin.fibres.live import LivePoints
 from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.review import Review
-from napari_nlbayes.plugin.fibres.runs import FibreRun
+from napari_nlbayes.plugin.fibres.runs import FibreRun, SavedRun
+from napari_nlbayes.plugin.fibres.saving import stand_in
 from napari_nlbayes.plugin.layers.coordinates import centres_on
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
 from napari_nlbayes.plugin.layers.stacks import (
@@ -60,8 +66,21 @@ def _stack_in(box: ComboBox) -> Stack | None:
     return None if box.value is None else stack_of(box.value, _guess_axes(box.value))
 
 
+def open_review(viewer: Viewer, folder: Path) -> None:
+    """Show a folder of results, with its review."""
+    from napari_nlbayes.batch.videos.results import load_results
+
+    run = load_results(folder)
+    dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", "Fibre outliers")
+    widget.show_saved(run, real_path(folder))
+    dock.raise_()
+
+
 class FibreWidget(JobWidget):
-    """Pick frames and core centres; get the objects as points over the scene."""
+    """Pick frames and core centres; get the objects as points over the scene.
+
+    Each run whose points are in the viewer has a review. `review` is the one that is shown.
+    """
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
@@ -107,6 +126,9 @@ class FibreWidget(JobWidget):
             text="Run", tooltip="Find and count the objects, and restore the frames."
         )
         self.review: Review | None = None
+        self._reviews: dict[Review, Run | None] = {}
+        self._finder = jobs.Finder()
+        self._live: LivePoints | None = None
         self._boxes = self.frames, self.flat, self.dark, self.control, self.field, self.centres
         self._form = form(*self._boxes, self.bundle_file)
         self._form.native.layout().insertWidget(1, self.axes.summary)
@@ -124,15 +146,18 @@ class FibreWidget(JobWidget):
         self.save_button.changed.connect(self._save_calibration)
         self.run_button.changed.connect(self._run)
         self.panel.busy_changed.connect(self._update)
+        self.panel.busy_changed.connect(self._end_live_points)
+        self.viewer.layers.selection.events.active.connect(self._follow_selection)
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
         refresh_choices(*self._boxes)
         self._suggest_corrections()
-        if self.review and self.review.layers.points not in self.viewer.layers:
-            self._retire_review()
-        if self.review:
-            self.review.criteria.refresh_layers()
+        for review in list(self._reviews):
+            if review.layers.points in self.viewer.layers:
+                review.criteria.refresh_layers()
+            else:
+                self._retire(review)
         self._update()
 
     def _suggest_corrections(self) -> None:
@@ -217,7 +242,14 @@ class FibreWidget(JobWidget):
             self.options.chosen(),
         )
         self._started = frames, self._probe(), settings
-        return jobs.find_outliers(frames.stack, *self._started[1:], _stack_in(self.control))
+        self._live = LivePoints(self.viewer, self.frames.value, Frames(frames.stack))
+        control, on_frame = _stack_in(self.control), self.panel.relay(self._live.add)
+        return self._finder.find_outliers(frames.stack, *self._started[1:], control, on_frame)
+
+    def _end_live_points(self, is_busy: bool) -> None:
+        if self._live and not is_busy:
+            live, self._live = self._live, None
+            live.remove()
 
     def _import_centres(self) -> None:
         name, _ = QFileDialog.getOpenFileName(self, "Import centres", filter="*.csv *.txt *.tsv")
@@ -257,22 +289,53 @@ class FibreWidget(JobWidget):
 
     def _show_outliers(self, run: "Restored") -> Iterator[None]:
         frames, probe, settings = self._started
-        (source,) = frames.layers
-        is_rerun = self.review is not None and self.review.layers.source == source
-        earlier = self.review.criteria.chosen() if self.review and is_rerun else None
-        self._retire_review()
         if isinstance(self.centres.value, Points):
             self.centres.value.visible = False
-        layers = OutlierLayers(source, run)
+        layers = OutlierLayers(frames.layers[0], run)
+        earlier = [review.criteria.chosen() for review in self._reviews_of(layers)]
+        review = yield from self._add_review(run, layers)
+        for choices in earlier:
+            review.criteria.take_over(choices)
+        finder = cache(partial(self._bundle_file, probe, run.findings.bundle))
+        self._reviews[review] = FibreRun(frames, settings, run, review, finder)
+        self._show_review(review)
+
+    def show_saved(self, run: "Restored", folder: Path) -> None:
+        layers = OutlierLayers(stand_in(run, folder.name), run, folder)
+        for _ in self._add_review(run, layers):
+            pass
+        review = next(reversed(self._reviews))
+        review.keep_in(folder)
+        self._reviews[review] = SavedRun(folder, review)
+        self._show_review(review)
+
+    def _add_review(self, run: "Restored", layers: OutlierLayers) -> Generator[None, None, Review]:
+        for review in self._reviews_of(layers):
+            self._retire(review)
         yield from layers.add_to(self.viewer)
         yield
-        self.review = Review(self.viewer, run, layers)
-        if earlier:
-            self.review.criteria.take_over(earlier)
-        self.lay_out(self.review)
-        finder = cache(partial(self._bundle_file, probe, run.findings.bundle))
-        self.copy_button.offer(FibreRun(frames, settings, run, self.review, finder))
+        review = Review(self.viewer, run, layers, self.panel)
+        self._reviews[review] = None
+        self.lay_out(review)
         self.panel.say("\n".join([run.verdict, *run.notes]))
+        return review
+
+    def _reviews_of(self, layers: OutlierLayers) -> list[Review]:
+        return [own for own in self._reviews if own.layers.source_id == layers.source_id]
+
+    def _follow_selection(self, event: Any) -> None:
+        for review in self._reviews:
+            is_its_layer = event.value is review.layers.source or event.value in review.layers
+            if is_its_layer and review is not self.review:
+                self._show_review(review)
+                if not self.panel.is_busy:
+                    self.panel.say("\n".join([review.run.verdict, *review.run.notes]))
+
+    def _show_review(self, shown: Review | None) -> None:
+        self.review = shown
+        for review in self._reviews:
+            review.setVisible(review is shown)
+        self.copy_button.offer(self._reviews[shown] if shown else None)
 
     def _bundle_file(self, probe: jobs.Probe | Path, bundle: "Bundle") -> Path:
         if isinstance(probe, Path):
@@ -281,8 +344,8 @@ class FibreWidget(JobWidget):
             return saved
         raise InputError("The run can be repeated only with its calibration, so save that first.")
 
-    def _retire_review(self) -> None:
-        self.copy_button.offer(None)
-        if self.review:
-            self.review.retire()
-        self.review = None
+    def _retire(self, review: Review) -> None:
+        review.retire()
+        del self._reviews[review]
+        if review is self.review:
+            self._show_review(None)

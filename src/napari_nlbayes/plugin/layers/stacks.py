@@ -207,3 +207,16 @@ def join_channels(stacks: Sequence[Stack]) -> Stack:
         record=ChainMap({"channels": records}, *filter(None, records)) if any(records) else {},
         files=tuple(file for stack in stacks for file in stack.files),
     )
+
+
+def calibration(stack: Stack) -> dict[str, Any]:
+    """Return the settings that give a layer a stack's axes, scale and place."""
+    axes = stack.axes.removesuffix("S")
+    steps = {"T": stack.frame_interval, **stack.pixel_size}
+    return {
+        "rgb": "S" in stack.axes,
+        "axis_labels": tuple(axes),
+        "scale": [steps.get(axis) or 1 for axis in axes],
+        "translate": [stack.translation.get(axis, 0) if steps.get(axis) else 0 for axis in axes],
+        "units": [("s" if a == "T" else "µm") if steps.get(a) else "pixel" for a in axes],
+    }

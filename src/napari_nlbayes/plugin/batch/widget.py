@@ -16,10 +16,12 @@ from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
 from napari_nlbayes.jobs import Job
+from napari_nlbayes.plugin.batch.study import StudyPage
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     block,
     button_row,
+    column,
     form,
     keep_narrow,
     optional_axes,
@@ -39,23 +41,27 @@ from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
 
 _FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
+_DENOISE, COUNT = "Denoise images", "Count objects in fibre videos"
+_DEFAULT_FOLDERS = {_DENOISE: "denoised", COUNT: "outliers"}
 _TABLE_HEIGHT = 180
 _MAX_FAILURES_QUOTED = 3
 
 
 class BatchWidget(JobWidget):
-    """Pick a folder of images; get a folder of results and a table of what became of each."""
+    """Pick a folder of images or videos; get a folder of results and a table with a row each."""
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
         folder = FileDialogMode.EXISTING_DIRECTORY
-        self.images = FileEdit(label="Images", mode=folder, tooltip="A folder of raw images.")
+        self.job = ComboBox(label="Job", choices=list(_DEFAULT_FOLDERS), tooltip="What to do.")
+        self.images = FileEdit(
+            label="Images", mode=folder, tooltip="A folder of raw images or videos."
+        )
         self.results = FileEdit(
             label="Results",
             mode=folder,
-            tooltip="Left empty, it is a folder named denoised inside the folder of images.",
+            tooltip="Left empty, it is a folder of the name shown, inside the folder of images.",
         )
-        self.results.line_edit.native.setPlaceholderText("denoised")
         self.prior = PriorPicker()
         self.format = ComboBox(
             label="Save as", choices=_FORMATS, tooltip="Fiji opens both kinds of TIFF."
@@ -100,11 +106,17 @@ class BatchWidget(JobWidget):
         )
         self.table = TableView()
         self.table.setMinimumHeight(_TABLE_HEIGHT)
-        self._form = form(self.images, self.results, self.prior, self.prior.file)
-        keep_narrow(self.prior)
-        self.lay_out(self._form, self.options.noise.notice, self.options, self.run_button)
-        self.lay_out(self.panel, self.report_button, self.table)
-        self.lay_out(button_row(self.save_button, self.copy_button))
+        self.study = StudyPage(self.viewer, self.panel, self._folders)
+        self._form = form(self.job, self.images, self.results)
+        self._prior_form = form(self.prior, self.prior.file)
+        keep_narrow(self.job, self.prior)
+        buttons = button_row(self.save_button, self.copy_button)
+        self._controls = column(
+            self._prior_form.native, self.options.noise.notice, self.options, self.run_button.native
+        )
+        self._outcome = column(self.report_button.native, self.table, buttons)
+        self.lay_out(self._form, self._controls, self.study.controls, self.panel)
+        self.lay_out(self._outcome, self.study.outcome)
 
         self.outcomes: list[Outcome] = []
         self._report: Path | None = None
@@ -112,19 +124,35 @@ class BatchWidget(JobWidget):
         lasting = self.images, self.results, *advanced, *self.options.lasting
         self.choices += [
             self.prior.remembered(self.viewer, "Batch"),
-            Choices(self.viewer, "Batch", *lasting),
+            Choices(self.viewer, "Batch", self.job, *lasting, *self.study.lasting),
         ]
         self.report_button.changed.connect(self._open_report)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
         self.images.changed.connect(self._update)
+        self.job.changed.connect(self._show_job)
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
+        self._show_job()
+
+    def _show_job(self) -> None:
+        is_study = self.job.value == COUNT
+        self.results.line_edit.native.setPlaceholderText(_DEFAULT_FOLDERS[self.job.value])
+        for part in (self._controls, self._outcome, self.study.controls, self.study.outcome):
+            part.setVisible(is_study == (part in (self.study.controls, self.study.outcome)))
+        self.panel.say("")
         self._update()
+
+    def _folders(self) -> tuple[Path, Path]:
+        images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
+        if not images:
+            raise InputError("Choose a folder of images first.")
+        folder, default = Path(images).expanduser(), _DEFAULT_FOLDERS[self.job.value]
+        return folder, Path(results).expanduser() if results else folder / default
 
     def _update(self) -> None:
         idle = not self.panel.is_busy
         self.options.noise.follow(self.images.line_edit.value.strip())
-        self._form.enabled = idle
+        self._form.enabled = self._prior_form.enabled = idle
         for button in (self.run_button, self.save_button):
             block(button, "" if idle else BUSY)
         self.options.setEnabled(idle)
@@ -135,13 +163,8 @@ class BatchWidget(JobWidget):
             self.table.show_table(led_by(as_table(self.outcomes), ["image", "verdict", "status"]))
 
     def _make_job(self) -> Job[list[Outcome]]:
-        images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
-        if not images:
-            raise InputError("Choose a folder of images first.")
-        folder = Path(images).expanduser()
         request = jobs.FolderRequest(
-            folder,
-            Path(results).expanduser() if results else folder / "denoised",
+            *self._folders(),
             self.axes.value.strip() or None,
             self.format.value,
             Selection(self.subfolders.value, self.match.value.strip(), self.series.value),

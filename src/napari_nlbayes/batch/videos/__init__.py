@@ -1,0 +1,1 @@
+"""Counting the objects in files of fibre-bundle videos."""

@@ -1,0 +1,135 @@
+"""Telling the videos in a study's files and folders."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from napari_nlbayes.batch.files import is_one_frame, open_frames
+from napari_nlbayes.batch.videos import folders
+from napari_nlbayes.batch.videos.summary import is_summary
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.io.detection import (
+    entries_in,
+    is_image,
+    is_plain_folder,
+    is_video,
+    stem,
+    why_unsupported,
+)
+from napari_nlbayes.io.protection import real_path
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or a folder of frames, with its files or with the reason why it is no video.
+
+    `name` is its path within the study, and `results` that of its results within the study's.
+    """
+
+    path: Path
+    files: list[Path] = field(default_factory=list)
+    why_skipped: str = ""
+    name: str = ""
+    results: str = ""
+
+
+def one_video(paths: Sequence[Path], ignored: Collection[Path]) -> list[Path] | None:
+    """Return the files of the video that these paths are, or None if they are a study."""
+    if len(paths) == 1 and is_plain_folder(paths[0]):
+        return _frames_in(_entries(paths[0], set(map(real_path, ignored)))) or None
+    if len(paths) == 1 or any(_is_frame(path) for path in paths):
+        return list(paths)
+    return None
+
+
+def find_videos(paths: Sequence[Path], ignored: Collection[Path]) -> list[Source]:
+    """List what each path holds, in folders of any depth, but for the `ignored` ones."""
+    paths = [Path(os.path.normpath(path.absolute())) for path in paths]
+    left_out = set(map(real_path, ignored))
+    sources = [
+        source
+        for path in dict.fromkeys(paths)
+        for source in (_in_folder(path, left_out) if is_plain_folder(path) else [_file(path)])
+    ]
+    if not any(source.files for source in sources):
+        raise InputError(f"There are no videos in {', '.join(map(str, paths))}.")
+    # A folder that was given is the root, unless it is a video itself.
+    listed = {source.path for source in sources}
+    root = os.path.commonpath([path.parent if path in listed else path for path in paths])
+    names = [source.path.relative_to(root) for source in sources]
+    bare = [
+        name if is_plain_folder(source.path) else name.with_name(stem(name))
+        for source, name in zip(sources, names, strict=True)
+    ]
+    counts = Counter(str(own).casefold() for own, s in zip(bare, sources, strict=True) if s.files)
+    return [
+        replace(
+            source,
+            name=name.as_posix(),
+            results=(own if counts[str(own).casefold()] == 1 else name).as_posix(),
+        )
+        for source, name, own in zip(sources, names, bare, strict=True)
+    ]
+
+
+def _in_folder(folder: Path, ignored: set[Path]) -> Iterator[Source]:
+    entries = _entries(folder, ignored)
+    if frames := _frames_in(entries):
+        yield Source(folder, frames)
+        entries = [path for path in entries if is_video(path)]
+    for path in entries:
+        if not is_plain_folder(path):
+            yield _file(path)
+        elif path.is_symlink():
+            yield Source(path, why_skipped="It is a link to a folder, which is not followed.")
+        else:
+            try:
+                yield from _in_folder(path, ignored)
+            except OSError as error:
+                yield Source(path, why_skipped=explain(error))
+
+
+def _file(path: Path) -> Source:
+    if path.exists() and not (is_image(path) or is_video(path)):
+        return Source(path, why_skipped=f"It was not read: {why_unsupported(path)}.")
+    if _is_frame(path):
+        return Source(path, why_skipped="It is a single frame, not a video.")
+    return Source(path, [path])
+
+
+def _entries(folder: Path, ignored: set[Path]) -> list[Path]:
+    return [p for p in entries_in(folder) if real_path(p) not in ignored and not _is_ours(p)]
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix == ".safetensors"
+    holds_results = folders.holds_a_run(path) or folders.holds_an_unfinished_run(path)
+    return holds_results or path.name.startswith(folders.RUN) or is_summary(path / folders.SUMMARY)
+
+
+def _frames_in(entries: list[Path]) -> list[Path]:
+    """Return a folder's images if they are one video: most are numbered frames, or all frames."""
+    images = list(filter(is_image, entries))
+    others = [path for path in entries if is_video(path) or is_plain_folder(path)]
+    patterns = [re.sub(r"\d+", "0", path.name) for path in images]
+    for pattern, count in Counter(patterns).most_common(1):
+        alike = (path for path, own in zip(images, patterns, strict=True) if own == pattern)
+        kinds = (kind for kind in map(_is_frame, alike) if kind is not None)
+        if count > max((len(images) + len(others)) / 2, 1) and next(kinds, False):
+            return images
+    verdicts = set() if others else set(map(_is_frame, images))
+    return images if True in verdicts and False not in verdicts else []
+
+
+def _is_frame(path: Path) -> bool | None:
+    """None is for a file that cannot be read."""
+    if is_video(path) or is_plain_folder(path):
+        return False
+    with suppress(InputError, OSError):
+        return all(map(is_one_frame, open_frames(path)))
+    return None

@@ -1,0 +1,85 @@
+"""A study's table, with one row for each video. docs/file-formats.md has its columns."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from napari_nlbayes.batch.videos.folders import SUMMARY
+from napari_nlbayes.fibres.kinds import BRIGHT, DARK
+from napari_nlbayes.io.protection import real_path
+from napari_nlbayes.io.tables import as_csv
+from napari_nlbayes.storage import atomic_file
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.restored import Restored
+
+Row = dict[str, Any]
+
+COUNTED, DONE_BEFORE, FAILED, SKIPPED = "counted", "done before", "failed", "skipped"
+_FIGURES = ("per_frame", "low", "high", "tracks", "per_mm2")
+_COLUMNS = [
+    *("video", "status", "frames"),
+    *(f"{kind}_{figure}" for kind in (BRIGHT, DARK) for figure in _FIGURES),
+    *("area_mm2", "threshold", "decisions", "notes", "results"),
+]
+
+
+def figures(restored: "Restored") -> Row:
+    """The bounds are averaged too, as the same doubtful objects recur from frame to frame."""
+    from napari_nlbayes.fibres.tables import lone_note
+
+    counts, tracks, findings = restored.counts, restored.tracks, restored.findings
+    row: Row = {"frames": len(counts), "threshold": findings.threshold}
+    for kind in (BRIGHT, DARK):
+        row[f"{kind}_per_frame"] = counts[f"{kind}_objects"].mean()
+        row |= {name: counts[name].mean() for name in (f"{kind}_low", f"{kind}_high")}
+        row[f"{kind}_tracks"] = (tracks["kind"] == kind).sum()
+        if "area_mm2" in counts:
+            row["area_mm2"] = counts["area_mm2"].mean()
+            row[f"{kind}_per_mm2"] = row[f"{kind}_per_frame"] / row["area_mm2"]
+    is_doubtful = not all(own.converged for own in restored.convergence if own)
+    notes = *restored.notes, lone_note(counts, tracks), restored.verdict if is_doubtful else ""
+    return row | {"decisions": len(findings.decisions), "notes": " ".join(filter(None, notes))}
+
+
+def as_table(rows: Sequence[Row]) -> Any:
+    import pandas as pd
+
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    for name in ("video", "notes", "results"):
+        # A file's name may hold bytes that are no text.
+        texts = (row.get(name, "") for row in rows)
+        table[name] = [text.encode(errors="replace").decode() for text in texts]
+    return table
+
+
+def totals(rows: Sequence[Row]) -> str:
+    counts = Counter(row["status"] for row in rows)
+    statuses = COUNTED, DONE_BEFORE, FAILED, *([SKIPPED] if counts[SKIPPED] else [])
+    noted = sum(bool(row["notes"]) for row in rows if row["status"] in statuses[:2])
+    text = ", ".join(f"{counts[status]} {status}" for status in statuses)
+    return f"{text}." + (f" Read the notes on {noted} of the counted ones." if noted else "")
+
+
+def is_summary(path: Path) -> bool:
+    """A table to which the user has added a column is the user's."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.readline(1000).rstrip() == ",".join(_COLUMNS).encode()
+    return False
+
+
+def update_row(folder: Path, restored: "Restored") -> None:
+    """Rewrite a video's figures in the table of the study that its results belong to, if any."""
+    folder = real_path(folder)
+    for study in (parent for parent in folder.parents if is_summary(parent / SUMMARY)):
+        table = as_table([figures(restored) | {"results": folder.relative_to(study).as_posix()}])
+        (new,) = csv.reader(io.StringIO(as_csv(table, header=False), newline=""))
+        with (study / SUMMARY).open(encoding="utf-8", newline="") as file:
+            rows = [old[:2] + new[2:] if old[-1:] == new[-1:] else old for old in csv.reader(file)]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+        with atomic_file(study / SUMMARY) as output:
+            output.write(text.getvalue().encode())

@@ -1,0 +1,125 @@
+"""What is in one frame and not at the same place of the tissue in the frames around it.
+
+The tissue's texture hides a faint object from the sampler, but cancels between frames.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.graph import local_mean, local_median
+from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.video.motion import Placement
+from napari_nlbayes.jit import kernel
+
+_Values = NDArray[np.float32]
+# A frame's value at each core, with colours averaged, and where it lies.
+Look = tuple[_Values, Placement]
+
+# The frames on each side that may serve, and how many of them do.
+REACH, _REFERENCES, _MIN_REFERENCES = 12, 8, 3
+# Of the field's width.
+_MAX_DISTANCE = 0.25
+_MAD_TO_SD = 1.48
+# In SDs.
+MIN_CHANGE = 4.5
+# Beyond this share of the cores, the frames do not show the same tissue.
+_MAX_SHARE = 0.02
+_SDS_PER_COUNT = 0.6
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Each core's rise above the same place in other frames, in the values' units and in SDs."""
+
+    rise: NDArray[np.float64]
+    score: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, bundle: Bundle, own: Look, others: Sequence[Look], step: float) -> "Change | None":
+        """`step` is the size of one count. It returns None if too few frames overlap this one."""
+        (values, placement), graph = own, bundle.graph
+        reach = _MAX_DISTANCE * np.ptp(bundle.centres, axis=0).min()
+        shifts = [
+            (v, placement.position - p.position)
+            for v, p in others
+            if p.stretch == placement.stretch
+        ]
+        near = [pair for pair in shifts if np.hypot(*pair[1]) < reach]
+        if len(near) < _MIN_REFERENCES:
+            return None
+        # Spread out in time, so that a slow object has left its place in most.
+        chosen = np.unique(np.linspace(0, len(near) - 1, _REFERENCES).round().astype(int))
+        seen = [bundle.interpolator.at(near[n][0], bundle.centres + near[n][1]) for n in chosen]
+        tissue, spread = _median_and_deviation(np.array([_as_bright_as(values, x) for x in seen]))
+        rise = (values - tissue)[:, None]
+        if np.isnan(rise).all():
+            return None
+        rise -= local_median(rise, graph.nearest)
+        # The other frames' spread misses what interpolating them smoothed away.
+        pooled = local_mean(spread[:, None], graph.nearest)
+        deviation = np.hypot(
+            np.fmax(pooled, spread[:, None]), local_median(np.abs(rise), graph.nearest)
+        )
+        floor = max(_SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
+        score = rise / np.maximum(_MAD_TO_SD * deviation / np.sqrt(2), floor)
+        return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
+
+    def peaks(self, bundle: Bundle, taken: NDArray[np.intp], sign: int) -> Objects:
+        """Return the changes of one sign that touch none of these cores, with no probability."""
+        links, score, rise = bundle.graph.links, sign * self.score, np.append(sign * self.rise, 0)
+        is_free = np.ones(len(rise), bool)
+        is_free[taken] = False
+        cores, labels = list[int](), list[int]()
+        tops = np.flatnonzero(score > MIN_CHANGE)
+        tops = tops[rise[tops] >= rise[links[tops]].max(axis=1)]
+        for top in tops[np.argsort(-score[tops])] if len(tops) < _MAX_SHARE * len(score) else ():
+            ring = links[top][links[top] >= 0]
+            if is_free[top] and is_free[ring].all():
+                own = [top, *ring[rise[ring] > rise[top] / 2]]
+                labels += [labels[-1] + 1 if labels else 0] * len(own)
+                cores += own
+                is_free[own] = False
+        count = labels[-1] + 1 if labels else 0
+        indices = np.array(cores, np.intp), np.array(labels, np.intp)
+        return Objects(
+            *indices, np.zeros(len(cores)), np.full(count, sign > 0), np.zeros((count, 1), bool)
+        )
+
+    def of_objects(self, objects: Objects) -> NDArray[np.float32]:
+        """Return how many SDs each object's clearest core has changed, in its own direction."""
+        scores = np.zeros(len(objects.is_bright), np.float32)
+        signs = np.where(objects.is_bright, 1, -1)[objects.labels]
+        np.maximum.at(scores, objects.labels, signs * self.score[objects.cores])
+        return scores
+
+
+def _as_bright_as(values: _Values, other: _Values) -> _Values:
+    """Allow for a light that flickers or a dye that fades."""
+    own, theirs = values[::7], other[::7]
+    is_shared = np.isfinite(own + theirs)
+    total = theirs[is_shared].sum()
+    return other * np.float32(own[is_shared].sum() / total) if total > 0 else other
+
+
+@kernel
+def _median_and_deviation(values: _Values) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Take both over the first axis, without NaN. Too few values give NaN."""
+    results, ranked = np.full((2, values.shape[1]), np.nan), np.empty(len(values))
+    for core in range(values.shape[1]):
+        for kind in range(2):
+            count = 0
+            for frame in range(len(values)):
+                value = abs(values[frame, core] - results[0, core]) if kind else values[frame, core]
+                if not np.isnan(value):
+                    for place in range(count):
+                        held = ranked[place]
+                        ranked[place], value = min(held, value), max(held, value)
+                    ranked[count] = value
+                    count += 1
+            if count >= _MIN_REFERENCES:
+                results[kind, core] = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
+    return results[0], results[1]

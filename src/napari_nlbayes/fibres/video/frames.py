@@ -1,0 +1,182 @@
+"""Taking a video's frames through the sampler, a few at a time, into a store."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.calibration.frame_reader import FrameReader, Reading
+from napari_nlbayes.fibres.images import Frames, Picture
+from napari_nlbayes.fibres.mcmc.chains import Schedule
+from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
+from napari_nlbayes.fibres.mcmc.models import sample
+from napari_nlbayes.fibres.mcmc.object_moves import Population
+from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
+from napari_nlbayes.fibres.video.changes import REACH, Change, Look
+from napari_nlbayes.fibres.video.motion import Follower, Motion, Placement
+from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
+from napari_nlbayes.fibres.video.tracks import Sightings
+from napari_nlbayes.jobs import Job, as_job, part_of, side_by_side
+from napari_nlbayes.stack import Stack
+
+_NOTHING = np.zeros((0, 0))
+
+
+@dataclass(frozen=True)
+class FrameNews:
+    """The objects that one frame shows by itself, at its rows and columns, before tracks."""
+
+    frame: int
+    places: NDArray[np.float64]
+    is_bright: NDArray[np.bool_]
+    spacing: float
+
+
+OnFrame = Callable[[FrameNews], object] | None
+
+
+class Video:
+    """Keeps only the small part of each frame's result. `role` names a frame in messages."""
+
+    def __init__(
+        self, stack: Stack, bundle: Bundle, settings: FrameSettings, store: FrameStore, role: str
+    ) -> None:
+        self.frames, self.store, self.bundle = Frames(stack), store, bundle
+        self._settings, self._role = settings, role
+        first = self.frames.read(0)
+        self._reader = FrameReader(bundle, first, settings.readout, settings.align)
+        self.shape = len(self.frames), len(bundle.graph), first.shape[2]
+        self.fingerprint = _fingerprint(self.frames, first)
+        self.readings, self._placements = list[Reading](), list[Placement]()
+        self._seen: dict[int, tuple[Sightings, Convergence | None]] = {}
+
+    @property
+    def seen(self) -> list[Sightings]:
+        return [self._seen[frame][0] for frame in range(len(self.frames))]
+
+    @property
+    def convergence(self) -> list[Convergence | None]:
+        return [self._seen[frame][1] for frame in range(len(self.frames))]
+
+    @property
+    def motion(self) -> Motion:
+        return Motion.of(self._placements)
+
+    def sample(
+        self, stage: str, population: Population | None = None, on_frame: OnFrame = None
+    ) -> Job[None]:
+        """Work on the first frame with its own progress, and then share out the others."""
+        count = len(self.frames)
+        # Read on this thread, as the frames of a lazy result need the pool themselves.
+        jobs = (self._frame(*own, population, on_frame) for own in self._with_neighbours())
+        yield from (yield from as_job(partial(next, jobs), "Preparing"))
+        yield from part_of(side_by_side(jobs, count - 1, stage), stage, 1 / count, 1)
+
+    def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look, list[Look]]]:
+        """Read ahead, so that each frame comes with those before and after it."""
+        read, before = self._read(), deque[Look](maxlen=REACH)
+        ahead = deque(islice(read, REACH))
+        for frame in range(len(self.frames)):
+            ahead.extend(islice(read, 1))
+            reading, look = ahead.popleft()
+            yield frame, reading, look, [*before, *(own for _, own in ahead)]
+            before.append(look)
+
+    def _read(self) -> Iterator[tuple[Reading, Look]]:
+        follower = Follower(self.bundle.graph) if len(self.frames) > 1 else None
+        for frame in range(len(self.frames)):
+            reading = self._reader.read(self.frames.read(frame))
+            grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1))
+            values = grey.astype(np.float32)
+            placement = follower.place(values) if follower else Placement(np.zeros(2), 0, False)
+            self.readings.append(replace(reading, values=_NOTHING))
+            self._placements.append(placement)
+            yield reading, (values, placement)
+
+    def _frame(
+        self,
+        frame: int,
+        reading: Reading,
+        look: Look,
+        others: list[Look],
+        population: Population | None,
+        on_frame: OnFrame,
+    ) -> Job[None]:
+        if (result := self._done_before(frame, reading)) is None:
+            result = yield from self._sampled(frame, reading, population)
+            finish = partial(self._with_changes, result, look, others)
+            result = yield from as_job(finish, "Restoring")
+            self.store.put(frame, result)
+        objects = result.objects
+        light = np.abs(result.cores[2, objects.cores]).sum(axis=1, dtype=np.float64) + 1e-30
+        moments = light * np.vstack([self.bundle.centres[objects.cores].T, np.ones(len(light))])
+        *sums, total = (np.bincount(objects.labels, own, len(result.changes)) for own in moments)
+        places = np.column_stack(sums) / total[:, None]
+        self._seen[frame] = Sightings(objects, places, result.changes), result.convergence
+        if on_frame:
+            is_likely = objects.chances > 0.5
+            shown = places[is_likely] + reading.shift, objects.is_bright[is_likely]
+            on_frame(FrameNews(frame, *shown, self.bundle.graph.spacing))
+
+    def _done_before(self, frame: int, reading: Reading) -> FrameResult | None:
+        with suppress(InputError):
+            result = self.store.get(frame)
+            if np.array_equal(result.cores[0], reading.values.astype(np.float32), equal_nan=True):
+                return result
+        return None
+
+    def _sampled(
+        self, frame: int, reading: Reading, population: Population | None
+    ) -> Job[FrameResult]:
+        bundle, settings = self.bundle, self._settings
+        values = np.where(bundle.is_dead[:, None], np.nan, reading.values)
+        schedule = Schedule(settings.sampler, frame)
+        try:
+            cores = yield from sample(bundle.graph, values, schedule, self._reader.step, population)
+        except InputError as error:
+            raise InputError(f"{self._role.capitalize()} {frame}: {error}") from error
+        if settings.sampler.model == "adaptive":
+            # The posterior mean would leave half of a doubtful object in the picture.
+            counted = cores.objects.cores[cores.objects.probability > 0.5]
+            cores.intensity[counted] = (values - cores.amplitude_if_outlier)[counted]
+        picture = None
+        if settings.interpolation == "natural":
+            picture = yield from bundle.interpolator.natural(cores.intensity)
+        return FrameResult(
+            np.array([reading.values, cores.intensity, cores.amplitude_if_outlier], np.float32),
+            cores.objects,
+            np.zeros(len(cores.objects.is_bright), np.float32),
+            cores.convergence,
+            cores.traces,
+            cores.population,
+            picture,
+        )
+
+    def _with_changes(self, result: FrameResult, look: Look, others: list[Look]) -> FrameResult:
+        sampler = self._settings.sampler
+        is_sought = sampler.model == "adaptive"
+        change = Change.of(self.bundle, look, others, self._reader.step) if is_sought else None
+        if change is None:
+            return result
+        objects = result.objects
+        for sign in SIGNS[sampler.outliers]:
+            peaks = change.peaks(self.bundle, objects.cores, sign)
+            result.cores[2, peaks.cores] = change.rise[peaks.cores, None]
+            objects = objects.joined(peaks)
+        return replace(result, objects=objects, changes=change.of_objects(objects))
+
+
+def _fingerprint(frames: Frames, first: Picture) -> str:
+    """Recognise a video in any file or layer, so that the decisions on it can follow it."""
+    digest = hashlib.sha256(str(len(frames)).encode())
+    for frame in sorted({0, len(frames) // 2, len(frames) - 1}):
+        digest.update((frames.read(frame) if frame else first).tobytes())
+    return digest.hexdigest()[:32]

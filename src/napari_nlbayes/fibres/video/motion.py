@@ -1,0 +1,192 @@
+"""The probe's motion over the tissue, from frame to frame.
+
+Each frame gives two pictures, from two halves of its cores. One half of a frame is matched with
+the other half of an earlier one, so that no core's own transmission can hold the frames together.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+
+from napari_nlbayes.fibres.graph import CoreGraph, local_median
+from napari_nlbayes.fibres.video.grid import bilinear
+
+_Floats = NDArray[np.float64]
+_Picture = NDArray[np.float32]
+
+# In core spacings: a pixel of the pictures, and the SDs of their band-pass.
+_PITCH, _FINE, _COARSE = 1.0, 1.0, 4.0
+_MIN_OVERLAP = 0.35
+# Of the scene's detail, the share that two frames must have in common.
+_MIN_MATCH, _GOOD_MATCH = 0.5, 0.8
+# A frame serves as the reference until the probe has moved by this share of the field.
+_KEY_REACH = 0.2
+# Below this correlation of its halves, a frame that matches no other is taken for blank.
+_MIN_CLARITY = 0.5
+_CORES_PER_SAMPLE, _MIN_SIGNIFICANCE = 8, 4
+
+
+class Placement(NamedTuple):
+    """Where a frame lies on the tissue.
+
+    Attributes
+    ----------
+    position
+        The rows and columns to add to the bundle's centres. The first frame's are 0.
+    stretch
+        Counts up where the scene is another than before. Positions compare only within one.
+    is_measured
+        False for a blank frame, which is taken to lie where the last one did.
+    """
+
+    position: _Floats
+    stretch: int
+    is_measured: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Motion:
+    """The `Placement` of each frame, as arrays."""
+
+    positions: _Floats
+    stretches: NDArray[np.intp]
+    is_measured: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, placements: list[Placement]) -> "Motion":
+        return cls(*map(np.array, zip(*placements, strict=True)))
+
+    @classmethod
+    def still(cls, frames: int) -> "Motion":
+        return cls(np.zeros((frames, 2)), np.zeros(frames, np.intp), np.zeros(frames, bool))
+
+
+@dataclass(frozen=True, eq=False)
+class _View:
+    """(2, rows, columns): a frame's detail from each half of its cores, and 0 outside the field."""
+
+    halves: _Picture
+    padded: tuple[int, ...]
+
+    @cached_property
+    def spectra(self) -> NDArray[np.complex64]:
+        spectra: NDArray[np.complex64] = fft.rfft2(self.halves, self.padded)
+        return spectra
+
+    @cached_property
+    def clarity(self) -> float:
+        first, second = self.halves.reshape(2, -1).astype(np.float64)
+        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
+
+
+class Follower:
+    """Places the frames of one video, in their order."""
+
+    def __init__(self, graph: CoreGraph) -> None:
+        self._graph, self._pitch = graph, _PITCH * graph.spacing
+        places = (graph.centres - graph.centres.min(axis=0)) / self._pitch
+        self._shape = tuple(np.ceil(places.max(axis=0)).astype(int) + 2)
+        self._padded = tuple(fft.next_fast_len(round(1.7 * size), True) for size in self._shape)
+        self._share_out = bilinear(places, self._shape).T.tocsr()
+        self._in_half = np.random.default_rng(0).integers(0, 2, (len(graph), 1)) == np.arange(2)
+        self._weights = self._blurred(self._in_half.astype(np.float32))
+        # Near the rim, the band-pass sees one side only.
+        density = self._weights[0].sum(axis=0)
+        is_inside = density > 0.6 * np.median(density[density > 0.5 * density.max()])
+        self._field = ndimage.binary_erosion(ndimage.binary_fill_holes(is_inside), iterations=2)
+        spectrum = fft.rfft2(self._field.astype(np.float32), self._padded)
+        overlap = fft.irfft2(np.abs(spectrum) ** 2, self._padded) / max(self._field.sum(), 1)
+        self._scale = np.where(overlap > _MIN_OVERLAP, overlap.clip(_MIN_OVERLAP) ** -0.5, 0)
+        self._reach = _KEY_REACH * min(self._shape)
+        self._key: tuple[_View, Placement] | None = None
+        self._last: tuple[_View, Placement] | None = None
+        self._stretches = 0
+
+    def place(self, values: NDArray[np.float32]) -> Placement:
+        """`values` has one for each core, with NaN for the missing ones."""
+        view = self._view(values)
+        last = self._last[1] if self._last else Placement(np.zeros(2), 0, False)
+        if view.clarity * np.sqrt(len(values) / _CORES_PER_SAMPLE) < _MIN_SIGNIFICANCE:
+            return last._replace(is_measured=False)
+        if self._key is None or self._last is None:
+            self._key = self._last = view, last._replace(is_measured=True)
+            return self._key[1]
+        for reference in (self._key,) if self._key is self._last else (self._key, self._last):
+            shift, match = self._shift(reference[0], view)
+            if match >= _MIN_MATCH:
+                position, stretch, _ = reference[1]
+                self._last = view, Placement(position + shift * self._pitch, stretch, True)
+                is_near = np.hypot(*shift) < self._reach and match >= _GOOD_MATCH
+                self._key = reference if is_near else self._last
+                return self._last[1]
+        if view.clarity < _MIN_CLARITY:
+            return last._replace(is_measured=False)
+        # The key frame stays, as this may be one blurred frame and not a jump.
+        self._stretches += 1
+        self._last = view, Placement(last.position, self._stretches, True)
+        return self._last[1]
+
+    def _view(self, values: NDArray[np.float32]) -> _View:
+        if np.isnan(values).all():
+            return _View(np.zeros((2, *self._shape), np.float32), self._padded)
+        # Bright objects and defects are cut down, as they need not move with the tissue.
+        column = values[:, None].astype(np.float64)
+        around = local_median(column, self._graph.nearest)
+        residual = np.nan_to_num(column - around)
+        typical, high = np.quantile(np.abs(residual), [0.5, 0.95])
+        limit = max(4 * typical, high)
+        even = (around - around.mean() + residual.clip(-limit, limit)).astype(np.float32)
+        fine, coarse = self._blurred(even * self._in_half) / self._weights.clip(1e-6)
+        return _View((fine - coarse) * self._field, self._padded)
+
+    def _blurred(self, by_half: NDArray[np.float32]) -> _Picture:
+        """Return (fine and coarse, halves, rows, columns)."""
+        pictures = (self._share_out @ by_half).T.reshape(2, *self._shape)
+        sds = (_FINE / _PITCH, _COARSE / _PITCH)
+        blur = (
+            ndimage.gaussian_filter(pictures, sd, mode="constant", truncate=3, axes=(1, 2))
+            for sd in sds
+        )
+        return np.array(list(blur))
+
+    def _shift(self, reference: _View, view: _View) -> tuple[_Floats, float]:
+        """Return the pixels by which a view lies beyond the reference, and how well they match."""
+        cross = (reference.spectra * view.spectra[::-1].conj()).sum(axis=0)
+        peak = np.unravel_index(
+            (fft.irfft2(cross, self._padded) * self._scale).argmax(), self._padded
+        )
+        whole = (peak + np.array(self._padded) // 2) % self._padded - np.array(self._padded) // 2
+        # The mean of both directions, which cancels what the rim adds to either.
+        there, match = self._refined(reference, view, whole)
+        back, _ = self._refined(view, reference, -whole)
+        return (there - back) / 2, match
+
+    def _refined(
+        self, reference: _View, view: _View, whole: NDArray[np.intp]
+    ) -> tuple[_Floats, float]:
+        """Fit a paraboloid to the correlation at the nine nearest shifts, over the same pixels."""
+        starts, stops = np.maximum(1 - whole, 0), np.minimum(self._shape, self._shape - whole - 1)
+        if (stops <= starts).any():
+            return whole.astype(np.float64), 0.0
+
+        def part(picture: NDArray[np.generic], offset: NDArray[np.intp] | int) -> _Picture:
+            rows, columns = map(slice, starts + offset, stops + offset)
+            return np.asarray(picture[..., rows, columns], np.float32)
+
+        own = part(view.halves, 0)[::-1] * (
+            shared := part(self._field, 0) * part(self._field, whole)
+        )
+        scores = np.empty((3, 3))
+        for step in np.ndindex(3, 3):
+            other = part(reference.halves, whole + step - 1) * shared
+            detail = max(float(np.vdot(*other)), 0) * max(float(np.vdot(*own)), 0)
+            scores[step] = np.vdot(own, other) / 2 / np.sqrt(detail) if detail else 0
+        slope = np.array([scores[2, 1] - scores[0, 1], scores[1, 2] - scores[1, 0]]) / 2
+        mixed = (scores[2, 2] + scores[0, 0] - scores[0, 2] - scores[2, 0]) / 4
+        curvature = [[np.diff(scores[:, 1], 2)[0], mixed], [mixed, np.diff(scores[1], 2)[0]]]
+        fraction = -np.linalg.lstsq(np.array(curvature), slope)[0]
+        return whole + fraction.clip(-1, 1), float(scores[1, 1])

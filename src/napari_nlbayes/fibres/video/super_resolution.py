@@ -1,0 +1,176 @@
+"""A sharper picture from frames whose cores lay at different places of the same scene."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.images import Picture
+from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.video.grid import bilinear
+from napari_nlbayes.fibres.video.mosaic import as_shown, check_frame
+from napari_nlbayes.jobs import Job, Progress, part_of
+
+_Floats = NDArray[np.float64]
+
+_STAGE = "Resolving the frames"
+_MAX_FRAMES = 16
+# In core spacings: a pixel of the fit, the SD of a core's aperture, and the least useful motion.
+_PITCH, _APERTURE, _MIN_SHIFT = 0.25, 0.25, 0.1
+# Of the field's width.
+_MAX_DISTANCE = 0.25
+# The weights of the curvature that are tried, and the side of the square that they are tried on.
+_SMOOTHNESSES, _TRIAL_SPACINGS = 4.0 ** np.arange(-5, 2), 48
+_ITERATIONS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class SuperResolved:
+    """A picture in the frames' pixels, with NaN outside the bundle, and the frames that made it.
+
+    `image` is (rows, columns) or (rows, columns, channels).
+    """
+
+    image: Picture = field(repr=False)
+    frames: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Rows and columns in the fit's pixels, (samples, channels), and each one's core."""
+
+    places: _Floats
+    values: NDArray[np.float32]
+    core: NDArray[np.intp]
+
+    def take(self, rows: NDArray[np.bool_]) -> "_Samples":
+        return _Samples(*(column[rows] for column in vars(self).values()))
+
+
+def super_resolution_job(findings: OutlierResults, frame: int) -> Job[SuperResolved]:
+    check_frame(findings, frame)
+    bundle, frames = findings.bundle, _overlapping(findings, frame)
+    pitch = _PITCH * bundle.graph.spacing
+    corner = bundle.centres.min(axis=0) - bundle.graph.spacing
+    size = np.ceil((bundle.centres.max(axis=0) + bundle.graph.spacing - corner) / pitch)
+    shape = tuple(fft.next_fast_len(int(own), True) for own in size)
+    samples = _gathered(findings, frames, frame, corner, pitch)
+    samples = samples.take(((samples.places >= 0) & (samples.places < size - 1)).all(axis=1))
+
+    smoothness = yield from part_of(_cross_validated(samples), _STAGE, 0, 0.3)
+    planes, edges = [], np.linspace(0.3, 1, samples.values.shape[1] + 1)
+    pixels = np.indices(bundle.shape).reshape(2, -1).T.astype(np.float64) - findings.shifts[frame]
+    is_inside = bundle.interpolator.covers(pixels)
+    for channel, values in enumerate(samples.values.T):
+        job = _fitted(samples.places, values, shape, smoothness)
+        scene = yield from part_of(job, _STAGE, *edges[channel : channel + 2])
+        plane = np.full(len(pixels), np.nan, np.float32)
+        plane[is_inside] = ndimage.map_coordinates(scene, ((pixels[is_inside] - corner) / pitch).T)
+        planes.append(plane.reshape(bundle.shape))
+    return SuperResolved(as_shown(np.dstack(planes)), frames)
+
+
+def _overlapping(findings: OutlierResults, frame: int) -> NDArray[np.intp]:
+    """Choose the frames nearest in time that show this one's place."""
+    motion, bundle = findings.motion, findings.bundle
+    if not motion.is_measured[frame] and len(motion.stretches) > 1:
+        raise InputError(f"Frame {frame} shows too little to be matched; choose another frame.")
+    distances = np.hypot(*(motion.positions - motion.positions[frame]).T)
+    is_near = distances < _MAX_DISTANCE * np.ptp(bundle.centres, axis=0).min()
+    frames = np.flatnonzero(
+        is_near & motion.is_measured & (motion.stretches == motion.stretches[frame])
+    )
+    frames = np.sort(frames[np.argsort(np.abs(frames - frame), kind="stable")[:_MAX_FRAMES]])
+    if distances[frames].max(initial=0) < _MIN_SHIFT * bundle.graph.spacing:
+        raise InputError(
+            f"Super-resolution needs frames that overlap frame {frame} and are shifted against it, "
+            "and there are none."
+        )
+    return frames
+
+
+def _gathered(
+    findings: OutlierResults, frames: NDArray[np.intp], own: int, corner: _Floats, pitch: float
+) -> _Samples:
+    """Leave out dead cores and defects, and make every frame as bright as the one that is drawn."""
+    bundle, measured, positions = findings.bundle, findings.measured, findings.motion.positions
+    reference, parts = findings.scene_values(own), []
+    for frame in frames:
+        values = measured.values[frame]
+        is_live = ~(bundle.is_dead | measured.is_defect) & np.isfinite(values).all(axis=1)
+        places, values = (
+            bundle.centres[is_live] + positions[frame] - positions[own],
+            values[is_live],
+        )
+        for channel in range(values.shape[1]):
+            there = bundle.interpolator.at(reference[:, channel].copy(), places)
+            total = values[np.isfinite(there), channel].sum()
+            values[:, channel] *= np.nansum(there) / total if total > 0 else 1
+        cores = np.flatnonzero(is_live)
+        parts.append(((places - corner) / pitch, values, cores))
+    return _Samples(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _cross_validated(samples: _Samples) -> Job[float]:
+    """Return the smoothness that best predicts held-out cores, where there is most detail."""
+    side, grey = _TRIAL_SPACINGS / _PITCH, samples.values.mean(axis=1)
+    squares = np.unique(samples.places // side, axis=0, return_inverse=True)[1].ravel()
+    counts = np.bincount(squares)
+    scatter = np.bincount(squares, grey**2) - np.bincount(squares, grey) ** 2 / counts
+    is_tried = squares == scatter.argmax()
+    places, grey = samples.places[is_tried] % side, grey[is_tried]
+    # Whole cores, as an error in one's transmission is the same in all frames.
+    is_held_out, shape = samples.core[is_tried] % 7 == 0, (math.ceil(side) + 2,) * 2
+    read, errors = bilinear(places[is_held_out], shape), []
+    for done, smoothness in enumerate(_SMOOTHNESSES):
+        job = _fitted(places[~is_held_out], grey[~is_held_out], shape, smoothness)
+        scene = yield from part_of(job, _STAGE, *(np.array([done, done + 1]) / len(_SMOOTHNESSES)))
+        predicted = read @ ndimage.gaussian_filter(scene, _APERTURE / _PITCH).ravel()
+        errors.append(np.sum((predicted - grey[is_held_out]) ** 2))
+    return float(_SMOOTHNESSES[np.argmin(errors)])
+
+
+def _fitted(
+    places: _Floats, values: NDArray[np.float32], shape: tuple[int, ...], smoothness: float
+) -> Job[Picture]:
+    """Minimise the misfit at the cores plus the scene's curvature, by conjugate gradients.
+
+    The scene is held as its cosine transform, in which the aperture and the curvature are factors.
+    """
+    read = bilinear(places, shape)
+    share_out = read.T.tocsr()
+    rows, columns = (np.pi * np.arange(size, dtype=np.float32) / size for size in shape)
+    squared = rows[:, None] ** 2 + columns**2
+    aperture, penalty = (
+        np.exp(-squared * (_APERTURE / _PITCH) ** 2 / 2),
+        np.float32(smoothness) * squared**2,
+    )
+
+    def to_scene(samples: NDArray[np.float32]) -> Picture:
+        return np.asarray(aperture * fft.dctn((share_out @ samples).reshape(shape), norm="ortho"))
+
+    counts = ndimage.gaussian_filter(
+        (share_out @ np.ones(len(values), np.float32)).reshape(shape), 2 / _PITCH
+    )
+    level = values.mean()
+    # The preconditioner is exact for evenly spread samples.
+    scale = 1 / (np.float32(counts.max()) * aperture**2 + penalty)
+    scene, residual = np.zeros(shape, np.float32), to_scene(values - level)
+    direction = scale * residual
+    size = np.vdot(residual, direction)
+    for done in range(_ITERATIONS):
+        yield Progress(_STAGE, done / _ITERATIONS)
+        pull = (
+            to_scene(read @ fft.idctn(aperture * direction, norm="ortho").ravel())
+            + penalty * direction
+        )
+        if not (curvature := np.vdot(direction, pull)) > 0:
+            break
+        scene += size / curvature * direction
+        residual -= size / curvature * pull
+        size, before = np.vdot(residual, scale * residual), size
+        direction = scale * residual + size / before * direction
+    return np.asarray(fft.idctn(scene, norm="ortho") + level, np.float32)

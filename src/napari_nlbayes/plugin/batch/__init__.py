@@ -1,0 +1,1 @@
+"""The Batch widget, for both jobs."""

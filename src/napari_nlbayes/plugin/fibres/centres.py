@@ -1,0 +1,28 @@
+"""The layer that shows a bundle's centres."""
+
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image, Points
+from numpy.typing import NDArray
+
+from napari_nlbayes.plugin.layers.coordinates import plane_placement
+
+
+def add_centres(
+    viewer: ViewerModel, image: Image, axes: str, centres: NDArray[np.float64], is_dead: Any = False
+) -> Points:
+    """Add an editable 2-D layer over the image, so that it shows in every frame."""
+    layer = Points(
+        centres,
+        name="Core centres",
+        size=2,
+        border_width=0,
+        face_color=np.where(
+            np.broadcast_to(is_dead, len(centres))[:, None], (1, 0, 0.5, 1), (0, 1, 1, 1)
+        ),
+        **plane_placement(image, axes),
+    )
+    viewer.add_layer(layer)
+    return layer

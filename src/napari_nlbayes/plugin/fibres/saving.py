@@ -1,0 +1,77 @@
+"""Saving a review, keeping its folder up to date, and standing in for the raw layer of one."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from napari.layers import Image
+from qtpy.QtCore import QObject, Signal
+
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.jobs import finish
+from napari_nlbayes.plugin.common.worker import one_shot
+from napari_nlbayes.plugin.layers.results import placement
+from napari_nlbayes.plugin.layers.stacks import calibration
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.restored import Restored
+
+# One thread keeps the writes in order, and Python waits for it before it exits.
+_WRITER = ThreadPoolExecutor(1)
+
+
+class Keeper(QObject):
+    """Stores each change to a review at once, and rewrites the folder's tables behind it."""
+
+    told = Signal(str)
+
+    def __init__(self, parent: QObject) -> None:
+        super().__init__(parent)
+        self.folder: Path | None = None
+        self._writing: Future[None] | None = None
+        self._timer = one_shot(self, 200, self._look)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._timer.isActive()
+
+    def keep(self, reviewed: "Restored") -> None:
+        from napari_nlbayes.batch.videos import results
+
+        if self.folder is None:
+            return
+        try:
+            results.save_review(self.folder, reviewed)
+        except (InputError, OSError) as error:
+            self.told.emit(f"The review is not saved. {explain(error)}")
+            return
+        if self._writing:
+            self._writing.cancel()
+        self._writing = _WRITER.submit(finish, results.update_tables(self.folder, reviewed))
+        self._timer.start()
+
+    def _look(self) -> None:
+        assert self._writing is not None
+        if not self._writing.done():
+            self._timer.start()
+        elif isinstance(error := self._writing.exception(), Exception):
+            self.told.emit(f"The review is saved, but its tables are not. {explain(error)}")
+        else:
+            self.told.emit("")
+
+
+def as_it_stands(reviewed: "Restored", source: Image) -> "Restored":
+    """Return a copy that later decisions do not change, with its layers' place in its record."""
+    placed = {name: np.asarray(own).tolist() for name, own in placement(source).items()}
+    placed["units"] = list(map(str, source.units))
+    findings = replace(reviewed.findings, decisions=dict(reviewed.findings.decisions))
+    return replace(reviewed, findings=findings, record=reviewed.record | {"placement": placed})
+
+
+def stand_in(run: "Restored", name: str) -> Image:
+    stack, middle = run.frames.lazily(run.scene_picture), run.scene_picture(len(run.frames) // 2)
+    settings: dict[str, Any] = calibration(stack) | run.record.get("placement", {})
+    limits = min(float(middle.min()), 0), max(float(middle.max()), 1e-6)
+    return Image(stack.data, name=name, contrast_limits=limits, multiscale=False, **settings)
