@@ -25,21 +25,29 @@ def against_pybundle():
     paths = sorted(data_folder("fibre", "usaf_shift12").glob("*.tif"))
     video = np.stack([nlb.read(path)[0].data for path in paths])
     bundle, problem = nlb.calibrate_bundle(flat), make_problem(data.camera(), 0.05, 255, 0)
-    peer, run, calibration, first, whole = medians(
+    peer, run, calibration = medians(
         9,
         lambda: calib_tri_interp(flat, 3, 512, normalise=flat),
         problem.restore,
         lambda: nlb.calibrate_bundle(flat).interpolator,
-        lambda: nlb.restore_frames(video[0], bundle),
-        lambda: nlb.restore_frames(video, bundle, "TYX"),
     )
-    later = (whole - first) / (len(video) - 1)
     print(f"calibration: {calibration:.2f} s against PyFibreBundle's {peer:.2f} s")
     print(f"default run on 30,000 cores: {run:.2f} s, {run / peer:.2f}× that")
-    print(f"video: first frame {first:.2f} s, later {later:.2f} s")
+
+    theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
+    first, whole, peer = medians(
+        9,
+        lambda: nlb.restore_frames(video[0], bundle).objects,
+        lambda: nlb.restore_frames(video, bundle, "TYX").objects,
+        lambda: [recon_tri_interp(frame, theirs) for frame in video],
+    )
+    later, peer = (whole - first) / (len(video) - 1), peer / len(video)
+    print(
+        f"video: first frame {first * 1e3:.0f} ms, later {later * 1e3:.0f} ms, "
+        f"{later / peer:.0f}× PyFibreBundle's {peer * 1e3:.2f} ms"
+    )
 
     # Both go from the raw frame, through the flat field, to 512×512 pixels over the bundle.
-    theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
     corner = bundle.centres.min(axis=0)
     scaled = (bundle.centres - corner) * 511 / np.ptp(bundle.centres, axis=0).max()
     interpolator, picture = Interpolator(CoreGraph.of(scaled), (512, 512)), video[0][..., None]

@@ -17,6 +17,10 @@ import napari_nlbayes as nlb
 
 FRAMES, RODS, NOISE = 20, 20, 1.5
 SEEDS = (200, 201, 202)
+# The two finest elements of `usaf_shift12`, in its first frame: each triplet's middle, its period
+# in pixels, and the direction across it in degrees from straight down.
+BARS = [((444.6, 463), 7.2, 10), ((440.5, 487), 7.2, 100)]
+BARS += [((475.3, 470.7), 8.1, 10), ((470.3, 496.4), 8.1, 100)]
 
 
 def film(specimen, factor, speed, drift, seed, rods=RODS):
@@ -127,7 +131,7 @@ class Target:
     def error(self, picture, rows, columns, is_scored):
         """Return the RMS error at these places of the truth, after fitting a gain and an offset."""
         truth = ndimage.map_coordinates(self.truth, (rows[is_scored], columns[is_scored]), order=1)
-        fit = np.polyfit(picture[is_scored], truth, 1)
+        fit = np.polyfit(picture[is_scored].astype(float), truth, 1)
         return np.std(np.polyval(fit, picture[is_scored]) - truth)
 
     def best_error(self, picture, rows, columns, is_scored):
@@ -165,11 +169,11 @@ def sweep():
     calibration = calib_tri_interp(specimen.flat, 3, 900, normalise=specimen.flat)
     (corner, step), peer = (
         peer_grid(calibration),
-        Mosaic(5000, initialX=1000, initialY=600, templateSize=150, refSize=300),
+        Mosaic(5000, initialX=1000, initialY=600),
     )
     places = []
     for frame in frames:
-        peer.add(recon_tri_interp(frame, calibration).clip(0, 1.5).astype(np.float32))
+        peer.add(recon_tri_interp(frame, calibration).astype(np.float32))
         places.append((peer.currentX, peer.currentY))
     theirs = np.hypot(*(step * (np.array(places) - places[0]) - positions + positions[0]).T)
     picture = peer.get_mosaic()[:2000]
@@ -183,7 +187,8 @@ def sweep():
     )
     print(
         f"sweep: positions at most {misses.max() / specimen.spacing:.3f} spacings off "
-        f"(PyFibreBundle {theirs.max() / specimen.spacing:.2f}); mosaic error {own:.2f} ({error:.2f})"
+        f"(PyFibreBundle {theirs.max() / specimen.spacing:.2f}); "
+        f"mosaic error {own:.2f} ({error:.2f})"
     )
 
 
@@ -191,6 +196,19 @@ def peer_resolved(flat, frames):
     stack = np.moveaxis(frames, 0, -1).astype(float)
     calibration = SuperRes.calib_multi_tri_interp(flat, stack, 3, 900, normalise=flat, filterSize=1)
     return SuperRes.recon_multi_tri_interp(stack, calibration), *peer_grid(calibration)
+
+
+def bar_contrast(picture, middle, period, degrees):
+    """Return the Michelson contrast of two gaps against three bars, where they fit best nearby."""
+    across = np.exp(1j * np.radians(degrees)) * period
+    offsets = across * (np.arange(-1, 1.5, 0.5)[:, None] + 1j * np.linspace(-0.8, 0.8, 15))
+    contrasts = []
+    for shift in np.linspace(-0.25, 0.25, 11) * across:
+        places = complex(*middle) + shift + offsets
+        profile = ndimage.map_coordinates(picture, (places.real, places.imag), order=1).mean(axis=1)
+        bars, gaps = profile[::2].mean(), profile[1::2].mean()
+        contrasts.append((gaps - bars) / (gaps + bars))
+    return max(contrasts)
 
 
 def resolution():
@@ -224,11 +242,10 @@ def resolution():
     }
     for name, (picture, corner, step) in pictures.items():
         contrasts = [
-            bar_contrast(picture, (np.array(own[:2]) - corner) / step, own[2] / step, own[3])
-            for own in BARS
+            bar_contrast(picture, (middle - corner) / step, period / step, degrees)
+            for middle, period, degrees in BARS
         ]
         print(f"usaf_shift12, {name}: contrast {np.round(contrasts, 3).tolist()}")
-    return pictures
 
 
 if __name__ == "__main__":

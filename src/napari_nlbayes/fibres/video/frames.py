@@ -91,7 +91,7 @@ class Video:
             before.append(look)
 
     def _read(self) -> Iterator[tuple[Reading, Look]]:
-        follower = Follower(self.bundle.graph) if len(self.frames) > 1 else None
+        follower = Follower(self.bundle) if len(self.frames) > 1 else None
         for frame in range(len(self.frames)):
             reading = self._reader.read(self.frames.read(frame))
             grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1))

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from napari_nlbayes.fibres.graph import CoreGraph, local_median
+from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.graph import local_mean, local_median
 from napari_nlbayes.fibres.video.grid import bilinear
 
 _Floats = NDArray[np.float64]
@@ -27,6 +28,8 @@ _MIN_MATCH, _GOOD_MATCH = 0.5, 0.8
 _KEY_REACH = 0.2
 # Below this correlation of its halves, a frame that matches no other is taken for blank.
 _MIN_CLARITY = 0.5
+# In core spacings.
+_MIN_APART = 4
 _CORES_PER_SAMPLE, _MIN_SIGNIFICANCE = 8, 4
 
 
@@ -67,8 +70,9 @@ class Motion:
 
 @dataclass(frozen=True, eq=False)
 class _View:
-    """(2, rows, columns): a frame's detail from each half of its cores, and 0 outside the field."""
+    """A frame's (cores, 1) values, and (2, rows, columns) of detail from each half of them."""
 
+    cores: NDArray[np.float32]
     halves: _Picture
     padded: tuple[int, ...]
 
@@ -86,7 +90,8 @@ class _View:
 class Follower:
     """Places the frames of one video, in their order."""
 
-    def __init__(self, graph: CoreGraph) -> None:
+    def __init__(self, bundle: Bundle) -> None:
+        graph, self._interpolator = bundle.graph, bundle.interpolator
         self._graph, self._pitch = graph, _PITCH * graph.spacing
         places = (graph.centres - graph.centres.min(axis=0)) / self._pitch
         self._shape = tuple(np.ceil(places.max(axis=0)).astype(int) + 2)
@@ -98,6 +103,8 @@ class Follower:
         density = self._weights[0].sum(axis=0)
         is_inside = density > 0.6 * np.median(density[density > 0.5 * density.max()])
         self._field = ndimage.binary_erosion(ndimage.binary_fill_holes(is_inside), iterations=2)
+        inner = ndimage.binary_erosion(self._field, iterations=2).ravel().astype(np.float32)
+        self._is_inner = self._share_out.T @ inner > 0.99
         spectrum = fft.rfft2(self._field.astype(np.float32), self._padded)
         overlap = fft.irfft2(np.abs(spectrum) ** 2, self._padded) / max(self._field.sum(), 1)
         self._scale = np.where(overlap > _MIN_OVERLAP, overlap.clip(_MIN_OVERLAP) ** -0.5, 0)
@@ -119,8 +126,9 @@ class Follower:
             shift, match = self._shift(reference[0], view)
             if match >= _MIN_MATCH:
                 position, stretch, _ = reference[1]
-                self._last = view, Placement(position + shift * self._pitch, stretch, True)
                 is_near = np.hypot(*shift) < self._reach and match >= _GOOD_MATCH
+                shift = self._by_cores(reference[0], view, shift * self._pitch)
+                self._last = view, Placement(position + shift, stretch, True)
                 self._key = reference if is_near else self._last
                 return self._last[1]
         if view.clarity < _MIN_CLARITY:
@@ -132,7 +140,7 @@ class Follower:
 
     def _view(self, values: NDArray[np.float32]) -> _View:
         if np.isnan(values).all():
-            return _View(np.zeros((2, *self._shape), np.float32), self._padded)
+            return _View(values[:, None], np.zeros((2, *self._shape), np.float32), self._padded)
         # Bright objects and defects are cut down, as they need not move with the tissue.
         column = values[:, None].astype(np.float64)
         around = local_median(column, self._graph.nearest)
@@ -141,7 +149,33 @@ class Follower:
         limit = max(4 * typical, high)
         even = (around - around.mean() + residual.clip(-limit, limit)).astype(np.float32)
         fine, coarse = self._blurred(even * self._in_half) / self._weights.clip(1e-6)
-        return _View((fine - coarse) * self._field, self._padded)
+        return _View(even, (fine - coarse) * self._field, self._padded)
+
+    def _by_cores(self, reference: _View, view: _View, shift: _Floats) -> _Floats:
+        """Improve a shift by Gauss-Newton steps, as a key frame's error stays in all later ones.
+
+        All cores can be used, once the frames lie too far apart for a core to meet itself.
+        """
+        at, centres, spacing = self._interpolator.at, self._graph.centres, self._graph.spacing
+        if np.hypot(*shift) < _MIN_APART * spacing:
+            return shift
+        own, theirs = self._band_passed(view), self._band_passed(reference)
+        steps, improved = spacing / 2 * np.eye(2), shift
+        rises = [at(own, centres + step) - at(own, centres - step) for step in steps]
+        slopes = np.column_stack(rises).astype(np.float64) / spacing
+        for _ in range(4):
+            terms = np.column_stack([slopes, at(theirs, centres + improved)])
+            rows = np.isfinite(terms.sum(axis=1) + own)
+            terms = terms[rows]
+            improved = improved + np.linalg.lstsq(terms.T @ terms, terms.T @ own[rows])[0][:2]
+        return improved if np.hypot(*(improved - shift)) < 2 * spacing else shift
+
+    def _band_passed(self, view: _View) -> NDArray[np.float32]:
+        """This filter is short, so it is the same at all cores but the rim's, which get NaN."""
+        values, nearest = view.cores.astype(np.float64), self._graph.nearest
+        fine = (values + 2 * local_mean(values, nearest[:, :6])) / 3
+        detail = (fine - local_mean(fine, nearest))[:, 0]
+        return np.where(self._is_inner, detail, np.nan).astype(np.float32)
 
     def _blurred(self, by_half: NDArray[np.float32]) -> _Picture:
         """Return (fine and coarse, halves, rows, columns)."""

@@ -8,6 +8,7 @@ from magicgui.widgets import CheckBox, ComboBox, FileEdit, LineEdit, PushButton
 from napari.components import ViewerModel
 from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
+from qtpy.QtWidgets import QTabBar
 
 from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
 from napari_nlbayes.batch.report import report_path
@@ -41,8 +42,8 @@ from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
 
 _FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
-_DENOISE, COUNT = "Denoise images", "Count objects in fibre videos"
-_DEFAULT_FOLDERS = {_DENOISE: "denoised", COUNT: "outliers"}
+# For each job.
+_DEFAULT_FOLDERS = ("denoised", "outliers")
 _TABLE_HEIGHT = 180
 _MAX_FAILURES_QUOTED = 3
 
@@ -53,7 +54,9 @@ class BatchWidget(JobWidget):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
         folder = FileDialogMode.EXISTING_DIRECTORY
-        self.job = ComboBox(label="Job", choices=list(_DEFAULT_FOLDERS), tooltip="What to do.")
+        self.job = QTabBar()
+        for title in ("Denoising", "Fibre videos"):
+            self.job.addTab(title)
         self.images = FileEdit(
             label="Images", mode=folder, tooltip="A folder of raw images or videos."
         )
@@ -107,15 +110,15 @@ class BatchWidget(JobWidget):
         self.table = TableView()
         self.table.setMinimumHeight(_TABLE_HEIGHT)
         self.study = StudyPage(self.viewer, self.panel, self._folders)
-        self._form = form(self.job, self.images, self.results)
+        self._form = form(self.images, self.results)
         self._prior_form = form(self.prior, self.prior.file)
-        keep_narrow(self.job, self.prior)
+        keep_narrow(self.prior)
         buttons = button_row(self.save_button, self.copy_button)
         self._controls = column(
             self._prior_form.native, self.options.noise.notice, self.options, self.run_button.native
         )
         self._outcome = column(self.report_button.native, self.table, buttons)
-        self.lay_out(self._form, self._controls, self.study.controls, self.panel)
+        self.lay_out(self.job, self._form, self._controls, self.study.controls, self.panel)
         self.lay_out(self._outcome, self.study.outcome)
 
         self.outcomes: list[Outcome] = []
@@ -124,19 +127,19 @@ class BatchWidget(JobWidget):
         lasting = self.images, self.results, *advanced, *self.options.lasting
         self.choices += [
             self.prior.remembered(self.viewer, "Batch"),
-            Choices(self.viewer, "Batch", self.job, *lasting, *self.study.lasting),
+            Choices(self.viewer, "Batch", *lasting, *self.study.lasting),
         ]
         self.report_button.changed.connect(self._open_report)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
         self.images.changed.connect(self._update)
-        self.job.changed.connect(self._show_job)
+        self.job.currentChanged.connect(self._show_job)
         self.save_button.changed.connect(self._save_table)
         self.panel.busy_changed.connect(self._update)
         self._show_job()
 
     def _show_job(self) -> None:
-        is_study = self.job.value == COUNT
-        self.results.line_edit.native.setPlaceholderText(_DEFAULT_FOLDERS[self.job.value])
+        is_study = self.job.currentIndex() == 1
+        self.results.line_edit.native.setPlaceholderText(_DEFAULT_FOLDERS[self.job.currentIndex()])
         for part in (self._controls, self._outcome, self.study.controls, self.study.outcome):
             part.setVisible(is_study == (part in (self.study.controls, self.study.outcome)))
         self.panel.say("")
@@ -146,7 +149,7 @@ class BatchWidget(JobWidget):
         images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
         if not images:
             raise InputError("Choose a folder of images first.")
-        folder, default = Path(images).expanduser(), _DEFAULT_FOLDERS[self.job.value]
+        folder, default = Path(images).expanduser(), _DEFAULT_FOLDERS[self.job.currentIndex()]
         return folder, Path(results).expanduser() if results else folder / default
 
     def _update(self) -> None:
@@ -156,6 +159,7 @@ class BatchWidget(JobWidget):
         for button in (self.run_button, self.save_button):
             block(button, "" if idle else BUSY)
         self.options.setEnabled(idle)
+        self.job.setEnabled(idle)
         self.table.setVisible(bool(self.outcomes))
         self.save_button.visible = bool(self.outcomes)
         self.report_button.visible = idle and self._report is not None
