@@ -208,7 +208,7 @@ def bar_contrast(picture, middle, period, degrees):
         profile = ndimage.map_coordinates(picture, (places.real, places.imag), order=1).mean(axis=1)
         bars, gaps = profile[::2].mean(), profile[1::2].mean()
         contrasts.append((gaps - bars) / (gaps + bars))
-    return max(contrasts)
+    return float(max(contrasts))
 
 
 def resolution():

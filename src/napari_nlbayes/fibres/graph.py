@@ -10,13 +10,14 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import Delaunay, KDTree
 
 from napari_nlbayes.errors import InputError, as_array
+from napari_nlbayes.fibres.neighbourhoods import Neighbourhoods
 from napari_nlbayes.jit import kernel
 
 MIN_CORES = 4
 MAX_CORES = 2_000_000
 # About two rings of a hexagonal lattice.
 _NEAREST = 18
-_BLOCK = 2048
+_BLOCK, _LANES = 2048, 128
 _MAX_LINKS = 10
 # Cores touch within this many times the distance to their fourth nearest neighbour.
 _TOUCHING = 1.3
@@ -89,6 +90,11 @@ class CoreGraph:
         return float(np.median(self.lengths))
 
     @cached_property
+    def width(self) -> float:
+        """The field's, the shorter way."""
+        return float(np.ptp(self.centres, axis=0).min())
+
+    @cached_property
     def cell_area(self) -> float:
         """The square pixels for each core: two triangles, not counting those that span a gap."""
         corners = self.centres[self.triangles]
@@ -101,6 +107,10 @@ class CoreGraph:
         """The centres in units of the spacing."""
         positions: NDArray[np.float64] = (self.centres - self.centres.mean(axis=0)) / self.spacing
         return positions
+
+    @cached_property
+    def neighbourhoods(self) -> Neighbourhoods:
+        return Neighbourhoods(self.positions)
 
     @cached_property
     def links(self) -> NDArray[np.int32]:
@@ -218,20 +228,29 @@ def local_mean(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDAr
 
 @kernel
 def _medians(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
-    medians = np.full((len(nearest), values.shape[1]), np.nan)
-    ranked = np.empty(nearest.shape[1])
-    for i in range(len(nearest)):
-        for c in range(values.shape[1]):
-            count = 0
-            for j in nearest[i]:
-                value = values[j, c]
-                if not np.isnan(value):
-                    # An insertion without branches, which would be mispredicted.
-                    for place in range(count):
-                        held = ranked[place]
-                        ranked[place], value = min(held, value), max(held, value)
-                    ranked[count] = value
-                    count += 1
-            if count:
-                medians[i, c] = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
+    """Sort many cores' neighbours side by side, which vectorises. Missing values sort last."""
+    medians, size = np.full((len(nearest), values.shape[1]), np.nan), nearest.shape[1]
+    ranked, counts = np.zeros((size, _LANES)), np.zeros(_LANES, np.intp)
+    carried = np.zeros(_LANES)
+    for c in range(values.shape[1]):
+        for start in range(0, len(nearest), _LANES):
+            lanes = min(_LANES, len(nearest) - start)
+            counts[:] = 0
+            for k in range(size):
+                for n in range(lanes):
+                    value = values[nearest[start + n, k], c]
+                    carried[n] = np.inf if np.isnan(value) else value
+                    counts[n] = counts[n] + (value == value)
+                for place in range(k):
+                    for n in range(_LANES):
+                        held, value = ranked[place, n], carried[n]
+                        ranked[place, n], carried[n] = min(held, value), max(held, value)
+                for n in range(_LANES):
+                    ranked[k, n] = carried[n]
+            for n in range(lanes):
+                count = counts[n]
+                if count > 0:
+                    medians[start + n, c] = (
+                        ranked[(count - 1) // 2, n] + ranked[count // 2, n]
+                    ) / 2
     return medians

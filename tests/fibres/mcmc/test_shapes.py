@@ -5,14 +5,14 @@ import pytest
 
 from napari_nlbayes import simulate
 from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.mcmc.kriging import WINDOW, Nearest, Process, precisions, predict
+from napari_nlbayes.fibres.mcmc.kriging import WINDOW, Process, precisions, predict
 from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES, fit_shapes
 
 GRAPH = CoreGraph.of(simulate.bundle_video(100, 1).centres)
 SCENE = 100 + 30 * np.sin(GRAPH.positions @ (0.3, 0.2))
 PROCESS = Process.along(GRAPH, SCENE)._replace(noise_ratio=0.02)
 MIDDLE = np.hypot(*GRAPH.positions.T).argmin(keepdims=True)
-WINDOWS = Nearest(GRAPH.positions, np.ones(len(GRAPH), bool)).to(MIDDLE, WINDOW)
+WINDOWS = GRAPH.neighbourhoods.nearest(MIDDLE, WINDOW, np.ones(len(GRAPH), bool))
 CORES = WINDOWS[0]
 
 
@@ -45,7 +45,7 @@ def test_a_window_s_precision_leaves_out_the_hidden_cores():
 
 def test_missing_cores_are_predicted():
     usable = np.arange(len(GRAPH)) % 9 > 0
-    predicted = predict(PROCESS, np.where(usable, SCENE, np.nan)[:, None], usable)[:, 0]
+    predicted = predict(GRAPH, PROCESS, np.where(usable, SCENE, np.nan)[:, None], usable)[:, 0]
     assert np.median(np.abs(predicted - SCENE)[~usable]) < 0.5
 
 

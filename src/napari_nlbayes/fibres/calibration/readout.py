@@ -154,7 +154,7 @@ class _Surroundings:
         limit = np.median(sds[sds > 0])
         weights = limit / np.maximum(sds, limit)
         mean = np.einsum("i,ijk->jk", weights, squares).astype(np.float64) / len(chosen)
-        error = float(np.linalg.norm((weights * sds).astype(np.float64))) / len(chosen)
+        error = math.sqrt(np.square(weights * sds, dtype=np.float64).sum()) / len(chosen)
         return cls(mean, error, (centres[chosen] - pixels[chosen]).mean(axis=0))
 
 

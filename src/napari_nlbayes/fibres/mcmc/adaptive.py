@@ -13,15 +13,14 @@ from napari_nlbayes.fibres.mcmc.candidates import Candidates
 from napari_nlbayes.fibres.mcmc.chains import Schedule
 from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
 from napari_nlbayes.fibres.mcmc.kriging import Process, predict
+from napari_nlbayes.fibres.mcmc.object_chain import ObjectChain
 from napari_nlbayes.fibres.mcmc.object_moves import (
     Population,
     Sites,
     State,
-    object_move,
-    population_move,
 )
 from napari_nlbayes.fibres.mcmc.peaks import Channel, channels_of
-from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Cores, Objects
+from napari_nlbayes.fibres.mcmc.posterior import Cores, Objects
 from napari_nlbayes.fibres.mcmc.shapes import Fits, fit_shapes
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SIGNS, SamplerSettings
 from napari_nlbayes.jobs import Job, as_job
@@ -33,7 +32,6 @@ _Signs = NDArray[np.int8]
 _ROUNDS, _PILOT = 3, SamplerSettings(chains=1, sweeps=50)
 # Candidates that the pilot gives less are left out of the chains, to save time.
 _NEGLIGIBLE = 0.002
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,14 @@ class _Problem:
     candidates: Candidates
     population: Population
     is_learnt: bool
+
+    def chains(self, settings: SamplerSettings, streams: list[Generator]) -> list[ObjectChain]:
+        sites = Sites.of(self.candidates, self.cores, self.population.first_knot)
+        start = partial(ObjectChain, is_learnt=self.is_learnt, is_pilot=settings is _PILOT)
+        return [
+            start(sites, State.empty(sites, self.cores, self.population), settings, rng)
+            for rng in streams
+        ]
 
     def per_core(self, weights: _Floats) -> _Floats:
         """Add up (sites, shapes) over the cores that each shape covers."""
@@ -68,7 +74,7 @@ def sample_adaptive(
     settings, streams = schedule.settings, schedule.streams()
     prepare = partial(_prepare, graph, values, step, population, streams[0])
     problem, process = yield from as_job(prepare, "Measuring the background")
-    chains = [_Chain(problem, settings, rng) for rng in streams]
+    chains = problem.chains(settings, streams)
     yield from schedule.run(chains, 4 * len(problem.candidates.sign))
     summarise = partial(_summarise, graph, values, problem, process, chains, settings)
     return (yield from as_job(summarise, "Restoring"))
@@ -86,71 +92,49 @@ def _prepare(
     population = given or Population.prior(len(graph), values.shape[1] + 1, first_knot)
     # At first, nothing is known to be tissue, and a median filter says what to leave out.
     covered, is_tissue = [channel.suspects for channel in channels], np.zeros(len(graph), bool)
+    searches = [_Search(graph, channel) for channel in channels]
     for round_ in range(_ROUNDS):
-        if round_ < _ROUNDS - 1:
-            backgrounds = list(map(partial(Background.measure, graph), channels, covered))
         parts = []
-        for channel, background, own in zip(channels, backgrounds, covered, strict=True):
-            peaks = Candidates.of(channel, _fit(graph, channel, background, own), background)
+        for search, own in zip(searches, covered, strict=True):
+            peaks = search.candidates(own, is_last=round_ == _ROUNDS - 1)
             parts.append(peaks.distinct(columns, graph.links).weighed(is_tissue))
         candidates = Candidates.joined(parts, values.shape[1]).distinct(columns, graph.links)
         problem = _Problem(len(graph), candidates, population, given is None)
-        pilot = _Chain(problem, _PILOT, rng)
-        for sweep in range(_PILOT.length):
-            pilot.sweep(sweep)
+        (pilot,) = problem.chains(_PILOT, [rng])
+        pilot.advance(range(_PILOT.length))
         signed = problem.per_core(pilot.probabilities * candidates.sign[:, None])
         covered = [(signed > 0.5).astype(np.int8) - (signed < -0.5)] * len(channels)
         is_tissue = covered[0] == 0
     possible = candidates.take(pilot.probabilities.sum(axis=1) > _NEGLIGIBLE)
-    return replace(problem, candidates=possible), backgrounds[-1].process
+    return replace(problem, candidates=possible), searches[-1].background.process
 
 
-def _fit(graph: CoreGraph, channel: Channel, background: Background, covered: _Signs) -> Fits:
-    fit = partial(fit_shapes, background.process, graph.links, channel.values, covered)
-    shares = (np.array_split(a, core_count()) for a in (channel.windows, channel.signs))
-    parts = in_parallel(lambda share: fit(*share), zip(*shares, strict=True))
-    return Fits(*map(np.concatenate, zip(*parts, strict=True)))
+class _Search:
+    """One channel's peaks. A round fits again only those in whose window something changed."""
 
+    def __init__(self, graph: CoreGraph, channel: Channel) -> None:
+        self._graph, self._channel, self._covered = graph, channel, channel.suspects
+        self.background = Background.measure(graph, channel, channel.suspects, None)
+        self._fits = self._fitted(np.arange(len(channel.signs)))
 
-class _Chain:
-    """Starts with no objects, and with rates scattered so that agreement proves something."""
+    def candidates(self, covered: _Signs, *, is_last: bool) -> Candidates:
+        """`covered` has the sign of the object on each core, or 0."""
+        channel, is_changed, self._covered = self._channel, covered != self._covered, covered
+        if is_changed.any():
+            if not is_last:
+                process = self.background.process
+                self.background = Background.measure(self._graph, channel, covered, process)
+            rows = np.flatnonzero(is_changed[channel.windows].any(axis=1))
+            for column, new in zip(self._fits, self._fitted(rows), strict=True):
+                np.asarray(column)[rows] = new
+        return Candidates.of(channel, self._fits, self.background)
 
-    def __init__(self, problem: _Problem, settings: SamplerSettings, rng: Generator) -> None:
-        candidates, population = problem.candidates, problem.population
-        self._sites = Sites.of(candidates, problem.cores, population.first_knot)
-        self._state = State.empty(self._sites, problem.cores, population)
-        self._rng, self._is_learnt, self._burn_in = rng, problem.is_learnt, settings.burn_in
-        if problem.is_learnt:
-            self._state.population.rates[:] *= 10 ** rng.uniform(-1, 1)
-        # The odds rest on two fitted tails, so each sweep scales them by a factor from 0 to 2.
-        # Otherwise the interval would take for certain the faint objects that the prior expects.
-        evenly = (np.arange(settings.length) * _GOLDEN_RATIO + rng.random()) % 1
-        self._factors = np.ones(settings.length) if settings is _PILOT else 2 * evenly
-        self._kept = settings.length - settings.burn_in
-        self._thinning = max(self._kept * settings.chains // DRAWS, 1)
-        self._sums = np.zeros(candidates.shape_ratio.shape)
-        self.draws: list[NDArray[np.bool_]] = []
-        self.populations: list[tuple[_Floats, _Floats]] = []
-        # Each sweep's number of objects, and of the cores that they cover.
-        self.trace = np.empty((settings.length, 2))
-
-    @property
-    def probabilities(self) -> _Floats:
-        """(sites, shapes): the mean conditional probability, which beats counting draws."""
-        return self._sums / self._kept
-
-    def sweep(self, number: int) -> None:
-        state = self._state
-        if number == self._burn_in:
-            self._sums.fill(0)
-        object_move(self._sites, state, self._factors[number], self._rng, self._sums)
-        if self._is_learnt:
-            population_move(self._sites, state, self._rng)
-        is_object = state.shape >= 0
-        self.trace[number] = np.count_nonzero(is_object), np.count_nonzero(state.covering)
-        if number >= self._burn_in and (number - self._burn_in) % self._thinning == 0:
-            self.draws.append(is_object)
-            self.populations.append((state.population.rates.copy(), state.population.shares.copy()))
+    def _fitted(self, rows: NDArray[np.intp]) -> Fits:
+        channel, process = self._channel, self.background.process
+        fit = partial(fit_shapes, process, self._graph.links, channel.values, self._covered)
+        shares = np.array_split(rows, core_count())
+        parts = in_parallel(lambda own: fit(channel.windows[own], channel.signs[own]), shares)
+        return Fits(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _summarise(
@@ -158,7 +142,7 @@ def _summarise(
     values: _Floats,
     problem: _Problem,
     process: Process,
-    chains: list[_Chain],
+    chains: list[ObjectChain],
     settings: SamplerSettings,
 ) -> Cores:
     # Both signs are always sampled, as either would pass for roughness around the other.
@@ -170,15 +154,15 @@ def _summarise(
     observed = np.isfinite(values[:, 0])
     usable = observed & (probability < MIN_PROBABILITY)
     usable[objects.cores] = False
-    predicted = predict(process, values, usable if usable.any() else observed)
+    predicted = predict(graph, process, values, usable if usable.any() else observed)
     weight = np.where(observed, probability, 1)[:, None]
     intensity, around = denoised(graph, weight * predicted + (1 - weight) * np.nan_to_num(values))
     amplitude = np.nan_to_num(values - np.where(usable[:, None], around, predicted))
 
     traces = np.array([chain.trace for chain in chains])
     kept = traces[:, settings.burn_in :]
-    learnt = zip(*(each for chain in chains for each in chain.populations), strict=True)
-    rates, shares = (np.mean(draws, axis=0) for draws in learnt)
+    learnt = zip(*(chain.population[:2] for chain in chains), strict=True)
+    rates, shares = (np.mean(means, axis=0) for means in learnt)
     return Cores(
         intensity,
         probability,

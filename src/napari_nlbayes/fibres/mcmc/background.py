@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.interpolate import CubicSpline
 
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean
-from napari_nlbayes.fibres.mcmc.kriging import BATCH, WINDOW, Nearest, Process, precisions
+from napari_nlbayes.fibres.mcmc.kriging import BATCH, WINDOW, Process, precisions
 from napari_nlbayes.fibres.mcmc.peaks import Channel
 
 _Floats = NDArray[np.float64]
@@ -45,21 +45,20 @@ class Background:
     min_variance: float
 
     @classmethod
-    def measure(cls, graph: CoreGraph, channel: Channel, covered: NDArray[np.int8]) -> "Background":
+    def measure(
+        cls, graph: CoreGraph, channel: Channel, covered: NDArray[np.int8], process: Process | None
+    ) -> "Background":
+        """Fit the process too, unless it is known from an earlier round."""
         clean = np.isfinite(channel.values) & (covered == 0)
         # Black and saturated areas hide their noise, so they take that of the nearest level.
         low, high = np.quantile(channel.smoothed[clean], [0.001, 0.999])
         margins = np.minimum(channel.smoothed - low, high - channel.smoothed)
         if (unclipped := clean & (margins > channel.min_noise)).sum() >= _MIN_CORES_PER_LEVEL:
             clean = unclipped
-        cores, process = np.flatnonzero(clean), Process.along(graph, channel.smoothed)
+        cores = np.flatnonzero(clean)
         chosen = cores[:: -(-len(cores) // _WINDOWS_FITTED)]
-        windows = Nearest(graph.positions, clean).to(chosen, WINDOW)
-        misfits = [_Sample.of(process, ratio, channel, windows).misfit for ratio in _NOISE_RATIOS]
-        # Between the tried ratios, as a jump from one to the next would make a video's counts jump.
-        logs = np.log(np.geomspace(_NOISE_RATIOS[0], _NOISE_RATIOS[-1], 100))
-        best = logs[CubicSpline(np.log(_NOISE_RATIOS), misfits)(logs).argmin()]
-        sample = _Sample.of(process, float(np.exp(best)), channel, windows)
+        windows = graph.neighbourhoods.nearest(chosen, WINDOW, clean)
+        sample = _Sample.of(process or _fitted_process(graph, channel, windows), channel, windows)
 
         levels, shares = _roughness_by_level(graph, channel, clean)
         variances = np.maximum(np.median(sample.variances) * shares**2, sample.min_variance)
@@ -97,10 +96,8 @@ class _Sample:
     predictions: _Floats
 
     @classmethod
-    def of(
-        cls, process: Process, noise_ratio: float, channel: Channel, windows: NDArray[np.intp]
-    ) -> "_Sample":
-        process, values = process._replace(noise_ratio=noise_ratio), channel.values[windows]
+    def of(cls, process: Process, channel: Channel, windows: NDArray[np.intp]) -> "_Sample":
+        noise_ratio, values = process.noise_ratio, channel.values[windows]
         matrices, logs = precisions(process, windows, np.ones(windows.shape, bool))
         centred, freedom = values - values[:, :1], max(windows.shape[1] - 1, 1)
         pulls = np.einsum("nab,nb->na", matrices, centred)
@@ -118,16 +115,26 @@ class _Sample:
         return float(np.log(np.mean(np.abs(self.errors) / sds) + 1e-9) + np.log(sds).mean())
 
 
+def _fitted_process(graph: CoreGraph, channel: Channel, windows: NDArray[np.intp]) -> Process:
+    process = Process.along(graph, channel.smoothed)
+    tried = (process._replace(noise_ratio=float(ratio)) for ratio in _NOISE_RATIOS)
+    misfits = [_Sample.of(own, channel, windows).misfit for own in tried]
+    # Between the tried ratios, as a jump from one to the next would make a video's counts jump.
+    logs = np.log(np.geomspace(_NOISE_RATIOS[0], _NOISE_RATIOS[-1], 100))
+    best = logs[CubicSpline(np.log(_NOISE_RATIOS), misfits)(logs).argmin()]
+    return process._replace(noise_ratio=float(np.exp(best)))
+
+
 def _roughness_by_level(
     graph: CoreGraph, channel: Channel, clean: NDArray[np.bool_]
 ) -> tuple[_Floats, _Floats]:
     """Return a few brightnesses, and the median residual at each over that of the whole frame."""
-    values, levels = np.where(clean, channel.values, np.nan)[:, None], channel.smoothed[clean]
-    errors = np.abs(values - local_mean(values, graph.nearest[:, :_RING]))[clean, 0]
-    count = np.clip(len(levels) // _MIN_CORES_PER_LEVEL, 1, _MAX_LEVELS)
-    bins = np.array_split(np.argsort(levels, kind="stable"), count)
-    medians = np.array([np.median(errors[own]) for own in bins])
-    middles = levels[[own[len(own) // 2] for own in bins]]
+    values = np.where(clean, channel.values, np.nan)[:, None]
+    order = channel.by_level[clean[channel.by_level]]
+    errors = np.abs(values - local_mean(values, graph.nearest[:, :_RING]))[order, 0]
+    count = np.clip(len(order) // _MIN_CORES_PER_LEVEL, 1, _MAX_LEVELS)
+    medians = np.array([np.median(own) for own in np.array_split(errors, count)])
+    middles = channel.smoothed[[own[len(own) // 2] for own in np.array_split(order, count)]]
     return middles, medians / max(np.median(errors), channel.min_noise / 2)
 
 

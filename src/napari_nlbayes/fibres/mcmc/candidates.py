@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.mcmc.background import Background
 from napari_nlbayes.fibres.mcmc.peaks import Channel
 from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES, SHAPES, Fits
-from napari_nlbayes.jit import kernel
+from napari_nlbayes.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
@@ -109,7 +109,7 @@ class Candidates(NamedTuple):
             log_tissue[own] = _log_tail(self.contrast[own], of_tissue[own], len(is_tissue))
             # Weighted, as it is the strong features that are taken for objects.
             weights = (self.contrast - _MIN_CONTRAST).clip(max=3) * (own & of_tissue)
-            counts = weights @ ratios + len(_PRIOR_EXCESSES)
+            counts = np.einsum("n,ns->s", weights, ratios) + len(_PRIOR_EXCESSES)
             ratios[own] /= counts / counts.sum()
         return self._replace(log_tissue=log_tissue, shape_ratio=ratios)
 
@@ -145,7 +145,7 @@ def _shape_probabilities(variance: _Floats, explained: _Floats, contrasts: _Floa
     return probabilities
 
 
-@kernel
+@short_loop_kernel
 def _is_distinct(
     candidates: Candidates, values: _Floats, links: NDArray[np.int32]
 ) -> NDArray[np.bool_]:
@@ -155,32 +155,47 @@ def _is_distinct(
     """
     channels, signs, amplitudes, levels, _, _, shape_ratios, cores = candidates
     distinct, claimed = np.zeros(len(signs), np.bool_), np.zeros(len(values) + 1, np.bool_)
+    island = np.empty(_MAX_ISLAND + links.shape[1], np.intp)
     for n in range(len(signs)):
         channel, level, height = values[:, channels[n]], levels[n], signs[n] * amplitudes[n]
-        island = _island(links, channel, level, height, cores[n, 0, 0])
-        ring = links[island[0]][links[island[0]] >= 0]
-        if claimed[island].any() or claimed[ring[(channel[ring] - level) / height > 1]].any():
+        island[0], is_claimed = cores[n, 0, 0], False
+        if claimed[island[0]]:
             continue
-        distinct[n], claimed[island] = True, True
-        claimed[cores[n, shape_ratios[n].argmax()]] = True
-        top = island[(channel[island] - level) / height > 2 / 3]
-        if len(top) >= _MIN_CLUMP:
-            for members in cores[n]:
-                for core in top:
-                    if members[-1] < 0 and core not in members:
-                        members[members.argmin()] = core
+        size = _grow_island(links, channel, level, height, island)
+        for k in range(size):
+            is_claimed |= claimed[island[k]]
+        for k in range(links.shape[1]):
+            other = links[island[0], k]
+            is_claimed |= other >= 0 and claimed[other] and (channel[other] - level) / height > 1
+        if is_claimed:
+            continue
+        distinct[n], likeliest, top = True, shape_ratios[n].argmax(), 0
+        for k in range(MAX_CORES):
+            claimed[cores[n, likeliest, k]] = True
+        for k in range(size):
+            claimed[island[k]] = True
+            if (channel[island[k]] - level) / height > 2 / 3:
+                island[top], top = island[k], top + 1
+        for members in cores[n, : SHAPES if top >= _MIN_CLUMP else 0]:
+            for core in island[:top]:
+                if members[-1] < 0 and core not in members:
+                    members[members.argmin()] = core
     return distinct
 
 
-@kernel
-def _island(
-    links: NDArray[np.int32], values: _Floats, level: float, height: float, peak: int
-) -> _Indices:
-    """Return the connected cores above half of a peak's height, or it alone if they are many."""
-    island, done, size = np.full(_MAX_ISLAND + links.shape[1], peak, np.intp), 0, 1
+@short_loop_kernel
+def _grow_island(
+    links: NDArray[np.int32], values: _Floats, level: float, height: float, island: _Indices
+) -> int:
+    """Add the connected cores above half of a peak's height, and count them; if many, as one."""
+    done, size = 0, 1
     while done < size <= _MAX_ISLAND:
-        for other in links[island[done]]:
-            if other >= 0 and (values[other] - level) / height > 0.5 and other not in island:
-                island[size], size = other, size + 1
+        for link in range(links.shape[1]):
+            other = links[island[done], link]
+            if other >= 0 and (values[other] - level) / height > 0.5:
+                is_new = True
+                for k in range(size):
+                    is_new &= island[k] != other
+                island[size], size = other, size + is_new
         done += 1
-    return island[: size if size <= _MAX_ISLAND else 1]
+    return size if size <= _MAX_ISLAND else 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ _UPDATES_PER_YIELD = 1_200_000
 
 
 class Chain(Protocol):
-    def sweep(self, number: int) -> None: ...
+    def advance(self, numbers: range) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Schedule:
 
     def run(self, chains: Sequence[Chain], updates_per_sweep: int) -> Job[None]:
         def advance(numbers: range) -> None:
-            in_parallel(partial(_advance, numbers), chains)
+            in_parallel(lambda chain: chain.advance(numbers), chains)
 
         sweeps = self.settings.length
         stride = int(np.clip(_UPDATES_PER_YIELD // max(updates_per_sweep, 1), 1, 500))
@@ -42,8 +41,3 @@ class Schedule:
         for done in range(1, sweeps, stride):
             yield Progress("Sampling", done / sweeps)
             advance(range(done, min(done + stride, sweeps)))
-
-
-def _advance(numbers: range, chain: Chain) -> None:
-    for number in numbers:
-        chain.sweep(number)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean
 from napari_nlbayes.jit import kernel
@@ -58,26 +57,13 @@ class Process(NamedTuple):
         return cls(graph.positions, metrics / _RANGE**2, 1.0)
 
 
-class Nearest:
-    """Finds the nearest usable cores to any core."""
-
-    def __init__(self, positions: _Floats, usable: NDArray[np.bool_]) -> None:
-        self._positions, self._usable = positions, np.flatnonzero(usable)
-        self._tree = KDTree(positions[usable], balanced_tree=False, compact_nodes=False)
-
-    def to(self, cores: _Indices, count: int) -> _Indices:
-        """Return (cores, up to `count`), nearest first."""
-        count = min(count, len(self._usable))
-        found = self._tree.query(self._positions[cores], count)[1]
-        nearest: _Indices = self._usable[found.reshape(len(cores), count)]
-        return nearest
-
-
-def predict(process: Process, values: _Floats, usable: NDArray[np.bool_]) -> _Floats:
+def predict(
+    graph: CoreGraph, process: Process, values: _Floats, usable: NDArray[np.bool_]
+) -> _Floats:
     """Return (cores, channels), with the cores that are not usable predicted from the others."""
     process = process._replace(noise_ratio=min(process.noise_ratio, _MAX_PREDICTING_RATIO))
     targets, filled = np.flatnonzero(~usable), values.copy()
-    nearest = Nearest(process.positions, usable).to(targets, _PREDICTORS)
+    nearest = graph.neighbourhoods.nearest(targets, _PREDICTORS, usable)
     windows = np.column_stack([targets, nearest])
     for start in range(0, len(windows), 64 * BATCH):
         part = windows[start:][: 64 * BATCH]

@@ -68,6 +68,8 @@ class Sites(NamedTuple):
     knot, weights
         The knot below the amplitude, and (sites, 2): what the rates at that knot and the next
         are multiplied by in the odds.
+    shapes
+        Those that each site can have, in rows filled up with −1.
     is_clear
         Marks those that the tissue would hardly make. The population is learnt from these
         alone, or it would grow until it took in the tissue's own tail.
@@ -82,6 +84,7 @@ class Sites(NamedTuple):
     cores: NDArray[np.int32]
     rate_prior: _Floats
     channels_used: _Indices
+    shapes: NDArray[np.int8]
 
     @classmethod
     def of(cls, candidates: Candidates, cores: int, first_knot: float) -> "Sites":
@@ -89,6 +92,8 @@ class Sites(NamedTuple):
         knot, above = np.divmod(octaves.clip(max=_KNOTS - 1.001), 1)
         tissue = np.exp(candidates.log_tissue.clip(-200))
         kind = (candidates.sign < 0).astype(np.intp)
+        is_possible = candidates.shape_ratio > 0
+        order = np.argsort(~is_possible, axis=1, kind="stable")
         return cls(
             kind,
             candidates.channel,
@@ -99,6 +104,7 @@ class Sites(NamedTuple):
             candidates.cores,
             rate_prior(cores),
             np.unique(candidates.channel),
+            np.where(np.take_along_axis(is_possible, order, 1), order, -1).astype(np.int8),
         )
 
 
@@ -135,7 +141,7 @@ def object_move(
 
     All odds are multiplied by `factor`.
     """
-    kinds, channels, knots, weights, _, ratios, cores, _, _ = sites
+    kinds, channels, knots, weights, _, ratios, cores, _, _, shapes = sites
     chosen, covering, is_peak, (rates, shares, _) = state
     odds = np.empty(SHAPES)
     for site in range(len(chosen)):
@@ -149,27 +155,32 @@ def object_move(
             continue
         total, rate = 1.0, weights[site, 0] * rates[kind, channel, knot]
         rate += weights[site, 1] * rates[kind, channel, knot + 1]
-        for shape in range(SHAPES):
-            odds[shape] = factor * rate * shares[kind, shape] * ratios[site, shape]
-            for k in range(1, MAX_CORES if odds[shape] else 0):
-                if cores[site, shape, k] >= 0 and is_peak[cores[site, shape, k]]:
-                    odds[shape] = 0
-            total += odds[shape]
-        draw = rng.random() * total
-        for shape in range(SHAPES):
-            probabilities[site, shape] += odds[shape] / total
-            if 0 <= draw < odds[shape]:
+        count = 0
+        while count < SHAPES and shapes[site, count] >= 0:
+            shape = shapes[site, count]
+            odds[count] = factor * rate * shares[kind, shape] * ratios[site, shape]
+            for k in range(1, MAX_CORES):
+                if cores[site, shape, k] < 0:
+                    break
+                if is_peak[cores[site, shape, k]]:
+                    odds[count] = 0
+            total, count = total + odds[count], count + 1
+        draw, scale = rng.random() * total, 1 / total
+        for n in range(count):
+            shape = shapes[site, n]
+            probabilities[site, shape] += odds[n] * scale
+            if 0 <= draw < odds[n]:
                 chosen[site], is_peak[peak] = shape, True
                 for k in range(MAX_CORES):
                     if cores[site, shape, k] >= 0:
                         covering[cores[site, shape, k]] += 1
-            draw -= odds[shape]
+            draw -= odds[n]
 
 
 @short_loop_kernel
 def population_move(sites: Sites, state: State, rng: Generator) -> None:
     """Assign each clear object to one of its two knots, and draw the population given those."""
-    kinds, channels, knots, weights, is_clear, _, _, prior, channels_used = sites
+    kinds, channels, knots, weights, is_clear, _, _, prior, channels_used, _ = sites
     chosen, _, _, (rates, shares, _) = state
     at_knot, with_shape = np.zeros_like(rates), np.zeros_like(shares)
     for site in range(len(chosen)):

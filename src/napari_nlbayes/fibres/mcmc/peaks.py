@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean, local_median
 from napari_nlbayes.fibres.images import count_step
-from napari_nlbayes.fibres.mcmc.kriging import WINDOW, Nearest
+from napari_nlbayes.fibres.mcmc.kriging import WINDOW
 from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float64]
@@ -27,6 +27,8 @@ class Channel:
     ----------
     smoothed
         The median of each core's neighbours.
+    by_level
+        The cores in the order of that.
     min_noise
         The smallest believable noise SD.
     windows, signs
@@ -38,6 +40,7 @@ class Channel:
     number: int
     values: _Floats
     smoothed: _Floats
+    by_level: NDArray[np.intp]
     min_noise: float
     windows: NDArray[np.intp]
     signs: _Signs
@@ -51,7 +54,8 @@ def channels_of(graph: CoreGraph, values: _Floats, step: float) -> list[Channel]
     """
     observed = np.isfinite(values[:, 0])
     centred = values[observed] - values[observed].mean(axis=0)
-    products = centred.T @ centred
+    # Not by BLAS, whose threads go on spinning and take the cores from the frames.
+    products = np.einsum("nc,nk->ck", centred, centred)
     kept: list[int] = []
     for c, own in enumerate(products.diagonal()):
         is_new = all(products[c, k] ** 2 < (1 - 1e-9) * own * products[k, k] for k in kept)
@@ -62,13 +66,10 @@ def channels_of(graph: CoreGraph, values: _Floats, step: float) -> list[Channel]
     if len(kept) > 1:
         columns[values.shape[1]] = values[:, kept].mean(axis=1)
         steps[values.shape[1]] = max(steps.values()) / np.sqrt(len(kept))
-    nearest = Nearest(graph.positions, observed)
-    return [_channel(c, graph, column, steps[c], nearest) for c, column in columns.items()]
+    return [_channel(c, graph, column, steps[c]) for c, column in columns.items()]
 
 
-def _channel(
-    number: int, graph: CoreGraph, values: _Floats, step: float, nearest: Nearest
-) -> Channel:
+def _channel(number: int, graph: CoreGraph, values: _Floats, step: float) -> Channel:
     column = values[:, None]
     near, far = local_median(column, graph.nearest[:, :6]), local_median(column, graph.nearest)
     span = np.ptp(np.quantile(near, [0.001, 0.999])) or np.nanmax(values) - np.nanmin(values)
@@ -87,8 +88,9 @@ def _channel(
         number,
         values,
         near[:, 0],
+        np.argsort(near[:, 0], kind="stable"),
         min_noise,
-        nearest.to(np.concatenate(peaks), WINDOW),
+        graph.neighbourhoods.nearest(np.concatenate(peaks), WINDOW, np.isfinite(values)),
         np.repeat(np.array([1, -1], np.int8), list(map(len, peaks))),
         (lone > _SUSPECT).astype(np.int8) - (lone < -_SUSPECT),
     )

@@ -153,7 +153,11 @@ class _Chain:
         # Each sweep's outlier count, noise variance and monitored intensities.
         self.trace = np.empty((settings.length, 2 + len(self._monitored)))
 
-    def sweep(self, number: int) -> None:
+    def advance(self, numbers: range) -> None:
+        for number in numbers:
+            self._sweep(number)
+
+    def _sweep(self, number: int) -> None:
         state = self._state
         core_move(self._model, state, self.rng)
         hyper_move(self._model, state, self.rng)

@@ -42,7 +42,7 @@ class Change:
     def of(cls, bundle: Bundle, own: Look, others: Sequence[Look], step: float) -> "Change | None":
         """`step` is the size of one count. It returns None if too few frames overlap this one."""
         (values, placement), graph = own, bundle.graph
-        reach = _MAX_DISTANCE * np.ptp(bundle.centres, axis=0).min()
+        reach = _MAX_DISTANCE * graph.width
         shifts = [
             (v, placement.position - p.position)
             for v, p in others

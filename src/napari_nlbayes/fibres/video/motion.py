@@ -4,6 +4,7 @@ Each frame gives two pictures, from two halves of its cores. One half of a frame
 the other half of an earlier one, so that no core's own transmission can hold the frames together.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -83,8 +84,13 @@ class _View:
 
     @cached_property
     def clarity(self) -> float:
-        first, second = self.halves.reshape(2, -1).astype(np.float64)
-        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
+        first, second = self.halves
+        return _dot(first, second) / (math.sqrt(_dot(first, first) * _dot(second, second)) or 1)
+
+
+def _dot(first: _Picture, second: _Picture) -> float:
+    # Not by BLAS, whose threads go on spinning and take the cores from the frames.
+    return float(np.einsum("i,i", first.ravel(), second.ravel(), dtype=np.float64))
 
 
 class Follower:
@@ -162,12 +168,12 @@ class Follower:
         own, theirs = self._band_passed(view), self._band_passed(reference)
         steps, improved = spacing / 2 * np.eye(2), shift
         rises = [at(own, centres + step) - at(own, centres - step) for step in steps]
-        slopes = np.column_stack(rises).astype(np.float64) / spacing
-        for _ in range(4):
-            terms = np.column_stack([slopes, at(theirs, centres + improved)])
-            rows = np.isfinite(terms.sum(axis=1) + own)
-            terms = terms[rows]
-            improved = improved + np.linalg.lstsq(terms.T @ terms, terms.T @ own[rows])[0][:2]
+        slopes = np.array(rises) / spacing
+        for _ in range(3):
+            terms = np.array([*slopes, at(theirs, centres + improved), own], np.float64)
+            terms = np.where(np.isfinite(terms).all(axis=0), terms, 0)
+            products = np.einsum("in,jn->ij", terms[:3], terms)
+            improved = improved + np.linalg.lstsq(products[:, :3], products[:, 3])[0][:2]
         return improved if np.hypot(*(improved - shift)) < 2 * spacing else shift
 
     def _band_passed(self, view: _View) -> NDArray[np.float32]:
@@ -217,8 +223,8 @@ class Follower:
         scores = np.empty((3, 3))
         for step in np.ndindex(3, 3):
             other = part(reference.halves, whole + step - 1) * shared
-            detail = max(float(np.vdot(*other)), 0) * max(float(np.vdot(*own)), 0)
-            scores[step] = np.vdot(own, other) / 2 / np.sqrt(detail) if detail else 0
+            detail = max(_dot(*other), 0) * max(_dot(*own), 0)
+            scores[step] = _dot(own, other) / 2 / np.sqrt(detail) if detail else 0
         slope = np.array([scores[2, 1] - scores[0, 1], scores[1, 2] - scores[1, 0]]) / 2
         mixed = (scores[2, 2] + scores[0, 0] - scores[0, 2] - scores[2, 0]) / 4
         curvature = [[np.diff(scores[:, 1], 2)[0], mixed], [mixed, np.diff(scores[1], 2)[0]]]
