@@ -72,3 +72,24 @@ def pretend_gpu(monkeypatch):
             f"napari_nlbayes.denoising.{module}.choose_device",
             lambda name: torch.device("meta" if name == "auto" else name),
         )
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Lists the frames that go through the sampler. Put a number in `stop` to press Ctrl+C."""
+
+    from napari_nlbayes.fibres.video import frames
+
+    class Sampled(list):
+        stop = None
+
+    numbers, sample = Sampled(), frames.sample
+
+    def counting(graph, values, schedule, *rest):
+        if schedule.frame == numbers.stop:
+            raise KeyboardInterrupt
+        numbers.append(schedule.frame)
+        return sample(graph, values, schedule, *rest)
+
+    monkeypatch.setattr(frames, "sample", counting)
+    return numbers

@@ -39,6 +39,8 @@ def _compile(function: _Function, fastmath: set[str]) -> _Function:
 
     # numba notices changes to a kernel's own file alone, but names its cache after the kernel.
     function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename))}"
+    # Two that share a name are mistaken for each other, if different processes compiled them.
+    function.__qualname__ += "".join(f"_{c.cell_contents}" for c in function.__closure__ or ())
     compiled = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
     # With no folder to write to, each process compiles for itself.
     with suppress(RuntimeError):

@@ -40,3 +40,14 @@ nlb.restore_frames(video.frames, bundle, "TYX", interpolation="natural")
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InputError: Natural-neighbour interpolation needs the package startinpy" in run.stderr
     assert int(run.stdout) > 0
+
+
+@pytest.mark.parametrize("share", [0.02, 0.7, 1])
+def test_the_nearest_usable_cores(share):
+    rng = np.random.default_rng(0)
+    graph, usable = CoreGraph.of(rng.random((500, 2))), rng.random(500) < share
+    distances = np.linalg.norm(graph.centres[:, None] - graph.centres, axis=2)
+    expected = np.argsort(np.where(usable, distances, np.inf))[:, : min(37, usable.sum())]
+    for cores in (np.arange(0, 500, 3), np.arange(500)):
+        found = graph.neighbourhoods.nearest(cores, 37, usable)
+        np.testing.assert_array_equal(found, expected[cores])

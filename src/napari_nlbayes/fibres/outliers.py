@@ -97,11 +97,13 @@ class OutlierResults:
             self.measured, self._members(), self._chosen(threshold), self.region
         )
 
-    def tracks(
-        self, threshold: float | None = None, *, objects: pd.DataFrame | None = None
-    ) -> pd.DataFrame:
-        """Return one row for each track, at a threshold or in a result of `objects`."""
-        objects = self.objects(threshold) if objects is None else objects
+    def tracks(self, threshold: float | None = None) -> pd.DataFrame:
+        """Return one row for each object that was followed through the frames, and not rejected."""
+        table = self.tracks_of(self.objects(threshold))
+        return table[table["review"] != REJECTED].reset_index(drop=True)
+
+    def tracks_of(self, objects: pd.DataFrame) -> pd.DataFrame:
+        """Return the tracks in a result of `objects`, with the rejected ones."""
         return tables.track_table(self.measured, self.motion, objects)
 
     def table(

@@ -72,6 +72,7 @@ class FrameSettings:
     def allowing(self, false_per_frame: float | None, *, has_control: bool) -> "FrameSettings":
         if false_per_frame is None:
             return self
+        check_false_rate(false_per_frame)
         if not has_control:
             raise InputError("A number of false objects needs a negative control.")
         return replace(self, false_per_frame=false_per_frame)

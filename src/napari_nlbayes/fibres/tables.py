@@ -54,8 +54,10 @@ def on_tissue(measured: Measurements, motion: Motion, objects: pd.DataFrame) -> 
 
 
 def track_table(measured: Measurements, motion: Motion, objects: pd.DataFrame) -> pd.DataFrame:
-    """Leave out the objects that were rejected, and the tracks that have no others."""
-    kept = objects[(objects["track"] > 0) & (objects["review"] != REJECTED)]
+    """Leave out the objects that were rejected, unless their whole track was."""
+    is_rejected = objects["review"] == REJECTED
+    is_listed = is_rejected.groupby(objects["track"]).transform("all") | ~is_rejected
+    kept = objects[(objects["track"] > 0) & is_listed]
     y, x = on_tissue(measured, motion, kept).T
     stretch = motion.stretches[kept["frame"].to_numpy(int)]
     grouped = kept.assign(y=y, x=x, stretch=stretch).groupby("track")
@@ -74,8 +76,10 @@ def track_table(measured: Measurements, motion: Motion, objects: pd.DataFrame) -
     table["displacement"] = np.hypot(*travel.to_numpy(float).T)
     if measured.pixel_size:
         table["displacement_um"] = np.hypot(*(travel.to_numpy(float) * measured.pixel_size).T)
-    is_accepted = (kept["review"] == ACCEPTED).groupby(kept["track"]).any()
-    return table.assign(review=np.where(is_accepted, ACCEPTED, "")).reset_index()
+    is_any = {
+        own: (kept["review"] == own).groupby(kept["track"]).any() for own in (ACCEPTED, REJECTED)
+    }
+    return table.assign(review=np.select(list(is_any.values()), list(is_any), "")).reset_index()
 
 
 def motion_table(measured: Measurements, motion: Motion) -> pd.DataFrame:

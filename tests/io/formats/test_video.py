@@ -110,3 +110,21 @@ def test_a_video_that_was_trimmed_or_remuxed_with_longer_sound(tmp_path, name, t
     (video,) = nlb.read(tmp_path / name)
     np.testing.assert_array_equal(video.data, nlb.read(whole)[0].data[trimmed:])
     assert video.frame_interval == pytest.approx(0.05, rel=0.01)
+
+
+@pytest.mark.parametrize("suffix", ["avi", "mp4", "mkv"])
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4", "mjpeg"])
+def test_frames_can_be_read_in_any_order(tmp_path, codec, suffix):
+    rows, columns = np.indices((32, 48))
+    frames = np.array([np.dstack([rows + n, columns + 2 * n, 0 * rows]) for n in range(90)], "u1")
+    with av.open(str(path := tmp_path / f"a.{suffix}"), "w") as file:
+        options = {"g": "12", "bf": "0" if codec == "mjpeg" else "2", "x264-params": "open-gop=1"}
+        stream = file.add_stream(codec, 20, options)
+        stream.height, stream.width = 32, 48
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        for frame in (*(av.VideoFrame.from_ndarray(own, "rgb24") for own in frames), None):
+            file.mux(stream.encode(frame))
+    whole, lazy = (nlb.read(path, lazy=own)[0].data for own in (False, True))
+    assert np.abs(whole.astype(int) - frames).mean() < 3
+    for number in np.random.default_rng(0).permutation(90):
+        np.testing.assert_array_equal(lazy[number], whole[number])

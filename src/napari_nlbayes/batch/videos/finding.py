@@ -40,7 +40,8 @@ class Source:
 def one_video(paths: Sequence[Path], ignored: Collection[Path]) -> list[Path] | None:
     """Return the files of the video that these paths are, or None if they are a study."""
     if len(paths) == 1 and is_plain_folder(paths[0]):
-        return _frames_in(_entries(paths[0], set(map(real_path, ignored)))) or None
+        entries = _entries(paths[0], set(map(real_path, ignored)))
+        return _numbered_frames(entries) or _only_frames(entries) or None
     if len(paths) == 1 or any(_is_frame(path) for path in paths):
         return list(paths)
     return None
@@ -78,7 +79,7 @@ def find_videos(paths: Sequence[Path], ignored: Collection[Path]) -> list[Source
 
 def _in_folder(folder: Path, ignored: set[Path]) -> Iterator[Source]:
     entries = _entries(folder, ignored)
-    if frames := _frames_in(entries):
+    if frames := _numbered_frames(entries):
         yield Source(folder, frames)
         entries = [path for path in entries if is_video(path)]
     for path in entries:
@@ -112,23 +113,31 @@ def _is_ours(path: Path) -> bool:
     return holds_results or path.name.startswith(folders.RUN) or is_summary(path / folders.SUMMARY)
 
 
-def _frames_in(entries: list[Path]) -> list[Path]:
-    """Return a folder's images if they are one video: most are numbered frames, or all frames."""
-    images = list(filter(is_image, entries))
-    others = [path for path in entries if is_video(path) or is_plain_folder(path)]
+def _numbered_frames(entries: list[Path]) -> list[Path]:
+    """Return a folder's images, if most of what it holds is one series of single frames."""
+    images, others = list(filter(is_image, entries)), list(filter(_holds_frames, entries))
     patterns = [re.sub(r"\d+", "0", path.name) for path in images]
     for pattern, count in Counter(patterns).most_common(1):
         alike = (path for path, own in zip(images, patterns, strict=True) if own == pattern)
-        kinds = (kind for kind in map(_is_frame, alike) if kind is not None)
-        if count > max((len(images) + len(others)) / 2, 1) and next(kinds, False):
+        verdicts = (verdict for verdict in map(_is_frame, alike) if verdict is not None)
+        if count > max((len(images) + len(others)) / 2, 1) and next(verdicts, False):
             return images
-    verdicts = set() if others else set(map(_is_frame, images))
-    return images if True in verdicts and False not in verdicts else []
+    return []
+
+
+def _only_frames(entries: list[Path]) -> list[Path]:
+    images = list(filter(is_image, entries))
+    verdicts = set() if any(map(_holds_frames, entries)) else set(map(_is_frame, images))
+    return images if verdicts - {None} == {True} else []
+
+
+def _holds_frames(path: Path) -> bool:
+    return is_video(path) or is_plain_folder(path)
 
 
 def _is_frame(path: Path) -> bool | None:
     """None is for a file that cannot be read."""
-    if is_video(path) or is_plain_folder(path):
+    if _holds_frames(path):
         return False
     with suppress(InputError, OSError):
         return all(map(is_one_frame, open_frames(path)))

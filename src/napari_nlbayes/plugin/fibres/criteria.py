@@ -61,6 +61,7 @@ class Criteria(QObject):
             choices=lambda _: [*saved, ("The whole field", None), *shapes_choices(viewer)],
             tooltip="A Shapes layer. Each shape counts in every frame.",
         )
+        self.region.value = _SAVED_REGION if saved else None
         keep_narrow(self.region)
         with_control = [self.false_objects] if findings.control else []
         self.form = form(self.threshold, *with_control, self.region)

@@ -115,7 +115,7 @@ class Review(QWidget):
         self.whole_track = QCheckBox("Track")
         self.whole_track.setToolTip("Decide on an object in every frame of its track.")
         self.export_button = self._exporter("objects.csv", lambda: self.table)
-        self.export_tracks_button = self._exporter("tracks.csv", lambda: self._tracks)
+        self.export_tracks_button = self._exporter("tracks.csv", lambda: self.counted.tracks)
         self.export_cores_button = self._exporter("outliers.csv", lambda: self.counted.outliers)
         self.export_counts_button = self._exporter("counts.csv", lambda: self._counts)
         self.mosaic_button = _button(
@@ -178,17 +178,18 @@ class Review(QWidget):
             remark = f"\n{error} The whole field is counted."
         findings = self.counted.findings
         self.table, self._counts = findings.objects(), findings.counts()
-        self._tracks = findings.tracks(objects=self.table)
+        self._tracks = findings.tracks_of(self.table)
+        tracks = self._tracks[self._tracks["review"] != REJECTED]
         self.outliers.show_table(led_by(self.table, _OBJECT_COLUMNS))
         self.tracks.show_table(led_by(self._tracks, _TRACK_COLUMNS))
         self.counts.show_table(led_by(self._counts, _COUNT_COLUMNS))
         if self.criteria.false_per_frame is not None:
             remark += f"\nThe control sets the threshold to {findings.threshold:.7g}."
-        self.summary.setText(findings.summary(self._counts, self._tracks) + remark)
+        self.summary.setText(findings.summary(self._counts, tracks) + remark)
         self._is_refreshing = True
         self.layers.show_objects(self.table)
         self._is_refreshing = False
-        self._views.show_tracks(self._tracks)
+        self._views.show_tracks(tracks)
         self._show_cores()
         self._declutter()
 
@@ -288,11 +289,12 @@ class Review(QWidget):
         self.outliers.select_labels(rows)
 
     def _decide_tracks(self, decision: str) -> None:
-        if not (rows := self._first_rows(self.tracks.selected_labels())):
+        if not (chosen := self.tracks.selected_labels()):
             self.summary.setText("First select rows of the table.")
             return
-        self._decide(rows, decision, whole_track=True)
+        self._decide(self._first_rows(chosen), decision, whole_track=True)
         self._on_change()
+        self.tracks.select_labels(chosen)
 
     def _decide(self, rows: Any, decision: str, whole_track: bool) -> None:
         findings, chosen = self.run.findings, self.table.loc[list(rows)]

@@ -1,0 +1,148 @@
+"""Tracks, mosaics, saved reviews and studies, in a real viewer."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import tifffile
+from qtpy.QtWidgets import QApplication
+
+from napari_nlbayes.plugin.fibres import live, review
+
+
+@pytest.fixture
+def widget(viewer, dock, video):
+    widget = dock("Fibre outliers")
+    viewer.add_image(video.flat, name="flat", units="µm")
+    placed = {"scale": (0.1, 0.5, 0.5), "translate": (0, 10, -4), "units": ("s", "µm", "µm")}
+    viewer.add_image(video.frames, name="lung", rotate=20, **placed)
+    return widget
+
+
+@pytest.fixture
+def press(qtbot, widget):
+    def press_and_wait(button):
+        button.click()
+        qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
+        qtbot.waitUntil(lambda: not widget.review.keeper.is_writing, timeout=30_000)
+        return widget.panel.message.text()
+
+    return press_and_wait
+
+
+def reject_a_track(own):
+    own.tracks.selectRow(1)
+    own.reject_track_button.click()
+
+
+def test_a_whole_track_is_rejected_and_accepted_again(viewer, widget, run):
+    run(widget)
+    own, tracks = widget.review, viewer.layers["lung tracks"]
+    before, is_chosen = tracks.data.copy(), own.table["track"] == 2
+    expected = own.table.sort_values(["track", "frame"])[["track", "frame", "y", "x"]]
+    np.testing.assert_allclose(before, expected)
+    reject_a_track(own)
+    assert (own.table["review"] == "rejected").tolist() == is_chosen.tolist()
+    np.testing.assert_array_equal(tracks.data, before[before[:, 0] != 2])
+    own.whole_track.setChecked(True)
+    own.outliers.selectRow(1)
+    own.accept_button.click()
+    assert (own.table["review"] == "accepted").sum() == is_chosen.sum() > 1
+
+
+def test_the_mosaic_and_super_resolution(viewer, widget, run, press):
+    run(widget)
+    own = widget.review
+    assert press(own.mosaic_button) == "The mosaic joins 5 of the 5 frames."
+    picture, points = viewer.layers["lung mosaic"], viewer.layers["lung mosaic objects"]
+    np.testing.assert_array_equal(picture.data, own.run.mosaic().image)
+    assert tuple(picture.scale) == tuple(points.scale) == (0.5, 0.5)
+    reject_a_track(own)
+    np.testing.assert_allclose(points.data, own.run.mosaic().objects[["y", "x"]])
+    viewer.dims.set_current_step(0, 2)
+    press(own.sharper_button)
+    sharper = viewer.layers["lung super-resolved frame 2"].data
+    np.testing.assert_array_equal(sharper, own.run.super_resolved(2).image)
+
+
+def test_a_review_is_saved_dropped_and_continued(viewer, widget, run, press, saves_to, qtbot):
+    run(widget)
+    own, place = widget.review, viewer.layers["lung"].data_to_world((1, 2, 3))
+    own.criteria.region.value = viewer.add_shapes([[(-50, -50), (90, 50)]], units="µm")
+    own.threshold.value = 0.8
+    assert 0 < len(own.table) < len(own.run.findings.objects(0.8))
+    press(own.save_button)
+    own.tracks.selectRow(0)
+    press(own.reject_track_button)
+    before, scene = own.table, np.asarray(viewer.layers["lung scene"].data)
+    viewer.layers.clear()
+
+    viewer.open(saves_to, plugin="napari-nlbayes")
+    own = widget.review
+    pd.testing.assert_frame_equal(own.table, before)
+    assert own.threshold.value == pytest.approx(0.8)
+    assert "in the region" in own.summary.text()
+    np.testing.assert_array_equal(viewer.layers["saved scene"].data, scene)
+    for layer in viewer.layers:
+        assert layer.data_to_world((1, 2, 3)) == pytest.approx(place)
+    own.tracks.selectRow(1)
+    press(own.reject_track_button)
+    stored = pd.read_csv(saves_to / "objects.csv").fillna("")
+    assert stored["review"].tolist() == own.table["review"].tolist() != before["review"].tolist()
+    widget.copy_button.copy("methods")
+    qtbot.waitUntil(lambda: "probability above 0.8 were" in QApplication.clipboard().text())
+    shutil.rmtree(saves_to)
+    own.threshold.value = 0.7
+    assert own.saved.text().startswith("The review is not saved.")
+
+
+def test_each_video_keeps_its_review(viewer, widget, run, video):
+    run(widget)
+    reject_a_track(first := widget.review)
+    widget.frames.value = viewer.add_image(video.frames[::-1], name="other", units="µm")
+    run(widget)
+    assert not widget.review.run.findings.decisions
+    viewer.layers.selection.active = viewer.layers["lung scene"]
+    assert widget.review is first
+    widget.frames.value = viewer.add_image(video.frames.copy(), name="again", units="µm")
+    run(widget)
+    assert widget.review.run.findings.decisions == first.run.findings.decisions != {}
+
+
+def test_objects_appear_as_they_come_and_a_cancelled_run_continues(
+    viewer, widget, run, click, qtbot, video, monkeypatch, sampled
+):
+    monkeypatch.setattr(live, "_SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(review, "_FRAMES_OF_CORES", 10)
+    widget.frames.value = viewer.add_image(video.frames[np.arange(150) % 2], name="a", units="µm")
+    click(widget.run_button)
+    qtbot.waitUntil(lambda: "a objects so far" in viewer.layers, timeout=120_000)
+    places = viewer.layers[-1].data
+    assert (places[:, 0] == 0).sum() == pytest.approx(len(video.bacteria[0]), abs=2)
+    click(widget.panel.cancel_button)
+    qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=30_000)
+    assert len(viewer.layers) == 3
+    monkeypatch.setattr(live, "_SECONDS_BETWEEN_UPDATES", 100)
+    run(widget)
+    assert (sampled.count(0), set(sampled)) == (1, set(range(150)))
+    viewer.dims.set_point(0, 37)
+    assert set(viewer.layers["a flagged cores"].data[:, 0]) == set(range(30, 40))
+
+
+def test_a_study_in_the_batch_widget(viewer, dock, click, qtbot, video, tmp_path):
+    tifffile.imwrite(tmp_path / "flat.tif", video.flat)
+    tifffile.imwrite(tmp_path / "a.tif", video.frames)
+    (tmp_path / "b.avi").write_bytes(b"no video")
+    batch = dock("Batch")
+    batch.job.setCurrentIndex(1)
+    study, batch.images.value = batch.study, tmp_path
+    study.flat.value, study.pixel_size.value = tmp_path / "flat.tif", 0.655
+    click(study.run_button)
+    qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=120_000)
+    assert batch.panel.message.text().startswith("1 counted, 0 done before, 1 failed.")
+    assert pd.read_csv(tmp_path / "outliers/summary.csv")["video"].tolist() == ["a.tif", "b.avi"]
+    study.table.selectRow(0)
+    click(study.review_button)
+    assert viewer.layers["a outliers"].scale[-1] == 0.655
+    assert len(viewer.layers["a outliers"].data) == 5 * study.rows[0]["bright_per_frame"]
