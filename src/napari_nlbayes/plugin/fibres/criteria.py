@@ -1,5 +1,6 @@
 """The controls that say which objects are counted: the threshold, the control and the region."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magicgui.widgets import ComboBox, FloatSlider, FloatSpinBox
@@ -7,6 +8,7 @@ from napari.components import ViewerModel
 from napari.layers import Image, Shapes
 from qtpy.QtCore import QObject, Signal
 
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices, shapes_choices
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
@@ -38,7 +40,7 @@ class Criteria(QObject):
         rate = run.record["false_per_frame"]
         is_controlled = findings.control and findings.threshold_for(rate) == findings.threshold
         self.false_per_frame = rate if is_controlled else None
-        saved = [] if findings.region is None else [(_SAVED_REGION, _SAVED_REGION)]
+        self._viewer, self._saved_region, self.is_saved = viewer, findings.region, False
         self.threshold = FloatSlider(
             label="Threshold",
             value=min(max(self.probability, MIN_PROBABILITY), 0.99),
@@ -58,10 +60,10 @@ class Criteria(QObject):
         self.false_objects.native.setSuffix(" per frame")
         self.region = ComboBox(
             label="Count in",
-            choices=lambda _: [*saved, ("The whole field", None), *shapes_choices(viewer)],
+            choices=self._region_choices,
             tooltip="A Shapes layer. Each shape counts in every frame.",
         )
-        self.region.value = _SAVED_REGION if saved else None
+        self.region.value = None if findings.region is None else _SAVED_REGION
         keep_narrow(self.region)
         with_control = [self.false_objects] if findings.control else []
         self.form = form(self.threshold, *with_control, self.region)
@@ -73,7 +75,7 @@ class Criteria(QObject):
     def counted(self, *, in_region: bool = True) -> "Restored":
         """Return the run with the chosen threshold and region."""
         run, region = self._run, self._followed if in_region else None
-        mask = run.findings.region if region == _SAVED_REGION else None
+        mask = self._saved_region if region == _SAVED_REGION else None
         if isinstance(region, Shapes):
             mask = shapes_mask(region, self._source, run.frames.stack)
         counted = run.counted(self.probability, mask)
@@ -92,8 +94,20 @@ class Criteria(QObject):
             self.threshold.value = earlier.probability
 
     def refresh_layers(self) -> None:
+        """Clearing the viewer must not take the region from a review that `is_saved`."""
+        shapes = self._followed
+        if self.is_saved and isinstance(shapes, Shapes) and shapes not in self._viewer.layers:
+            with suppress(InputError):
+                self._saved_region = self.counted().findings.region
+                self._follow(_SAVED_REGION)
+                refresh_choices(self.region)
+                self.region.value = _SAVED_REGION
         refresh_choices(self.region)
         self._on_region()
+
+    def _region_choices(self, _: Any) -> list[tuple[str, Any]]:
+        saved = [] if self._saved_region is None else [(_SAVED_REGION, _SAVED_REGION)]
+        return [("The whole field", None), *saved, *shapes_choices(self._viewer)]
 
     def retire(self) -> None:
         self.blockSignals(True)

@@ -167,7 +167,7 @@ class Review(QWidget):
 
     def keep_in(self, folder: Path) -> None:
         """From now on, store each change in the folder that holds this run."""
-        self.keeper.folder = folder.absolute()
+        self.keeper.folder, self.criteria.is_saved = folder.absolute(), True
         self._tell_saved("")
 
     def refresh(self) -> None:
