@@ -42,3 +42,10 @@ def explain(error: Exception) -> str:
         return first_line
     logging.getLogger("napari_nlbayes").error("A fault in napari-nlbayes", exc_info=error)
     return f"Something unexpected went wrong ({type(error).__name__}: {first_line})."
+
+
+def is_interruption(error: BaseException | None) -> bool:
+    """Recognise Ctrl+C, which inside a compiled kernel becomes the cause of a `SystemError`."""
+    while isinstance(error, SystemError):
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from napari_nlbayes.cli.arguments import parser
 from napari_nlbayes.cli.bars import ProgressBars, report
-from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.errors import InputError, explain, is_interruption
 from napari_nlbayes.io.protection import check_free, still_free
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     try:
         commands[options.command](options)
-    except Exception as error:
-        print(f"nlbayes: {explain(error)}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, Exception) and not is_interruption(error):
+            print(f"nlbayes: {explain(error)}", file=sys.stderr)
+            return 1
         print("nlbayes: Interrupted.", file=sys.stderr)
         return _INTERRUPTED
     return 0

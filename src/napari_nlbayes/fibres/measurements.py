@@ -33,6 +33,8 @@ class Measurements:
         The run's choice of `outliers`.
     is_gapless
         Marks the frames that are known to have a value at every core.
+    is_blank
+        Marks the frames that show neither cores nor objects, as with the light off.
     """
 
     bundle: Bundle
@@ -48,6 +50,7 @@ class Measurements:
     frame_times: tuple[float, ...] = ()
     motion: Motion | None = None
     is_gapless: _Flags | None = None
+    is_blank: _Flags | None = None
 
     @classmethod
     def of(
@@ -72,6 +75,10 @@ class Measurements:
             sought,
             stack.frame_times,
         )
+
+    @property
+    def blank_frames(self) -> _Flags:
+        return np.zeros(len(self.values), bool) if self.is_blank is None else self.is_blank
 
     def cores_seen(self, frame: int, region: _Flags | None) -> int:
         """Count the cores in a region that have a value."""

@@ -128,7 +128,7 @@ class OutlierResults:
 
     def summary(self, counts: pd.DataFrame, tracks: pd.DataFrame | None = None) -> str:
         """Describe a result of `counts`, and of `tracks` at the same threshold, in a sentence."""
-        bright, dark = counts["bright_objects"].mean(), counts["dark_objects"].mean()
+        bright, dark = tables.lit(counts)[["bright_objects", "dark_objects"]].mean()
         where = "" if self.region is None else " in the region"
         objects = f"{bright:,.0f} bright and {dark:,.0f} dark objects{where}"
         lone = ""
@@ -159,8 +159,9 @@ class OutlierResults:
             raise InputError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
         if not (0 <= frame < len(self.found) and 0 <= core < len(self.bundle.graph)):
             raise InputError(f"There is no core {core} in frame {frame}.")
-        # The latest decision on an object holds, so it has to come last.
-        self.decisions.pop((frame, core), None)
+        objects = self.found[frame]
+        for own in objects.cores[np.isin(objects.labels, objects.labels[objects.cores == core])]:
+            self.decisions.pop((frame, int(own)), None)
         self.decisions[frame, core] = decision
 
     def accept_at(self, frame: int, place: NDArray[np.float64]) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import Stack
 
 _MAX_USEFUL_THRESHOLD = 0.999
+_FEW_FLICKERS = 5
 
 
 def restore_job(
@@ -45,7 +47,7 @@ def restore_job(
         negative = yield from as_job(partial(_control, video, control, settings), "Preparing")
     yield from video.sample("Restoring frames", on_frame=on_frame)
     findings = yield from _findings(video, settings)
-    notes = [*stack.notes, *reading_notes(video.readings), *_motion_notes(findings)]
+    notes = [*stack.notes, *reading_notes(video.readings), *_video_notes(findings)]
     if negative:
         # A feature is likelier an object among many, so the control is judged as the fullest frame.
         fullest = int(np.argmax([own.objects.draws.sum() for own in video.seen]))
@@ -98,7 +100,8 @@ def _chances(
     judged = yield from _findings(control, settings, sample)
     objects = judged.objects(0)
     chances = objects["probability" if len(sample.found) > 1 else "frame_probability"].to_numpy()
-    return np.split(chances, objects["frame"].searchsorted(range(1, len(judged.found))))
+    by_frame = np.split(chances, objects["frame"].searchsorted(range(1, len(judged.found))))
+    return list(compress(by_frame, ~judged.measured.blank_frames))
 
 
 def _findings(
@@ -108,7 +111,11 @@ def _findings(
     find = partial(find_defects, bundle.graph, [own.objects for own in seen], motion)
     is_defect = (yield from as_job(find, STAGE)) | (like.measured.is_defect if like else False)
     counts_lone = like.links.counts_lone if like and like.links else None
-    found, links = yield from link(bundle, seen, motion, is_defect, counts_lone)
+    is_patternless = np.array([reading.is_patternless for reading in video.readings])
+    is_empty = np.array([not (own.objects.probability > 0.5).any() for own in seen])
+    # A video with no pattern at all is not raw, and has its note.
+    is_blank = is_patternless & is_empty & ~is_patternless.all()
+    found, links = yield from link(bundle, seen, motion, is_defect, is_blank, counts_lone)
     measured = Measurements.of(
         frames,
         bundle,
@@ -118,16 +125,30 @@ def _findings(
         settings.sampler.outliers,
     )
     gapless = np.array([not reading.has_gaps for reading in video.readings])
-    return OutlierResults(replace(measured, motion=motion, is_gapless=gapless), found, links=links)
+    return OutlierResults(
+        replace(measured, motion=motion, is_gapless=gapless, is_blank=is_blank), found, links=links
+    )
 
 
-def _motion_notes(findings: OutlierResults) -> list[str]:
-    lengths = np.bincount(findings.motion.stretches)
+def _video_notes(findings: OutlierResults) -> list[str]:
+    notes, lengths = [], np.bincount(findings.motion.stretches)
+    if blank := np.count_nonzero(findings.measured.blank_frames):
+        notes.append(f"The means per frame leave out the blank frames, {blank} in all.")
     # One frame by itself is a blurred one, unless all are.
-    if (breaks := (np.count_nonzero(lengths > 1) or len(lengths)) - 1) == 0:
-        return []
-    times = "once" if breaks == 1 else f"{breaks} times"
-    return [f"The probe's motion was lost {times}, so an object may be counted in several tracks."]
+    if breaks := (np.count_nonzero(lengths > 1) or len(lengths)) - 1:
+        times = "once" if breaks == 1 else f"{breaks} times"
+        notes.append(
+            f"The probe's motion was lost {times}, so an object may be counted in several tracks."
+        )
+    assert findings.links is not None
+    by_frame = zip(findings.found, findings.links.frame_probabilities, strict=True)
+    flickers = sum(np.sum((alone > 0.9) & (own.chances <= 0.5)) for own, alone in by_frame)
+    if flickers > max(len(findings.found) / 2, _FEW_FLICKERS):
+        notes.append(
+            f"{flickers / len(findings.found):.1f} clear objects per frame were taken for "
+            "flickers, and not counted. If they are bacteria that dart about, film faster."
+        )
+    return notes
 
 
 def run_id(bundle: Bundle, settings: FrameSettings, *more: object) -> str:

@@ -43,7 +43,7 @@ def save_run(folder: Path, restored: Restored) -> Job[None]:
     if restored.store.folder != store.folder:
         yield from restored.store.copy_to(store, len(findings.found))
     arrays = {"shifts": measured.shifts, "is_defect": measured.is_defect, **vars(findings.motion)}
-    arrays |= {"is_gapless": np.asarray(measured.is_gapless)}
+    arrays |= {"is_gapless": np.asarray(measured.is_gapless), "is_blank": measured.blank_frames}
     arrays |= {f"control.{number}": chances for number, chances in enumerate(findings.control)}
     for frame, objects in enumerate(findings.found):
         linked = {"tracks": links.tracks[frame], "alone": links.frame_probabilities[frame]}
@@ -102,7 +102,9 @@ def load_run(folder: Path) -> Restored:
         pixels = np.unpackbits(review["region"], count=bundle.shape[0] * bundle.shape[1])
         region = pixels.reshape(bundle.shape).astype(bool)
     findings = OutlierResults(
-        replace(measured, motion=motion, is_gapless=arrays["is_gapless"]),
+        replace(
+            measured, motion=motion, is_gapless=arrays["is_gapless"], is_blank=arrays["is_blank"]
+        ),
         list(map(unpacked, by_frame)),
         record["threshold"],
         [groups["control"][str(number)] for number in range(len(groups["control"]))],

@@ -168,7 +168,8 @@ def count_table(
         table["area_mm2"] = [cell * measured.cores_seen(n, region) for n in frames]
         for kind in (BRIGHT, DARK):
             table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
-    return table.assign(**measured.times(np.array(frames)))
+    blank = {"blank": measured.blank_frames} if len(frames) > 1 else {}
+    return table.assign(**measured.times(np.array(frames)), **blank)
 
 
 def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
@@ -185,9 +186,14 @@ def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
     return np.array(bounds, np.intp)
 
 
+def lit(counts: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows that a mean per frame is taken over."""
+    return counts[~counts["blank"]] if "blank" in counts else counts
+
+
 def lone_note(counts: pd.DataFrame, tracks: pd.DataFrame) -> str:
     """Say how many of the counted objects the tracks leave out, if any."""
     counted = counts[["bright_objects", "dark_objects"]].to_numpy().sum()
-    if (lone := (counted - tracks["frames"].sum()) / len(counts)) <= 0:
+    if (lone := (counted - tracks["frames"].sum()) / len(lit(counts))) <= 0:
         return ""
     return f"{lone:.1f} objects per frame could not be followed, so they are in no track."

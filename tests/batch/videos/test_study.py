@@ -58,10 +58,11 @@ def test_a_second_run_does_only_what_is_new_and_never_passes_off_an_old_result(v
     assert run() == 0
     assert (table()["status"].tolist(), len(sampled)) == (["done before", "counted"], 7)
     assert run("--threshold 0.9") == 1
-    assert "other settings" in table()["notes"]["a.tif"]
+    assert "other settings" in table()["notes"].iloc[0]
+    assert table().query("status == 'earlier run'")["frames"].tolist() == [5, 2]
     tifffile.imwrite("study/a.tif", video.frames[::-1])
     assert run() == 1
-    assert table()["status"].tolist() == ["failed", "done before"]
+    assert table()["status"].tolist() == ["failed", "done before", "earlier run"]
 
 
 def test_a_review_reaches_the_study_s_table_and_outlives_other_settings(sampled):
@@ -111,3 +112,35 @@ def test_a_cluster_gives_the_same_table(video, bundle):
         pd.testing.assert_frame_equal(there, nlb.restore_videos("study", "here", bundle))
     assert there["status"].tolist() == ["counted", "counted", "failed", "skipped"]
     assert len(nlb.load_restored("there/b").counts) == 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "lengths"),
+    [("mouse{half}_{own:03}.tif", [3, 2]), ("{word}_{own}.tif", [3, 2]), ("{n}_{own}ms.tif", [5])],
+)
+def test_recordings_that_share_a_folder_stay_apart(video, bundle, pattern, lengths):
+    Path("frames").mkdir()
+    for n, frame in enumerate(video.frames):
+        name = pattern.format(n=n, half=n // 3, own=n % 3, word=["control", "treated"][n // 3])
+        tifffile.imwrite(f"frames/{name}", frame)
+    assert nlb.restore_videos("frames", "out", bundle)["frames"].tolist() == lengths
+
+
+def test_a_new_pixel_size_keeps_a_review_s_threshold_and_region():
+    run()
+    region = np.indices((256, 256))[1] < 128
+    nlb.save_restored("study/out/a", nlb.load_restored("study/out/a").counted(0.9, region))
+    before = table()[["threshold", "in_region", "bright_per_frame"]]
+    assert before.iloc[0, :2].tolist() == [0.9, True]
+    run("--pixel-size 1.4 --overwrite")
+    pd.testing.assert_frame_equal(table()[before.columns], before)
+    run("--threshold 0.6 --overwrite")
+    assert table()["threshold"].tolist() == [0.6]
+
+
+def test_ctrl_c_inside_a_kernel_stops_the_study(monkeypatch):
+    def interrupted(*_):
+        raise SystemError from KeyboardInterrupt()
+
+    monkeypatch.setattr("napari_nlbayes.fibres.calibration.frame_reader.mended", interrupted)
+    assert run() == 130

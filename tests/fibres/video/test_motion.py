@@ -32,7 +32,7 @@ def error(picture, scene, corner):
 
 def placed(probe, lights):
     follower = Follower(probe.bundle)
-    return [follower.place(own.astype(np.float32)) for own in lights]
+    return [follower.look(own.astype(np.float32)).placement for own in lights]
 
 
 def test_a_sweep_over_four_fields_gives_its_scene(probe):
@@ -87,3 +87,21 @@ def test_shifted_frames_resolve_what_one_cannot(probe):
 def test_super_resolution_needs_shifts(probe, frame, cause):
     with pytest.raises(ValueError, match=cause):
         film(probe, texture(9), np.zeros((3, 2))).super_resolved(frame)
+
+
+def test_a_small_bundle_sees_each_jump(bundle):
+    follower, scenes = Follower(bundle), (texture(12, seed) for seed in range(20))
+    lights = (ndimage.map_coordinates(own, bundle.centres.T, np.float32, 1) for own in scenes)
+    assert [follower.look(own).placement.stretch for own in lights] == list(range(20))
+
+
+def test_the_specks_of_turning_tissue_are_not_moving_objects(probe):
+    rng = np.random.default_rng(0)
+    specks = ndimage.gaussian_filter(rng.exponential(size=(600, 1900)) ** 2, 3)
+    scene, black = texture(9) + 25 * specks / specks.std(), np.zeros(probe.flat.shape)
+    offsets = (probe.centres - probe.centres.mean(axis=0)) @ (1, 1j)
+    places = (300 + 300j + offsets * np.exp(1j * np.radians(3 * n)) for n in range(16))
+    lights = (ndimage.map_coordinates(scene, (own.real, own.imag), order=1) for own in places)
+    frames = np.stack([probe.frame(own, n, on=black) for n, own in enumerate(lights)])
+    objects = nlb.restore_frames(frames, probe.bundle, "TYX").objects
+    assert (objects["frame_probability"] < 0.1).sum() == 0

@@ -94,3 +94,32 @@ def test_bacteria_under_a_moving_probe_are_counted_once(seed):
     gaps = np.linalg.norm(tracks[["tissue_y", "tissue_x"]].to_numpy()[:, None] - truth, axis=2)
     assert len(tracks) == pytest.approx(len(truth), abs=2)
     assert (gaps.min(axis=0) < 6).sum() >= len(truth) - 2
+
+
+def test_one_fast_object_is_followed(probe):
+    start = probe.centres.mean(axis=0) - 28 * probe.spacing * np.array([0.6, 0.8])
+    paths = start + 8 * probe.spacing * np.arange(8)[:, None, None] * np.array([0.6, 0.8])
+    assert film(probe, paths, 1500).tracks["frames"].tolist() == [8]
+
+
+def test_many_flickers_are_named(probe):
+    with pytest.warns(match="1.0 clear objects per frame were taken for flickers"):
+        restored = film(probe, np.array([probe.places(1, seed) for seed in range(8)]), 1500)
+    assert restored.objects.empty
+
+
+def test_blank_frames_change_no_count(video, bundle):
+    dark = np.random.default_rng(0).normal(10, 2, (5, *bundle.shape)).round()
+    frames = np.concatenate([dark, video.frames[:1], dark, video.frames[1:2], dark])
+    with pytest.warns(match="blank frames, 15 in all|No core pattern"):
+        restored = nlb.restore_frames(frames, bundle, "TYX")
+    alone = nlb.restore_frames(video.frames[:2], bundle, "TYX")
+    assert restored.findings.summary(restored.counts) == alone.findings.summary(alone.counts)
+
+
+def test_an_object_has_one_decision(video, bundle):
+    findings = nlb.restore_frames(video.frames[0], bundle).findings
+    objects = findings.found[0]
+    for core in objects.cores[objects.labels == np.bincount(objects.labels).argmax()]:
+        findings.decide(0, core, "rejected")
+    assert len(findings.decisions) == 1

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -41,7 +41,9 @@ def one_video(paths: Sequence[Path], ignored: Collection[Path]) -> list[Path] | 
     """Return the files of the video that these paths are, or None if they are a study."""
     if len(paths) == 1 and is_plain_folder(paths[0]):
         entries = _entries(paths[0], set(map(real_path, ignored)))
-        return _numbered_frames(entries) or _only_frames(entries) or None
+        if len(series := _numbered_frames(entries)) > 1:
+            return None
+        return list(filter(is_image, entries)) if series else _only_frames(entries) or None
     if len(paths) == 1 or any(_is_frame(path) for path in paths):
         return list(paths)
     return None
@@ -79,9 +81,10 @@ def find_videos(paths: Sequence[Path], ignored: Collection[Path]) -> list[Source
 
 def _in_folder(folder: Path, ignored: set[Path]) -> Iterator[Source]:
     entries = _entries(folder, ignored)
-    if frames := _numbered_frames(entries):
-        yield Source(folder, frames)
-        entries = [path for path in entries if is_video(path)]
+    if series := _numbered_frames(entries):
+        yield from (Source(own[0] if len(series) > 1 else folder, own) for own in series)
+        frames = {path for own in series for path in own}
+        entries = [path for path in entries if path not in frames]
     for path in entries:
         if not is_plain_folder(path):
             yield _file(path)
@@ -113,16 +116,31 @@ def _is_ours(path: Path) -> bool:
     return holds_results or path.name.startswith(folders.RUN) or is_summary(path / folders.SUMMARY)
 
 
-def _numbered_frames(entries: list[Path]) -> list[Path]:
-    """Return a folder's images, if most of what it holds is one series of single frames."""
-    images, others = list(filter(is_image, entries)), list(filter(_holds_frames, entries))
-    patterns = [re.sub(r"\d+", "0", path.name) for path in images]
-    for pattern, count in Counter(patterns).most_common(1):
-        alike = (path for path, own in zip(images, patterns, strict=True) if own == pattern)
-        verdicts = (verdict for verdict in map(_is_frame, alike) if verdict is not None)
-        if count > max((len(images) + len(others)) / 2, 1) and next(verdicts, False):
-            return images
-    return []
+def _numbered_frames(entries: list[Path]) -> list[list[Path]]:
+    """Return each series of single frames, if they are most of what a folder holds."""
+    images, alike = list(filter(is_image, entries)), defaultdict[str, list[Path]](list)
+    for path in images:
+        alike[re.sub(r"\d+", "0", path.name)].append(path)
+    series = [
+        own
+        for paths in alike.values()
+        for own in _recordings(paths)
+        if len(own) > 1 and next((v for v in map(_is_frame, own) if v is not None), False)
+    ]
+    total = len(images) + sum(map(_holds_frames, entries))
+    return series if sum(map(len, series)) > total / 2 else []
+
+
+def _recordings(paths: list[Path]) -> list[list[Path]]:
+    """Split names of one pattern where the frames' number starts again, as in mouse2_000."""
+    columns = list(zip(*(re.findall(r"\d+", path.name) for path in paths), strict=True))
+    counter = max(reversed(columns), key=lambda own: len(set(own)), default=())
+    if len(set(counter)) in (0, len(paths)):
+        return [paths]
+    groups = defaultdict[tuple[str, ...], list[Path]](list)
+    for row, path in enumerate(paths):
+        groups[tuple(own[row] for own in columns if own is not counter)].append(path)
+    return list(groups.values())
 
 
 def _only_frames(entries: list[Path]) -> list[Path]:

@@ -30,7 +30,7 @@ class VideoTask:
     request: VideoRequest
 
     def run(self) -> Job[Restored]:
-        """Continue an interrupted run, and keep the decisions on a result that is replaced."""
+        """Continue an interrupted run, and keep the review of a result that is replaced."""
         request, counting = self.request, self.request.counting
         if set(map(real_path, self.paths)) & set(map(real_path, request.references)):
             raise InputError("The frames cannot be their own flat field, dark frame or control.")
@@ -61,8 +61,8 @@ class VideoTask:
             state.check_unchanged()
             # Read again, as the review may have gone on meanwhile.
             if (earlier := self._earlier()) and earlier.fingerprint == restored.fingerprint:
-                restored.findings.inherit_decisions(earlier.findings)
-            restored = replace(restored, record=restored.record | ids)
+                restored = self._reviewed_like(earlier, restored)
+            restored = replace(restored, record=restored.record | ids | {"given": counting.given})
             yield from results.fill(output, restored, request.pictures)
         return load_results(self.folder)
 
@@ -80,6 +80,14 @@ class VideoTask:
                 "another folder, or ask to overwrite it."
             )
         return earlier
+
+    def _reviewed_like(self, earlier: Restored, restored: Restored) -> Restored:
+        """Keep a review's decisions, and its threshold and region unless a run set or sets them."""
+        old, new = earlier.findings, restored.findings
+        new.inherit_decisions(old)
+        given = {*self.request.counting.given, *earlier.record.get("given", ())}
+        threshold = new.threshold if "threshold" in given or old.control else old.threshold
+        return restored.counted(threshold, new.region if "region" in given else old.region)
 
     def _ids(self, bundle: Bundle, state: InputState) -> dict[str, str]:
         """Identify what the frames' files depend on, and what the whole result does."""

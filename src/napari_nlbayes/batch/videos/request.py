@@ -66,6 +66,11 @@ class CountingFiles:
             if self.control:
                 raise InputError("A control sets the threshold, so give only one of the two.")
 
+    @property
+    def given(self) -> list[str]:
+        are_given = {"threshold": self.threshold is not None or self.control, "region": self.region}
+        return [name for name, is_given in are_given.items() if is_given]
+
 
 @dataclass(frozen=True)
 class Pictures:

@@ -12,14 +12,13 @@ from typing import Any
 
 from napari_nlbayes import __version__, cluster
 from napari_nlbayes.batch.files import read_video
-from napari_nlbayes.batch.videos import folders, summary
+from napari_nlbayes.batch.videos import summary
 from napari_nlbayes.batch.videos.finding import Source, find_videos
 from napari_nlbayes.batch.videos.one import VideoTask
 from napari_nlbayes.batch.videos.request import ProbeFiles, VideoRequest
 from napari_nlbayes.batch.videos.summary import Row
-from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.io.protection import real_path, still_free
-from napari_nlbayes.io.tables import write_table
+from napari_nlbayes.errors import InputError, explain, is_interruption
+from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.jobs import Job, Progress, as_job, finish, labelled
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.threads import in_background
@@ -61,10 +60,9 @@ def study_job(
     for source in sources:
         if not source.files:
             conclude(source, {"status": summary.SKIPPED, "notes": source.why_skipped})
-    listed, table = [rows[source.name] for source in sources], output / folders.SUMMARY
     output.mkdir(parents=True, exist_ok=True)
-    write_table(table := still_free(table, summary.is_summary(table)), summary.as_table(listed))
-    return listed, table
+    listed = [rows[source.name] for source in sources]
+    return listed, summary.write(output, listed)
 
 
 def _calibrated(request: VideoRequest, sources: list[Source]) -> VideoRequest:
@@ -101,6 +99,8 @@ def _row(task: VideoTask) -> Job[Row]:
         restored = earlier or (yield from task.run())
         figures = yield from as_job(partial(summary.figures, restored), "Counting")
     except Exception as error:
+        if is_interruption(error):
+            raise
         return {"status": summary.FAILED, "notes": explain(error)}
     return figures | {"status": summary.DONE_BEFORE if earlier else summary.COUNTED}
 

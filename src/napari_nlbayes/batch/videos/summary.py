@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_nlbayes.batch.videos.folders import SUMMARY
+from napari_nlbayes.batch.videos.folders import SUMMARY, holds_a_run
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
-from napari_nlbayes.io.protection import real_path
+from napari_nlbayes.io.protection import real_path, still_free
 from napari_nlbayes.io.tables import as_csv
 from napari_nlbayes.storage import atomic_file
 
@@ -20,20 +20,22 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 COUNTED, DONE_BEFORE, FAILED, SKIPPED = "counted", "done before", "failed", "skipped"
+_EARLIER = "earlier run"
 _FIGURES = ("per_frame", "low", "high", "tracks", "per_mm2")
 _COLUMNS = [
     *("video", "status", "frames"),
     *(f"{kind}_{figure}" for kind in (BRIGHT, DARK) for figure in _FIGURES),
-    *("area_mm2", "threshold", "decisions", "notes", "results"),
+    *("area_mm2", "threshold", "in_region", "decisions", "notes", "results"),
 ]
 
 
 def figures(restored: "Restored") -> Row:
     """The bounds are averaged too, as the same doubtful objects recur from frame to frame."""
-    from napari_nlbayes.fibres.tables import lone_note
+    from napari_nlbayes.fibres.tables import lit, lone_note
 
-    counts, tracks, findings = restored.counts, restored.tracks, restored.findings
+    counts, tracks, findings = lit(restored.counts), restored.tracks, restored.findings
     row: Row = {"frames": len(counts), "threshold": findings.threshold}
+    row["in_region"] = findings.region is not None
     for kind in (BRIGHT, DARK):
         row[f"{kind}_per_frame"] = counts[f"{kind}_objects"].mean()
         row |= {name: counts[name].mean() for name in (f"{kind}_low", f"{kind}_high")}
@@ -65,6 +67,21 @@ def totals(rows: Sequence[Row]) -> str:
     return f"{text}." + (f" Read the notes on {noted} of the counted ones." if noted else "")
 
 
+def write(folder: Path, rows: Sequence[Row]) -> Path:
+    """Replace an earlier table, but keep its rows on results that these rows do not cover."""
+    path, lines = folder / SUMMARY, _lines(rows)
+    if is_summary(path):
+        covered = {line[-1] for line in lines}
+        others = [line for line in _read(path) if line[-1] not in covered]
+        # A name that looks like a formula is stored behind a quote.
+        kept = [line for line in others if holds_a_run(folder / line[-1].removeprefix("'"))]
+        lines += [[line[0], _EARLIER, *line[2:]] for line in kept]
+    else:
+        path = still_free(path)
+    _write(path, lines)
+    return path
+
+
 def is_summary(path: Path) -> bool:
     """A table to which the user has added a column is the user's."""
     with suppress(OSError), path.open("rb") as file:
@@ -76,10 +93,22 @@ def update_row(folder: Path, restored: "Restored") -> None:
     """Rewrite a video's figures in the table of the study that its results belong to, if any."""
     folder = real_path(folder)
     for study in (parent for parent in folder.parents if is_summary(parent / SUMMARY)):
-        table = as_table([figures(restored) | {"results": folder.relative_to(study).as_posix()}])
-        (new,) = csv.reader(io.StringIO(as_csv(table, header=False), newline=""))
-        with (study / SUMMARY).open(encoding="utf-8", newline="") as file:
-            rows = [old[:2] + new[2:] if old[-1:] == new[-1:] else old for old in csv.reader(file)]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
-        with atomic_file(study / SUMMARY) as output:
-            output.write(text.getvalue().encode())
+        (new,) = _lines([figures(restored) | {"results": folder.relative_to(study).as_posix()}])
+        lines = _read(study / SUMMARY)
+        _write(study / SUMMARY, [old[:2] + new[2:] if old[-1] == new[-1] else old for old in lines])
+
+
+def _lines(rows: Sequence[Row]) -> list[list[str]]:
+    return list(csv.reader(io.StringIO(as_csv(as_table(rows), header=False), newline="")))
+
+
+def _read(path: Path) -> list[list[str]]:
+    # Saved by a spreadsheet, it may have another encoding.
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        return list(filter(None, csv.reader(file)))[1:]
+
+
+def _write(path: Path, lines: list[list[str]]) -> None:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_COLUMNS, *lines])
+    with atomic_file(path) as file:
+        file.write(text.getvalue().encode(errors="surrogateescape"))

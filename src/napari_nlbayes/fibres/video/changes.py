@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import local_mean, local_median
 from napari_nlbayes.fibres.mcmc.posterior import Objects
-from napari_nlbayes.fibres.video.motion import Placement
+from napari_nlbayes.fibres.video.motion import Follower, Look
 from napari_nlbayes.jit import kernel
 
 _Values = NDArray[np.float32]
-# A frame's value at each core, with colours averaged, and where it lies.
-Look = tuple[_Values, Placement]
 
 # The frames on each side that may serve, and how many of them do.
 REACH, _REFERENCES, _MIN_REFERENCES = 12, 8, 3
@@ -39,21 +37,24 @@ class Change:
     score: NDArray[np.float64]
 
     @classmethod
-    def of(cls, bundle: Bundle, own: Look, others: Sequence[Look], step: float) -> "Change | None":
-        """`step` is the size of one count. It returns None if too few frames overlap this one."""
-        (values, placement), graph = own, bundle.graph
-        reach = _MAX_DISTANCE * graph.width
-        shifts = [
-            (v, placement.position - p.position)
-            for v, p in others
-            if p.stretch == placement.stretch
+    def of(
+        cls, bundle: Bundle, follower: Follower, own: Look, others: Sequence[Look], step: float
+    ) -> "Change | None":
+        """`step` is the size of one count. It returns None if too few frames match this one."""
+        values, (position, stretch, _), graph = own.values, own.placement, bundle.graph
+        near = [
+            other
+            for other in others
+            if other.placement.stretch == stretch
+            and np.hypot(*(position - other.placement.position)) < _MAX_DISTANCE * graph.width
         ]
-        near = [pair for pair in shifts if np.hypot(*pair[1]) < reach]
-        if len(near) < _MIN_REFERENCES:
-            return None
         # Spread out in time, so that a slow object has left its place in most.
         chosen = np.unique(np.linspace(0, len(near) - 1, _REFERENCES).round().astype(int))
-        seen = [bundle.interpolator.at(near[n][0], bundle.centres + near[n][1]) for n in chosen]
+        alike = [near[n] for n in chosen if near and follower.are_alike(own, near[n])]
+        if len(alike) < _MIN_REFERENCES:
+            return None
+        places = (bundle.centres + (position - look.placement.position) for look in alike)
+        seen = map(bundle.interpolator.at, (look.values for look in alike), places)
         tissue, spread = _median_and_deviation(np.array([_as_bright_as(values, x) for x in seen]))
         rise = (values - tissue)[:, None]
         if np.isnan(rise).all():

@@ -20,8 +20,8 @@ from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
 from napari_nlbayes.fibres.mcmc.models import sample
 from napari_nlbayes.fibres.mcmc.object_moves import Population
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
-from napari_nlbayes.fibres.video.changes import REACH, Change, Look
-from napari_nlbayes.fibres.video.motion import Follower, Motion, Placement
+from napari_nlbayes.fibres.video.changes import REACH, Change
+from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement
 from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
 from napari_nlbayes.fibres.video.tracks import Sightings
 from napari_nlbayes.jobs import Job, as_job, part_of, side_by_side
@@ -55,6 +55,7 @@ class Video:
         self._reader = FrameReader(bundle, first, settings.readout, settings.align)
         self.shape = len(self.frames), len(bundle.graph), first.shape[2]
         self.fingerprint = _fingerprint(self.frames, first)
+        self._follower = Follower(bundle) if len(self.frames) > 1 else None
         self.readings, self._placements = list[Reading](), list[Placement]()
         self._seen: dict[int, tuple[Sightings, Convergence | None]] = {}
 
@@ -80,32 +81,30 @@ class Video:
         yield from (yield from as_job(partial(next, jobs), "Preparing"))
         yield from part_of(side_by_side(jobs, count - 1, stage), stage, 1 / count, 1)
 
-    def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look, list[Look]]]:
+    def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look | None, list[Look]]]:
         """Read ahead, so that each frame comes with those before and after it."""
         read, before = self._read(), deque[Look](maxlen=REACH)
         ahead = deque(islice(read, REACH))
         for frame in range(len(self.frames)):
             ahead.extend(islice(read, 1))
             reading, look = ahead.popleft()
-            yield frame, reading, look, [*before, *(own for _, own in ahead)]
-            before.append(look)
+            yield frame, reading, look, [*before, *(own for _, own in ahead if own)]
+            before.extend([look] if look else [])
 
-    def _read(self) -> Iterator[tuple[Reading, Look]]:
-        follower = Follower(self.bundle) if len(self.frames) > 1 else None
+    def _read(self) -> Iterator[tuple[Reading, Look | None]]:
         for frame in range(len(self.frames)):
             reading = self._reader.read(self.frames.read(frame))
             grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1))
-            values = grey.astype(np.float32)
-            placement = follower.place(values) if follower else Placement(np.zeros(2), 0, False)
+            look = self._follower.look(grey.astype(np.float32)) if self._follower else None
             self.readings.append(replace(reading, values=_NOTHING))
-            self._placements.append(placement)
-            yield reading, (values, placement)
+            self._placements.append(look.placement if look else Placement(np.zeros(2), 0, False))
+            yield reading, look
 
     def _frame(
         self,
         frame: int,
         reading: Reading,
-        look: Look,
+        look: Look | None,
         others: list[Look],
         population: Population | None,
         on_frame: OnFrame,
@@ -160,10 +159,13 @@ class Video:
             picture,
         )
 
-    def _with_changes(self, result: FrameResult, look: Look, others: list[Look]) -> FrameResult:
+    def _with_changes(
+        self, result: FrameResult, look: Look | None, others: list[Look]
+    ) -> FrameResult:
         sampler = self._settings.sampler
-        is_sought = sampler.model == "adaptive"
-        change = Change.of(self.bundle, look, others, self._reader.step) if is_sought else None
+        if not (sampler.model == "adaptive" and self._follower and look):
+            return result
+        change = Change.of(self.bundle, self._follower, look, others, self._reader.step)
         if change is None:
             return result
         objects = result.objects

@@ -5,7 +5,7 @@ the other half of an earlier one, so that no core's own transmission can hold th
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,14 +24,14 @@ _Picture = NDArray[np.float32]
 _PITCH, _FINE, _COARSE = 1.0, 1.0, 4.0
 _MIN_OVERLAP = 0.35
 # Of the scene's detail, the share that two frames must have in common.
-_MIN_MATCH, _GOOD_MATCH = 0.5, 0.8
+_MIN_MATCH, _GOOD_MATCH, _SAME_SCENE = 0.5, 0.8, 0.9
 # A frame serves as the reference until the probe has moved by this share of the field.
 _KEY_REACH = 0.2
 # Below this correlation of its halves, a frame that matches no other is taken for blank.
 _MIN_CLARITY = 0.5
 # In core spacings.
 _MIN_APART = 4
-_CORES_PER_SAMPLE, _MIN_SIGNIFICANCE = 8, 4
+_CORES_PER_SAMPLE, _MIN_SIGNIFICANCE, _MIN_MATCH_SDS = 8, 4, 7
 
 
 class Placement(NamedTuple):
@@ -93,6 +93,14 @@ def _dot(first: _Picture, second: _Picture) -> float:
     return float(np.einsum("i,i", first.ravel(), second.ravel(), dtype=np.float64))
 
 
+class Look(NamedTuple):
+    """A frame's value at each core, with colours averaged, and where it lies."""
+
+    values: NDArray[np.float32]
+    placement: Placement
+    view: _View
+
+
 class Follower:
     """Places the frames of one video, in their order."""
 
@@ -119,11 +127,22 @@ class Follower:
         self._last: tuple[_View, Placement] | None = None
         self._stretches = 0
 
-    def place(self, values: NDArray[np.float32]) -> Placement:
-        """`values` has one for each core, with NaN for the missing ones."""
+    def look(self, values: NDArray[np.float32]) -> Look:
+        """Place the next frame. `values` has one for each core, with NaN for the missing ones."""
         view = self._view(values)
+        # Without its spectra, which only placing needs.
+        return Look(values, self._place(view), replace(view))
+
+    def are_alike(self, first: Look, second: Look) -> bool:
+        """Tell whether a shift explains two frames, as it does not if the tissue turned or bent."""
+        if not (first.placement.is_measured or second.placement.is_measured):
+            return True
+        shift = (second.placement.position - first.placement.position) / self._pitch
+        return self._refined(first.view, second.view, np.rint(shift).astype(int))[1] > _SAME_SCENE
+
+    def _place(self, view: _View) -> Placement:
         last = self._last[1] if self._last else Placement(np.zeros(2), 0, False)
-        if view.clarity * np.sqrt(len(values) / _CORES_PER_SAMPLE) < _MIN_SIGNIFICANCE:
+        if view.clarity * np.sqrt(len(self._graph) / _CORES_PER_SAMPLE) < _MIN_SIGNIFICANCE:
             return last._replace(is_measured=False)
         if self._key is None or self._last is None:
             self._key = self._last = view, last._replace(is_measured=True)
@@ -229,4 +248,8 @@ class Follower:
         mixed = (scores[2, 2] + scores[0, 0] - scores[0, 2] - scores[2, 0]) / 4
         curvature = [[np.diff(scores[:, 1], 2)[0], mixed], [mixed, np.diff(scores[1], 2)[0]]]
         fraction = -np.linalg.lstsq(np.array(curvature), slope)[0]
-        return whole + fraction.clip(-1, 1), float(scores[1, 1])
+        # Unrelated scenes match somewhere by chance, and the better the less they overlap.
+        by_chance = math.tanh(_MIN_MATCH_SDS * math.sqrt(_CORES_PER_SAMPLE / (shared.sum() or 1)))
+        fraction = fraction.clip(-1, 1)
+        match = float(scores[1, 1] + max(slope @ fraction, 0) / 2)
+        return whole + fraction, match if match > by_chance else 0

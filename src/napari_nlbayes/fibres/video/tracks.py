@@ -32,6 +32,8 @@ _OTHER_PLACE, _MIN_ERROR = 1.5, 0.7
 # Allows for the choices that linking had.
 _TRIALS_PER_LINK, _TRIALS_PER_TRACK = 3.0, 10.0
 _MIN_MOVING_FRAMES = 3
+# How many times the usual step a fast object may take, and by how many spacings its steps differ.
+_FASTER, _MAX_SWERVE = 4, 1.5
 # With more sure objects than this in each frame that no track explains, they are no flickers.
 _MAX_FLICKERS = 2.0
 
@@ -70,13 +72,31 @@ def link(
     seen: Sequence[Sightings],
     motion: Motion,
     is_defect: NDArray[np.bool_],
-    counts_lone: bool | None = None,
+    is_blank: NDArray[np.bool_],
+    counts_lone: bool | None,
 ) -> Job[tuple[list[Objects], Links]]:
-    """Return the objects with their tracks' probabilities, and the links.
+    """Return the objects with their tracks' probabilities, and the links, past any blank frames.
 
     `counts_lone` says whether an object that no track bears out keeps its own probability. By
-    default it does if there are many, as when objects move too fast to be followed.
+    default it does if there are many, as when objects dart about too fast to be followed.
     """
+    lit = np.flatnonzero(~is_blank).tolist()
+    while_lit = Motion(*(column[lit] for column in vars(motion).values()))
+    job = _link(bundle, [seen[frame] for frame in lit], while_lit, is_defect, counts_lone)
+    found = [Objects.none()] * len(seen)
+    links = Links([np.zeros(0, np.intp)] * len(seen), [np.zeros(0)] * len(seen))
+    for frame, own in zip(lit, (yield from job), strict=True):
+        found[frame], links.tracks[frame], links.frame_probabilities[frame] = own
+    return found, links
+
+
+def _link(
+    bundle: Bundle,
+    seen: Sequence[Sightings],
+    motion: Motion,
+    is_defect: NDArray[np.bool_],
+    counts_lone: bool | None,
+) -> Job[list[tuple[Objects, _Indices, _Floats]]]:
     sizes = [len(own.changes) for own in seen]
     frames, own = (
         np.repeat(np.arange(len(seen)), sizes),
@@ -96,21 +116,24 @@ def link(
     strength = _STRENGTH_COST * np.maximum(own, (changes / (2 * MIN_CHANGE)).clip(max=1))
     # Bright and dark objects lie out of each other's reach.
     points = np.column_stack([evidence.on_tissue, strength + 3 * MAX_STEP * is_bright])
-    groups = np.split(
-        np.flatnonzero(is_linked), np.searchsorted(frames[is_linked], range(1, len(seen)))
-    )
+    groups = _by_frame(np.flatnonzero(is_linked), frames, len(seen))
     for frame, (firsts, misses) in enumerate(linked(points, groups)):
         tracks[groups[frame]], errors[groups[frame]] = firsts, misses
         yield Progress(STAGE, frame / len(seen))
 
     final, is_refuted = own.copy(), np.zeros(len(own), bool)
-    order = np.flatnonzero(is_linked)[np.argsort(tracks[is_linked], kind="stable")]
-    for number, rows in enumerate(np.split(order, np.flatnonzero(np.diff(tracks[order])) + 1)):
+    for number, rows in enumerate(_by_track(np.flatnonzero(is_linked), tracks[is_linked])):
         if len(rows) and len(seen) > 1:
             final[rows] = evidence.probabilities(rows, errors[rows])
             is_refuted[rows] = final[rows].max() <= 0.5
         if number % 200 == 0:
             yield Progress(STAGE, 1)
+    for rows in _fast_tracks(points, frames, np.flatnonzero(is_refuted & (own > 0.5)), len(seen)):
+        final[rows], tracks[rows], is_refuted[rows] = (
+            np.median(own[rows]),
+            len(own) + rows[0],
+            False,
+        )
     if counts_lone is None:
         counts_lone = bool((is_refuted & (own > 0.9)).sum() > _MAX_FLICKERS * len(seen))
     if counts_lone:
@@ -119,12 +142,32 @@ def link(
     final = np.where(own > MIN_PROBABILITY, np.maximum(final, 1.01 * MIN_PROBABILITY), final)
     is_kept = (own > 0) | (final > MIN_PROBABILITY)
     by_frame = [np.split(column, np.cumsum(sizes)[:-1]) for column in (final, is_kept, tracks, own)]
-    found, links, rng = [], Links([], []), np.random.default_rng(0)
-    for sightings, chances, kept, numbers, alone in zip(seen, *by_frame, strict=True):
-        found.append(_with_chances(sightings.objects, chances, rng).take(kept))
-        links.tracks.append(numbers[kept])
-        links.frame_probabilities.append(alone[kept])
-    return found, links
+    rng = np.random.default_rng(0)
+    return [
+        (_with_chances(sightings.objects, chances, rng).take(kept), numbers[kept], alone[kept])
+        for sightings, chances, kept, numbers, alone in zip(seen, *by_frame, strict=True)
+    ]
+
+
+def _by_frame(rows: _Indices, frames: _Indices, count: int) -> list[_Indices]:
+    return np.split(rows, np.searchsorted(frames[rows], range(1, count)))
+
+
+def _by_track(rows: _Indices, tracks: _Indices) -> list[_Indices]:
+    order = np.argsort(tracks, kind="stable")
+    return np.split(rows[order], np.flatnonzero(np.diff(tracks[order])) + 1)
+
+
+def _fast_tracks(points: _Floats, frames: _Indices, lone: _Indices, count: int) -> list[_Indices]:
+    """Link lone objects over longer steps. Flickers would not keep their velocity."""
+    steps = linked(points * (1 / _FASTER, 1 / _FASTER, 1), _by_frame(lone, frames, count))
+
+    def is_steady(rows: _Indices) -> bool:
+        velocities = np.diff(points[rows, :2], axis=0) / np.diff(frames[rows])[:, None]
+        return bool(np.median(np.hypot(*np.diff(velocities, axis=0).T)) < _MAX_SWERVE)
+
+    tracks = _by_track(lone, np.concatenate([firsts for firsts, _ in steps]))
+    return [rows for rows in tracks if len(rows) >= _MIN_MOVING_FRAMES and is_steady(rows)]
 
 
 class _Evidence:

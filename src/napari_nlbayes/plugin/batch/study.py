@@ -80,7 +80,7 @@ class StudyPage:
         )
         self.overwrite = CheckBox(
             text="Replace earlier results",
-            tooltip="Your decisions are kept. Otherwise, finished videos are not run again.",
+            tooltip="Your reviews are kept. Otherwise, finished videos are not run again.",
         )
         advanced = (
             *(self.dark, self.bundle, self.control, self.false_objects, self.threshold),
@@ -121,10 +121,12 @@ class StudyPage:
     def _make_job(self) -> Job[tuple[list[summary.Row], Path]]:
         (videos, self._results), control = self._folders(), _path(self.control)
         settings = self.options.chosen()
+        # Left at its default, it gives way to a threshold that was chosen in a review.
+        threshold = None if control or self.threshold.value == 0.5 else self.threshold.value
         request = VideoRequest(
             ProbeFiles(_path(self.flat), _path(self.dark), bundle=_path(self.bundle)),
             replace(settings, false_per_frame=self.false_objects.value) if control else settings,
-            CountingFiles(None if control else self.threshold.value, control, _path(self.region)),
+            CountingFiles(threshold, control, _path(self.region)),
             Pictures(self.pictures.value),
             self.axes.value.strip() or None,
             self.pixel_size.value or None,

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
 
 _SAVED_REGION = "The saved region"
+# A longer video is counted again only when the slider is let go.
+_MAX_FRAMES_WHILE_DRAGGING = 100
 
 
 class Choices(NamedTuple):
@@ -47,6 +49,7 @@ class Criteria(QObject):
             min=MIN_PROBABILITY,
             max=0.99,
             step=0.01,
+            tracking=len(run.frames) <= _MAX_FRAMES_WHILE_DRAGGING,
             tooltip="Count the objects whose probability is above this.",
         )
         self.false_objects = FloatSpinBox(

@@ -19,6 +19,7 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
+from napari_nlbayes.batch.videos.folders import holds_a_run
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.tables import write_table
@@ -223,6 +224,10 @@ class Review(QWidget):
 
         name = f"{Path(self.layers.source.name).stem}_outliers"
         if self._panel.is_busy or not (folder := ask_where(self, name, {"Results": ""})):
+            return
+
+        if holds_a_run(folder):
+            self._panel.say(f"{folder.name} holds a saved run already; choose a new name.")
             return
 
         def go_on(_: None) -> None:

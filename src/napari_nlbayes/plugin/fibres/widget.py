@@ -293,7 +293,11 @@ class FibreWidget(JobWidget):
             self.centres.value.visible = False
         layers = OutlierLayers(frames.layers[0], run)
         earlier = [review.criteria.chosen() for review in self._reviews_of(layers)]
+        was_saved = any(review.keeper.folder for review in self._reviews_of(layers))
         review = yield from self._add_review(run, layers)
+        if was_saved:
+            review.saved.setText("This run is not saved yet. The folder holds the one before.")
+            review.saved.show()
         for choices in earlier:
             review.criteria.take_over(choices)
         finder = cache(partial(self._bundle_file, probe, run.findings.bundle))
