@@ -95,13 +95,15 @@ def test_a_small_bundle_sees_each_jump(bundle):
     assert [follower.look(own).placement.stretch for own in lights] == list(range(20))
 
 
-def test_the_specks_of_turning_tissue_are_not_moving_objects(probe):
-    rng = np.random.default_rng(0)
-    specks = ndimage.gaussian_filter(rng.exponential(size=(600, 1900)) ** 2, 3)
-    scene, black = texture(9) + 25 * specks / specks.std(), np.zeros(probe.flat.shape)
-    offsets = (probe.centres - probe.centres.mean(axis=0)) @ (1, 1j)
-    places = (300 + 300j + offsets * np.exp(1j * np.radians(3 * n)) for n in range(16))
-    lights = (ndimage.map_coordinates(scene, (own.real, own.imag), order=1) for own in places)
-    frames = np.stack([probe.frame(own, n, on=black) for n, own in enumerate(lights)])
-    objects = nlb.restore_frames(frames, probe.bundle, "TYX").objects
-    assert (objects["frame_probability"] < 0.1).sum() == 0
+def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):
+    frame, middle = tissue.clean / np.maximum(tissue.flat, 1), tissue.centres.mean(axis=0)
+    values = tissue.flat.max() * ndimage.map_coordinates(frame, tissue.centres.T, order=1)
+    values = np.where(tissue.bundle.is_dead, np.median(values), values).astype(np.float32)
+    offsets, frames = (tissue.centres - middle) @ (1, 1j), []
+    for n in range(16):
+        turned = offsets * np.exp(1j * np.radians(2 * n))
+        seen = tissue.bundle.interpolator.at(values, middle + np.c_[turned.real, turned.imag])
+        seen = np.nan_to_num(seen, nan=np.median(values))
+        frames.append(tissue.frame(seen, n, on=0 * frame, photons_per_count=33))
+    restored = nlb.restore_frames(np.stack(frames), tissue.bundle, "TYX")
+    assert (restored.objects["frame_probability"] < 0.1).sum() == 0

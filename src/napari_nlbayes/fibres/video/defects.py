@@ -12,7 +12,7 @@ from napari_nlbayes.fibres.video.motion import Motion
 
 _MIN_FRAMES = 3
 # In core spacings: the motion that begins a new view, and more than any object's length.
-_VIEW, _MIN_TRAVEL = 2.5, 4.5
+_VIEW, MIN_TRAVEL = 2.5, 4.5
 _MIN_SHARE_OF_VIEWS = 0.75
 
 
@@ -25,7 +25,7 @@ def find_defects(graph: CoreGraph, found: Sequence[Objects], motion: Motion) -> 
     shares, views = np.zeros(len(graph)), list[list[int]]()
     if len(frames) < _MIN_FRAMES:
         return shares > 0
-    if np.ptp(motion.stretches[frames]) == 0 and np.hypot(*np.ptp(places, axis=0)) < _MIN_TRAVEL:
+    if np.ptp(motion.stretches[frames]) == 0 and np.hypot(*np.ptp(places, axis=0)) < MIN_TRAVEL:
         return shares > 0
     latest: dict[int, list[int]] = {}
     for frame in frames.tolist():

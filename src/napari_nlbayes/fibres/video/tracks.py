@@ -11,6 +11,7 @@ from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.fibres.video.changes import MIN_CHANGE
+from napari_nlbayes.fibres.video.defects import MIN_TRAVEL
 from napari_nlbayes.fibres.video.linking import MAX_STEP, linked
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.jobs import Job, Progress
@@ -22,7 +23,7 @@ STAGE = "Linking tracks"
 # An object that is counted in its frame alone.
 UNTRACKED = -1
 # In core spacings: what a link between a sure object and a faint one costs.
-_STRENGTH_COST = 1.0
+_STRENGTH_COST = 3.0
 # The log odds of a frame in which it should have shown but did not, and the most that one gives.
 _MISSED, _MAX_LOG_ODDS = -3.0, 5.0
 # The frames beyond a track's ends, and the cores within the rim, in which it should have shown.
@@ -162,12 +163,17 @@ def _fast_tracks(points: _Floats, frames: _Indices, lone: _Indices, count: int) 
     """Link lone objects over longer steps. Flickers would not keep their velocity."""
     steps = linked(points * (1 / _FASTER, 1 / _FASTER, 1), _by_frame(lone, frames, count))
 
-    def is_steady(rows: _Indices) -> bool:
+    def keeps_a_fast_course(rows: _Indices) -> bool:
         velocities = np.diff(points[rows, :2], axis=0) / np.diff(frames[rows])[:, None]
-        return bool(np.median(np.hypot(*np.diff(velocities, axis=0).T)) < _MAX_SWERVE)
+        speed, swerve = (
+            np.median(np.hypot(*v.T)) for v in (velocities, np.diff(velocities, axis=0))
+        )
+        return bool(speed > MAX_STEP / 2 and swerve < _MAX_SWERVE)
 
     tracks = _by_track(lone, np.concatenate([firsts for firsts, _ in steps]))
-    return [rows for rows in tracks if len(rows) >= _MIN_MOVING_FRAMES and is_steady(rows)]
+    return [
+        rows for rows in tracks if len(rows) >= _MIN_MOVING_FRAMES and keeps_a_fast_course(rows)
+    ]
 
 
 class _Evidence:
@@ -192,6 +198,8 @@ class _Evidence:
         self.on_tissue = (places + motion.positions[frames]) / self._spacing
 
     def probabilities(self, rows: _Indices, errors: _Floats) -> _Floats:
+        if self._rides_with_the_probe(rows):
+            return np.zeros(len(rows))
         lasting = expit(self._lasting(rows))
         if lasting > 0.5:
             lasting = max(lasting, np.median(self._own[rows]))
@@ -199,10 +207,20 @@ class _Evidence:
         # A faint feature beside a track's end is no part of it.
         (clear,) = np.nonzero((self._own[rows] > 0.5) | np.isfinite(self._rivals[rows]))
         chances = np.full(len(rows), chance)
-        if len(clear) and lasting <= 0.5:
-            for outside in (slice(clear[0]), slice(clear[-1] + 1, None)):
-                chances[outside] = np.minimum(self._own[rows][outside], chance)
+        if len(clear):
+            nearest = np.arange(len(rows)).clip(clear[0], clear[-1])
+            distances = np.hypot(*(self.on_tissue[rows] - self.on_tissue[rows[nearest]]).T)
+            is_apart = distances > (_OTHER_PLACE if lasting > 0.5 else 0)
+            chances[is_apart] = np.minimum(self._own[rows][is_apart], chance)
         return chances
+
+    def _rides_with_the_probe(self, rows: _Indices) -> bool:
+        """Recognise a defect that stands out in too few frames to be known as one."""
+        places, frames = self._on_bundle[rows], self._frames[rows]
+        travel = np.hypot(*np.ptp(self._motion.positions[frames], axis=0)) / self._spacing
+        if travel < MIN_TRAVEL or len(rows) < _MIN_MOVING_FRAMES:
+            return False
+        return bool(np.median(np.hypot(*(places - np.median(places, axis=0)).T)) < _MIN_ERROR / 2)
 
     def _lasting(self, rows: _Indices) -> float:
         """Average the log odds: the same tissue, seen again, is no new evidence."""
