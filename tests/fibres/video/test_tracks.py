@@ -123,3 +123,14 @@ def test_an_object_has_one_decision(video, bundle):
     for core in objects.cores[objects.labels == np.bincount(objects.labels).argmax()]:
         findings.decide(0, core, "rejected")
     assert len(findings.decisions) == 1
+
+
+def test_bacteria_that_the_probe_comes_back_to_are_counted_once():
+    video = simulate.bundle_video(256, 16)
+    bundle, there_and_back = nlb.calibrate_bundle(video.flat), [*range(16), *range(14, -1, -1)]
+    once, twice = (
+        nlb.restore_frames(frames, bundle, "TYX").tracks
+        for frames in (video.frames, video.frames[there_and_back])
+    )
+    assert len(twice) == pytest.approx(len(once), abs=1)
+    assert (twice["last_frame"] - twice["first_frame"] - twice["frames"]).max() > 10

@@ -1,17 +1,23 @@
-"""Following objects through the frames, and weighing each track as a whole."""
+"""Following objects through the frames."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit
+from scipy.spatial import KDTree
 
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.fibres.video.changes import MIN_CHANGE
-from napari_nlbayes.fibres.video.defects import MIN_TRAVEL
+from napari_nlbayes.fibres.video.evidence import (
+    MIN_ERROR,
+    MIN_MOVING_FRAMES,
+    OTHER_PLACE,
+    Evidence,
+    scatter,
+)
 from napari_nlbayes.fibres.video.linking import MAX_STEP, linked
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.jobs import Job, Progress
@@ -24,15 +30,6 @@ STAGE = "Linking tracks"
 UNTRACKED = -1
 # In core spacings: what a link between a sure object and a faint one costs.
 _STRENGTH_COST = 3.0
-# The log odds of a frame in which it should have shown but did not, and the most that one gives.
-_MISSED, _MAX_LOG_ODDS = -3.0, 5.0
-# The frames beyond a track's ends, and the cores within the rim, in which it should have shown.
-_MARGIN_FRAMES, _MARGIN_CORES = 2, 2.0
-# In core spacings: how far other tissue lies, and how well an object's place is known.
-_OTHER_PLACE, _MIN_ERROR = 1.5, 0.7
-# Allows for the choices that linking had.
-_TRIALS_PER_LINK, _TRIALS_PER_TRACK = 3.0, 10.0
-_MIN_MOVING_FRAMES = 3
 # How many times the usual step a fast object may take, and by how many spacings its steps differ.
 _FASTER, _MAX_SWERVE = 4, 1.5
 # With more sure objects than this in each frame that no track explains, they are no flickers.
@@ -109,7 +106,7 @@ def _link(
     is_linked &= ~np.concatenate([_is_on(s.objects, is_defect) for s in seen])
     on_bundle = np.concatenate([s.places for s in seen])
     ranks = np.concatenate([_ranks(s.changes, s.objects.is_bright) for s in seen])
-    evidence = _Evidence(
+    evidence = Evidence(
         bundle, motion, frames, on_bundle, own, np.where(changes > MIN_CHANGE, ranks, np.inf)
     )
 
@@ -135,6 +132,12 @@ def _link(
             len(own) + rows[0],
             False,
         )
+    is_counted = np.flatnonzero(is_linked & ~is_refuted)
+    # Other stretches lie out of reach too.
+    apart = 3 * MAX_STEP * (is_bright + 2 * motion.stretches[frames])
+    places = np.column_stack([evidence.on_tissue, apart])
+    for rows in _rejoined(_by_track(is_counted, tracks[is_counted]), places, frames):
+        tracks[rows] = tracks[rows[0]]
     if counts_lone is None:
         counts_lone = bool((is_refuted & (own > 0.9)).sum() > _MAX_FLICKERS * len(seen))
     if counts_lone:
@@ -171,100 +174,19 @@ def _fast_tracks(points: _Floats, frames: _Indices, lone: _Indices, count: int) 
         return bool(speed > MAX_STEP / 2 and swerve < _MAX_SWERVE)
 
     tracks = _by_track(lone, np.concatenate([firsts for firsts, _ in steps]))
-    return [
-        rows for rows in tracks if len(rows) >= _MIN_MOVING_FRAMES and keeps_a_fast_course(rows)
-    ]
+    return [rows for rows in tracks if len(rows) >= MIN_MOVING_FRAMES and keeps_a_fast_course(rows)]
 
 
-class _Evidence:
-    """Weighs tracks, whose objects are rows of these arrays.
-
-    `rivals` counts the changes in each one's frame that are at least as clear.
-    """
-
-    def __init__(
-        self,
-        bundle: Bundle,
-        motion: Motion,
-        frames: _Indices,
-        places: _Floats,
-        own: _Floats,
-        rivals: _Floats,
-    ) -> None:
-        self._bundle, self._motion = bundle, motion
-        self._frames, self._own, self._rivals = frames, own, rivals
-        self._spacing = bundle.graph.spacing
-        self._on_bundle = places / self._spacing
-        self.on_tissue = (places + motion.positions[frames]) / self._spacing
-
-    def probabilities(self, rows: _Indices, errors: _Floats) -> _Floats:
-        if self._rides_with_the_probe(rows):
-            return np.zeros(len(rows))
-        lasting = expit(self._lasting(rows))
-        if lasting > 0.5:
-            lasting = max(lasting, np.median(self._own[rows]))
-        chance = max(lasting, expit(self._moving(rows, errors)))
-        # A faint feature beside a track's end is no part of it.
-        (clear,) = np.nonzero((self._own[rows] > 0.5) | np.isfinite(self._rivals[rows]))
-        chances = np.full(len(rows), chance)
-        if len(clear):
-            nearest = np.arange(len(rows)).clip(clear[0], clear[-1])
-            distances = np.hypot(*(self.on_tissue[rows] - self.on_tissue[rows[nearest]]).T)
-            is_apart = distances > (_OTHER_PLACE if lasting > 0.5 else 0)
-            chances[is_apart] = np.minimum(self._own[rows][is_apart], chance)
-        return chances
-
-    def _rides_with_the_probe(self, rows: _Indices) -> bool:
-        """Recognise a defect that stands out in too few frames to be known as one."""
-        places, frames = self._on_bundle[rows], self._frames[rows]
-        travel = np.hypot(*np.ptp(self._motion.positions[frames], axis=0)) / self._spacing
-        if travel < MIN_TRAVEL or len(rows) < _MIN_MOVING_FRAMES:
-            return False
-        return bool(np.median(np.hypot(*(places - np.median(places, axis=0)).T)) < _MIN_ERROR / 2)
-
-    def _lasting(self, rows: _Indices) -> float:
-        """Average the log odds: the same tissue, seen again, is no new evidence."""
-        frames = self._frames[rows]
-        missed = frames[-1] - frames[0] + 1 - len(rows)
-        missed += self._frames_in_view(rows[0], -1) + self._frames_in_view(rows[-1], 1)
-        odds = logit(self._own[rows]).clip(_MISSED, _MAX_LOG_ODDS)
-        if len(rows) == 1 and not missed:
-            return float(logit(self._own[rows[0]]))
-        return float((odds.sum() + missed * _MISSED) / (len(rows) + missed))
-
-    def _frames_in_view(self, row: int, direction: int) -> int:
-        frame, motion = self._frames[row], self._motion
-        others = frame + direction * np.arange(1, _MARGIN_FRAMES + 1)
-        others = others[(others >= 0) & (others < len(motion.stretches))]
-        others = others[motion.stretches[others] == motion.stretches[frame]]
-        places = self.on_tissue[row] * self._spacing - motion.positions[others]
-        around = _MARGIN_CORES * self._spacing * np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
-        is_seen = self._bundle.interpolator.covers((places[:, None] + around).reshape(-1, 2))
-        # At the rim it may have left the field, but not if it and the probe stay where they are.
-        is_still = (
-            np.hypot(*(motion.positions[others] - motion.positions[frame]).T) < self._spacing / 2
-        )
-        return int((is_seen.reshape(-1, 4).all(axis=1) | is_still).sum())
-
-    def _moving(self, rows: _Indices, errors: _Floats) -> float:
-        """Return minus the log of how many such tracks the video's changes would form by chance.
-
-        Each change at a new place, both on the tissue and on the bundle, is new evidence.
-        """
-        is_change = np.isfinite(self._rivals[rows])
-        if is_change.sum() < _MIN_MOVING_FRAMES:
-            return -np.inf
-        (first, *later), errors = rows[is_change], errors[is_change][1:]
-        visited = [first]
-        expected = np.log(_TRIALS_PER_TRACK * len(self._motion.stretches) * self._rivals[first])
-        for row, error in zip(later, errors, strict=True):
-            tries = self._frames[row] - self._frames[visited[-1]]
-            gaps = (own[visited[-20:]] - own[row] for own in (self.on_tissue, self._on_bundle))
-            if min(np.hypot(*own.T).min() for own in gaps) > _OTHER_PLACE:
-                cores = _TRIALS_PER_LINK * tries * np.pi * max(error, _MIN_ERROR) ** 2
-                expected += min(np.log(cores * self._rivals[row] / len(self._bundle.graph)), 1)
-                visited.append(row)
-        return float(-expected) if len(visited) > 1 else -np.inf
+def _rejoined(tracks: list[_Indices], places: _Floats, frames: _Indices) -> list[_Indices]:
+    """Join the tracks of an object that lies still, and is seen again after any time."""
+    still = [rows for rows in tracks if len(rows) and scatter(places[rows, :2]) < MIN_ERROR]
+    middles = np.reshape([np.median(places[rows], axis=0) for rows in still], (-1, 3))
+    owners, joined = list(range(len(still))), dict(enumerate(still))
+    for pair in sorted(KDTree(middles).query_pairs(OTHER_PLACE)):
+        first, second = (owners[number] for number in pair)
+        if second == pair[1] and not np.isin(frames[joined[first]], frames[joined[second]]).any():
+            joined[first], owners[second] = np.append(joined[first], joined.pop(second)), first
+    return list(joined.values())
 
 
 def _is_on(objects: Objects, is_defect: NDArray[np.bool_]) -> NDArray[np.bool_]:
