@@ -150,8 +150,8 @@ class OutlierResults:
         tracks = self.links.tracks if self.links and len(labels) else []
         if tracks and (track := tracks[frame][labels[0]]) != UNTRACKED:
             for other, objects in enumerate(self.found):
-                for own in objects.cores[tracks[other][objects.labels] == track][:1]:
-                    self.decide(other, int(own), decision)
+                for label in np.flatnonzero(tracks[other] == track):
+                    self.decide(other, int(objects.cores[objects.labels == label][0]), decision)
 
     def decide(self, frame: int, core: int, decision: str) -> None:
         """Accept or reject the object on a core, which is made one if it is in none."""

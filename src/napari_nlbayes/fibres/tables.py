@@ -65,7 +65,8 @@ def track_table(measured: Measurements, motion: Motion, objects: pd.DataFrame) -
         kind=("kind", "first"),
         first_frame=("frame", "min"),
         last_frame=("frame", "max"),
-        frames=("frame", "size"),
+        frames=("frame", "nunique"),
+        objects=("frame", "size"),
         probability=("probability", "max"),
         amplitude=("amplitude", "median"),
         stretch=("stretch", "first"),
@@ -194,6 +195,6 @@ def lit(counts: pd.DataFrame) -> pd.DataFrame:
 def lone_note(counts: pd.DataFrame, tracks: pd.DataFrame) -> str:
     """Say how many of the counted objects the tracks leave out, if any."""
     counted = counts[["bright_objects", "dark_objects"]].to_numpy().sum()
-    if (lone := (counted - tracks["frames"].sum()) / len(lit(counts))) <= 0:
+    if (lone := (counted - tracks["objects"].sum()) / len(lit(counts))) <= 0:
         return ""
     return f"{lone:.1f} objects per frame could not be followed, so they are in no track."

@@ -178,13 +178,15 @@ def _fast_tracks(points: _Floats, frames: _Indices, lone: _Indices, count: int) 
 
 
 def _rejoined(tracks: list[_Indices], places: _Floats, frames: _Indices) -> list[_Indices]:
-    """Join the tracks of an object that lies still, and is seen again after any time."""
+    """Join the tracks of an object that lies still, and is seen again or at times as two."""
     still = [rows for rows in tracks if len(rows) and scatter(places[rows, :2]) < MIN_ERROR]
     middles = np.reshape([np.median(places[rows], axis=0) for rows in still], (-1, 3))
     owners, joined = list(range(len(still))), dict(enumerate(still))
     for pair in sorted(KDTree(middles).query_pairs(OTHER_PLACE)):
         first, second = (owners[number] for number in pair)
-        if second == pair[1] and not np.isin(frames[joined[first]], frames[joined[second]]).any():
+        one, other = frames[joined[first]], frames[joined[second]]
+        # Two objects that lie side by side show together in most frames.
+        if second == pair[1] and len(np.intersect1d(one, other)) < max(len(one), len(other)) / 2:
             joined[first], owners[second] = np.append(joined[first], joined.pop(second)), first
     return list(joined.values())
 
