@@ -39,8 +39,8 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[Any]] | None:
         try:
             images_in(Path(path))
         except InputError:
-            # Opening it says that it was interrupted.
-            return _open_review if folders.holds_an_unfinished_run(Path(path)) else None
+            # Opening it says why it cannot be reviewed.
+            return _open_review if folders.holds_results(Path(path)) else None
     return read_layers
 
 

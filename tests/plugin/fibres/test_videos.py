@@ -142,6 +142,8 @@ def test_a_study_in_the_batch_widget(viewer, dock, click, qtbot, video, tmp_path
     qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=120_000)
     assert batch.panel.message.text().startswith("1 counted, 0 done before, 1 failed.")
     assert pd.read_csv(tmp_path / "outliers/summary.csv")["video"].tolist() == ["a.tif", "b.avi"]
+    with pytest.raises(ValueError, match="is a study; open one"):
+        viewer.open(tmp_path / "outliers", plugin="napari-nlbayes")
     study.table.selectRow(0)
     click(study.review_button)
     assert viewer.layers["a outliers"].scale[-1] == 0.655

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from napari_nlbayes.batch.files import is_one_frame, open_frames
 from napari_nlbayes.batch.videos import folders
-from napari_nlbayes.batch.videos.summary import is_summary
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.io.detection import (
     entries_in,
@@ -112,8 +111,7 @@ def _entries(folder: Path, ignored: set[Path]) -> list[Path]:
 def _is_ours(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix == ".safetensors"
-    holds_results = folders.holds_a_run(path) or folders.holds_an_unfinished_run(path)
-    return holds_results or path.name.startswith(folders.RUN) or is_summary(path / folders.SUMMARY)
+    return folders.holds_results(path) or path.name.startswith(folders.RUN)
 
 
 def _numbered_frames(entries: list[Path]) -> list[list[Path]]:

@@ -93,6 +93,8 @@ def save_results(
 
 def load_results(folder: Path) -> Restored:
     if not folders.holds_a_run(folder):
+        if folders.is_summary(folder / folders.SUMMARY):
+            raise InputError(f"{folder.name} is a study; open one of the videos' folders in it.")
         raise InputError(
             f"The run in {folder} was interrupted; run it again to finish it."
             if folders.holds_an_unfinished_run(folder)

@@ -4,11 +4,10 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_nlbayes.batch.videos.folders import SUMMARY, holds_a_run
+from napari_nlbayes.batch.videos.folders import SUMMARY, SUMMARY_COLUMNS, holds_a_run, is_summary
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.io.protection import real_path, still_free
 from napari_nlbayes.io.tables import as_csv
@@ -21,12 +20,6 @@ Row = dict[str, Any]
 
 COUNTED, DONE_BEFORE, FAILED, SKIPPED = "counted", "done before", "failed", "skipped"
 _EARLIER = "earlier run"
-_FIGURES = ("per_frame", "low", "high", "tracks", "per_mm2")
-_COLUMNS = [
-    *("video", "status", "frames"),
-    *(f"{kind}_{figure}" for kind in (BRIGHT, DARK) for figure in _FIGURES),
-    *("area_mm2", "threshold", "in_region", "decisions", "notes", "results"),
-]
 
 
 def figures(restored: "Restored") -> Row:
@@ -51,7 +44,7 @@ def figures(restored: "Restored") -> Row:
 def as_table(rows: Sequence[Row]) -> Any:
     import pandas as pd
 
-    table = pd.DataFrame(rows, columns=_COLUMNS)
+    table = pd.DataFrame(rows, columns=SUMMARY_COLUMNS)
     for name in ("video", "notes", "results"):
         # A file's name may hold bytes that are no text.
         texts = (row.get(name, "") for row in rows)
@@ -82,13 +75,6 @@ def write(folder: Path, rows: Sequence[Row]) -> Path:
     return path
 
 
-def is_summary(path: Path) -> bool:
-    """A table to which the user has added a column is the user's."""
-    with suppress(OSError), path.open("rb") as file:
-        return file.readline(1000).rstrip() == ",".join(_COLUMNS).encode()
-    return False
-
-
 def update_row(folder: Path, restored: "Restored") -> None:
     """Rewrite a video's figures in the table of the study that its results belong to, if any."""
     folder = real_path(folder)
@@ -109,6 +95,6 @@ def _read(path: Path) -> list[list[str]]:
 
 
 def _write(path: Path, lines: list[list[str]]) -> None:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_COLUMNS, *lines])
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([SUMMARY_COLUMNS, *lines])
     with atomic_file(path) as file:
         file.write(text.getvalue().encode(errors="surrogateescape"))

@@ -7,13 +7,20 @@ from napari.components import ViewerModel
 from napari.layers import Image, Points
 from numpy.typing import NDArray
 
-from napari_nlbayes.plugin.layers.coordinates import plane_placement
+from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
 
 
 def add_centres(
     viewer: ViewerModel, image: Image, axes: str, centres: NDArray[np.float64], is_dead: Any = False
 ) -> Points:
     """Add an editable 2-D layer over the image, so that it shows in every frame."""
+    plane = plane_axes(axes)
+    origin, *steps = (
+        np.asarray(image.data_to_world(point))[plane]
+        for point in data_coordinates(image, axes, None, 0, [(0, 0), (1, 0), (0, 1)])
+    )
+    affine = np.eye(3)
+    affine[:2] = np.column_stack([*(step - origin for step in steps), origin])
     layer = Points(
         centres,
         name="Core centres",
@@ -22,7 +29,8 @@ def add_centres(
         face_color=np.where(
             np.broadcast_to(is_dead, len(centres))[:, None], (1, 0, 0.5, 1), (0, 1, 1, 1)
         ),
-        **plane_placement(image, axes),
+        affine=affine,
+        units=[image.units[axis] for axis in plane],
     )
     viewer.add_layer(layer)
     return layer

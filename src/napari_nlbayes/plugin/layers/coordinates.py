@@ -77,20 +77,6 @@ def data_coordinates(
     return coordinates
 
 
-def plane_placement(
-    image: Image, axes: str, origin: Any = (0, 0), step: float = 1
-) -> dict[str, Any]:
-    """Return the settings of a 2-D layer whose pixels are these of the image's plane."""
-    plane, places = plane_axes(axes), origin + step * np.array([(0, 0), (1, 0), (0, 1)])
-    first, *others = (
-        np.asarray(image.data_to_world(point))[plane]
-        for point in data_coordinates(image, axes, None, 0, places)
-    )
-    affine = np.eye(3)
-    affine[:2] = np.column_stack([*(other - first for other in others), first])
-    return {"affine": affine, "units": [image.units[axis] for axis in plane]}
-
-
 def plane_axes(axes: str) -> list[int]:
     return [number for number, axis in enumerate(axes) if axis in "YX"]
 
