@@ -127,11 +127,8 @@ def _link(
         if number % 200 == 0:
             yield Progress(STAGE, 1)
     for rows in _fast_tracks(points, frames, np.flatnonzero(is_refuted & (own > 0.5)), len(seen)):
-        final[rows], tracks[rows], is_refuted[rows] = (
-            np.median(own[rows]),
-            len(own) + rows[0],
-            False,
-        )
+        final[rows], is_refuted[rows] = np.median(own[rows]), False
+        tracks[rows] = len(own) + rows[0]
     is_counted = np.flatnonzero(is_linked & ~is_refuted)
     # Other stretches lie out of reach too.
     apart = 3 * MAX_STEP * (is_bright + 2 * motion.stretches[frames])

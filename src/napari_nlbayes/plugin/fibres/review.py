@@ -65,11 +65,8 @@ class Review(QWidget):
         self._viewer, self.run, self.layers, self._panel = viewer, run, layers, panel
         self.criteria = Criteria(viewer, run, layers.source)
         self.keeper, self._views = Keeper(self), Views(viewer, run, layers)
-        self.threshold, self.summary, self.saved = (
-            self.criteria.threshold,
-            plain_label(),
-            plain_label(),
-        )
+        self.threshold = self.criteria.threshold
+        self.summary, self.saved = plain_label(), plain_label()
         self.outliers, self.tracks, self.cores, self.counts = (
             TableView(_HEADINGS) for _ in range(4)
         )
@@ -93,25 +90,9 @@ class Review(QWidget):
         self.refresh()
 
     def _make_buttons(self) -> None:
-        accept, reject = (
-            "Count the selected {}, at any threshold.",
-            "Leave the selected {} uncounted.",
-        )
-        (
-            self.accept_button,
-            self.reject_button,
-            self.accept_track_button,
-            self.reject_track_button,
-        ) = (
-            _button(text, tooltip.format(rows), partial(decide, decision))
-            for rows, decide in (
-                ("objects", self._decide_selected),
-                ("tracks", self._decide_tracks),
-            )
-            for text, tooltip, decision in (
-                ("Accept", accept, ACCEPTED),
-                ("Reject", reject, REJECTED),
-            )
+        self.accept_button, self.reject_button = _deciders("objects", self._decide_selected)
+        self.accept_track_button, self.reject_track_button = _deciders(
+            "tracks", self._decide_tracks
         )
         self.whole_track = QCheckBox("Track")
         self.whole_track.setToolTip("Decide on an object in every frame of its track.")
@@ -304,6 +285,8 @@ class Review(QWidget):
     def _decide(self, rows: Any, decision: str, whole_track: bool) -> None:
         findings, chosen = self.run.findings, self.table.loc[list(rows)]
         decide = findings.decide_track if whole_track else findings.decide
+        if whole_track:
+            chosen = chosen[(chosen["track"] == 0) | ~chosen["track"].duplicated()]
         for frame, core in chosen[["frame", "brightest_core"]].to_numpy().tolist():
             decide(frame, core, decision)
         self.layers.redraw()
@@ -333,6 +316,17 @@ def _button(text: str, tooltip: str, press: Callable[[], None]) -> QPushButton:
     button.setToolTip(tooltip)
     button.clicked.connect(lambda: press())
     return button
+
+
+def _deciders(rows: str, decide: Callable[[str], None]) -> tuple[QPushButton, QPushButton]:
+    return (
+        _button(
+            "Accept", f"Count the selected {rows}, at any threshold.", lambda: decide(ACCEPTED)
+        ),
+        _button(
+            "Reject", f"Leave the selected {rows} out of the counts.", lambda: decide(REJECTED)
+        ),
+    )
 
 
 def _page(main: QWidget, *below: QWidget) -> QWidget:
