@@ -94,7 +94,8 @@ def _open(path: Path) -> Any:
         container = av.open(str(path.resolve()), options=_WHOLE_FRAMES, **_ANY_TITLE)
     except (av.InvalidDataError, av.EOFError) as error:
         raise InputError(_NO_VIDEO) from error
-    if not container.streams.video:
+    # Without a decoder, as in a file whose header is cut, PyAV 15 would crash.
+    if not container.streams.video or container.streams.video[0].codec_context is None:
         container.close()
         raise InputError(_NO_VIDEO)
     return container
