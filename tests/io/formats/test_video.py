@@ -1,4 +1,6 @@
+import multiprocessing
 import struct
+import sys
 
 import av
 import numpy as np
@@ -128,3 +130,16 @@ def test_frames_can_be_read_in_any_order(tmp_path, codec, suffix):
     assert np.abs(whole.astype(int) - frames).mean() < 3
     for number in np.random.default_rng(0).permutation(90):
         np.testing.assert_array_equal(lazy[number], whole[number])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_forked_process_can_read_an_open_video(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 255, (20, 256, 256, 3), np.uint8)
+    (stack,) = nlb.read(write_video(tmp_path / "a.mp4", frames, "mpeg4", "yuv420p"), lazy=True)
+    first, last = ((number, slice(None), slice(None), 0) for number in (0, 19))
+    stack.read_plane(first)
+    child = multiprocessing.get_context("fork").Process(target=stack.read_plane, args=(last,))
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0

@@ -21,9 +21,12 @@ from napari_nlbayes.io.timing import timing
 _TOLERATED_SHORTFALL = 2
 # A frame that the end of the file cuts would be decoded with a made-up remainder.
 _WHOLE_FRAMES = {"fflags": "+discardcorrupt"}
+_VERSION = int(av.__version__.split(".")[0])
 # Before version 19, which dropped this option, PyAV refuses a title that is not UTF-8.
-_ANY_TITLE: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_ANY_TITLE: dict[str, Any] = {"metadata_errors": "replace"} if _VERSION < 19 else {}
+# A forked process would wait for FFmpeg's threads forever. Before version 17, it converts with one.
+_CONVERSION: dict[str, Any] = {"interpolation": "BICUBIC"} | (
+    {"threads": 1} if _VERSION >= 17 else {}
 )
 _NO_VIDEO = "it holds no video that can be decoded"
 # What FFmpeg puts in an AVI's header when it cannot go back to write the length.
@@ -98,6 +101,7 @@ def _open(path: Path) -> Any:
     if not container.streams.video or container.streams.video[0].codec_context is None:
         container.close()
         raise InputError(_NO_VIDEO)
+    container.streams.video[0].codec_context.thread_count = 1
     return container
 
 
@@ -177,12 +181,12 @@ def _promised_end(container: Any, stream: Any) -> float:
 def _pixels(frame: av.VideoFrame) -> NDArray[Any]:
     """Return a frame upright and at its full depth, as (rows, columns, samples)."""
     if frame.format.components[0].bits <= 8:
-        rgb = frame.to_ndarray(format="bgr24", interpolation="BICUBIC")[..., ::-1]
+        rgb = frame.to_ndarray(format="bgr24", **_CONVERSION)[..., ::-1]
     elif frame.format.name.startswith("gray") and frame.format.components[0].bits <= 16:
         # As stored: a conversion would stretch 12 bits over 16.
         order = ">" if frame.format.is_big_endian else "<"
         rows = np.frombuffer(bytes(frame.planes[0]), f"{order}u2").reshape(frame.height, -1)
         rgb = rows[:, : frame.width, None].astype(np.uint16)
     else:
-        rgb = frame.to_ndarray(format="rgb48le", interpolation="BICUBIC")
+        rgb = frame.to_ndarray(format="rgb48le", **_CONVERSION)
     return np.rot90(rgb, round(frame.rotation / 90))
