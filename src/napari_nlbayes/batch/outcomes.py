@@ -33,8 +33,8 @@ class Outcome:
     thumbnails: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "image", _as_text(self.image))
-        object.__setattr__(self, "details", tuple(map(_as_text, self.details)))
+        object.__setattr__(self, "image", storable(self.image))
+        object.__setattr__(self, "details", tuple(map(storable, self.details)))
 
     @property
     def verdict(self) -> str:
@@ -58,7 +58,7 @@ def as_table(outcomes: Sequence[Outcome]) -> Any:
         (
             o.image,
             o.status,
-            _as_text(o.result.name) if o.result else "",
+            storable(o.result.name) if o.result else "",
             round(o.seconds, 1),
             " ".join(o.details),
             o.verdict,
@@ -94,6 +94,6 @@ def totals(outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def _as_text(name: str) -> str:
+def storable(name: str) -> str:
     """A file's name may hold bytes that are no text, which no table could store."""
     return name.encode(errors="replace").decode()

@@ -4,6 +4,7 @@ import argparse
 import sys
 from dataclasses import replace
 
+from napari_nlbayes.batch.outcomes import FAILED, SKIPPED
 from napari_nlbayes.batch.videos import summary
 from napari_nlbayes.batch.videos.finding import one_video
 from napari_nlbayes.batch.videos.one import VideoTask
@@ -63,7 +64,7 @@ def _study(options: argparse.Namespace, request: VideoRequest) -> None:
         bars.close()
         if row["status"] == summary.COUNTED:
             report(options.output / row["results"], [row["notes"]] if row["notes"] else [])
-        elif row["status"] == summary.FAILED:
+        elif row["status"] == FAILED:
             print(f"nlbayes: {row['video']}: {row['notes']}", file=sys.stderr)
 
     rows, path = bars.watch(study_job(paths, options.output, request, options.scheduler, announce))
@@ -71,6 +72,6 @@ def _study(options: argparse.Namespace, request: VideoRequest) -> None:
     text = table.to_string(index=False, na_rep="", float_format="{:.4g}".format)
     print(f"\n{text}\n{summary.totals(rows)}")
     report(path, ())
-    if failed := sum(row["status"] == summary.FAILED for row in rows):
-        tried = sum(row["status"] != summary.SKIPPED for row in rows)
+    if failed := sum(row["status"] == FAILED for row in rows):
+        tried = sum(row["status"] != SKIPPED for row in rows)
         raise InputError(f"{failed} of {tried} videos failed.")

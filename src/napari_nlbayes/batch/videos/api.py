@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from napari_nlbayes.batch.outcomes import FAILED
 from napari_nlbayes.batch.videos import results, summary
 from napari_nlbayes.batch.videos.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
 from napari_nlbayes.batch.videos.study import study_job
@@ -81,7 +82,7 @@ def restore_videos(
     paths = [videos] if isinstance(videos, str | os.PathLike) else videos
     rows, _ = finish(study_job(list(map(_path, paths)), _path(output), request, scheduler))
     for row in rows:
-        if row["status"] == summary.FAILED:
+        if row["status"] == FAILED:
             warnings.warn(f"{row['video']}: {row['notes']}", stacklevel=2)
     return summary.as_table(rows)
 

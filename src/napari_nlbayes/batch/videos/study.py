@@ -12,6 +12,7 @@ from typing import Any
 
 from napari_nlbayes import __version__, cluster
 from napari_nlbayes.batch.files import read_video
+from napari_nlbayes.batch.outcomes import DONE_BEFORE, FAILED, SKIPPED
 from napari_nlbayes.batch.videos import summary
 from napari_nlbayes.batch.videos.finding import Source, find_videos
 from napari_nlbayes.batch.videos.one import VideoTask
@@ -45,7 +46,7 @@ def study_job(
     rows: dict[str, Row] = {}
 
     def conclude(source: Source, row: Row) -> None:
-        has_results = row["status"] in (summary.COUNTED, summary.DONE_BEFORE)
+        has_results = row["status"] in (summary.COUNTED, DONE_BEFORE)
         row = {"video": source.name, **row, "results": source.results if has_results else ""}
         rows[source.name] = row
         if announce:
@@ -59,7 +60,7 @@ def study_job(
     yield from _on_cluster(scheduler, tasks, conclude) if scheduler else _here(tasks, conclude)
     for source in sources:
         if not source.files:
-            conclude(source, {"status": summary.SKIPPED, "notes": source.why_skipped})
+            conclude(source, {"status": SKIPPED, "notes": source.why_skipped})
     output.mkdir(parents=True, exist_ok=True)
     listed = [rows[source.name] for source in sources]
     return listed, summary.write(output, listed)
@@ -101,8 +102,8 @@ def _row(task: VideoTask) -> Job[Row]:
     except Exception as error:
         if is_interruption(error):
             raise
-        return {"status": summary.FAILED, "notes": explain(error)}
-    return figures | {"status": summary.DONE_BEFORE if earlier else summary.COUNTED}
+        return {"status": FAILED, "notes": explain(error)}
+    return figures | {"status": DONE_BEFORE if earlier else summary.COUNTED}
 
 
 def _here(tasks: list[tuple[Source, VideoTask]], conclude: _Conclude) -> Job[None]:
@@ -128,7 +129,7 @@ def _on_cluster(
                 try:
                     row = yield from cluster.result_from(client, future, progress)
                 except KilledWorker:
-                    row = {"status": summary.FAILED, "notes": "Each worker that tried it died."}
+                    row = {"status": FAILED, "notes": "Each worker that tried it died."}
                 conclude(running.pop(future), row)
         finally:
             # dask cannot stop a task that has begun, so each looks out for this.

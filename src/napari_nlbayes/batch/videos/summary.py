@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from napari_nlbayes.batch.outcomes import DONE_BEFORE, FAILED, SKIPPED, storable
 from napari_nlbayes.batch.videos.folders import SUMMARY, SUMMARY_COLUMNS, holds_a_run, is_summary
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.io.protection import real_path, still_free
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-COUNTED, DONE_BEFORE, FAILED, SKIPPED = "counted", "done before", "failed", "skipped"
-_EARLIER = "earlier run"
+COUNTED, _EARLIER = "counted", "earlier run"
 
 
 def figures(restored: "Restored") -> Row:
@@ -46,9 +46,7 @@ def as_table(rows: Sequence[Row]) -> Any:
 
     table = pd.DataFrame(rows, columns=SUMMARY_COLUMNS)
     for name in ("video", "notes", "results"):
-        # A file's name may hold bytes that are no text.
-        texts = (row.get(name, "") for row in rows)
-        table[name] = [text.encode(errors="replace").decode() for text in texts]
+        table[name] = [storable(row.get(name, "")) for row in rows]
     return table
 
 

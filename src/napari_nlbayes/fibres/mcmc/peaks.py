@@ -16,7 +16,7 @@ _Signs = NDArray[np.int8]
 # In median absolute residuals: a peak worth fitting, and a core to leave out at first.
 _PEAK, _SUSPECT = 2.5, 6.0
 # Noise is never taken for less than this, or a single count would be an outlier in the dark.
-_SDS_PER_COUNT, _SDS_PER_SPAN = 0.6, 4e-4
+SDS_PER_COUNT, _SDS_PER_SPAN = 0.6, 4e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def _channel(number: int, graph: CoreGraph, values: _Floats, step: float) -> Cha
     column = values[:, None]
     near, far = local_median(column, graph.nearest[:, :6]), local_median(column, graph.nearest)
     span = np.ptp(np.quantile(near, [0.001, 0.999])) or np.nanmax(values) - np.nanmin(values)
-    min_noise = max(_SDS_PER_COUNT * step, _SDS_PER_SPAN * span, 1e-6 * abs(float(np.median(near))))
+    min_noise = max(SDS_PER_COUNT * step, _SDS_PER_SPAN * span, 1e-6 * abs(float(np.median(near))))
     # The second is a band-pass, which peaks in the middle of a wide object.
     residuals = column - near, near - local_mean(far, graph.nearest), column - far
     narrow, wide, lone = (_standardised(graph, each, min_noise) for each in residuals)

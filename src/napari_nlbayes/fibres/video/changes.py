@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import local_mean, local_median
+from napari_nlbayes.fibres.mcmc.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.mcmc.posterior import Objects
 from napari_nlbayes.fibres.video.motion import Follower, Look
 from napari_nlbayes.jit import kernel
@@ -26,7 +27,6 @@ _MAD_TO_SD = 1.48
 MIN_CHANGE = 4.5
 # Beyond this share of the cores, the frames do not show the same tissue.
 _MAX_SHARE = 0.02
-_SDS_PER_COUNT = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Change:
         deviation = np.hypot(
             np.fmax(pooled, spread[:, None]), local_median(np.abs(rise), graph.nearest)
         )
-        floor = max(_SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
+        floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
         score = rise / np.maximum(_MAD_TO_SD * deviation / np.sqrt(2), floor)
         return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
 

@@ -27,7 +27,7 @@ _MIN_OVERLAP = 0.35
 _MIN_MATCH, _GOOD_MATCH, _SAME_SCENE = 0.5, 0.8, 0.9
 # A frame serves as the reference until the probe has moved by this share of the field.
 _KEY_REACH = 0.2
-# Below this correlation of its halves, a frame that matches no other is taken for blank.
+# Below this correlation of its halves, a frame that matches no other is left unmeasured.
 _MIN_CLARITY = 0.5
 # In core spacings.
 _MIN_APART = 4
@@ -44,7 +44,7 @@ class Placement(NamedTuple):
     stretch
         Counts up where the scene is another than before. Positions compare only within one.
     is_measured
-        False for a blank frame, which is taken to lie where the last one did.
+        False for a frame with too little detail, which is taken to lie where the last one did.
     """
 
     position: _Floats

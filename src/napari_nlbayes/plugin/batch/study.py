@@ -7,6 +7,7 @@ from pathlib import Path
 from magicgui.widgets import CheckBox, FileEdit, FloatSpinBox, PushButton
 from napari import Viewer
 
+from napari_nlbayes.batch.outcomes import FAILED
 from napari_nlbayes.batch.videos import summary
 from napari_nlbayes.batch.videos.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
 from napari_nlbayes.errors import InputError, explain
@@ -146,7 +147,7 @@ class StudyPage:
     def _summarise(self, outcome: tuple[list[summary.Row], Path]) -> None:
         rows, table = outcome
         self._show(rows)
-        failures = [f"{r['video']}: {r['notes']}" for r in rows if r["status"] == summary.FAILED]
+        failures = [f"{r['video']}: {r['notes']}" for r in rows if r["status"] == FAILED]
         where = f"The table is {table.name}, in {table.parent.name}."
         self._panel.say("\n".join([summary.totals(rows), where, *failures[:_MAX_FAILURES_QUOTED]]))
 
