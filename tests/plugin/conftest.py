@@ -4,8 +4,9 @@ import sys
 
 import napari
 import pytest
+from filelock import FileLock
 from qtpy.QtCore import Qt, QThreadPool
-from qtpy.QtWidgets import QFileDialog
+from qtpy.QtWidgets import QApplication, QFileDialog
 
 from napari_nlbayes.jobs import finish
 from napari_nlbayes.plugin.common.loading import load_denoising, load_fibres
@@ -77,3 +78,18 @@ def run(qtbot, click):
         return widget.panel.message.text()
 
     return press_and_wait
+
+
+@pytest.fixture
+def copy(qtbot, pytestconfig):
+    """Use a widget's Copy button, and return what is on the clipboard."""
+
+    def copy_as(widget, form):
+        # Other test processes share the clipboard, and reading it while one owns it can block.
+        with FileLock(pytestconfig.cache.mkdir("clipboard") / "lock"):
+            QApplication.clipboard().clear()
+            widget.copy_button.copy(form)
+            qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=60_000)
+            return QApplication.clipboard().text()
+
+    return copy_as

@@ -6,9 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from filelock import FileLock
 from phantoms import phantom
-from qtpy.QtWidgets import QApplication
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
@@ -26,19 +24,6 @@ def raw(tmp_path, monkeypatch):
     path.parent.mkdir()
     nlb.write(path, CELLS)
     return path
-
-
-@pytest.fixture
-def copy(qtbot, pytestconfig):
-    def copy_as(widget, form):
-        # Another run of the tests may share the display, and so the clipboard.
-        with FileLock(pytestconfig.cache.mkdir("clipboard") / "lock"):
-            QApplication.clipboard().clear()
-            widget.copy_button.copy(form)
-            qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=60_000)
-            return QApplication.clipboard().text()
-
-    return copy_as
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from qtpy.QtWidgets import QApplication
 
 from napari_nlbayes.plugin.fibres import live, review
 
@@ -66,7 +65,7 @@ def test_the_mosaic_and_super_resolution(viewer, widget, run, press):
     np.testing.assert_array_equal(sharper, own.run.super_resolved(2).image)
 
 
-def test_a_review_is_saved_dropped_and_continued(viewer, widget, run, press, saves_to, qtbot):
+def test_a_review_is_saved_dropped_and_continued(viewer, widget, run, press, saves_to, copy):
     run(widget)
     own, place = widget.review, viewer.layers["lung"].data_to_world((1, 2, 3))
     own.criteria.region.value = viewer.add_shapes([[(-50, -50), (90, 50)]], units="µm")
@@ -90,8 +89,7 @@ def test_a_review_is_saved_dropped_and_continued(viewer, widget, run, press, sav
     press(own.reject_track_button)
     stored = pd.read_csv(saves_to / "objects.csv").fillna("")
     assert stored["review"].tolist() == own.table["review"].tolist() != before["review"].tolist()
-    widget.copy_button.copy("methods")
-    qtbot.waitUntil(lambda: "probability above 0.8 were" in QApplication.clipboard().text())
+    assert "probability above 0.8 were" in copy(widget, "methods")
     shutil.rmtree(saves_to)
     own.threshold.value = 0.7
     assert own.saved.text().startswith("The review is not saved.")
