@@ -10,7 +10,7 @@ import pytest
 from phantoms import phantom
 
 import napari_nlbayes as nlb
-from napari_nlbayes.jobs import as_job, finish, side_by_side
+from napari_nlbayes.jobs import Progress, as_job, finish, side_by_side
 from napari_nlbayes.threads import core_count, in_order, in_parallel
 
 
@@ -81,3 +81,11 @@ def test_a_long_job_lets_other_work_in_between_its_steps(use_cores):
             in_parallel(done.append, ["other"])
     assert done.index("other") <= 2
     assert [each for each in done if each != "other"] == list(product("ab", range(3)))
+
+
+def test_jobs_side_by_side_add_up_their_progress(use_cores):
+    use_cores(1)
+    jobs = ((Progress("Sampling", share) for share in (0.5, None, 0.75)) for _ in range(2))
+    shown = [progress.fraction for progress in side_by_side(jobs, 2, "Working")]
+    assert shown == sorted(shown)
+    assert sorted(set(shown)) == [0, 0.25, 0.375, 0.5, 0.75, 0.875]

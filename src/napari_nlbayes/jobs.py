@@ -110,7 +110,7 @@ class BackgroundJob(Generic[T]):
 def side_by_side(jobs: Iterator[Job[object]], count: int, stage: str) -> Job[None]:
     """Run jobs on the pool, a step at a time, so that other work gets its turn in between."""
     running: dict[Future[Progress | None], Job[object]] = {}
-    finished = 0
+    finished, shares = 0, dict[Job[object], float]()
 
     def take_a_step(job: Job[object]) -> None:
         running[submit(lambda: next(job, None))] = job
@@ -118,12 +118,14 @@ def side_by_side(jobs: Iterator[Job[object]], count: int, stage: str) -> Job[Non
     while finished < count:
         for job in islice(jobs, core_count() - len(running)):
             take_a_step(job)
-        yield Progress(stage, finished / count)
+        yield Progress(stage, (finished + sum(shares.values())) / count)
         for step in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
             job = running.pop(step)
-            if step.result() is None:
+            share = shares.pop(job, 0)
+            if (progress := step.result()) is None:
                 finished += 1
             else:
+                shares[job] = max(share, progress.fraction or 0)
                 take_a_step(job)
 
 

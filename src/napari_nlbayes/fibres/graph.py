@@ -11,13 +11,15 @@ from scipy.spatial import Delaunay, KDTree
 
 from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.neighbourhoods import Neighbourhoods
-from napari_nlbayes.jit import kernel
+from napari_nlbayes.fibres.quantiles import median_of_lanes
+from napari_nlbayes.jit import kernel, short_loop_kernel
+from napari_nlbayes.lanes import LANES, by_lane, zero_lanes
 
 MIN_CORES = 4
 MAX_CORES = 2_000_000
 # About two rings of a hexagonal lattice.
 _NEAREST = 18
-_BLOCK, _LANES = 2048, 128
+_BLOCK = 2048
 _MAX_LINKS = 10
 # Cores touch within this many times the distance to their fourth nearest neighbour.
 _TOUCHING = 1.3
@@ -211,46 +213,37 @@ def local_median(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> ND
     return medians
 
 
-@kernel
+@short_loop_kernel
 def local_mean(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
     """Return the mean of each core's nearest observed values, or else its own value."""
     means = values.copy()
-    for i in range(len(nearest)):
-        for c in range(values.shape[1]):
-            total, count = 0.0, 0
-            for j in nearest[i]:
-                if not np.isnan(values[j, c]):
-                    total, count = total + values[j, c], count + 1
+    for c in range(values.shape[1]):
+        for i in range(len(nearest)):
+            total, count = 0.0, nearest.shape[1]
+            for k in range(count):
+                total += values[nearest[i, k], c]
+            if np.isnan(total):
+                total, count = 0.0, 0
+                for j in nearest[i]:
+                    if not np.isnan(values[j, c]):
+                        total, count = total + values[j, c], count + 1
             if count:
                 means[i, c] = total / count
     return means
 
 
-@kernel
+@short_loop_kernel
 def _medians(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
-    """Sort many cores' neighbours side by side, which vectorises. Missing values sort last."""
-    medians, size = np.full((len(nearest), values.shape[1]), np.nan), nearest.shape[1]
-    ranked, counts = np.zeros((size, _LANES)), np.zeros(_LANES, np.intp)
-    carried = np.zeros(_LANES)
+    medians, size = np.empty((len(nearest), values.shape[1])), nearest.shape[1]
+    gathered, found = zero_lanes((size,), np.float64), zero_lanes((1,), np.float64)
+    ranked, results = by_lane(gathered), by_lane(found)
     for c in range(values.shape[1]):
-        for start in range(0, len(nearest), _LANES):
-            lanes = min(_LANES, len(nearest) - start)
-            counts[:] = 0
-            for k in range(size):
-                for n in range(lanes):
-                    value = values[nearest[start + n, k], c]
-                    carried[n] = np.inf if np.isnan(value) else value
-                    counts[n] = counts[n] + (value == value)
-                for place in range(k):
-                    for n in range(_LANES):
-                        held, value = ranked[place, n], carried[n]
-                        ranked[place, n], carried[n] = min(held, value), max(held, value)
-                for n in range(_LANES):
-                    ranked[k, n] = carried[n]
+        for start in range(0, len(nearest), LANES):
+            lanes = min(LANES, len(nearest) - start)
             for n in range(lanes):
-                count = counts[n]
-                if count > 0:
-                    medians[start + n, c] = (
-                        ranked[(count - 1) // 2, n] + ranked[count // 2, n]
-                    ) / 2
+                for k in range(size):
+                    gathered[k, n] = values[nearest[np.uintp(start + n), k], c]
+            results[0] = median_of_lanes(ranked, 1)
+            for n in range(lanes):
+                medians[start + n, c] = found[0, n]
     return medians

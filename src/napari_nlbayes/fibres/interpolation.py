@@ -24,7 +24,7 @@ class Interpolator:
         self._pixels = np.flatnonzero(owner >= 0).astype(np.uint32)
         self._corners = graph.triangles[owner[self._pixels]].astype(np.uint32)
         self._weights = weights[self._pixels]
-        self._owner, self._triangles = owner.reshape(shape), graph.triangles
+        self._owner, self._triangles = owner.reshape(shape), graph.triangles.astype(np.uint32)
 
     def at(self, values: NDArray[np.float32], places: _Floats) -> NDArray[np.float32]:
         """Interpolate one value for each core at any rows and columns. Outside it gives NaN."""
@@ -105,22 +105,25 @@ def _blend_at(
     values: NDArray[np.float32],
     places: _Floats,
     owner: NDArray[np.int32],
-    triangles: NDArray[np.int32],
+    triangles: _Indices,
     centres: _Floats,
 ) -> NDArray[np.float32]:
-    blended = np.full(len(places), np.nan, np.float32)
+    blended, numbers = np.full(len(places), np.nan, np.float32), np.full(len(places), -1, np.int32)
+    # A loop of its own, in which many reads from this large array can be under way at once.
     for n in range(len(places)):
-        y, x = places[n, 0], places[n, 1]
-        if 0 <= y + 0.5 < owner.shape[0] and 0 <= x + 0.5 < owner.shape[1]:
-            number = owner[int(y + 0.5), int(x + 0.5)]
-            if number >= 0:
-                a, b, c = triangles[number, 0], triangles[number, 1], triangles[number, 2]
-                y, x = y - centres[a, 0], x - centres[a, 1]
-                y1, x1 = centres[b, 0] - centres[a, 0], centres[b, 1] - centres[a, 1]
-                y2, x2 = centres[c, 0] - centres[a, 0], centres[c, 1] - centres[a, 1]
-                rise = (y * x2 - x * y2) * (values[b] - values[a])
-                rise += (y1 * x - x1 * y) * (values[c] - values[a])
-                blended[n] = values[a] + rise / (y1 * x2 - x1 * y2)
+        y, x = places[n, 0] + 0.5, places[n, 1] + 0.5
+        if 0 <= y < owner.shape[0] and 0 <= x < owner.shape[1]:
+            numbers[n] = owner[np.uint32(y), np.uint32(x)]
+    for n in range(len(places)):
+        if numbers[n] >= 0:
+            number = np.uint32(numbers[n])
+            a, b, c = triangles[number, 0], triangles[number, 1], triangles[number, 2]
+            y, x = places[n, 0] - centres[a, 0], places[n, 1] - centres[a, 1]
+            y1, x1 = centres[b, 0] - centres[a, 0], centres[b, 1] - centres[a, 1]
+            y2, x2 = centres[c, 0] - centres[a, 0], centres[c, 1] - centres[a, 1]
+            rise = (y * x2 - x * y2) * (values[b] - values[a])
+            rise += (y1 * x - x1 * y) * (values[c] - values[a])
+            blended[n] = values[a] + rise / (y1 * x2 - x1 * y2)
     return blended
 
 

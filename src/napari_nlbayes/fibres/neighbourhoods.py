@@ -10,6 +10,7 @@ _Indices = NDArray[np.intp]
 
 # A window of 37 cores, and some to spare for those that are not usable.
 _LISTED = 52
+_FEW = 50
 
 
 class Neighbourhoods:
@@ -27,6 +28,14 @@ class Neighbourhoods:
             self._is_listed[new] = True
         count = min(count, int(usable.sum()))
         nearest = _first_usable(self._lists, cores, count, usable)
+        # For a few, a longer list is quicker to make than another tree.
+        if 0 < len(short := np.flatnonzero(nearest[:, -1] < 0)) < _FEW:
+            longer = self._tree.query(self._positions[cores[short]], min(4 * _LISTED, len(usable)))[
+                1
+            ]
+            nearest[short] = _first_usable(
+                longer.astype(np.int32), np.arange(len(short)), count, usable
+            )
         if len(short := np.flatnonzero(nearest[:, -1] < 0)):
             found = _tree(self._positions[usable]).query(self._positions[cores[short]], count)[1]
             nearest[short] = np.flatnonzero(usable)[found.reshape(len(short), count)]

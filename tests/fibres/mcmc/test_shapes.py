@@ -5,8 +5,10 @@ import pytest
 
 from napari_nlbayes import simulate
 from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.mcmc.kriging import WINDOW, Process, precisions, predict
-from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES, fit_shapes
+from napari_nlbayes.fibres.mcmc.fitting import fit_shapes
+from napari_nlbayes.fibres.mcmc.kriging import WINDOW, empty_batch, predict, solve, solve_batch
+from napari_nlbayes.fibres.mcmc.process import Process
+from napari_nlbayes.fibres.mcmc.shapes import MAX_CORES
 
 GRAPH = CoreGraph.of(simulate.bundle_video(100, 1).centres)
 SCENE = 100 + 30 * np.sin(GRAPH.positions @ (0.3, 0.2))
@@ -36,11 +38,39 @@ def fitted(light, covered=()):
 
 def test_a_window_s_precision_leaves_out_the_hidden_cores():
     visible = np.arange(WINDOW) % 5 != 3
-    (matrix,), _ = precisions(PROCESS, WINDOWS, visible[None])
+    batch = empty_batch(WINDOW)
+    batch.cores[:], batch.visible[:] = CORES, visible[:, None]
+    solve_batch(PROCESS, batch)
+    matrix = batch.precision[:WINDOW, :WINDOW, 0]
     np.testing.assert_allclose(
         matrix[visible][:, visible], dense_precision(CORES[visible]), atol=0.01
     )
     assert not matrix[~visible].any()
+
+
+def test_windows_that_are_solved_side_by_side_keep_apart():
+    windows = GRAPH.neighbourhoods.nearest(CORES, WINDOW, np.ones(len(GRAPH), bool))
+    values = np.random.default_rng(0).normal(SCENE, 3)[windows]
+    for cores, own, pulls, diagonal, energy, _ in zip(
+        windows, values, *solve(PROCESS, windows, values), strict=True
+    ):
+        precision, centred = dense_precision(cores), own - own.mean()
+        np.testing.assert_allclose(pulls, precision @ centred, atol=0.05)
+        np.testing.assert_allclose(diagonal, precision.diagonal(), rtol=1e-3)
+        assert energy == pytest.approx(centred @ precision @ centred, rel=1e-3)
+
+
+def test_a_peak_s_fits_do_not_depend_on_the_others_in_its_batch():
+    values, covered = np.random.default_rng(0).normal(SCENE, 1), np.zeros(len(GRAPH), np.int8)
+    values[CORES[::3]] += 50
+    covered[CORES[::6]], signs = 1, np.resize(np.int8([1, 1, -1, 1]), WINDOW)
+    windows = GRAPH.neighbourhoods.nearest(CORES, WINDOW, np.ones(len(GRAPH), bool))
+    together = fit_shapes(PROCESS, GRAPH.links, values, covered, windows, signs)
+    assert (together.explained[:, 1:MAX_CORES] > 0).any()
+    for n in range(WINDOW):
+        alone = fit_shapes(PROCESS, GRAPH.links, values, covered, windows[[n]], signs[[n]])
+        for column, own in zip(together, alone, strict=True):
+            np.testing.assert_array_equal(column[n], own[0])
 
 
 def test_missing_cores_are_predicted():

@@ -32,7 +32,7 @@ def error(picture, scene, corner):
 
 def placed(probe, lights):
     follower = Follower(probe.bundle)
-    return [follower.look(own.astype(np.float32)).placement for own in lights]
+    return [follower.look(follower.view(own.astype(np.float32))).placement for own in lights]
 
 
 def test_a_sweep_over_four_fields_gives_its_scene(probe):
@@ -92,7 +92,9 @@ def test_super_resolution_needs_shifts(probe, frame, cause):
 def test_a_small_bundle_sees_each_jump(bundle):
     follower, scenes = Follower(bundle), (texture(12, seed) for seed in range(20))
     lights = (ndimage.map_coordinates(own, bundle.centres.T, np.float32, 1) for own in scenes)
-    assert [follower.look(own).placement.stretch for own in lights] == list(range(20))
+    assert [follower.look(follower.view(own)).placement.stretch for own in lights] == list(
+        range(20)
+    )
 
 
 def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):

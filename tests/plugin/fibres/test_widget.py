@@ -213,7 +213,7 @@ def test_importing_centres(widget, press, video, tmp_path, monkeypatch):
 def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click, qtbot):
     widget.options.sweeps.value = 30_000
     click(widget.run_button)
-    qtbot.waitUntil(lambda: "Sampling" in widget.panel.message.text(), timeout=120_000)
+    qtbot.waitUntil(lambda: 0 < widget.panel.bar.value() < 200, timeout=120_000)
     click(widget.panel.cancel_button)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=30_000)
     assert len(viewer.layers) == 2

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.images import Picture
+from napari_nlbayes.fibres.quantiles import median, quantile
 from napari_nlbayes.jit import kernel
 
 _Indices = NDArray[np.intp]
@@ -54,17 +55,17 @@ def _find_defects(picture: Picture, spacing: float) -> _Indices:
     if not excess.any():
         return np.array(_scan(picture, _MAX_SHARPNESS, 0.0), np.intp)
     # The picture's own sharpest spots raise the limit, with a margin for their variety.
-    tops = excess >= np.quantile(excess, 0.98)
-    own = 1 + np.median(np.maximum(excess[tops], 0) / np.maximum(above[tops], 1e-30))
+    tops = excess >= quantile(excess, 0.98)
+    own = 1 + median(np.maximum(excess[tops], 0) / np.maximum(above[tops], 1e-30))
     expected = math.exp(0.5 / max(_MIN_SD_PER_SPACING * spacing, _MIN_SD) ** 2)
     sharpness = float(np.clip(max(own**1.5, expected), _MIN_SHARPNESS, _MAX_SHARPNESS))
     # Defects are rare: what noise, single photons or single counts do often is none.
     size = np.abs(excess)
     unexplained = size - (sharpness - 1) * np.where(excess > 0, above, below)
     # The noise of the four pixels beside it counts too, and more so the higher the limit.
-    scatter = 4 * np.median(size[size > 0]) * math.hypot(1, (sharpness - 1) / 2)
+    scatter = 4 * median(size[size > 0]) * math.hypot(1, (sharpness - 1) / 2)
     four_counts = 16 * size[size > 0].min()
-    noise = max(scatter, 3 * np.quantile(unexplained, 0.995), four_counts)
+    noise = max(scatter, 3 * quantile(unexplained, 0.995), four_counts)
     return np.array(_scan(picture, sharpness, float(noise)), np.intp)
 
 

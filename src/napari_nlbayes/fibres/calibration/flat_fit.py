@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.calibration.readout import read_cores
 from napari_nlbayes.fibres.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
+from napari_nlbayes.fibres.quantiles import median, quantile
 
 _Floats = NDArray[np.float64]
 
@@ -56,10 +57,10 @@ class FlatFit:
             estimates = (one * other_gain - other * gain)[usable] / lever
             # Dim and even areas tell it best, and are the ones that a wrong offset would harm.
             variance = roughness[usable] ** 2
-            weights = np.abs(lever) / (variance + 0.01 * np.median(variance) + 1e-30)
+            weights = np.abs(lever) / (variance + 0.01 * median(variance) + 1e-30)
             order = np.argsort(estimates)
             middle = np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2)
-            darkest = np.quantile(level[usable], 0.02)
+            darkest = quantile(level[usable], 0.02)
             offsets[channel] = np.clip(estimates[order[middle]], 0, max(darkest, 0))
         return offsets
 
@@ -76,7 +77,7 @@ class FlatFit:
         in_flat, flat_contrast = self._flat_difference[usable], self._flat_contrast[usable].mean()
         # Bright objects are cut down to the size of the rest.
         size = np.abs(difference) + np.abs(contrast)
-        weights = 1 / np.maximum(size, np.quantile(size, 0.8) + 1e-30)
+        weights = 1 / np.maximum(size, quantile(size, 0.8) + 1e-30)
         shown = np.mean(weights * difference * np.sign(in_flat)) * flat_contrast
         expected = np.mean(weights * contrast * np.abs(in_flat))
         return bool(flat_contrast > 0 and shown < expected / 2)
@@ -95,4 +96,4 @@ def _unevenness(pairs: _Floats) -> float:
     """Return the typical relative difference within (2, pairs, channels) values."""
     one, other = pairs.sum(axis=2)
     relative = np.abs(one - other) / (np.abs(one) + np.abs(other) + 1e-30)
-    return float(np.median(np.nan_to_num(relative))) if relative.size else 0.0
+    return median(np.nan_to_num(relative)) if relative.size else 0.0

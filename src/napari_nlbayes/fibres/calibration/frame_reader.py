@@ -82,7 +82,9 @@ class FrameReader:
     def read(self, picture: Picture) -> Reading:
         centres, spacing = self._bundle.centres, self._bundle.graph.spacing
         is_saturated = _is_saturated(read_cores(picture, centres, spacing, "pixel"))
-        picture = mended(np.where(np.isinf(picture), np.nan, picture), spacing, self._dark)
+        if (is_infinite := np.isinf(picture)).any():
+            picture = np.where(is_infinite, np.nan, picture)
+        picture = mended(picture, spacing, self._dark)
         found = find_shift(picture, centres, spacing)
         shift = _notable(found if self._align else None)
         light = read_cores(picture, centres + shift, spacing, self._readout)

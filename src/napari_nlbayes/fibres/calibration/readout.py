@@ -26,8 +26,9 @@ def read_cores(picture: Picture, centres: _Floats, spacing: float, readout: str)
     """Return (cores, channels): a weighted mean over each "spot", or its nearest "pixel"."""
     if readout == "spot":
         return _spot_means(np.ascontiguousarray(picture), centres, max(_SPOT * spacing, 0.4))
-    rows, columns = np.rint(centres).astype(np.intp).clip(0, np.array(picture.shape[:2]) - 1).T
-    return picture[rows, columns].astype(np.float64)
+    rows, columns = np.rint(centres).astype(np.intp).T
+    rows, columns = rows.clip(0, picture.shape[0] - 1), columns.clip(0, picture.shape[1] - 1)
+    return np.asarray(picture[rows, columns], np.float64)
 
 
 def find_shift(picture: Picture, centres: _Floats, spacing: float) -> _Floats | None:
@@ -143,7 +144,12 @@ class _Surroundings:
     def of(cls, picture: Picture, centres: _Floats, spacing: float) -> "_Surroundings | None":
         reach = math.ceil(1.2 * spacing) + 1
         pixels = np.rint(centres).astype(np.intp)
-        inside = ((pixels >= reach) & (pixels < np.array(picture.shape[:2]) - reach)).all(axis=1)
+        (rows, columns), (height, width) = pixels.T, picture.shape[:2]
+        inside = (
+            (np.minimum(rows, columns) >= reach)
+            & (rows < height - reach)
+            & (columns < width - reach)
+        )
         chosen = np.flatnonzero(inside)[:: max(inside.sum() // _CORES_TO_ALIGN, 1)]
         if len(chosen) < 10:
             return None

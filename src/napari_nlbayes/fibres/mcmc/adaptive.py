@@ -12,7 +12,8 @@ from napari_nlbayes.fibres.mcmc.background import Background, denoised
 from napari_nlbayes.fibres.mcmc.candidates import Candidates
 from napari_nlbayes.fibres.mcmc.chains import Schedule
 from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
-from napari_nlbayes.fibres.mcmc.kriging import Process, predict
+from napari_nlbayes.fibres.mcmc.fitting import fit_shapes
+from napari_nlbayes.fibres.mcmc.kriging import predict
 from napari_nlbayes.fibres.mcmc.object_chain import ObjectChain
 from napari_nlbayes.fibres.mcmc.object_moves import (
     Population,
@@ -21,8 +22,10 @@ from napari_nlbayes.fibres.mcmc.object_moves import (
 )
 from napari_nlbayes.fibres.mcmc.peaks import Channel, channels_of
 from napari_nlbayes.fibres.mcmc.posterior import Cores, Objects
-from napari_nlbayes.fibres.mcmc.shapes import Fits, fit_shapes
+from napari_nlbayes.fibres.mcmc.process import Process
+from napari_nlbayes.fibres.mcmc.shapes import Fits
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SIGNS, SamplerSettings
+from napari_nlbayes.jit import short_loop_kernel
 from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.threads import core_count, in_parallel
 
@@ -53,10 +56,17 @@ class _Problem:
 
     def per_core(self, weights: _Floats) -> _Floats:
         """Add up (sites, shapes) over the cores that each shape covers."""
-        site, shape = np.nonzero(weights)
-        cores = self.candidates.cores[site, shape]
-        each = np.repeat(weights[site, shape], cores.shape[1])
-        return np.bincount(cores.ravel() + 1, each, self.cores + 1)[1:].astype(np.float64)
+        return _per_core(weights, self.candidates.cores, self.cores)
+
+
+@short_loop_kernel
+def _per_core(weights: _Floats, members: NDArray[np.int32], cores: int) -> _Floats:
+    sums = np.zeros(cores + 1)
+    for site in range(len(weights)):
+        for shape in range(weights.shape[1]):
+            for k in range(members.shape[2] if weights[site, shape] else 0):
+                sums[members[site, shape, k]] += weights[site, shape]
+    return sums[:-1]
 
 
 def sample_adaptive(
@@ -98,7 +108,9 @@ def _prepare(
         for search, own in zip(searches, covered, strict=True):
             peaks = search.candidates(own, is_last=round_ == _ROUNDS - 1)
             parts.append(peaks.distinct(columns, graph.links).weighed(is_tissue))
-        candidates = Candidates.joined(parts, values.shape[1]).distinct(columns, graph.links)
+        candidates = Candidates.joined(parts, values.shape[1])
+        if len(parts) > 1:
+            candidates = candidates.distinct(columns, graph.links)
         problem = _Problem(len(graph), candidates, population, given is None)
         (pilot,) = problem.chains(_PILOT, [rng])
         pilot.advance(range(_PILOT.length))

@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 from scipy.interpolate import CubicSpline
 
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean
-from napari_nlbayes.fibres.mcmc.kriging import BATCH, WINDOW, Process, precisions
+from napari_nlbayes.fibres.mcmc.kriging import WINDOW, solve
 from napari_nlbayes.fibres.mcmc.peaks import Channel
+from napari_nlbayes.fibres.mcmc.process import Process
+from napari_nlbayes.fibres.quantiles import median, quantile
 
 _Floats = NDArray[np.float64]
 
@@ -19,7 +21,7 @@ _LOCAL_WEIGHTS = np.linspace(0.25, 1, 16)
 _MISFIT_ALLOWANCE = 0.08
 # Tissue seldom peaks at a brightness where it is smooth, so that brightness counts too.
 _PEAK_WEIGHT = 0.2
-_WINDOWS_FITTED = 6 * BATCH
+_WINDOWS_FITTED = 384
 _MAX_LEVELS, _MIN_CORES_PER_LEVEL = 16, 200
 _RING = 6
 
@@ -33,7 +35,7 @@ class Background:
     levels, variances
         The texture variance that is typical of each of a few brightnesses.
     local_weight
-        How much a window's own variance counts against that.
+        How much a window's own variance counts against that. Several can be tried at once.
     min_variance
         The least that a window's own is taken for.
     """
@@ -41,7 +43,7 @@ class Background:
     process: Process
     levels: _Floats
     variances: _Floats
-    local_weight: float
+    local_weight: float | _Floats
     min_variance: float
 
     @classmethod
@@ -51,7 +53,7 @@ class Background:
         """Fit the process too, unless it is known from an earlier round."""
         clean = np.isfinite(channel.values) & (covered == 0)
         # Black and saturated areas hide their noise, so they take that of the nearest level.
-        low, high = np.quantile(channel.smoothed[clean], [0.001, 0.999])
+        low, high = quantile(channel.smoothed[clean], [0.001, 0.999])
         margins = np.minimum(channel.smoothed - low, high - channel.smoothed)
         if (unclipped := clean & (margins > channel.min_noise)).sum() >= _MIN_CORES_PER_LEVEL:
             clean = unclipped
@@ -61,11 +63,11 @@ class Background:
         sample = _Sample.of(process or _fitted_process(graph, channel, windows), channel, windows)
 
         levels, shares = _roughness_by_level(graph, channel, clean)
-        variances = np.maximum(np.median(sample.variances) * shares**2, sample.min_variance)
+        variances = np.maximum(median(sample.variances) * shares**2, sample.min_variance)
         floor = max(variances.min() / 2, sample.min_variance)
-        tried = [cls(sample.process, levels, variances, weight, floor) for weight in _LOCAL_WEIGHTS]
-        fitted = min(tried, key=sample.misfit_under)
-        return replace(fitted, local_weight=fitted.local_weight - _MISFIT_ALLOWANCE)
+        tried = cls(sample.process, levels, variances, _LOCAL_WEIGHTS[:, None, None], floor)
+        fitted = _LOCAL_WEIGHTS[sample.misfits_under(tried).argmin()]
+        return replace(tried, local_weight=fitted - _MISFIT_ALLOWANCE)
 
     def variance(self, local: _Floats, level: _Floats, height: _Floats | float = 0) -> _Floats:
         """Return a geometric mean of a window's own variance and the one typical of its level.
@@ -98,21 +100,22 @@ class _Sample:
     @classmethod
     def of(cls, process: Process, channel: Channel, windows: NDArray[np.intp]) -> "_Sample":
         noise_ratio, values = process.noise_ratio, channel.values[windows]
-        matrices, logs = precisions(process, windows, np.ones(windows.shape, bool))
-        centred, freedom = values - values[:, :1], max(windows.shape[1] - 1, 1)
-        pulls = np.einsum("nab,nb->na", matrices, centred)
-        floor, variances = channel.min_noise**2 / noise_ratio, (pulls * centred).sum(1) / freedom
+        pulls, diagonals, energies, logs = solve(process, windows, values)
+        freedom = max(windows.shape[1] - 1, 1)
+        floor, variances = channel.min_noise**2 / noise_ratio, energies / freedom
         misfit = np.sum(freedom * np.log(variances.clip(floor)) + logs)
         middle = np.s_[:, : _RING + 1]
-        diagonal = np.einsum("naa->na", matrices)[middle].clip(1e-6)
+        diagonal = diagonals[middle].clip(1e-6)
         errors, misses = pulls[middle] / np.sqrt(diagonal), pulls[middle] / diagonal
         return cls(process, floor, variances, misfit, errors, values[middle] - misses)
 
-    def misfit_under(self, background: Background) -> float:
+    def misfits_under(self, background: Background) -> _Floats:
         """Score the variances that a background predicts, by a Laplace likelihood of any scale."""
         local = self.variances[:, None] - self.errors**2 / (WINDOW - 1)
         sds = np.sqrt(background.variance(local, self.predictions))
-        return float(np.log(np.mean(np.abs(self.errors) / sds) + 1e-9) + np.log(sds).mean())
+        scales = np.mean(np.abs(self.errors) / sds, axis=(1, 2))
+        misfits: _Floats = np.log(scales + 1e-9) + np.log(sds).mean(axis=(1, 2))
+        return misfits
 
 
 def _fitted_process(graph: CoreGraph, channel: Channel, windows: NDArray[np.intp]) -> Process:
@@ -133,9 +136,9 @@ def _roughness_by_level(
     order = channel.by_level[clean[channel.by_level]]
     errors = np.abs(values - local_mean(values, graph.nearest[:, :_RING]))[order, 0]
     count = np.clip(len(order) // _MIN_CORES_PER_LEVEL, 1, _MAX_LEVELS)
-    medians = np.array([np.median(own) for own in np.array_split(errors, count)])
+    medians = np.array([median(own) for own in np.array_split(errors, count)])
     middles = channel.smoothed[[own[len(own) // 2] for own in np.array_split(order, count)]]
-    return middles, medians / max(np.median(errors), channel.min_noise / 2)
+    return middles, medians / max(median(errors), channel.min_noise / 2)
 
 
 def denoised(graph: CoreGraph, values: _Floats) -> tuple[_Floats, _Floats]:
@@ -146,6 +149,6 @@ def denoised(graph: CoreGraph, values: _Floats) -> tuple[_Floats, _Floats]:
     # The noise comes from the smoothest tenth, leaving out black or saturated areas. For pure
     # noise, that quantile is about 0.6 of the mean.
     varying = [column[column > 1e-12 * column.max()] for column in variance.T]
-    noise = np.array([np.quantile(each, 0.1) / 0.6 if len(each) else 0 for each in varying])
+    noise = np.array([quantile(each, 0.1) / 0.6 if len(each) else 0 for each in varying])
     share = np.minimum(noise / np.where(variance > 0, variance, 1), 1)
     return values - share * _RING / (_RING + 1) * (values - around), around

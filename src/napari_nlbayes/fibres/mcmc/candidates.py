@@ -68,17 +68,20 @@ class Candidates(NamedTuple):
     @classmethod
     def of(cls, channel: Channel, fits: Fits, background: Background) -> "Candidates":
         """Return a channel's peaks before they are weighed against the tissue, strongest first."""
-        signs = channel.signs
-        variance = background.variance(fits.variance, fits.level, signs[:, None] * fits.height)
-        contrasts = np.sqrt(fits.explained / variance) / _TISSUE_SCALES
-        contrast = contrasts.max(axis=1)
-        kept = np.argsort(-contrast, kind="stable")[: np.count_nonzero(contrast > _MIN_CONTRAST)]
-        best = kept, contrasts[kept].argmax(axis=1)
+        signs, contrasts = channel.signs, np.zeros_like(fits.explained)
+        lit = np.flatnonzero(fits.explained > 0)
+        explained, local, level, height = (column.ravel()[lit] for column in fits[1:])
+        variance = background.variance(local, level, signs[lit // SHAPES] * height)
+        contrasts.ravel()[lit] = np.sqrt(explained / variance) / _TISSUE_SCALES[lit % SHAPES]
+        best = contrasts.argmax(axis=1)
+        contrast = contrasts[np.arange(len(best)), best]
+        kept = np.flatnonzero(contrast > _MIN_CONTRAST)
+        kept = kept[np.argsort(-contrast[kept], kind="stable")]
         return cls(
             np.full(len(kept), channel.number),
             signs[kept],
-            fits.height[best],
-            fits.level[best],
+            fits.height[kept, best[kept]],
+            fits.level[kept, best[kept]],
             contrast[kept],
             np.zeros(len(kept)),
             _shape_probabilities(fits.variance[kept], fits.explained[kept], contrasts[kept]),
@@ -104,13 +107,14 @@ class Candidates(NamedTuple):
         """Fit the tissue's features to the candidates that lie wholly on these cores."""
         likeliest = self.cores[np.arange(len(self.sign)), self.shape_ratio.argmax(axis=1)]
         of_tissue = np.append(is_tissue, True)[likeliest].all(axis=1)
-        log_tissue, ratios = np.empty(len(self.sign)), self.shape_ratio.copy()
-        for own in (self.sign > 0, self.sign < 0):
+        log_tissue, shares = np.empty(len(self.sign)), []
+        for own in (self.sign < 0, self.sign > 0):
             log_tissue[own] = _log_tail(self.contrast[own], of_tissue[own], len(is_tissue))
             # Weighted, as it is the strong features that are taken for objects.
             weights = (self.contrast - _MIN_CONTRAST).clip(max=3) * (own & of_tissue)
-            counts = np.einsum("n,ns->s", weights, ratios) + len(_PRIOR_EXCESSES)
-            ratios[own] /= counts / counts.sum()
+            counts = np.einsum("n,ns->s", weights, self.shape_ratio) + len(_PRIOR_EXCESSES)
+            shares.append(counts / counts.sum())
+        ratios = self.shape_ratio / np.array(shares)[self.sign.clip(0)]
         return self._replace(log_tissue=log_tissue, shape_ratio=ratios)
 
     def take(self, rows: _Indices | NDArray[np.bool_]) -> "Candidates":
@@ -133,15 +137,23 @@ def _interquartile_mean(values: _Floats) -> float:
     return float(np.sort(values)[len(values) // 4 : len(values) - len(values) // 4].mean())
 
 
+@short_loop_kernel
 def _shape_probabilities(variance: _Floats, explained: _Floats, contrasts: _Floats) -> _Floats:
     """Weigh the shapes of nearly the best contrast by the variance that they leave unexplained."""
-    variance = np.maximum(variance, 1e-12 * explained.max(axis=1, keepdims=True))
-    evidence = -_EVIDENCE_POWER * np.log(variance) - _COSTS
-    evidence[contrasts < _MIN_SHARE * contrasts.max(axis=1, keepdims=True)] = -np.inf
-    weights = np.exp(evidence - evidence.max(axis=1, keepdims=True))
-    # Leaving out the negligible ones saves most of the sampler's work.
-    weights[weights < 0.01] = 0
-    probabilities: _Floats = weights / weights.sum(axis=1, keepdims=True)
+    probabilities, evidence = np.zeros_like(variance), np.empty(SHAPES)
+    for n in range(len(variance)):
+        floor, least = 1e-12 * explained[n].max(), _MIN_SHARE * contrasts[n].max()
+        for shape in range(SHAPES):
+            evidence[shape] = -np.inf
+            if contrasts[n, shape] >= least:
+                left = max(variance[n, shape], floor)
+                evidence[shape] = -_EVIDENCE_POWER * np.log(left) - _COSTS[shape]
+        best = evidence.max()
+        for shape in range(SHAPES):
+            # Leaving out the negligible ones saves most of the sampler's work.
+            if evidence[shape] - best >= np.log(0.01):
+                probabilities[n, shape] = np.exp(evidence[shape] - best)
+        probabilities[n] /= probabilities[n].sum()
     return probabilities
 
 
@@ -151,51 +163,45 @@ def _is_distinct(
 ) -> NDArray[np.bool_]:
     """Let each claim its likeliest shape and its island, unless it is part of an earlier one.
 
+    Its island is the connected cores above half of its height, or if those are many, its peak.
     On rough tissue, a clump's corner can stand out more than the whole; its shapes get the rest.
     """
     channels, signs, amplitudes, levels, _, _, shape_ratios, cores = candidates
     distinct, claimed = np.zeros(len(signs), np.bool_), np.zeros(len(values) + 1, np.bool_)
-    island = np.empty(_MAX_ISLAND + links.shape[1], np.intp)
+    island, reached_by = np.empty(_MAX_ISLAND + links.shape[1], np.intp), np.full(len(values), -1)
     for n in range(len(signs)):
-        channel, level, height = values[:, channels[n]], levels[n], signs[n] * amplitudes[n]
-        island[0], is_claimed = cores[n, 0, 0], False
-        if claimed[island[0]]:
+        channel, level, scale = channels[n], levels[n], signs[n] / amplitudes[n]
+        peak, is_claimed = cores[n, 0, 0], False
+        for k in range(links.shape[1]):
+            other = links[peak, k]
+            is_claimed |= claimed[other] and (values[other, channel] - level) * scale > 1
+        if is_claimed or claimed[peak]:
             continue
-        size = _grow_island(links, channel, level, height, island)
+        island[0], reached_by[peak], done, size = peak, n, 0, 1
+        while done < size <= _MAX_ISLAND:
+            for k in range(links.shape[1]):
+                other = links[island[done], k]
+                if other < 0:
+                    break
+                is_new = (reached_by[other] != n) & ((values[other, channel] - level) * scale > 0.5)
+                island[size], reached_by[other], size = other, n, size + is_new
+            done += 1
+        size = size if size <= _MAX_ISLAND else 1
         for k in range(size):
             is_claimed |= claimed[island[k]]
-        for k in range(links.shape[1]):
-            other = links[island[0], k]
-            is_claimed |= other >= 0 and claimed[other] and (channel[other] - level) / height > 1
         if is_claimed:
             continue
         distinct[n], likeliest, top = True, shape_ratios[n].argmax(), 0
         for k in range(MAX_CORES):
-            claimed[cores[n, likeliest, k]] = True
+            claimed[cores[n, likeliest, k]] = cores[n, likeliest, k] >= 0
         for k in range(size):
             claimed[island[k]] = True
-            if (channel[island[k]] - level) / height > 2 / 3:
+            if (values[island[k], channel] - level) * scale > 2 / 3:
                 island[top], top = island[k], top + 1
-        for members in cores[n, : SHAPES if top >= _MIN_CLUMP else 0]:
-            for core in island[:top]:
-                if members[-1] < 0 and core not in members:
-                    members[members.argmin()] = core
+        for shape in range(SHAPES if top >= _MIN_CLUMP else 0):
+            for core in island[: top if shape_ratios[n, shape] > 0 else 0]:
+                for k in range(MAX_CORES):
+                    if cores[n, shape, k] in (core, -1):
+                        cores[n, shape, k] = core
+                        break
     return distinct
-
-
-@short_loop_kernel
-def _grow_island(
-    links: NDArray[np.int32], values: _Floats, level: float, height: float, island: _Indices
-) -> int:
-    """Add the connected cores above half of a peak's height, and count them; if many, as one."""
-    done, size = 0, 1
-    while done < size <= _MAX_ISLAND:
-        for link in range(links.shape[1]):
-            other = links[island[done], link]
-            if other >= 0 and (values[other] - level) / height > 0.5:
-                is_new = True
-                for k in range(size):
-                    is_new &= island[k] != other
-                island[size], size = other, size + is_new
-        done += 1
-    return size if size <= _MAX_ISLAND else 1

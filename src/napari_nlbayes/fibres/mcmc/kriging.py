@@ -1,8 +1,4 @@
-"""The background as a Gaussian process, solved exactly in a small window of cores.
-
-Its covariance is Wendland's C² function of the distance, plus white noise, around an unknown
-level. The distance is shorter along the local edges and fibres than across them.
-"""
+"""Solving the background's process exactly, in small windows of cores."""
 
 import math
 from typing import NamedTuple
@@ -10,51 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.graph import CoreGraph, local_mean
+from napari_nlbayes.fibres.graph import CoreGraph
+from napari_nlbayes.fibres.mcmc.process import Process
 from napari_nlbayes.jit import kernel
+from napari_nlbayes.lanes import LANES, LaneArray, by_lane, sqrt, where, zero_lanes
 
 _Floats = NDArray[np.float64]
+_Singles = NDArray[np.float32]
 _Indices = NDArray[np.intp]
 
-# In core spacings.
-_RANGE = 7.0
-# Keeps the covariance from reaching more than about twice as far one way as the other.
-_ISOTROPY = 0.3
 # A core and three rings around it.
 WINDOW = 37
 _PREDICTORS = 12
 # Predictions go wrong at edges, where noise matters little even in a noisy frame.
 _MAX_PREDICTING_RATIO = 0.1
-# This many windows are solved side by side, which vectorises where one small matrix does not.
-BATCH = 64
-
-
-class Process(NamedTuple):
-    """The covariance around each core.
-
-    Attributes
-    ----------
-    positions
-        (cores, 2), in core spacings.
-    metrics
-        (cores, 3): the weights of dy², dy dx and dx² in the squared distance.
-    noise_ratio
-        The noise variance over the texture's.
-    """
-
-    positions: _Floats
-    metrics: _Floats
-    noise_ratio: float
-
-    @classmethod
-    def along(cls, graph: CoreGraph, smoothed: _Floats) -> "Process":
-        """Take the metrics from the structure tensor of a picture that shows no small objects."""
-        tensor = _gradient_products(graph.positions, smoothed, graph.links)
-        tensor = local_mean(local_mean(tensor, graph.nearest), graph.nearest[:, :6])
-        trace = tensor[:, :1] + tensor[:, 2:]
-        metrics = tensor / np.where(trace > 0, trace, 1) + _ISOTROPY * np.array([1, 0, 1])
-        metrics /= np.sqrt(metrics[:, :1] * metrics[:, 2:] - metrics[:, 1:2] ** 2 / 4)
-        return cls(graph.positions, metrics / _RANGE**2, 1.0)
 
 
 def predict(
@@ -65,106 +30,147 @@ def predict(
     targets, filled = np.flatnonzero(~usable), values.copy()
     nearest = graph.neighbourhoods.nearest(targets, _PREDICTORS, usable)
     windows = np.column_stack([targets, nearest])
-    for start in range(0, len(windows), 64 * BATCH):
-        part = windows[start:][: 64 * BATCH]
-        weights = precisions(process, part, np.ones(part.shape, bool))[0][:, 0, 1:].astype(float)
-        weights /= weights.sum(axis=1, keepdims=True)
-        filled[part[:, 0]] = np.einsum("nk,nkc->nc", weights, values[part[:, 1:]])
+    for channel in filled.T:
+        channel[targets] = channel[nearest[:, 0]]
+        solved = solve(process, windows, channel[windows])
+        channel[targets] -= solved.pulls[:, 0] / solved.diagonals[:, 0]
     return filled
 
 
-@kernel
-def precisions(
-    process: Process, windows: _Indices, visible: NDArray[np.bool_]
-) -> tuple[NDArray[np.float32], _Floats]:
-    """Return each window's precision matrix and log determinant, with its level integrated out.
+class Solved(NamedTuple):
+    """For each window's precision P and values y: Py, P's diagonal, yᵀPy and −log |P|.
 
-    Rows and columns are 0 for the cores that are not visible.
+    Predicted from the others, a core is missed by its pull over its diagonal.
     """
-    count, cores = windows.shape
-    result, logs = np.empty((count, cores, cores), np.float32), np.empty(count)
-    matrix = np.empty((cores + 1, cores + 1, BATCH), np.float32)
-    for start in range(0, count, BATCH):
-        own = np.minimum(np.arange(start, start + BATCH), count - 1)
-        _fill_covariances(process, windows[own], visible[own], matrix)
-        determinants = _invert(matrix)
-        for n in range(start, min(start + BATCH, count)):
-            logs[n] = math.log(abs(determinants[n - start]))
-            for a in range(cores):
-                for b in range(a + 1):
-                    result[n, a, b] = result[n, b, a] = -matrix[a, b, n - start]
-                result[n, a, a] *= visible[n, a]
-    return result, logs
+
+    pulls: _Floats
+    diagonals: _Floats
+    energies: _Floats
+    log_determinants: _Floats
 
 
 @kernel
-def _fill_covariances(
-    process: Process, windows: _Indices, visible: NDArray[np.bool_], matrix: NDArray[np.float32]
-) -> None:
-    """Fill the lower triangles. The last row constrains the level, as in ordinary kriging."""
-    cores, one = windows.shape[1], np.float32(1)
-    rows, columns = np.empty((cores, BATCH), np.float32), np.empty((cores, BATCH), np.float32)
-    seen = np.empty((cores, BATCH), np.float32)
-    for n in range(BATCH):
-        down, mixed, across = process.metrics[windows[n, 0]]
-        shear, squeeze = mixed / 2 / math.sqrt(down), math.sqrt(across - mixed**2 / 4 / down)
-        for a in range(cores):
-            dy = process.positions[windows[n, a], 0] - process.positions[windows[n, 0], 0]
-            dx = process.positions[windows[n, a], 1] - process.positions[windows[n, 0], 1]
-            rows[a, n], columns[a, n] = math.sqrt(down) * dy + shear * dx, squeeze * dx
-            seen[a, n] = visible[n, a]
-    for a in range(cores):
+def solve(process: Process, windows: _Indices, values: _Floats) -> Solved:
+    """`values` has the shape of `windows`."""
+    count, size = windows.shape
+    solved = Solved(
+        np.empty((count, size)), np.empty((count, size)), np.empty(count), np.empty(count)
+    )
+    batch = empty_batch(size)
+    for start in range(0, count, LANES):
+        for lane in range(LANES):
+            n = min(start + lane, count - 1)
+            for a in range(size):
+                batch.cores[lane, a], batch.visible[a, lane] = windows[n, a], 1
+                batch.centred[a, lane] = values[n, a] - values[n, 0]
+        solve_batch(process, batch)
+        for n in range(start, min(start + LANES, count)):
+            for a in range(size):
+                solved.pulls[n, a] = batch.pulls[a, n - start]
+                solved.diagonals[n, a] = batch.precision[a, a, n - start]
+            solved.energies[n] = batch.totals[0, n - start]
+            solved.log_determinants[n] = math.log(abs(batch.totals[1, n - start]))
+    return solved
+
+
+class Batch(NamedTuple):
+    """Windows that are solved side by side. In all but `cores`, the last axis is the window.
+
+    Attributes
+    ----------
+    visible, centred
+        For each core: 1 or 0, and its value y above any level.
+    offsets
+        Each core's row and column from the first, in core spacings.
+    precision
+        P, with the level integrated out. Rows and columns are 0 for cores that are not visible.
+    pulls, totals
+        Py; and yᵀPy and the determinant of the covariance.
+    """
+
+    cores: _Indices
+    visible: _Singles
+    centred: _Floats
+    offsets: _Singles
+    precision: _Singles
+    pulls: _Floats
+    totals: _Floats
+
+
+@kernel
+def empty_batch(size: int) -> Batch:
+    return Batch(
+        np.empty((LANES, size), np.intp),
+        zero_lanes((size,), np.float32),
+        zero_lanes((size,), np.float64),
+        zero_lanes((2, size), np.float32),
+        zero_lanes((size + 1, size + 1), np.float32),
+        zero_lanes((size,), np.float64),
+        zero_lanes((2,), np.float64),
+    )
+
+
+@kernel
+def solve_batch(process: Process, batch: Batch) -> None:
+    """Fill in the rest of a batch, from its first three fields."""
+    matrix, pulls, totals = by_lane(batch.precision), by_lane(batch.pulls), by_lane(batch.totals)
+    visible, centred = by_lane(batch.visible), by_lane(batch.centred)
+    _fill_covariances(process, batch)
+    _invert(matrix, totals)
+    for a in range(len(visible)):
         for b in range(a):
-            for n in range(BATCH):
-                down, across = rows[a, n] - rows[b, n], columns[a, n] - columns[b, n]
-                distance = min(np.sqrt(down * down + across * across), one)
-                squared = (one - distance) * (one - distance) * seen[a, n] * seen[b, n]
-                matrix[a, b, n] = squared * squared * (np.float32(4) * distance + one)
-        for n in range(BATCH):
-            matrix[a, a, n], matrix[cores, a, n] = 1 + process.noise_ratio, seen[a, n]
-    matrix[cores, cores] = 0
+            matrix[a, b] = matrix[b, a] = 0 - matrix[a, b]
+        matrix[a, a] *= 0 - visible[a]
+    totals[0] = 0
+    for a in range(len(visible)):
+        pull = 0
+        for b in range(len(visible)):
+            pull += matrix[a, b] * centred[b]
+        pulls[a] = pull
+        totals[0] += pull * centred[a]
 
 
 @kernel
-def _invert(matrix: NDArray[np.float32]) -> _Floats:
-    """Turn the lower triangles into those of minus the inverses, by the sweep operator."""
-    size, determinants = len(matrix), np.ones(BATCH)
-    row, scaled = np.empty((size, BATCH), np.float32), np.empty((size, BATCH), np.float32)
+def _fill_covariances(process: Process, batch: Batch) -> None:
+    """Fill the lower triangle. The last row constrains the level, as in ordinary kriging."""
+    positions, cores, offsets = process.positions, batch.cores, batch.offsets
+    size = cores.shape[1]
+    warped = zero_lanes((2, size), np.float32)
+    for n in range(LANES):
+        first = cores[n, 0]
+        down, mixed, across = process.metrics[first]
+        shear, squeeze = mixed / 2 / math.sqrt(down), math.sqrt(across - mixed**2 / 4 / down)
+        for a in range(size):
+            dy = offsets[0, a, n] = positions[cores[n, a], 0] - positions[first, 0]
+            dx = offsets[1, a, n] = positions[cores[n, a], 1] - positions[first, 1]
+            warped[0, a, n], warped[1, a, n] = math.sqrt(down) * dy + shear * dx, squeeze * dx
+    places, visible, matrix = by_lane(warped), by_lane(batch.visible), by_lane(batch.precision)
+    for a in range(size):
+        for b in range(a):
+            rows, columns = places[0, a] - places[0, b], places[1, a] - places[1, b]
+            distance = sqrt(rows * rows + columns * columns)
+            rest = where(distance < 1, 1 - distance, 0)
+            squared = rest * rest * visible[a] * visible[b]
+            matrix[a, b] = squared * squared * (4 * distance + 1)
+        matrix[a, a], matrix[size, a] = 1 + process.noise_ratio, visible[a]
+    matrix[size, size] = 0
+
+
+@kernel
+def _invert(matrix: LaneArray, totals: LaneArray) -> None:
+    """Turn the lower triangle into that of minus the inverse, by the sweep operator."""
+    size = len(matrix)
+    row = by_lane(zero_lanes((size,), np.float32))
+    totals[1] = 1
     for pivot in range(size):
         for a in range(size):
-            high, low = max(a, pivot), min(a, pivot)
-            for n in range(BATCH):
-                row[a, n] = matrix[high, low, n]
-                scaled[a, n] = matrix[high, low, n] / matrix[pivot, pivot, n]
+            row[a] = matrix[max(a, pivot), min(a, pivot)]
+        scale = 1 / row[pivot]
         for a in range(size):
+            scaled = row[a] * scale
             for b in range(a + 1):
-                for n in range(BATCH):
-                    matrix[a, b, n] -= scaled[a, n] * row[b, n]
+                matrix[a, b] -= scaled * row[b]
         for a in range(size):
-            high, low = max(a, pivot), min(a, pivot)
-            for n in range(BATCH):
-                matrix[high, low, n] = scaled[a, n]
-        for n in range(BATCH):
-            determinants[n] *= row[pivot, n]
-            matrix[pivot, pivot, n] = -1 / row[pivot, n]
-    return determinants
-
-
-@kernel
-def _gradient_products(positions: _Floats, values: _Floats, links: NDArray[np.int32]) -> _Floats:
-    products = np.empty((len(values), 3))
-    for core in range(len(values)):
-        down = across = 0.0
-        for link in range(links.shape[1]):
-            other = links[core, link]
-            if other >= 0:
-                down += (values[other] - values[core]) * (positions[other, 0] - positions[core, 0])
-                across += (values[other] - values[core]) * (
-                    positions[other, 1] - positions[core, 1]
-                )
-        products[core, 0], products[core, 1], products[core, 2] = (
-            down**2,
-            2 * down * across,
-            across**2,
-        )
-    return products
+            matrix[max(a, pivot), min(a, pivot)] = row[a] * scale
+        matrix[pivot, pivot] = 0 - scale
+        totals[1] *= row[pivot]

@@ -102,17 +102,16 @@ def _sweeps(
 ) -> None:
     burn_in, thinning, chances, draws, rates, shares = kept
     chosen, covering, _, population = state
+    covered = np.count_nonzero(covering)
     for number in range(start, stop):
         if number == burn_in:
             chances[:] = 0
-        object_move(sites, state, factors[number], rng, chances)
+        covered += object_move(sites, state, factors[number], rng, chances)
         if is_learnt:
             population_move(sites, state, rng)
-        objects = covered = np.int32(0)
+        objects = 0
         for site in range(len(chosen)):
             objects += chosen[site] >= 0
-        for core in range(len(covering)):
-            covered += covering[core] != 0
         trace[number, 0], trace[number, 1] = objects, covered
         if number >= burn_in and (number - burn_in) % thinning == 0:
             for site in range(len(chosen)):

@@ -70,6 +70,8 @@ class Sites(NamedTuple):
         are multiplied by in the odds.
     shapes
         Those that each site can have, in rows filled up with −1.
+    is_crowded
+        Marks those with a shape that covers another's peak.
     is_clear
         Marks those that the tissue would hardly make. The population is learnt from these
         alone, or it would grow until it took in the tissue's own tail.
@@ -84,7 +86,9 @@ class Sites(NamedTuple):
     cores: NDArray[np.int32]
     rate_prior: _Floats
     channels_used: _Indices
+    peaks: NDArray[np.uint32]
     shapes: NDArray[np.int8]
+    is_crowded: NDArray[np.bool_]
 
     @classmethod
     def of(cls, candidates: Candidates, cores: int, first_knot: float) -> "Sites":
@@ -92,8 +96,6 @@ class Sites(NamedTuple):
         knot, above = np.divmod(octaves.clip(max=_KNOTS - 1.001), 1)
         tissue = np.exp(candidates.log_tissue.clip(-200))
         kind = (candidates.sign < 0).astype(np.intp)
-        is_possible = candidates.shape_ratio > 0
-        order = np.argsort(~is_possible, axis=1, kind="stable")
         return cls(
             kind,
             candidates.channel,
@@ -104,8 +106,25 @@ class Sites(NamedTuple):
             candidates.cores,
             rate_prior(cores),
             np.unique(candidates.channel),
-            np.where(np.take_along_axis(is_possible, order, 1), order, -1).astype(np.int8),
+            candidates.cores[:, 0, 0].astype(np.uint32),
+            *_possible_shapes(candidates.cores, candidates.shape_ratio, cores),
         )
+
+
+@short_loop_kernel
+def _possible_shapes(
+    members: NDArray[np.int32], ratios: _Floats, cores: int
+) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:
+    is_peak, is_crowded = np.zeros(cores + 1, np.bool_), np.zeros(len(members), np.bool_)
+    is_peak[members[:, 0, 0]], shapes = True, np.full(ratios.shape, -1, np.int8)
+    for site in range(len(members)):
+        count = 0
+        for shape in range(SHAPES):
+            if ratios[site, shape] > 0:
+                shapes[site, count], count = shape, count + 1
+                for k in range(1, MAX_CORES):
+                    is_crowded[site] |= is_peak[members[site, shape, k]]
+    return shapes, is_crowded
 
 
 class State(NamedTuple):
@@ -136,20 +155,24 @@ class State(NamedTuple):
 @short_loop_kernel
 def object_move(
     sites: Sites, state: State, factor: float, rng: Generator, probabilities: _Floats
-) -> None:
+) -> int:
     """Draw each site's shape, or none, given the other objects. Add their chances to a sum.
 
-    All odds are multiplied by `factor`.
+    All odds are multiplied by `factor`. It returns how many more cores are covered than before.
     """
-    kinds, channels, knots, weights, _, ratios, cores, _, _, shapes = sites
+    kinds, channels, knots, weights, _, ratios, cores, _, _, peaks, shapes, is_crowded = sites
     chosen, covering, is_peak, (rates, shares, _) = state
-    odds = np.empty(SHAPES)
+    odds, gained, uniform = np.empty(SHAPES), 0, rng.random(len(chosen))
     for site in range(len(chosen)):
-        kind, channel, knot, peak = kinds[site], channels[site], knots[site], cores[site, 0, 0]
+        kind, channel, knot = np.uint8(kinds[site]), np.uint8(channels[site]), np.uint8(knots[site])
+        peak = peaks[site]
         if chosen[site] >= 0:
             for k in range(MAX_CORES):
-                if cores[site, chosen[site], k] >= 0:
-                    covering[cores[site, chosen[site], k]] -= 1
+                core = cores[site, chosen[site], k]
+                if core < 0:
+                    break
+                covering[core] -= 1
+                gained -= covering[core] == 0
             chosen[site], is_peak[peak] = -1, False
         if covering[peak]:
             continue
@@ -157,30 +180,35 @@ def object_move(
         rate += weights[site, 1] * rates[kind, channel, knot + 1]
         count = 0
         while count < SHAPES and shapes[site, count] >= 0:
-            shape = shapes[site, count]
+            shape = np.uint8(shapes[site, count])
             odds[count] = factor * rate * shares[kind, shape] * ratios[site, shape]
-            for k in range(1, MAX_CORES):
+            for k in range(1, MAX_CORES if is_crowded[site] else 0):
                 if cores[site, shape, k] < 0:
                     break
                 if is_peak[cores[site, shape, k]]:
                     odds[count] = 0
             total, count = total + odds[count], count + 1
-        draw, scale = rng.random() * total, 1 / total
+        draw, scale = uniform[site] * total, 1 / total
         for n in range(count):
+            probabilities[site, np.uint8(shapes[site, n])] += odds[n] * scale
+        for n in range(count if draw < total - 1 else 0):
             shape = shapes[site, n]
-            probabilities[site, shape] += odds[n] * scale
             if 0 <= draw < odds[n]:
                 chosen[site], is_peak[peak] = shape, True
                 for k in range(MAX_CORES):
-                    if cores[site, shape, k] >= 0:
-                        covering[cores[site, shape, k]] += 1
+                    core = cores[site, shape, k]
+                    if core < 0:
+                        break
+                    gained += covering[core] == 0
+                    covering[core] += 1
             draw -= odds[n]
+    return gained
 
 
 @short_loop_kernel
 def population_move(sites: Sites, state: State, rng: Generator) -> None:
     """Assign each clear object to one of its two knots, and draw the population given those."""
-    kinds, channels, knots, weights, is_clear, _, _, prior, channels_used, _ = sites
+    kinds, channels, knots, weights, is_clear, _, _, prior, channels_used, _, _, _ = sites
     chosen, _, _, (rates, shares, _) = state
     at_knot, with_shape = np.zeros_like(rates), np.zeros_like(shares)
     for site in range(len(chosen)):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.graph import CoreGraph, local_mean, local_median
 from napari_nlbayes.fibres.images import count_step
 from napari_nlbayes.fibres.mcmc.kriging import WINDOW
+from napari_nlbayes.fibres.quantiles import median, quantile
 from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float64]
@@ -72,15 +73,15 @@ def channels_of(graph: CoreGraph, values: _Floats, step: float) -> list[Channel]
 def _channel(number: int, graph: CoreGraph, values: _Floats, step: float) -> Channel:
     column = values[:, None]
     near, far = local_median(column, graph.nearest[:, :6]), local_median(column, graph.nearest)
-    span = np.ptp(np.quantile(near, [0.001, 0.999])) or np.nanmax(values) - np.nanmin(values)
-    min_noise = max(SDS_PER_COUNT * step, _SDS_PER_SPAN * span, 1e-6 * abs(float(np.median(near))))
+    span = np.ptp(quantile(near, [0.001, 0.999])) or np.nanmax(values) - np.nanmin(values)
+    min_noise = max(SDS_PER_COUNT * step, _SDS_PER_SPAN * span, 1e-6 * abs(median(near)))
     # The second is a band-pass, which peaks in the middle of a wide object.
     residuals = column - near, near - local_mean(far, graph.nearest), column - far
     narrow, wide, lone = (_standardised(graph, each, min_noise) for each in residuals)
     peaks = []
     for sign in (1, -1):
-        is_peak = _is_highest(sign * residuals[0][:, 0], graph.links) & (sign * narrow > _PEAK)
-        is_peak |= _is_highest(sign * residuals[1][:, 0], graph.nearest) & (sign * wide > _PEAK)
+        is_peak = _is_highest(sign * residuals[0][:, 0], graph.links, sign * narrow > _PEAK)
+        is_peak |= _is_highest(sign * residuals[1][:, 0], graph.nearest, sign * wide > _PEAK)
         # Beside a bright object, ordinary cores lie below their prediction without being dark.
         is_peak &= (sign > 0) | (lone < -_PEAK)
         peaks.append(np.flatnonzero(is_peak & np.isfinite(values)))
@@ -88,7 +89,7 @@ def _channel(number: int, graph: CoreGraph, values: _Floats, step: float) -> Cha
         number,
         values,
         near[:, 0],
-        np.argsort(near[:, 0], kind="stable"),
+        np.argsort(near[:, 0]),
         min_noise,
         graph.neighbourhoods.nearest(np.concatenate(peaks), WINDOW, np.isfinite(values)),
         np.repeat(np.array([1, -1], np.int8), list(map(len, peaks))),
@@ -98,14 +99,16 @@ def _channel(number: int, graph: CoreGraph, values: _Floats, step: float) -> Cha
 
 def _standardised(graph: CoreGraph, residuals: _Floats, min_noise: float) -> _Floats:
     local = np.maximum(local_median(np.abs(residuals), graph.nearest), min_noise / 2)
-    standardised: _Floats = (residuals / np.sqrt(local * np.median(local)))[:, 0]
+    standardised: _Floats = (residuals / np.sqrt(local * median(local)))[:, 0]
     return standardised
 
 
 @kernel
-def _is_highest(values: _Floats, others: NDArray[np.integer]) -> NDArray[np.bool_]:
-    highest = np.ones(len(values), np.bool_)
-    for core in range(len(values)):
+def _is_highest(
+    values: _Floats, others: NDArray[np.integer], among: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    highest = among.copy()
+    for core in np.flatnonzero(among):
         for k in range(others.shape[1]):
             highest[core] &= not (others[core, k] >= 0 and values[others[core, k]] > values[core])
     return highest

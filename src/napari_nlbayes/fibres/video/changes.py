@@ -13,8 +13,10 @@ from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import local_mean, local_median
 from napari_nlbayes.fibres.mcmc.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.quantiles import median_of_lanes
 from napari_nlbayes.fibres.video.motion import Follower, Look
 from napari_nlbayes.jit import kernel
+from napari_nlbayes.lanes import LANES, by_lane, where, zero_lanes
 
 _Values = NDArray[np.float32]
 
@@ -41,7 +43,7 @@ class Change:
         cls, bundle: Bundle, follower: Follower, own: Look, others: Sequence[Look], step: float
     ) -> "Change | None":
         """`step` is the size of one count. It returns None if too few frames match this one."""
-        values, (position, stretch, _), graph = own.values, own.placement, bundle.graph
+        values, (position, stretch, _), graph = own.view.values, own.placement, bundle.graph
         near = [
             other
             for other in others
@@ -54,7 +56,7 @@ class Change:
         if len(alike) < _MIN_REFERENCES:
             return None
         places = (bundle.centres + (position - look.placement.position) for look in alike)
-        seen = map(bundle.interpolator.at, (look.values for look in alike), places)
+        seen = map(bundle.interpolator.at, (look.view.values for look in alike), places)
         tissue, spread = _median_and_deviation(np.array([_as_bright_as(values, x) for x in seen]))
         rise = (values - tissue)[:, None]
         if np.isnan(rise).all():
@@ -109,18 +111,18 @@ def _as_bright_as(values: _Values, other: _Values) -> _Values:
 @kernel
 def _median_and_deviation(values: _Values) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Take both over the first axis, without NaN. Too few values give NaN."""
-    results, ranked = np.full((2, values.shape[1]), np.nan), np.empty(len(values))
-    for core in range(values.shape[1]):
-        for kind in range(2):
-            count = 0
-            for frame in range(len(values)):
-                value = abs(values[frame, core] - results[0, core]) if kind else values[frame, core]
-                if not np.isnan(value):
-                    for place in range(count):
-                        held = ranked[place]
-                        ranked[place], value = min(held, value), max(held, value)
-                    ranked[count] = value
-                    count += 1
-            if count >= _MIN_REFERENCES:
-                results[kind, core] = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
+    frames, cores = values.shape
+    gathered, found = zero_lanes((2, frames), np.float32), zero_lanes((2,), np.float32)
+    (seen, ranked), own, results = by_lane(gathered), by_lane(found), np.empty((2, cores))
+    for start in range(0, cores, LANES):
+        lanes = min(LANES, cores - start)
+        for frame in range(frames):
+            for n in range(lanes):
+                gathered[0, frame, n] = gathered[1, frame, n] = values[frame, np.uintp(start + n)]
+        own[0] = median_of_lanes(ranked, _MIN_REFERENCES)
+        for frame in range(frames):
+            ranked[frame] = where(seen[frame] > own[0], seen[frame] - own[0], own[0] - seen[frame])
+        own[1] = median_of_lanes(ranked, _MIN_REFERENCES)
+        for n in range(lanes):
+            results[0, start + n], results[1, start + n] = found[0, n], found[1, n]
     return results[0], results[1]

@@ -42,6 +42,7 @@ class Evidence:
         self._spacing = bundle.graph.spacing
         self._on_bundle = places / self._spacing
         self.on_tissue = (places + motion.positions[frames]) / self._spacing
+        self._in_view_before, self._in_view_after = map(self._frames_in_view, (-1, 1))
 
     def probabilities(self, rows: _Indices, errors: _Floats) -> _Floats:
         if self._rides_with_the_probe(rows):
@@ -71,25 +72,26 @@ class Evidence:
         """Average the log odds: the same tissue, seen again, is no new evidence."""
         frames = self._frames[rows]
         missed = frames[-1] - frames[0] + 1 - len(rows)
-        missed += self._frames_in_view(rows[0], -1) + self._frames_in_view(rows[-1], 1)
+        missed += self._in_view_before[rows[0]] + self._in_view_after[rows[-1]]
         odds = logit(self._own[rows]).clip(_MISSED, _MAX_LOG_ODDS)
         if len(rows) == 1 and not missed:
             return float(logit(self._own[rows[0]]))
         return float((odds.sum() + missed * _MISSED) / (len(rows) + missed))
 
-    def _frames_in_view(self, row: int, direction: int) -> int:
-        frame, motion = self._frames[row], self._motion
-        others = frame + direction * np.arange(1, _MARGIN_FRAMES + 1)
-        others = others[(others >= 0) & (others < len(motion.stretches))]
-        others = others[motion.stretches[others] == motion.stretches[frame]]
-        places = self.on_tissue[row] * self._spacing - motion.positions[others]
-        around = _MARGIN_CORES * self._spacing * np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
-        is_seen = self._bundle.interpolator.covers((places[:, None] + around).reshape(-1, 2))
-        # At the rim it may have left the field, but not if it and the probe stay where they are.
-        is_still = (
-            np.hypot(*(motion.positions[others] - motion.positions[frame]).T) < self._spacing / 2
-        )
-        return int((is_seen.reshape(-1, 4).all(axis=1) | is_still).sum())
+    def _frames_in_view(self, direction: int) -> _Indices:
+        """Count for each object the next few frames that show its place."""
+        frames, motion, counts = self._frames, self._motion, np.zeros_like(self._frames)
+        for step in direction * np.arange(1, _MARGIN_FRAMES + 1):
+            others = (frames + step).clip(0, len(motion.stretches) - 1)
+            moves = (motion.positions[others] - motion.positions[frames]) / self._spacing
+            places = (self._on_bundle - moves) * self._spacing
+            around = _MARGIN_CORES * self._spacing * np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
+            is_seen = np.all([self._bundle.interpolator.covers(places + x) for x in around], axis=0)
+            # At the rim it may have left the field, but not while the probe stays where it is.
+            is_seen |= np.hypot(*moves.T) < 0.5
+            is_same = motion.stretches[others] == motion.stretches[frames]
+            counts += is_seen & is_same & (others == frames + step)
+        return counts
 
     def _moving(self, rows: _Indices, errors: _Floats) -> float:
         """Return minus the log of how many such tracks the video's changes would form by chance.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +21,12 @@ from napari_nlbayes.fibres.mcmc.models import sample
 from napari_nlbayes.fibres.mcmc.object_moves import Population
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
-from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement
+from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View
 from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
 from napari_nlbayes.fibres.video.tracks import Sightings
-from napari_nlbayes.jobs import Job, as_job, part_of, side_by_side
+from napari_nlbayes.jobs import Job, as_job, side_by_side
 from napari_nlbayes.stack import Stack
+from napari_nlbayes.threads import core_count, in_order
 
 _NOTHING = np.zeros((0, 0))
 
@@ -74,12 +75,12 @@ class Video:
     def sample(
         self, stage: str, population: Population | None = None, on_frame: OnFrame = None
     ) -> Job[None]:
-        """Work on the first frame with its own progress, and then share out the others."""
+        """Share out the frames. A single one has all cores, and its own progress."""
         count = len(self.frames)
         # Read on this thread, as the frames of a lazy result need the pool themselves.
         jobs = (self._frame(*own, population, on_frame) for own in self._with_neighbours())
-        yield from (yield from as_job(partial(next, jobs), "Preparing"))
-        yield from part_of(side_by_side(jobs, count - 1, stage), stage, 1 / count, 1)
+        first = yield from as_job(partial(next, jobs), "Preparing")
+        yield from side_by_side(chain([first], jobs), count, stage) if count > 1 else first
 
     def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look | None, list[Look]]]:
         """Read ahead, so that each frame comes with those before and after it."""
@@ -92,13 +93,18 @@ class Video:
             before.extend([look] if look else [])
 
     def _read(self) -> Iterator[tuple[Reading, Look | None]]:
-        for frame in range(len(self.frames)):
-            reading = self._reader.read(self.frames.read(frame))
-            grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1))
-            look = self._follower.look(grey.astype(np.float32)) if self._follower else None
+        pictures = map(self.frames.read, range(len(self.frames)))
+        for future in in_order(self._read_cores, pictures, min(2 * core_count(), REACH)):
+            reading, view = future.result()
+            look = self._follower.look(view) if self._follower and view else None
             self.readings.append(replace(reading, values=_NOTHING))
             self._placements.append(look.placement if look else Placement(np.zeros(2), 0, False))
             yield reading, look
+
+    def _read_cores(self, picture: Picture) -> tuple[Reading, View | None]:
+        reading = self._reader.read(picture)
+        grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1)).astype(np.float32)
+        return reading, self._follower.view(grey) if self._follower else None
 
     def _frame(
         self,
@@ -180,5 +186,5 @@ def _fingerprint(frames: Frames, first: Picture) -> str:
     """Recognise a video in any file or layer, so that the decisions on it can follow it."""
     digest = hashlib.sha256(str(len(frames)).encode())
     for frame in sorted({0, len(frames) // 2, len(frames) - 1}):
-        digest.update((frames.read(frame) if frame else first).tobytes())
+        digest.update(np.ascontiguousarray(frames.read(frame) if frame else first).data)
     return digest.hexdigest()[:32]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array, eye_array, hstack
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.spatial import KDTree
 
@@ -43,10 +43,10 @@ def _matched(points: _Floats, forecasts: _Floats) -> tuple[_Indices, _Indices]:
     near = KDTree(points).sparse_distance_matrix(KDTree(forecasts), MAX_STEP, output_type="ndarray")
     if not len(near):
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
-    # A cost of zero would count as no edge.
-    links = coo_array((1 + near["v"] ** 2, (near["i"], near["j"])), (len(points), len(forecasts)))
-    costs = hstack([links, (1 + MAX_STEP**2) * eye_array(len(points))], format="csr")
-    # Older releases of SciPy take no longer indices.
-    costs.indices, costs.indptr = costs.indices.astype(np.int32), costs.indptr.astype(np.int32)
+    alone = np.arange(len(points))
+    # A cost of zero would count as no edge, and older releases of SciPy take no longer indices.
+    weights = 1 + np.append(near["v"], np.full(len(points), MAX_STEP)) ** 2
+    pairs = np.hstack([(near["i"], near["j"]), (alone, alone + len(forecasts))]).astype(np.int32)
+    costs = csr_array((weights, tuple(pairs)))
     new, old = min_weight_full_bipartite_matching(costs)
     return new[old < len(forecasts)], old[old < len(forecasts)]

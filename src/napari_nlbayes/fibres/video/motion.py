@@ -15,7 +15,9 @@ from scipy import fft, ndimage
 
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.graph import local_mean, local_median
+from napari_nlbayes.fibres.quantiles import quantile
 from napari_nlbayes.fibres.video.grid import bilinear
+from napari_nlbayes.fibres.video.matching import CORES_PER_SAMPLE, refined
 
 _Floats = NDArray[np.float64]
 _Picture = NDArray[np.float32]
@@ -31,7 +33,8 @@ _KEY_REACH = 0.2
 _MIN_CLARITY = 0.5
 # In core spacings.
 _MIN_APART = 4
-_CORES_PER_SAMPLE, _MIN_SIGNIFICANCE, _MIN_MATCH_SDS = 8, 4, 7
+# In standard errors of the correlation of a frame's halves.
+_MIN_SIGNIFICANCE = 4
 
 
 class Placement(NamedTuple):
@@ -70,9 +73,18 @@ class Motion:
 
 
 @dataclass(frozen=True, eq=False)
-class _View:
-    """A frame's (cores, 1) values, and (2, rows, columns) of detail from each half of them."""
+class View:
+    """One frame, with colours averaged.
 
+    Attributes
+    ----------
+    values, cores
+        One for each core; and as (cores, 1), with objects and defects cut down.
+    halves
+        (2, rows, columns): the detail in each half of those.
+    """
+
+    values: NDArray[np.float32]
     cores: NDArray[np.float32]
     halves: _Picture
     padded: tuple[int, ...]
@@ -94,11 +106,10 @@ def _dot(first: _Picture, second: _Picture) -> float:
 
 
 class Look(NamedTuple):
-    """A frame's value at each core, with colours averaged, and where it lies."""
+    """Where a frame lies, and what it shows."""
 
-    values: NDArray[np.float32]
     placement: Placement
-    view: _View
+    view: View
 
 
 class Follower:
@@ -123,26 +134,26 @@ class Follower:
         overlap = fft.irfft2(np.abs(spectrum) ** 2, self._padded) / max(self._field.sum(), 1)
         self._scale = np.where(overlap > _MIN_OVERLAP, overlap.clip(_MIN_OVERLAP) ** -0.5, 0)
         self._reach = _KEY_REACH * min(self._shape)
-        self._key: tuple[_View, Placement] | None = None
-        self._last: tuple[_View, Placement] | None = None
+        self._key: tuple[View, Placement] | None = None
+        self._last: tuple[View, Placement] | None = None
         self._stretches = 0
 
-    def look(self, values: NDArray[np.float32]) -> Look:
-        """Place the next frame. `values` has one for each core, with NaN for the missing ones."""
-        view = self._view(values)
+    def look(self, view: View) -> Look:
+        """Place the next frame."""
         # Without its spectra, which only placing needs.
-        return Look(values, self._place(view), replace(view))
+        return Look(self._place(view), replace(view))
 
     def are_alike(self, first: Look, second: Look) -> bool:
         """Tell whether a shift explains two frames, as it does not if the tissue turned or bent."""
         if not (first.placement.is_measured or second.placement.is_measured):
             return True
         shift = (second.placement.position - first.placement.position) / self._pitch
-        return self._refined(first.view, second.view, np.rint(shift).astype(int))[1] > _SAME_SCENE
+        whole = np.rint(shift).astype(int)
+        return refined(first.view.halves, second.view.halves, self._field, whole)[1] > _SAME_SCENE
 
-    def _place(self, view: _View) -> Placement:
+    def _place(self, view: View) -> Placement:
         last = self._last[1] if self._last else Placement(np.zeros(2), 0, False)
-        if view.clarity * np.sqrt(len(self._graph) / _CORES_PER_SAMPLE) < _MIN_SIGNIFICANCE:
+        if view.clarity * np.sqrt(len(self._graph) / CORES_PER_SAMPLE) < _MIN_SIGNIFICANCE:
             return last._replace(is_measured=False)
         if self._key is None or self._last is None:
             self._key = self._last = view, last._replace(is_measured=True)
@@ -163,20 +174,23 @@ class Follower:
         self._last = view, Placement(last.position, self._stretches, True)
         return self._last[1]
 
-    def _view(self, values: NDArray[np.float32]) -> _View:
+    def view(self, values: NDArray[np.float32]) -> View:
+        """`values` has one for each core, with NaN for the missing ones. Any thread may call."""
         if np.isnan(values).all():
-            return _View(values[:, None], np.zeros((2, *self._shape), np.float32), self._padded)
+            return View(
+                values, values[:, None], np.zeros((2, *self._shape), np.float32), self._padded
+            )
         # Bright objects and defects are cut down, as they need not move with the tissue.
         column = values[:, None].astype(np.float64)
         around = local_median(column, self._graph.nearest)
         residual = np.nan_to_num(column - around)
-        typical, high = np.quantile(np.abs(residual), [0.5, 0.95])
+        typical, high = quantile(np.abs(residual), [0.5, 0.95])
         limit = max(4 * typical, high)
         even = (around - around.mean() + residual.clip(-limit, limit)).astype(np.float32)
         fine, coarse = self._blurred(even * self._in_half) / self._weights.clip(1e-6)
-        return _View(even, (fine - coarse) * self._field, self._padded)
+        return View(values, even, (fine - coarse) * self._field, self._padded)
 
-    def _by_cores(self, reference: _View, view: _View, shift: _Floats) -> _Floats:
+    def _by_cores(self, reference: View, view: View, shift: _Floats) -> _Floats:
         """Improve a shift by Gauss-Newton steps, as a key frame's error stays in all later ones.
 
         All cores can be used, once the frames lie too far apart for a core to meet itself.
@@ -195,7 +209,7 @@ class Follower:
             improved = improved + np.linalg.lstsq(products[:, :3], products[:, 3])[0][:2]
         return improved if np.hypot(*(improved - shift)) < 2 * spacing else shift
 
-    def _band_passed(self, view: _View) -> NDArray[np.float32]:
+    def _band_passed(self, view: View) -> NDArray[np.float32]:
         """This filter is short, so it is the same at all cores but the rim's, which get NaN."""
         values, nearest = view.cores.astype(np.float64), self._graph.nearest
         fine = (values + 2 * local_mean(values, nearest[:, :6])) / 3
@@ -212,7 +226,7 @@ class Follower:
         )
         return np.array(list(blur))
 
-    def _shift(self, reference: _View, view: _View) -> tuple[_Floats, float]:
+    def _shift(self, reference: View, view: View) -> tuple[_Floats, float]:
         """Return the pixels by which a view lies beyond the reference, and how well they match."""
         cross = (reference.spectra * view.spectra[::-1].conj()).sum(axis=0)
         peak = np.unravel_index(
@@ -220,36 +234,6 @@ class Follower:
         )
         whole = (peak + np.array(self._padded) // 2) % self._padded - np.array(self._padded) // 2
         # The mean of both directions, which cancels what the rim adds to either.
-        there, match = self._refined(reference, view, whole)
-        back, _ = self._refined(view, reference, -whole)
+        there, match = refined(reference.halves, view.halves, self._field, whole)
+        back, _ = refined(view.halves, reference.halves, self._field, -whole)
         return (there - back) / 2, match
-
-    def _refined(
-        self, reference: _View, view: _View, whole: NDArray[np.intp]
-    ) -> tuple[_Floats, float]:
-        """Fit a paraboloid to the correlation at the nine nearest shifts, over the same pixels."""
-        starts, stops = np.maximum(1 - whole, 0), np.minimum(self._shape, self._shape - whole - 1)
-        if (stops <= starts).any():
-            return whole.astype(np.float64), 0.0
-
-        def part(picture: NDArray[np.generic], offset: NDArray[np.intp] | int) -> _Picture:
-            rows, columns = map(slice, starts + offset, stops + offset)
-            return np.asarray(picture[..., rows, columns], np.float32)
-
-        own = part(view.halves, 0)[::-1] * (
-            shared := part(self._field, 0) * part(self._field, whole)
-        )
-        scores = np.empty((3, 3))
-        for step in np.ndindex(3, 3):
-            other = part(reference.halves, whole + step - 1) * shared
-            detail = max(_dot(*other), 0) * max(_dot(*own), 0)
-            scores[step] = _dot(own, other) / 2 / np.sqrt(detail) if detail else 0
-        slope = np.array([scores[2, 1] - scores[0, 1], scores[1, 2] - scores[1, 0]]) / 2
-        mixed = (scores[2, 2] + scores[0, 0] - scores[0, 2] - scores[2, 0]) / 4
-        curvature = [[np.diff(scores[:, 1], 2)[0], mixed], [mixed, np.diff(scores[1], 2)[0]]]
-        fraction = -np.linalg.lstsq(np.array(curvature), slope)[0]
-        # Unrelated scenes match somewhere by chance, and the better the less they overlap.
-        by_chance = math.tanh(_MIN_MATCH_SDS * math.sqrt(_CORES_PER_SAMPLE / (shared.sum() or 1)))
-        fraction = fraction.clip(-1, 1)
-        match = float(scores[1, 1] + max(slope @ fraction, 0) / 2)
-        return whole + fraction, match if match > by_chance else 0
