@@ -16,7 +16,7 @@ _CONNECT_SECONDS = 10
 _SECONDS_WITHOUT_WORKERS = 600
 _SECONDS_OF_SILENCE = 120
 _POLL_SECONDS = 0.25
-_LOST = "The connection to the dask scheduler was lost. Run the command again to continue."
+_LOST = "The connection to the dask scheduler was lost. Start the run again to continue."
 
 
 @contextmanager

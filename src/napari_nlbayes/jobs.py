@@ -26,6 +26,7 @@ class Progress:
 
 # Closing a job stops its work.
 Job = Generator[Progress, None, T]
+OnProgress = Callable[[str, float | None], object] | None
 
 
 def finish(job: Job[T], watch: Callable[[Progress], object] | None = None) -> T:
@@ -36,6 +37,11 @@ def finish(job: Job[T], watch: Callable[[Progress], object] | None = None) -> T:
             if watch:
                 watch(progress)
     return results[0]
+
+
+def reported(job: Job[T], progress: OnProgress) -> T:
+    """Finish a job for a user's program, whose callback gets each stage and fraction."""
+    return finish(job, progress and (lambda own: progress(own.stage, own.fraction)))
 
 
 def part_of(job: Job[T], stage: str, start: float, end: float) -> Job[T]:

@@ -17,7 +17,7 @@ from napari_nlbayes.fibres.mcmc.posterior import Cores
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.run import restore_job
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.jobs import OnProgress, finish, reported
 from napari_nlbayes.stack import Stack
 
 
@@ -32,6 +32,7 @@ def restore_frames(
     region: ArrayLike | None = None,
     control: Any = None,
     false_per_frame: float | None = None,
+    progress: OnProgress = None,
     **sampler: Any,
 ) -> Restored:
     """Restore a raw frame or video, and find, follow and count its objects.
@@ -56,6 +57,9 @@ def restore_frames(
     control, false_per_frame
         A frame or video of like tissue with no objects, through the same probe. The threshold
         is then set so that such frames give this many objects each, by default 1.
+    progress
+        Called with a stage's name and the fraction of it that is done, or None if that is not
+        known. An error that it raises stops the work.
     **sampler
         `model`, `seed`, `outliers`, `clustered`, `chains` and `sweeps`, as in `restore_cores`.
     """
@@ -65,7 +69,7 @@ def restore_frames(
     stack = Stack.of(frames, axes)
     if control is not None:
         control = Stack.of(control, stack.axes) if _is_like(control, stack) else as_frames(control)
-    restored = finish(restore_job(stack, bundle, settings, control))
+    restored = reported(restore_job(stack, bundle, settings, control), progress)
     for note in restored.notes:
         warnings.warn(note, stacklevel=2)
     return restored.counted(None, mask)

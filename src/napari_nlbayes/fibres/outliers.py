@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,8 @@ class OutlierResults:
     decisions
         "accepted" or "rejected" by (frame, core), for the object on that core. They hold at any
         threshold.
+    last_stored
+        The decisions as they were last read from, or written to, each folder of results.
     """
 
     measured: Measurements
@@ -48,6 +51,7 @@ class OutlierResults:
     region: NDArray[np.bool_] | None = None
     decisions: dict[tuple[int, int], str] = field(default_factory=dict)
     links: Links | None = None
+    last_stored: dict[Path, dict[tuple[int, int], str]] = field(default_factory=dict, repr=False)
 
     @property
     def motion(self) -> Motion:
@@ -171,6 +175,16 @@ class OutlierResults:
             distances[self.bundle.is_dead] = np.inf
             if distances.min() < self.bundle.graph.spacing:
                 self.decide(frame, int(distances.argmin()), ACCEPTED)
+
+    def merge_decisions(self, stored: dict[tuple[int, int], str], folder: Path) -> None:
+        """Take in what was decided in a folder since it was last seen, unless decided here too."""
+        before = self.last_stored.get(folder, {})
+        own = {place: x for place, x in self.decisions.items() if before.get(place) != x}
+        dropped = before.items() - self.decisions.items()
+        self.decisions.clear()
+        self.decisions.update(item for item in stored.items() if item not in dropped)
+        for place, decision in own.items():
+            self.decide(*place, decision)
 
     def inherit_decisions(self, earlier: "OutlierResults") -> None:
         """Take over the decisions on an earlier run of the same frames, matching cores by place."""

@@ -18,7 +18,7 @@ from napari_nlbayes.fibres.settings import check_threshold
 from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
 from napari_nlbayes.fibres.video.store import FrameStore
 from napari_nlbayes.fibres.video.super_resolution import SuperResolved, super_resolution_job
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.jobs import OnProgress, reported
 
 _Traces = Mapping[str, NDArray[np.float64]]
 
@@ -136,13 +136,13 @@ class Restored:
         """Return one frame of `image`, changed by what was accepted and rejected."""
         return self._redrawn(frame, self.findings.restored_values)
 
-    def mosaic(self, frame: int | None = None) -> Mosaic:
+    def mosaic(self, frame: int | None = None, *, progress: OnProgress = None) -> Mosaic:
         """Join the frames of the stretch that holds this frame, by default of the longest one."""
-        return finish(mosaic_job(self.findings, frame))
+        return reported(mosaic_job(self.findings, frame), progress)
 
-    def super_resolved(self, frame: int = 0) -> SuperResolved:
+    def super_resolved(self, frame: int = 0, *, progress: OnProgress = None) -> SuperResolved:
         """Draw a frame more sharply, from the cores of up to 16 frames that overlap it."""
-        return finish(super_resolution_job(self.findings, frame))
+        return reported(super_resolution_job(self.findings, frame), progress)
 
     def _whole(self, draw: Callable[[int], Picture]) -> NDArray[np.float32]:
         lazy = self.frames.lazily(draw).data

@@ -75,6 +75,10 @@ def reviewed_run_id(folder: Path) -> str:
     return str(_from_text(_REVIEW.read(folder / _REVIEW_FILE)[0]["record"])["id"])
 
 
+def stored_decisions(folder: Path) -> dict[tuple[int, int], str]:
+    return _decisions(_REVIEW.read(folder / _REVIEW_FILE)[0])
+
+
 def load_run(folder: Path) -> Restored:
     """Read all but the frames' files, which are read when they are needed."""
     (arrays, _), (review, _) = _RUN.read(folder / _RUN_FILE), _REVIEW.read(folder / _REVIEW_FILE)
@@ -109,10 +113,14 @@ def load_run(folder: Path) -> Restored:
         record["threshold"],
         [groups["control"][str(number)] for number in range(len(groups["control"]))],
         region,
-        {(f, c): ACCEPTED if is_in else REJECTED for f, c, is_in in review["decisions"].tolist()},
+        _decisions(review),
         Links([own["tracks"] for own in by_frame], [own["alone"] for own in by_frame]),
     )
     return Restored(frames, findings, store, record)
+
+
+def _decisions(review: dict[str, Any]) -> dict[tuple[int, int], str]:
+    return {(f, c): ACCEPTED if is_in else REJECTED for f, c, is_in in review["decisions"].tolist()}
 
 
 def _as_text(name: str, content: Any) -> dict[str, Any]:

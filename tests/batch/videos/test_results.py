@@ -123,3 +123,40 @@ def test_format_1_opens():
     for name in ("track", "y", "x_um", "amplitude", "probability"):
         np.testing.assert_allclose(opened.objects[name], stored[name], rtol=1e-6)
     assert opened.findings.threshold == 0.6
+
+
+def test_two_reviews_of_one_folder_keep_each_other_s_decisions():
+    run("out")
+    first, second = nlb.load_restored("out"), nlb.load_restored(Path("out").absolute())
+    a, b, c = first.objects[["frame", "brightest_core"]].to_numpy()[:3].tolist()
+
+    def decide(restored, place, decision):
+        restored.findings.decide(*place, decision)
+        nlb.save_restored("out", restored)
+        return pd.read_csv("out/objects.csv")["review"].fillna("").tolist()[:3]
+
+    decide(first, a, "rejected")
+    assert decide(second, b, "accepted") == ["rejected", "accepted", ""]
+    decide(second, a, "accepted")
+    assert decide(first, c, "rejected") == ["accepted", "accepted", "rejected"]
+    assert decide(second, c, "accepted") == ["accepted"] * 3
+    assert_same(nlb.load_restored("out"), second)
+
+
+def test_a_program_is_told_the_progress_and_can_stop_the_work(video, bundle):
+    told = []
+    restored = nlb.restore_frames(video.frames, bundle, "TYX", progress=lambda *p: told.append(p))
+    fractions = [fraction for stage, fraction in told if stage == "Restoring frames"]
+    assert fractions == sorted(fractions)
+    assert fractions[0] == 0 < 0.5 < fractions[-1] <= 1
+
+    def stop(stage, fraction):
+        if "Restoring frames" in stage or ("Video" not in stage and fraction is not None):
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        nlb.restore_videos("study", "out", bundle, progress=stop)
+    assert not Path("out/summary.csv").exists()
+    for draw in (restored.mosaic, restored.super_resolved):
+        with pytest.raises(TimeoutError):
+            draw(progress=stop)

@@ -104,6 +104,6 @@ def test_a_lost_scheduler_gets_one_plain_message(tmp_path, port, how):
     lines = [line.rpartition("\r")[2] for line in errors.replace("\r\n", "\n").strip().split("\n")]
     assert process.returncode == 1
     assert lines == [
-        "nlbayes: The connection to the dask scheduler was lost. Run the command again to continue."
+        "nlbayes: The connection to the dask scheduler was lost. Start the run again to continue."
     ]
     assert (tmp_path / "b.tif.partial/progress.json").exists()

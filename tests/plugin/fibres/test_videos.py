@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from distributed import LocalCluster
 
+import napari_nlbayes as nlb
 from napari_nlbayes.plugin.fibres import live, review
 
 
@@ -95,6 +97,20 @@ def test_a_review_is_saved_dropped_and_continued(viewer, widget, run, press, sav
     assert own.saved.text().startswith("The review is not saved.")
 
 
+def test_decisions_that_were_stored_from_elsewhere_stay(widget, run, press, saves_to):
+    run(widget)
+    own = widget.review
+    press(own.save_button)
+    elsewhere = nlb.load_restored(saves_to)
+    elsewhere.findings.decide_track(*own.table.loc[0, ["frame", "brightest_core"]], "accepted")
+    nlb.save_restored(saves_to, elsewhere)
+    own.tracks.selectRow(1)
+    press(own.reject_track_button)
+    assert own.tracks.selected_labels() == {1}
+    for table in (own.table, pd.read_csv(saves_to / "objects.csv").fillna("")):
+        assert table.groupby("track")["review"].first().tolist()[:3] == ["accepted", "rejected", ""]
+
+
 def test_each_video_keeps_its_review(viewer, widget, run, video):
     run(widget)
     reject_a_track(first := widget.review)
@@ -146,3 +162,19 @@ def test_a_study_in_the_batch_widget(viewer, dock, click, qtbot, video, tmp_path
     click(study.review_button)
     assert viewer.layers["a outliers"].scale[-1] == 0.655
     assert len(viewer.layers["a outliers"].data) == 5 * study.rows[0]["bright_per_frame"]
+
+
+def test_a_study_on_a_cluster(dock, qtbot, click, video, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", video.frames)
+    batch = dock("Batch")
+    batch.job.setCurrentIndex(1)
+    batch.images.value = tmp_path
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    stages = set()
+    batch.panel.progressed.connect(lambda progress: stages.add(progress.stage))
+    with LocalCluster(n_workers=1, **options) as cluster:
+        batch.study.scheduler.value = f" {cluster.scheduler_address} "
+        click(batch.study.run_button)
+        qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=180_000)
+    assert batch.panel.message.text().startswith("1 counted")
+    assert "Counting on the cluster" in stages

@@ -15,7 +15,7 @@ from napari_nlbayes.batch.videos.study import study_job
 from napari_nlbayes.fibres.calibration.bundle import Bundle
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.jobs import OnProgress, finish, reported
 
 _Path = str | os.PathLike[str]
 
@@ -38,6 +38,7 @@ def restore_videos(
     readout: str = "spot",
     interpolation: str = "linear",
     align: bool = True,
+    progress: OnProgress = None,
     **sampler: Any,
 ) -> pd.DataFrame:
     """Count the objects in videos of any length, and return one row for each video.
@@ -65,7 +66,7 @@ def restore_videos(
         Replace earlier results. The decisions on a video are kept.
     scheduler
         The address of a dask cluster whose workers see the same files.
-    axes, false_per_frame, readout, interpolation, align, **sampler
+    axes, false_per_frame, readout, interpolation, align, progress, **sampler
         As in `restore_frames`.
     """
     settings = FrameSettings(SamplerSettings(**sampler), readout, interpolation, align)
@@ -80,7 +81,9 @@ def restore_videos(
         overwrite,
     )
     paths = [videos] if isinstance(videos, str | os.PathLike) else videos
-    rows, _ = finish(study_job(list(map(_path, paths)), _path(output), request, scheduler))
+    rows, _ = reported(
+        study_job(list(map(_path, paths)), _path(output), request, scheduler), progress
+    )
     for row in rows:
         if row["status"] == FAILED:
             warnings.warn(f"{row['video']}: {row['notes']}", stacklevel=2)
@@ -92,7 +95,8 @@ def save_restored(
 ) -> None:
     """Save a result's tables and mosaic, and all that is needed to review it later.
 
-    If the folder holds this run already, its review and its tables are brought up to date.
+    If the folder holds this run already, its review and its tables are brought up to date, and
+    `restored` takes in any decisions that were stored there from elsewhere.
     `pictures` also saves three pictures of each frame, in a folder that is new or overwritten.
     """
     if results.is_saved_in(path := _path(folder), restored) and not (overwrite or pictures):

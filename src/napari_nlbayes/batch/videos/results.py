@@ -18,7 +18,7 @@ from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.video.mosaic import Layout, mosaic_job
 from napari_nlbayes.fibres.video.super_resolution import super_resolution_job
 from napari_nlbayes.io.partial_output import PartialOutput, remove
-from napari_nlbayes.io.protection import ProtectedFiles
+from napari_nlbayes.io.protection import ProtectedFiles, real_path
 from napari_nlbayes.io.tables import write_parts
 from napari_nlbayes.io.write import write_job
 from napari_nlbayes.jobs import Job, as_job, uninterrupted
@@ -89,6 +89,7 @@ def save_results(
     results = ResultFolder(folder, restored.frames.stack.files, overwrite)
     with results.unfinished() as output:
         yield from results.fill(output, restored, pictures)
+    _note_stored(folder, restored)
 
 
 def load_results(folder: Path) -> Restored:
@@ -100,7 +101,9 @@ def load_results(folder: Path) -> Restored:
             if folders.holds_an_unfinished_run(folder)
             else f"The folder {folder} holds no saved run of a fibre video."
         )
-    return saved_run.load_run(folder.absolute() / folders.RUN)
+    restored = saved_run.load_run(folder.absolute() / folders.RUN)
+    _note_stored(folder, restored)
+    return restored
 
 
 def is_saved_in(folder: Path, restored: Restored) -> bool:
@@ -110,16 +113,26 @@ def is_saved_in(folder: Path, restored: Restored) -> bool:
 
 
 def save_review(folder: Path, restored: Restored) -> None:
-    """Store the decisions, threshold and region of a run that the folder holds."""
+    """Store the decisions, threshold and region of a run that the folder holds.
+
+    `restored` first takes in the decisions that another window or program has stored meanwhile.
+    """
     if not is_saved_in(folder, restored):
         raise InputError(f"The results in {folder} were moved or replaced.")
+    stored = saved_run.stored_decisions(folder / folders.RUN)
+    restored.findings.merge_decisions(stored, real_path(folder))
     saved_run.save_review(folder / folders.RUN, restored)
+    _note_stored(folder, restored)
 
 
 def update_tables(folder: Path, restored: Restored) -> Job[None]:
     """Bring a saved run's tables, and its row in a study's, in line with its review."""
     yield from _write_tables(folder, restored)
     yield from as_job(partial(summary.update_row, folder, restored), _SAVING)
+
+
+def _note_stored(folder: Path, restored: Restored) -> None:
+    restored.findings.last_stored[real_path(folder)] = dict(restored.findings.decisions)
 
 
 def _remove_if_empty(folder: Path) -> None:

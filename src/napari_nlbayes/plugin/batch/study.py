@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from magicgui.widgets import CheckBox, FileEdit, FloatSpinBox, PushButton
+from magicgui.widgets import CheckBox, FileEdit, FloatSpinBox, LineEdit, PushButton
 from napari import Viewer
 
 from napari_nlbayes.batch.outcomes import FAILED
@@ -83,9 +83,14 @@ class StudyPage:
             text="Replace earlier results",
             tooltip="Your reviews are kept. Otherwise, finished videos are not run again.",
         )
+        self.scheduler = LineEdit(
+            label="Cluster",
+            tooltip="The address of a dask scheduler whose workers see the same files.",
+        )
+        self.scheduler.native.setPlaceholderText("This computer")
         advanced = (
             *(self.dark, self.bundle, self.control, self.false_objects, self.threshold),
-            *(self.region, self.axes, self.pictures, self.overwrite),
+            *(self.region, self.axes, self.pictures, self.overwrite, self.scheduler),
         )
         self.options = FibreOptions(*advanced)
         self.options.csv_order.visible = self.options.csv_origin.visible = False
@@ -134,7 +139,8 @@ class StudyPage:
             self.overwrite.value,
         )
         self.rows = []
-        return _study(videos, self._results, request, self._panel.relay(self._add_row))
+        scheduler = self.scheduler.value.strip() or None
+        return _study(videos, self._results, request, scheduler, self._panel.relay(self._add_row))
 
     def _add_row(self, row: summary.Row) -> None:
         self._show([*self.rows, row])
@@ -162,12 +168,16 @@ class StudyPage:
 
 
 def _study(
-    videos: Path, results: Path, request: VideoRequest, announce: Callable[[summary.Row], None]
+    videos: Path,
+    results: Path,
+    request: VideoRequest,
+    scheduler: str | None,
+    announce: Callable[[summary.Row], None],
 ) -> Job[tuple[list[summary.Row], Path]]:
     yield from load_fibres()
     from napari_nlbayes.batch.videos.study import study_job
 
-    return (yield from study_job([videos], results, request, announce=announce))
+    return (yield from study_job([videos], results, request, scheduler, announce))
 
 
 def _path(field: FileEdit) -> Path | None:

@@ -177,7 +177,11 @@ class Review(QWidget):
 
     def _on_change(self) -> None:
         self.refresh()
-        self.keeper.keep(as_it_stands(self.counted, self.layers.source))
+        shown = dict(self.run.findings.decisions)
+        self.keeper.keep(self.counted, self.layers.source)
+        if self.run.findings.decisions != shown:
+            self.refresh()
+            self.layers.redraw()
 
     def _frame(self) -> int:
         position = self.layers.points.world_to_data(self._viewer.dims.point)

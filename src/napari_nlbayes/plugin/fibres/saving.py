@@ -37,19 +37,21 @@ class Keeper(QObject):
     def is_writing(self) -> bool:
         return self._timer.isActive()
 
-    def keep(self, reviewed: "Restored") -> None:
+    def keep(self, reviewed: "Restored", source: Image) -> None:
+        """`reviewed` gains any decisions that were stored from another window."""
         from napari_nlbayes.batch.videos import results
 
         if self.folder is None:
             return
         try:
-            results.save_review(self.folder, reviewed)
+            results.save_review(self.folder, _placed(reviewed, source))
         except (InputError, OSError) as error:
             self.told.emit(f"The review is not saved. {explain(error)}")
             return
         if self._writing:
             self._writing.cancel()
-        self._writing = _WRITER.submit(finish, results.update_tables(self.folder, reviewed))
+        tables = results.update_tables(self.folder, as_it_stands(reviewed, source))
+        self._writing = _WRITER.submit(finish, tables)
         self._timer.start()
 
     def _look(self) -> None:
@@ -64,10 +66,14 @@ class Keeper(QObject):
 
 def as_it_stands(reviewed: "Restored", source: Image) -> "Restored":
     """Return a copy that later decisions do not change, with its layers' place in its record."""
+    findings = replace(reviewed.findings, decisions=dict(reviewed.findings.decisions))
+    return replace(_placed(reviewed, source), findings=findings)
+
+
+def _placed(reviewed: "Restored", source: Image) -> "Restored":
     placed = {name: np.asarray(own).tolist() for name, own in placement(source).items()}
     placed["units"] = list(map(str, source.units))
-    findings = replace(reviewed.findings, decisions=dict(reviewed.findings.decisions))
-    return replace(reviewed, findings=findings, record=reviewed.record | {"placement": placed})
+    return replace(reviewed, record=reviewed.record | {"placement": placed})
 
 
 def stand_in(run: "Restored", name: str) -> Image:
