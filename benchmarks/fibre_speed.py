@@ -35,16 +35,23 @@ def against_pybundle():
     print(f"default run on 30,000 cores: {run:.2f} s, {run / peer:.2f}× that")
 
     theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
-    first, whole, peer = medians(
+    longer = np.concatenate([video, video[::-1]] * 2)
+    first, whole, long, peer = medians(
         9,
         lambda: nlb.restore_frames(video[0], bundle).objects,
         lambda: nlb.restore_frames(video, bundle, "TYX").objects,
+        lambda: nlb.restore_frames(longer, bundle, "TYX").objects,
         lambda: [recon_tri_interp(frame, theirs) for frame in video],
     )
     later, peer = (whole - first) / (len(video) - 1), peer / len(video)
     print(
         f"video: first frame {first * 1e3:.0f} ms, later {later * 1e3:.0f} ms, "
         f"{later / peer:.0f}× PyFibreBundle's {peer * 1e3:.2f} ms"
+    )
+
+    steady = (long - whole) / (len(longer) - len(video))
+    print(
+        f"played back and forth: {steady * 1e3:.0f} ms for each further one, {steady / peer:.0f}×"
     )
 
     # Both go from the raw frame, through the flat field, to 512×512 pixels over the bundle.

@@ -142,18 +142,24 @@ def _shape_probabilities(variance: _Floats, explained: _Floats, contrasts: _Floa
     """Weigh the shapes of nearly the best contrast by the variance that they leave unexplained."""
     probabilities, evidence = np.zeros_like(variance), np.empty(SHAPES)
     for n in range(len(variance)):
-        floor, least = 1e-12 * explained[n].max(), _MIN_SHARE * contrasts[n].max()
+        floor = least = total = 0.0
+        for shape in range(SHAPES):
+            floor = max(floor, 1e-12 * explained[n, shape])
+            least = max(least, _MIN_SHARE * contrasts[n, shape])
+        best = -np.inf
         for shape in range(SHAPES):
             evidence[shape] = -np.inf
             if contrasts[n, shape] >= least:
                 left = max(variance[n, shape], floor)
                 evidence[shape] = -_EVIDENCE_POWER * np.log(left) - _COSTS[shape]
-        best = evidence.max()
+                best = max(best, evidence[shape])
         for shape in range(SHAPES):
             # Leaving out the negligible ones saves most of the sampler's work.
             if evidence[shape] - best >= np.log(0.01):
                 probabilities[n, shape] = np.exp(evidence[shape] - best)
-        probabilities[n] /= probabilities[n].sum()
+                total += probabilities[n, shape]
+        for shape in range(SHAPES):
+            probabilities[n, shape] /= total
     return probabilities
 
 

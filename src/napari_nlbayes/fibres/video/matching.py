@@ -23,7 +23,9 @@ def refined(
     starts, stops = np.maximum(1 - whole, 0), np.minimum(field.shape, field.shape - whole - 1)
     if (stops <= starts).any():
         return whole.astype(np.float64), 0.0
-    scores, shared = _correlations(reference, view, field, whole, starts, stops)
+    matches, details, detail, shared = _products(reference, view, field, whole, starts, stops)
+    both = details.clip(0) * max(detail, 0)
+    scores = matches / 2 / np.sqrt(np.where(both > 0, both, np.inf))
     slope = np.array([scores[2, 1] - scores[0, 1], scores[1, 2] - scores[1, 0]]) / 2
     mixed = (scores[2, 2] + scores[0, 0] - scores[0, 2] - scores[2, 0]) / 4
     curvature = [[np.diff(scores[:, 1], 2)[0], mixed], [mixed, np.diff(scores[1], 2)[0]]]
@@ -36,16 +38,21 @@ def refined(
 
 
 @kernel
-def _correlations(
+def _products(
     reference: _Picture,
     view: _Picture,
     field: NDArray[np.bool_],
     shift: NDArray[np.intp],
     starts: NDArray[np.intp],
     stops: NDArray[np.intp],
-) -> tuple[_Floats, int]:
-    """Correlate opposite halves at the 3×3 shifts around this one, and count the shared pixels."""
-    (top, left), (bottom, right), (down, across) = starts, stops, shift
+) -> tuple[_Floats, _Floats, float, int]:
+    """Sum products of halves over the shared pixels, and count those.
+
+    At the 3×3 shifts around this one, they are of the two frames' opposite halves, and of the
+    reference's own. Then comes that of the view's own.
+    """
+    top, left, bottom, right = starts[0], starts[1], stops[0], stops[1]
+    down, across = shift[0], shift[1]
     matches, details, detail, pixels = np.zeros((3, 3)), np.zeros((3, 3)), 0.0, 0
     own = np.empty((3, right - left), np.float32)
     for y in range(top, bottom):
@@ -65,5 +72,4 @@ def _correlations(
                     other += own[2, x] * first * second
                 matches[k, m] += match
                 details[k, m] += other
-    both = np.maximum(details, 0) * max(detail, 0)
-    return np.where(both > 0, matches / 2 / np.sqrt(both), 0), pixels
+    return matches, details, detail, pixels
