@@ -1,6 +1,7 @@
 """A video's folder of results: interrupted, continued, saved and opened again."""
 
 import shutil
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import tifffile
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
+from napari_nlbayes.fibres.video import frames
+from napari_nlbayes.threads import in_parallel
 
 TABLES = "objects", "tracks", "counts", "outliers", "motion"
 
@@ -25,7 +28,8 @@ def assert_same(first, second):
     np.testing.assert_array_equal(first.reviewed_picture(1), second.reviewed_picture(1))
 
 
-def test_an_interrupted_run_shows_no_result_and_continues(sampled):
+def test_an_interrupted_run_shows_no_result_and_continues(sampled, use_cores):
+    use_cores(1)
     sampled.stop = 3
     assert run("out") == 130
     assert [path.name for path in Path("out").iterdir()] == ["nlbayes_run.partial"]
@@ -42,7 +46,10 @@ def test_an_interrupted_run_shows_no_result_and_continues(sampled):
     assert_same(nlb.load_restored("out"), nlb.load_restored("whole"))
 
 
-def test_other_settings_do_not_continue_it_and_an_interruption_spares_the_old_result(sampled):
+def test_other_settings_do_not_continue_it_and_an_interruption_spares_the_old_result(
+    sampled, use_cores
+):
+    use_cores(1)
     run("out")
     before, sampled.stop = nlb.load_restored("out").objects, 3
     assert run("out", "--seed 1 --overwrite") == 130
@@ -160,3 +167,24 @@ def test_a_program_is_told_the_progress_and_can_stop_the_work(video, bundle):
     for draw in (restored.mosaic, restored.super_resolved):
         with pytest.raises(TimeoutError):
             draw(progress=stop)
+
+
+def test_a_frame_that_ends_after_an_interruption_leaves_nothing(use_cores, monkeypatch):
+    use_cores(2)
+    is_second_late, is_stopped = threading.Event(), threading.Event()
+    with_changes = frames.Video._with_changes
+
+    def interrupt_or_dawdle(video, result, look, others):
+        if look.placement.position.any():
+            is_second_late.set()
+            assert is_stopped.wait(120)
+            return with_changes(video, result, look, others)
+        assert is_second_late.wait(120)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(frames.Video, "_with_changes", interrupt_or_dawdle)
+    assert run("out") == 130
+    is_stopped.set()
+    # Both of the pool's threads are free again once they meet.
+    in_parallel(threading.Barrier(2).wait, [120, 120])
+    assert not Path("out").exists()

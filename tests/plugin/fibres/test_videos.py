@@ -125,8 +125,9 @@ def test_each_video_keeps_its_review(viewer, widget, run, video):
 
 
 def test_objects_appear_as_they_come_and_a_cancelled_run_continues(
-    viewer, widget, run, click, qtbot, video, monkeypatch, sampled
+    viewer, widget, run, click, qtbot, video, monkeypatch, sampled, use_cores
 ):
+    use_cores(1)
     monkeypatch.setattr(live, "_SECONDS_BETWEEN_UPDATES", 0)
     monkeypatch.setattr(review, "_FRAMES_OF_CORES", 10)
     widget.frames.value = viewer.add_image(video.frames[np.arange(150) % 2], name="a", units="µm")

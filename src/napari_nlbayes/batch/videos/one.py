@@ -48,8 +48,8 @@ class VideoTask:
 
         with results.unfinished(ids["sampling"]) as output:
 
-            def keep_from_now(news: FrameNews) -> None:
-                if news.frame == 0:
+            def keep_from_now(_: FrameNews) -> None:
+                if not output.planes_done:
                     output.note_progress(1, None)
 
             store, earlier = frames_in(output.path), self._earlier()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +60,7 @@ class Video:
         self._follower = Follower(bundle) if len(self.frames) > 1 else None
         self.readings, self._placements = list[Reading](), list[Placement]()
         self._seen: dict[int, tuple[Sightings, Convergence | None]] = {}
+        self._storing, self._is_over = Lock(), False
 
     @property
     def seen(self) -> list[Sightings]:
@@ -80,7 +82,12 @@ class Video:
         # Read on this thread, as the frames of a lazy result need the pool themselves.
         jobs = (self._frame(*own, population, on_frame) for own in self._with_neighbours())
         first = yield from as_job(partial(next, jobs), "Preparing")
-        yield from side_by_side(chain([first], jobs), count, stage) if count > 1 else first
+        try:
+            yield from side_by_side(chain([first], jobs), count, stage) if count > 1 else first
+        finally:
+            # A frame that is still under way must not write to a folder that was cleared away.
+            with self._storing:
+                self._is_over = True
 
     def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look | None, list[Look]]]:
         """Read ahead, so that each frame comes with those before and after it."""
@@ -119,7 +126,10 @@ class Video:
             result = yield from self._sampled(frame, reading, population)
             finish = partial(self._with_changes, result, look, others)
             result = yield from as_job(finish, "Restoring")
-            self.store.put(frame, result)
+            with self._storing:
+                if self._is_over:
+                    return
+                self.store.put(frame, result)
         objects = result.objects
         light = np.abs(result.cores[2, objects.cores]).sum(axis=1, dtype=np.float64) + 1e-30
         moments = light * np.vstack([self.bundle.centres[objects.cores].T, np.ones(len(light))])
