@@ -30,12 +30,9 @@ class Neighbourhoods:
         nearest = _first_usable(self._lists, cores, count, usable)
         # For a few, a longer list is quicker to make than another tree.
         if 0 < len(short := np.flatnonzero(nearest[:, -1] < 0)) < _FEW:
-            longer = self._tree.query(self._positions[cores[short]], min(4 * _LISTED, len(usable)))[
-                1
-            ]
-            nearest[short] = _first_usable(
-                longer.astype(np.int32), np.arange(len(short)), count, usable
-            )
+            length, rows = min(4 * _LISTED, len(usable)), np.arange(len(short))
+            longer = self._tree.query(self._positions[cores[short]], length)[1].astype(np.int32)
+            nearest[short] = _first_usable(longer, rows, count, usable)
         if len(short := np.flatnonzero(nearest[:, -1] < 0)):
             found = _tree(self._positions[usable]).query(self._positions[cores[short]], count)[1]
             nearest[short] = np.flatnonzero(usable)[found.reshape(len(short), count)]

@@ -150,7 +150,8 @@ def test_two_reviews_of_one_folder_keep_each_other_s_decisions():
     assert_same(nlb.load_restored("out"), second)
 
 
-def test_a_program_is_told_the_progress_and_can_stop_the_work(video, bundle):
+def test_a_program_is_told_the_progress_and_can_stop_the_work(video, bundle, use_cores):
+    use_cores(1)
     told = []
     restored = nlb.restore_frames(video.frames, bundle, "TYX", progress=lambda *p: told.append(p))
     fractions = [fraction for stage, fraction in told if stage == "Restoring frames"]

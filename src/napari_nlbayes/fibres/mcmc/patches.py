@@ -104,18 +104,12 @@ def _grow(batch: Batch, freedom: _Floats, links: _Links) -> _Growth:
     )
     state, best = by_lane(growth.state), by_lane(growth.best)
     for a in range(size):
-        state[_DIAGONAL, a], state[_FREE, a] = (
-            by_lane(batch.precision)[a, a],
-            by_lane(batch.visible)[a],
-        )
+        state[_DIAGONAL, a] = by_lane(batch.precision)[a, a]
+        state[_FREE, a] = by_lane(batch.visible)[a]
         for lane in range(LANES):
             growth.cores[a, lane] = batch.cores[lane, a]
-    amplitudes, inverse, overlaps = (
-        by_lane(growth.amplitudes),
-        by_lane(growth.inverse),
-        by_lane(growth.overlaps),
-    )
-    errors = by_lane(zero_lanes((MAX_CORES,), np.float64))
+    amplitudes, inverse = by_lane(growth.amplitudes), by_lane(growth.inverse)
+    overlaps, errors = by_lane(growth.overlaps), by_lane(zero_lanes((MAX_CORES,), np.float64))
     energy, spare = by_lane(batch.totals)[0], by_lane(freedom.reshape(1, LANES))[0]
     best[_PULL], best[_OWN] = by_lane(batch.pulls)[0], state[_DIAGONAL, 0]
     explained, is_growing = zero_like(energy), spare > 0
@@ -162,12 +156,9 @@ def _take_in(batch: Batch, links: _Links, growth: _Growth, shape: int) -> None:
 @kernel
 def _choose_next(pulls: LaneArray, growth: _Growth, shape: int, score: Lanes, scale: Lanes) -> None:
     """Take the newest member out of the other cores' pulls, and find the strongest that touches."""
-    factors, overlaps, state = (
-        by_lane(growth.factors),
-        by_lane(growth.overlaps),
-        by_lane(growth.state),
-    )
-    cores, around, best = by_lane(growth.cores), by_lane(growth.around), by_lane(growth.best)
+    factors, overlaps = by_lane(growth.factors), by_lane(growth.overlaps)
+    cores, around = by_lane(growth.cores), by_lane(growth.around)
+    state, best = by_lane(growth.state), by_lane(growth.best)
     place, pull, own = best[_PLACE], zero_like(score), zero_like(score) + 1
     for a in range(len(cores)):
         factor = factors[shape, a]
