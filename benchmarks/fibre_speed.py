@@ -10,9 +10,9 @@ from scattered import make_problem
 from skimage import data
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.calibration.readout import read_cores
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.interpolation import Interpolator
+from napari_nlbayes.fibres.bundle.graph import CoreGraph
+from napari_nlbayes.fibres.bundle.interpolation import Interpolator
+from napari_nlbayes.fibres.bundle.readout import read_cores
 
 
 def medians(repeats, *calls):

@@ -6,7 +6,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.graph import components
+from napari_nlbayes.fibres.bundle.graph import components
 
 # Cores lie about 3.3 µm apart, and bacteria are 1 to 3 µm long.
 LENGTHS, BLURS = (1 / 3.3, 3 / 3.3), (0.25, 0.55)

@@ -21,12 +21,12 @@ from .denoising.run.result import Denoised as Denoised
 from .errors import InputError as InputError
 from .fibres.api import restore_cores as restore_cores
 from .fibres.api import restore_frames as restore_frames
-from .fibres.calibration.bundle import Bundle as Bundle
-from .fibres.calibration.bundle import calibrate_bundle as calibrate_bundle
-from .fibres.calibration.bundle import load_bundle as load_bundle
-from .fibres.calibration.finding import find_cores as find_cores
-from .fibres.mcmc.posterior import Cores as Cores
+from .fibres.bundle.calibration import Bundle as Bundle
+from .fibres.bundle.calibration import calibrate_bundle as calibrate_bundle
+from .fibres.bundle.calibration import load_bundle as load_bundle
+from .fibres.bundle.finding import find_cores as find_cores
 from .fibres.restored import Restored as Restored
+from .fibres.sampler.posterior import Cores as Cores
 from .fibres.video.mosaic import Mosaic as Mosaic
 from .fibres.video.super_resolution import SuperResolved as SuperResolved
 from .io.centres import read_centres as read_centres

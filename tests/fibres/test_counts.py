@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.sampler.posterior import Objects
 
 GRID = np.indices((4, 8)).reshape(2, -1).T * 2.0
 

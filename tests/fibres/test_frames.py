@@ -6,7 +6,7 @@ from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.calibration.readout import read_cores
+from napari_nlbayes.fibres.bundle.readout import read_cores
 from napari_nlbayes.jobs import finish
 
 

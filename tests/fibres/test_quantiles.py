@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from napari_nlbayes.fibres.graph import local_median
+from napari_nlbayes.fibres.bundle.graph import local_median
 from napari_nlbayes.fibres.quantiles import median, quantile
 
 

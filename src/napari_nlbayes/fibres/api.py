@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_nlbayes.errors import InputError, as_array
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.graph import CoreGraph
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.images import as_frames, checked_mask
-from napari_nlbayes.fibres.mcmc.chains import Schedule
-from napari_nlbayes.fibres.mcmc.models import sample
-from napari_nlbayes.fibres.mcmc.posterior import Cores
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.run import restore_job
+from napari_nlbayes.fibres.sampler.chains import Schedule
+from napari_nlbayes.fibres.sampler.models import sample
+from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.jobs import OnProgress, finish, reported
 from napari_nlbayes.stack import Stack

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.fibres.video.motion import Motion

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.kinds import ACCEPTED
-from napari_nlbayes.fibres.mcmc.posterior import Objects
 from napari_nlbayes.fibres.measurements import Measurements, inside
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.video.tracks import UNTRACKED, Links
 
 _Floats = NDArray[np.float32]

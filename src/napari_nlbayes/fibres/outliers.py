@@ -12,12 +12,12 @@ from scipy.spatial import KDTree
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres import tables
-from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.images import checked_mask
 from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
-from napari_nlbayes.fibres.mcmc.posterior import Objects
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.members import Members
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, check_false_rate, check_threshold
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.tracks import UNTRACKED, Links

@@ -12,8 +12,8 @@ from scipy import ndimage
 
 from napari_nlbayes.fibres import tables
 from napari_nlbayes.fibres.images import Frames, Picture
-from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
 from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.settings import check_threshold
 from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
 from napari_nlbayes.fibres.video.store import FrameStore

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.calibration.frame_reader import reading_notes
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.frame_reader import reading_notes
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.outliers import OutlierResults

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.calibration.bundle import load_bundle
+from napari_nlbayes.fibres.bundle.calibration import load_bundle
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.fibres.measurements import Measurements

@@ -142,5 +142,5 @@ def test_ctrl_c_inside_a_kernel_stops_the_study(monkeypatch):
     def interrupted(*_):
         raise SystemError from KeyboardInterrupt()
 
-    monkeypatch.setattr("napari_nlbayes.fibres.calibration.frame_reader.mended", interrupted)
+    monkeypatch.setattr("napari_nlbayes.fibres.bundle.frame_reader.mended", interrupted)
     assert run() == 130

@@ -12,7 +12,7 @@ from napari_nlbayes.batch.outcomes import FAILED
 from napari_nlbayes.batch.videos import results, summary
 from napari_nlbayes.batch.videos.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
 from napari_nlbayes.batch.videos.study import study_job
-from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.jobs import OnProgress, finish, reported

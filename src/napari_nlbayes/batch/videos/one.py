@@ -10,7 +10,7 @@ from napari_nlbayes.batch.inputs import InputState
 from napari_nlbayes.batch.videos.request import VideoRequest, read_mask
 from napari_nlbayes.batch.videos.results import ResultFolder, load_results
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.run import restore_job, run_id
 from napari_nlbayes.fibres.saved_run import frames_in

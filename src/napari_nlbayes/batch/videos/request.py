@@ -16,7 +16,7 @@ from napari_nlbayes.io.centres import CentreTable
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.calibration.bundle import Bundle
+    from napari_nlbayes.fibres.bundle.calibration import Bundle
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class ProbeFiles:
             )
 
     def loaded(self) -> "Bundle | None":
-        from napari_nlbayes.fibres.calibration.bundle import load_bundle
+        from napari_nlbayes.fibres.bundle.calibration import load_bundle
 
         return load_bundle(self.bundle) if isinstance(self.bundle, Path) else self.bundle
 
     def calibrate(self, frames: Stack) -> "Bundle":
-        from napari_nlbayes.fibres.calibration.bundle import calibrate_bundle
+        from napari_nlbayes.fibres.bundle.calibration import calibrate_bundle
 
         if bundle := self.loaded():
             return bundle

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.graph import local_mean, local_median
-from napari_nlbayes.fibres.mcmc.peaks import SDS_PER_COUNT
-from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
 from napari_nlbayes.fibres.quantiles import median_of_lanes
+from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.video.motion import Follower, Look
 from napari_nlbayes.jit import kernel
 from napari_nlbayes.lanes import LANES, by_lane, where, zero_lanes

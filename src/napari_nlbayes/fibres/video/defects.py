@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.graph import CoreGraph
-from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.bundle.graph import CoreGraph
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.fibres.video.motion import Motion
 

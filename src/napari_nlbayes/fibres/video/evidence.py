@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.video.defects import MIN_TRAVEL
 from napari_nlbayes.fibres.video.motion import Motion
 

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.calibration.frame_reader import FrameReader, Reading
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, Reading
 from napari_nlbayes.fibres.images import Frames, Picture
-from napari_nlbayes.fibres.mcmc.chains import Schedule
-from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
-from napari_nlbayes.fibres.mcmc.models import sample
-from napari_nlbayes.fibres.mcmc.object_moves import Population
+from napari_nlbayes.fibres.sampler.chains import Schedule
+from napari_nlbayes.fibres.sampler.diagnostics import Convergence
+from napari_nlbayes.fibres.sampler.models import sample
+from napari_nlbayes.fibres.sampler.object_moves import Population
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
 from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.graph import local_mean, local_median
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
 from napari_nlbayes.fibres.quantiles import quantile
 from napari_nlbayes.fibres.video.grid import bilinear
 from napari_nlbayes.fibres.video.matching import CORES_PER_SAMPLE, refined

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.mcmc.diagnostics import Convergence
-from napari_nlbayes.fibres.mcmc.object_moves import Population
-from napari_nlbayes.fibres.mcmc.posterior import Objects
+from napari_nlbayes.fibres.sampler.diagnostics import Convergence
+from napari_nlbayes.fibres.sampler.object_moves import Population
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.jobs import Job, Progress
 from napari_nlbayes.storage import ArrayFormat
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from napari_nlbayes.fibres.calibration.bundle import Bundle
-from napari_nlbayes.fibres.mcmc.posterior import DRAWS, Objects
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.sampler.posterior import DRAWS, Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.fibres.video.changes import MIN_CHANGE
 from napari_nlbayes.fibres.video.evidence import (

@@ -13,7 +13,7 @@ from napari_nlbayes.plugin.common.loading import load_fibres
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.calibration.bundle import Bundle
+    from napari_nlbayes.fibres.bundle.calibration import Bundle
     from napari_nlbayes.fibres.restored import Restored
     from napari_nlbayes.fibres.video.frames import OnFrame
     from napari_nlbayes.fibres.video.store import FrameStore
@@ -32,7 +32,7 @@ class Probe:
 
 def calibrate(probe: Probe | Path) -> "Job[Bundle]":
     yield from load_fibres()
-    from napari_nlbayes.fibres.calibration.bundle import calibrate_bundle, load_bundle
+    from napari_nlbayes.fibres.bundle.calibration import calibrate_bundle, load_bundle
 
     def make_bundle() -> "Bundle":
         if isinstance(probe, Path):

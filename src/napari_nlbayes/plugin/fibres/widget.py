@@ -53,7 +53,7 @@ from napari_nlbayes.plugin.layers.stacks import (
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.calibration.bundle import Bundle
+    from napari_nlbayes.fibres.bundle.calibration import Bundle
     from napari_nlbayes.fibres.restored import Restored
 
 _BUNDLE_NAME = "bundle.safetensors"

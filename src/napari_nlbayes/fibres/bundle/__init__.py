@@ -1,0 +1,1 @@
+"""From pictures to cores and back: finding, calibration, exports, the graph and interpolation."""

@@ -1,0 +1,160 @@
+"""From a raw frame to its cores' corrected values, and what was amiss on the way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.bundle.calibration import Bundle, matched
+from napari_nlbayes.fibres.bundle.defects import mended
+from napari_nlbayes.fibres.bundle.flat_fit import FlatFit
+from napari_nlbayes.fibres.bundle.readout import find_shift, is_sole_fit, read_cores
+from napari_nlbayes.fibres.images import Picture, count_step
+
+_Floats = NDArray[np.float64]
+
+# A smaller shift is within the error of finding it.
+_NOTABLE_SHIFT = 0.1
+# More than bright objects alone would cover.
+_SATURATED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One frame's cores.
+
+    Attributes
+    ----------
+    values
+        (cores, channels), corrected for the dark frame and, at live cores, the flat field.
+    shift
+        The rows and columns by which the centres were moved to read them.
+    is_patternless, has_gaps, is_mismatched, is_saturated
+        No spots lie at the centres; some values are NaN; the flat field does not fit the frame;
+        many cores are at the camera's limit.
+    offset
+        Each channel's level that was kept out of the division by the flat field. It is still in
+        the values, and is zero if there is a dark frame.
+    """
+
+    values: _Floats
+    shift: _Floats
+    is_patternless: bool
+    has_gaps: bool
+    is_mismatched: bool
+    is_saturated: bool
+    offset: _Floats
+
+
+class FrameReader:
+    """Reads the frames of one video, from any number of threads.
+
+    Attributes
+    ----------
+    step
+        The size of one count in the values.
+    """
+
+    def __init__(self, bundle: Bundle, first: Picture, readout: str, align: bool) -> None:
+        self._bundle, self._readout, self._align = bundle, readout, align
+        matched(np.empty((*bundle.shape, 1), np.float32), first, "bundle's calibration", "frame")
+        self._dark = (
+            None if bundle.dark is None else matched(bundle.dark, first, "dark frame", "frame")
+        )
+        self._gains = np.ones((len(bundle.graph), 1))
+        self._flat_fit: FlatFit | None = None
+        if bundle.flat is not None:
+            spacing = bundle.graph.spacing
+            # A calibration file may hold a flat field that was never mended.
+            flat = mended(matched(bundle.flat, first, "flat field", "frame"), spacing)
+            # Centres that came from elsewhere may be off the flat field's spots too.
+            shift = _notable(find_shift(flat, bundle.centres, spacing) if align else None)
+            gains, is_dead = (
+                replace(bundle, flat=flat).gains(readout, shift),
+                bundle.is_dead[:, None],
+            )
+            self._gains = np.where(is_dead, 1, gains)
+            self._flat_fit = FlatFit(bundle.graph, np.where(is_dead, np.nan, gains), flat, shift)
+        # A spot's mean is finer than its pixels.
+        self.step = count_step(first[::5, ::5]) / (3 if readout == "spot" else 1)
+
+    def read(self, picture: Picture) -> Reading:
+        centres, spacing = self._bundle.centres, self._bundle.graph.spacing
+        is_saturated = _is_saturated(read_cores(picture, centres, spacing, "pixel"))
+        if (is_infinite := np.isinf(picture)).any():
+            picture = np.where(is_infinite, np.nan, picture)
+        picture = mended(picture, spacing, self._dark)
+        found = find_shift(picture, centres, spacing)
+        shift = _notable(found if self._align else None)
+        light = read_cores(picture, centres + shift, spacing, self._readout)
+        values, offset, is_mismatched = light, np.zeros(light.shape[1]), False
+        if fit := self._flat_fit:
+            # Light that arises in the bundle itself lacks the transmissions, but has its packing.
+            is_foreign = (
+                found is not None
+                and fit.lacks_transmissions(picture, shift)
+                and not is_sole_fit(picture, centres + found, spacing)
+            )
+            if self._dark is None and not is_foreign:
+                offset = fit.offset(light)
+            values = (light - offset) / self._gains + offset
+            is_mismatched = is_foreign or fit.is_less_even(values, light)
+        return Reading(
+            values,
+            shift,
+            is_patternless=found is None,
+            has_gaps=not np.isfinite(light).all(),
+            is_mismatched=is_mismatched and not is_saturated,
+            is_saturated=is_saturated,
+            offset=offset,
+        )
+
+
+def reading_notes(readings: Sequence[Reading]) -> list[str]:
+    """Return what the user should know about how a video's frames were read."""
+
+    def frames(flags: list[bool]) -> str:
+        numbers = np.flatnonzero(flags).tolist()
+        listed = ", ".join(map(str, numbers[:5])) + (", ..." if len(numbers) > 5 else "")
+        return (
+            "the frame" if len(flags) == 1 else f"{len(numbers)} of {len(flags)} frames ({listed})"
+        )
+
+    notes = []
+    if any(flags := [reading.is_patternless for reading in readings]):
+        notes.append(
+            f"No core pattern shows at these centres in {frames(flags)}; check "
+            "that the frames are raw and that the centres belong to them."
+        )
+    elif any(flags := [reading.is_mismatched for reading in readings]):
+        notes.append(
+            f"The flat field made the cores less even in {frames(flags)}; it may "
+            "be noisy or of another probe, or the bundle moved by more than one core."
+        )
+    if any(flags := [reading.is_saturated for reading in readings]):
+        notes.append(
+            f"Many cores are saturated in {frames(flags)}, which hides objects, so those counts "
+            "are too low; film with less light."
+        )
+    if any(flags := [reading.has_gaps for reading in readings]):
+        notes.append(f"Cores on NaN pixels were filled in, in {frames(flags)}.")
+    largest = max((np.hypot(*r.shift) for r in readings if not r.is_mismatched), default=0)
+    if largest > 0.5:
+        notes.append(
+            f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
+        )
+    return notes
+
+
+def _is_saturated(pixels: _Floats) -> bool:
+    """Tell whether (cores, channels) pile up at their highest value, in any channel."""
+    for channel in pixels.T:
+        counts = np.unique(channel[np.isfinite(channel)], return_counts=True)[1]
+        if len(counts) > 1 and counts[-1] > max(_SATURATED_SHARE * len(channel), counts[-2]):
+            return True
+    return False
+
+
+def _notable(shift: _Floats | None) -> _Floats:
+    return shift if shift is not None and np.hypot(*shift) > _NOTABLE_SHIFT else np.zeros(2)

@@ -1,0 +1,249 @@
+"""Which cores are neighbours."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import Delaunay, KDTree
+
+from napari_nlbayes.errors import InputError, as_array
+from napari_nlbayes.fibres.bundle.neighbourhoods import Neighbourhoods
+from napari_nlbayes.fibres.quantiles import median_of_lanes
+from napari_nlbayes.jit import kernel, short_loop_kernel
+from napari_nlbayes.lanes import LANES, by_lane, zero_lanes
+
+MIN_CORES = 4
+MAX_CORES = 2_000_000
+# About two rings of a hexagonal lattice.
+_NEAREST = 18
+_BLOCK = 2048
+_MAX_LINKS = 10
+# Cores touch within this many times the distance to their fourth nearest neighbour.
+_TOUCHING = 1.3
+
+
+@dataclass(frozen=True, eq=False)
+class CoreGraph:
+    """The Delaunay triangulation of the cores, and each core's nearest others.
+
+    Attributes
+    ----------
+    starts, neighbours, lengths
+        Core ``i`` has edges to ``neighbours[starts[i]:starts[i + 1]]``, of these lengths.
+    is_sliver
+        Marks the long edges that only close the convex hull or span a hole.
+    nearest
+        (cores, up to 18), nearest first.
+    spatial_order
+        The cores in an order that keeps each one near the last.
+    """
+
+    centres: NDArray[np.float64]
+    triangles: NDArray[np.int32]
+    starts: NDArray[np.uint32]
+    neighbours: NDArray[np.uint32]
+    lengths: NDArray[np.float64]
+    is_sliver: NDArray[np.bool_]
+    nearest: NDArray[np.uint32]
+    spatial_order: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, centres: ArrayLike) -> "CoreGraph":
+        points = checked_centres(centres)
+        tree = KDTree(points)
+        distances, nearest = tree.query(points, min(_NEAREST + 1, len(points)), workers=-1)
+        spacing = np.median(distances[:, -1])
+        if (coincident := np.flatnonzero(distances[:, 1] <= 1e-6 * spacing)).size:
+            first, second = sorted(nearest[coincident[0], :2])
+            raise InputError(f"Centres {first} and {second} are at the same place; delete one.")
+        triangles = _triangulate(points, tree.indices)
+        sides = triangles.ravel(), np.roll(triangles, 1, axis=1).ravel()
+        links = coo_array((np.ones(triangles.size, bool), sides), (len(points),) * 2)
+        links = (links + links.T).tocsr()
+        starts, neighbours = links.indptr, links.indices
+        owners = np.repeat(np.arange(len(points)), np.diff(starts))
+        lengths = np.hypot(*(points[owners] - points[neighbours]).T)
+        reach = distances[:, min(4, distances.shape[1] - 1)]
+        return cls(
+            points,
+            triangles,
+            starts.astype(np.uint32),
+            neighbours.astype(np.uint32),
+            lengths,
+            lengths > 2 * np.maximum(reach[owners], reach[neighbours]),
+            nearest[:, 1:].astype(np.uint32),
+            tree.indices,
+        )
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    @cached_property
+    def owners(self) -> NDArray[np.intp]:
+        """The core at which each edge starts."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    @cached_property
+    def spacing(self) -> float:
+        """The typical distance between neighbours."""
+        return float(np.median(self.lengths))
+
+    @cached_property
+    def width(self) -> float:
+        """The field's, the shorter way."""
+        return float(np.ptp(self.centres, axis=0).min())
+
+    @cached_property
+    def cell_area(self) -> float:
+        """The square pixels for each core: two triangles, not counting those that span a gap."""
+        corners = self.centres[self.triangles]
+        (dy, dx), longest = (corners[:, 1:] - corners[:, :1]).T, np.ptp(corners, axis=1).max(axis=1)
+        doubled = np.abs(dy[0] * dx[1] - dy[1] * dx[0])
+        return float(doubled[longest <= 1.5 * np.median(longest)].mean())
+
+    @cached_property
+    def positions(self) -> NDArray[np.float64]:
+        """The centres in units of the spacing."""
+        positions: NDArray[np.float64] = (self.centres - self.centres.mean(axis=0)) / self.spacing
+        return positions
+
+    @cached_property
+    def neighbourhoods(self) -> Neighbourhoods:
+        return Neighbourhoods(self.positions)
+
+    @cached_property
+    def links(self) -> NDArray[np.int32]:
+        """Each core's neighbours that touch it, in rows filled up with −1."""
+        reach = np.hypot(*(self.centres[self.nearest[:, :4][:, -1]] - self.centres).T)
+        close = self.lengths < _TOUCHING * np.maximum(reach[self.owners], reach[self.neighbours])
+        owners, others = self.owners[close], self.neighbours[close]
+        places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        links = np.full((len(self), _MAX_LINKS), -1, np.int32)
+        fits = places < _MAX_LINKS
+        links[owners[fits], places[fits]] = others[fits]
+        return links
+
+    @cached_property
+    def order(self) -> NDArray[np.intp]:
+        """The cores in blocks that fit the cache, and then by colour, which is quickest to sample.
+
+        Within a colour they go by their number of edges, which makes loops predictable.
+        """
+        spatial = self.spatial_order
+        keys = (
+            np.diff(self.starts)[spatial],
+            _colour(spatial, self.starts, self.neighbours)[spatial],
+        )
+        return spatial[np.lexsort((*keys, np.arange(len(spatial)) // _BLOCK))]
+
+    @cached_property
+    def in_order(self) -> "CoreGraph":
+        """The same graph, with its cores renumbered by `order`."""
+        number = np.argsort(self.order).astype(np.uint32)
+        edges = np.argsort(number[self.owners], kind="stable")
+        return CoreGraph(
+            self.centres[self.order],
+            number[self.triangles].astype(np.int32),
+            np.append(0, np.cumsum(np.diff(self.starts)[self.order])).astype(np.uint32),
+            number[self.neighbours[edges]],
+            self.lengths[edges],
+            self.is_sliver[edges],
+            number[self.nearest[self.order]],
+            np.arange(len(self)),
+        )
+
+
+def _triangulate(points: NDArray[np.float64], order: NDArray[np.intp]) -> NDArray[np.int32]:
+    """Insert the points in an order that keeps each one near the last, which is quicker."""
+    centred = points - points.mean(axis=0)
+    length, breadth = np.linalg.svd(centred, compute_uv=False)
+    if breadth < 1e-6 * length:
+        raise InputError("The centres lie on one line, so they cover no area.")
+    mesh = Delaunay(centred[order])
+    # Qhull leaves out the points that rounding hides at the scale of the whole.
+    if len(mesh.coplanar):
+        farthest = np.abs(centred).max(axis=1).argmax()
+        raise InputError(f"Centre {farthest} is too far from the others; delete it.")
+    triangles: NDArray[np.int32] = order[mesh.simplices].astype(np.int32)
+    return triangles
+
+
+@kernel
+def _colour(
+    order: NDArray[np.intp], starts: NDArray[np.uint32], neighbours: NDArray[np.uint32]
+) -> NDArray[np.int64]:
+    """Give each core the lowest colour that no neighbour has yet."""
+    colours = np.full(len(order), -1)
+    for core in order:
+        around, colour = colours[neighbours[starts[core] : starts[core + 1]]], 0
+        while colour in around:
+            colour += 1
+        colours[core] = colour
+    return colours
+
+
+def checked_centres(centres: ArrayLike) -> NDArray[np.float64]:
+    points = as_array(centres, "centres", np.float64).copy()
+    if points.ndim != 2 or points.shape[1] != 2:
+        raise InputError(f"Centres must be rows of (row, column), not of shape {points.shape}.")
+    if len(points) < MIN_CORES:
+        raise InputError(f"{len(points)} centres are too few; it takes at least {MIN_CORES}.")
+    if len(points) > MAX_CORES:
+        raise InputError(f"{len(points):,} centres are past the limit of {MAX_CORES:,}.")
+    if (bad := np.flatnonzero(~np.isfinite(points).all(axis=1))).size:
+        raise InputError(f"Centre {bad[0]} has a coordinate that is NaN or infinite.")
+    return points
+
+
+def components(pairs: NDArray[np.intp], count: int) -> NDArray[np.int32]:
+    """Number the groups that these pairs of `count` items link."""
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+    labels: NDArray[np.int32] = connected_components(links, directed=False)[1]
+    return labels
+
+
+def local_median(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Return the median of each core's nearest observed values, or else of all of them."""
+    medians = _medians(np.ascontiguousarray(values), np.ascontiguousarray(nearest))
+    if np.isnan(medians).any():
+        return np.where(np.isnan(medians), np.nanmedian(values, axis=0), medians)
+    return medians
+
+
+@short_loop_kernel
+def local_mean(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Return the mean of each core's nearest observed values, or else its own value."""
+    means = values.copy()
+    for c in range(values.shape[1]):
+        for i in range(len(nearest)):
+            total, count = 0.0, nearest.shape[1]
+            for k in range(count):
+                total += values[nearest[i, k], c]
+            if np.isnan(total):
+                total, count = 0.0, 0
+                for j in nearest[i]:
+                    if not np.isnan(values[j, c]):
+                        total, count = total + values[j, c], count + 1
+            if count:
+                means[i, c] = total / count
+    return means
+
+
+@short_loop_kernel
+def _medians(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
+    medians, size = np.empty((len(nearest), values.shape[1])), nearest.shape[1]
+    gathered, found = zero_lanes((size,), np.float64), zero_lanes((1,), np.float64)
+    ranked, results = by_lane(gathered), by_lane(found)
+    for c in range(values.shape[1]):
+        for start in range(0, len(nearest), LANES):
+            lanes = min(LANES, len(nearest) - start)
+            for n in range(lanes):
+                for k in range(size):
+                    gathered[k, n] = values[nearest[np.uintp(start + n), k], c]
+            results[0] = median_of_lanes(ranked, 1)
+            for n in range(lanes):
+                medians[start + n, c] = found[0, n]
+    return medians

@@ -1,1 +1,0 @@
-"""From a probe's pictures to a value for each core."""

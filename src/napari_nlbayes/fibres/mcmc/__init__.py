@@ -1,1 +1,0 @@
-"""From the cores' values to a posterior: the models, their moves and the chains."""

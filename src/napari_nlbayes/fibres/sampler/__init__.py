@@ -1,0 +1,1 @@
+"""The default and the published model of a frame, their Markov chains and diagnostics."""

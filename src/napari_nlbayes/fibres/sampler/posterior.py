@@ -1,0 +1,138 @@
+"""What any of the models makes of one frame."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.bundle.graph import CoreGraph, components
+from napari_nlbayes.fibres.sampler.diagnostics import Convergence
+from napari_nlbayes.fibres.sampler.object_moves import Population
+
+_Floats = NDArray[np.float64]
+
+# About this many draws of the objects are kept, for the credible intervals of counts.
+DRAWS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """The objects that a frame may hold, however unlikely.
+
+    Attributes
+    ----------
+    cores, labels, probability
+        For each core that an object covers: its index, the number of that object, and the
+        probability above which the core is listed.
+    is_bright
+        One for each object.
+    draws
+        (objects, draws): whether it is there, in draws from the posterior.
+    """
+
+    cores: NDArray[np.intp]
+    labels: NDArray[np.intp]
+    probability: _Floats
+    is_bright: NDArray[np.bool_]
+    draws: NDArray[np.bool_]
+
+    @classmethod
+    def none(cls) -> "Objects":
+        nothing = np.zeros(0, np.intp)
+        return cls(nothing, nothing, np.zeros(0), np.zeros(0, bool), np.zeros((0, 1), bool))
+
+    def per_core(self, cores: int) -> NDArray[np.float32]:
+        """Return `probability` for all of a frame's cores."""
+        probability = np.zeros(cores, np.float32)
+        probability[self.cores] = self.probability
+        return probability
+
+    @property
+    def chances(self) -> _Floats:
+        """Each object's probability."""
+        chances = np.zeros(len(self.is_bright))
+        np.maximum.at(chances, self.labels, self.probability)
+        return chances
+
+    def joined(self, other: "Objects") -> "Objects":
+        """Add objects that the sampler did not find, and so never drew."""
+        return Objects(
+            np.append(self.cores, other.cores),
+            np.append(self.labels, other.labels + len(self.is_bright)),
+            np.append(self.probability, other.probability),
+            np.append(self.is_bright, other.is_bright),
+            np.pad(self.draws, ((0, len(other.is_bright)), (0, 0))),
+        )
+
+    def take(self, is_kept: NDArray[np.bool_]) -> "Objects":
+        rows, labels = is_kept[self.labels], np.cumsum(is_kept) - 1
+        kept = self.cores[rows], labels[self.labels[rows]], self.probability[rows]
+        return Objects(*kept, self.is_bright[is_kept], self.draws[is_kept])
+
+    def with_single_core(self, core: int, is_bright: bool) -> "Objects":
+        cores, labels = np.array([[core], [0]])
+        return self.joined(
+            Objects(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
+        )
+
+    @classmethod
+    def of_cores(
+        cls,
+        graph: CoreGraph,
+        probability: _Floats,
+        is_bright: NDArray[np.bool_],
+        rng: np.random.Generator,
+    ) -> "Objects":
+        """Group the adjacent outliers of one sign, for a model that knows of cores alone."""
+        one, other, is_outlier = graph.owners, graph.neighbours, probability > 0.5
+        linked = is_outlier[one] & is_outlier[other] & (is_bright[one] == is_bright[other])
+        groups = components(np.column_stack([one, other])[linked & ~graph.is_sliver], len(graph))
+        cores = np.flatnonzero(probability > 1 / DRAWS)
+        _, first, labels = np.unique(groups[cores], return_index=True, return_inverse=True)
+        chances = np.zeros(len(first))
+        np.maximum.at(chances, labels, probability[cores])
+        draws = rng.random((len(first), DRAWS), np.float32) < chances[:, None]
+        return cls(cores, labels, probability[cores], is_bright[cores[first]], draws)
+
+
+@dataclass(frozen=True, eq=False)
+class Cores:
+    """The result of `restore_cores`. Intensities and amplitudes have the values' shape.
+
+    Attributes
+    ----------
+    intensity
+        The scene without noise and outliers, also for missing cores.
+    outlier_probability
+        One for each core.
+    amplitude_if_outlier
+        The amplitude given that the core is an outlier.
+    convergence
+        None where nothing was sampled.
+    traces
+        (chains, sweeps) by name, with the burn-in.
+    population
+        What the adaptive model learnt of the objects as a whole.
+    """
+
+    intensity: _Floats
+    outlier_probability: _Floats
+    amplitude_if_outlier: _Floats = field(repr=False)
+    objects: Objects = field(default_factory=Objects.none, repr=False)
+    convergence: Convergence | None = None
+    traces: dict[str, _Floats] = field(default_factory=dict, repr=False)
+    population: Population | None = field(default=None, repr=False)
+
+    @classmethod
+    def without_outliers(cls, intensity: _Floats) -> "Cores":
+        return cls(intensity, np.zeros(len(intensity)), np.zeros_like(intensity))
+
+    @property
+    def is_outlier(self) -> NDArray[np.bool_]:
+        """The marginal MAP labels."""
+        return self.outlier_probability > 0.5
+
+    @property
+    def outlier_amplitude(self) -> _Floats:
+        """The amplitude of each core that `is_outlier`, and 0 elsewhere."""
+        return np.where(self.is_outlier, self.amplitude_if_outlier.T, 0).T
