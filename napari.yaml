@@ -24,6 +24,9 @@ contributions:
     - id: napari-nlbayes.fibre_sample
       title: Simulate a fibre-bundle video
       python_name: napari_nlbayes.plugin.samples:fibre_video
+    - id: napari-nlbayes.export_sample
+      title: Simulate a vendor's export of infected lung
+      python_name: napari_nlbayes.plugin.samples:lung_export
     - id: napari-nlbayes.batch
       title: Denoise a folder of images, or count objects in one of videos
       python_name: napari_nlbayes.plugin.batch.widget:BatchWidget
@@ -48,7 +51,7 @@ contributions:
       filename_patterns:
         ["*.tif", "*.tiff", "*.btf", "*.tf8", "*.lsm", "*.czi", "*.lif", "*.nd2", "*.oib", "*.oif",
          "*.tf2", "*.stk", "*.ome", "*.dv", "*.r3d", "*.mrc", "*.mrcs", "*.ims", "*.h5", "*.hdf5",
-         "*.hdf", "*.zarr", "*.avi", "*.mp4", "*.mov", "*.mkv"]
+         "*.hdf", "*.zarr", "*.avi", "*.mp4", "*.mov", "*.mkv", "*.mpg", "*.mpeg"]
     - command: napari-nlbayes.read_prior
       filename_patterns: ["*.safetensors"]
   writers:
@@ -90,3 +93,6 @@ contributions:
     - command: napari-nlbayes.fibre_sample
       key: fibres
       display_name: Simulated fibre video
+    - command: napari-nlbayes.export_sample
+      key: export
+      display_name: Simulated lung export

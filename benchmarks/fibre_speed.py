@@ -35,7 +35,7 @@ def against_pybundle():
     print(f"default run on 30,000 cores: {run:.2f} s, {run / peer:.2f}× that")
 
     theirs = calib_tri_interp(flat, 3, 512, normalise=flat)
-    longer = np.concatenate([video, video[::-1]] * 2)
+    longer = np.concatenate([video, video[-2:0:-1]] * 2)
     first, whole, long, peer = medians(
         9,
         lambda: nlb.restore_frames(video[0], bundle).objects,

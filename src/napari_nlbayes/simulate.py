@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.interpolate import LinearNDInterpolator
 from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.spatial import KDTree
 
@@ -117,19 +118,7 @@ def bundle_video(
     transmission = rng.lognormal(0, 0.14, len(centres)) * ~is_dead
     transmission *= 1 - 0.3 * np.sum((centres / size * 2 - 1) ** 2, axis=1)
 
-    drift = 1.5 * spacing
-    extent = size + round(drift * frames)
-    walls = np.exp(-((_texture((1, extent, extent), 4 * spacing, rng)[0] / 0.45) ** 2))
-    fibres = np.exp(-((_texture((1, extent, extent), 2 * spacing, rng)[0] / 0.6) ** 2))
-    grain = np.exp(0.12 * _texture((1, extent, extent), 0.8 * spacing, rng)[0])
-    offsets = drift * np.arange(frames)[:, None, None] * np.array([0.6, 0.8])
-    places = centres + offsets
-    tissue = (150 + 400 * walls + 150 * fibres) * grain
-    scene = map_coordinates(tissue, np.moveaxis(places, -1, 0), order=1)
-    rods = _Rods(extent, spacing, rng)
-    seen = [rods.light(own, is_dead) for own in places]
-    added = np.array([light for light, _ in seen])
-    bacteria = [middles - offset for (_, middles), offset in zip(seen, offsets, strict=True)]
+    scene, added, bacteria = _infected_lung(centres, is_dead, size, frames, spacing, rng)
     light = scene + added
 
     def expose(per_core: _Floats) -> NDArray[np.uint16]:
@@ -144,6 +133,53 @@ def bundle_video(
     return BundleVideo(
         np.stack(list(map(expose, light))), flat, centres, is_dead, scene, added > 0, bacteria
     )
+
+
+@dataclass(frozen=True, eq=False)
+class ExportedVideo:
+    """Frames as a vendor's software exports them, and each one's bacteria by row and column."""
+
+    frames: NDArray[np.uint8]
+    bacteria: list[_Floats]
+
+
+def exported_video(
+    size: int = 384, frames: int = 8, *, spacing: float = 3.3, seed: int = 0
+) -> ExportedVideo:
+    """Film as `bundle_video` does, interpolate between the cores, and burn in a scale bar."""
+    rng = np.random.default_rng(seed)
+    centres = _packed_cores(size, spacing, rng)
+    is_dead = np.zeros(len(centres), bool)
+    scene, added, bacteria = _infected_lung(centres, is_dead, size, frames, spacing, rng)
+    photons = rng.poisson((scene + 1.5 * added) / 8)
+    pictures = LinearNDInterpolator(centres, photons.T, 0)(*np.indices((size, size)))
+    pictures = np.moveaxis(pictures, 2, 0) * 255 / np.quantile(photons, 0.998)
+    pictures[:, -12:-9, 8 : size // 8] = 255
+    return ExportedVideo(np.rint(pictures.clip(0, 255)).astype(np.uint8), bacteria)
+
+
+def _infected_lung(
+    centres: _Floats,
+    is_dead: NDArray[np.bool_],
+    size: int,
+    frames: int,
+    spacing: float,
+    rng: np.random.Generator,
+) -> tuple[_Floats, _Floats, list[_Floats]]:
+    """Return (frames, cores) of the tissue's and of the bacteria's light, and their places."""
+    drift = 1.5 * spacing
+    extent = size + round(drift * frames)
+    walls = np.exp(-((_texture((1, extent, extent), 4 * spacing, rng)[0] / 0.45) ** 2))
+    fibres = np.exp(-((_texture((1, extent, extent), 2 * spacing, rng)[0] / 0.6) ** 2))
+    grain = np.exp(0.12 * _texture((1, extent, extent), 0.8 * spacing, rng)[0])
+    offsets = drift * np.arange(frames)[:, None, None] * np.array([0.6, 0.8])
+    places = centres + offsets
+    tissue = (150 + 400 * walls + 150 * fibres) * grain
+    scene = map_coordinates(tissue, np.moveaxis(places, -1, 0), order=1)
+    rods = _Rods(extent, spacing, rng)
+    seen = [rods.light(in_frame, is_dead) for in_frame in places]
+    bacteria = [middles - offset for (_, middles), offset in zip(seen, offsets, strict=True)]
+    return scene, np.array([light for light, _ in seen]), bacteria
 
 
 class _Rods:

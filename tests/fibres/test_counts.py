@@ -20,14 +20,14 @@ def findings():
     amplitudes[0, [0, 1, 7], 0] = 30, 10, -5
     draws = np.arange(100) < np.array([[100], [60], [90]])
     found = [
-        Objects(
+        Objects.of(
             np.array([0, 1, 4, 7]),
             np.array([0, 0, 1, 2]),
             np.array([1, 1, 0.6, 0.9]),
             np.array([True, True, False]),
             draws,
         ),
-        Objects(np.array([0]), np.array([0]), np.array([0.9]), np.array([True]), draws[2:]),
+        Objects.of(np.array([0]), np.array([0]), np.array([0.9]), np.array([True]), draws[2:]),
     ]
     measured = Measurements(
         bundle, values + amplitudes, values, amplitudes, np.zeros((2, 2)), np.zeros(32, bool)

@@ -159,6 +159,7 @@ def _add_fibre_options(parser: argparse.ArgumentParser) -> None:
     add("--dark", type=Path, metavar="FILE", help="a frame with no light")
     add("--centres", type=Path, metavar="FILE", help="a CSV file of core centres")
     add("--field", type=Path, metavar="FILE", help="an image that is not 0 where the bundle is")
+    add("--spacing", type=float, metavar="PX", help="of an export's cores; default: measured")
     add("--order", choices=ORDERS, help="of the CSV's coordinates; default: from its header")
     add("--origin", type=float, help="the CSV's first pixel: 0, 0.5 for ImageJ or 1 for MATLAB")
     add("--bundle", type=Path, metavar="FILE", help="a saved calibration, in place of the above")

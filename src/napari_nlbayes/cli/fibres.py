@@ -31,9 +31,8 @@ def count_objects(options: argparse.Namespace) -> None:
     findings = restored.findings
     report(options.output, restored.notes)
     chosen = f" The control sets the threshold to {findings.threshold:.7g}."
-    print(
-        f"{findings.summary(restored.counts)}{chosen if options.control else ''} {restored.verdict}"
-    )
+    print(restored.headline)
+    print(f"{findings.summary(restored.counts)}{chosen if options.control else ''}")
 
 
 def _request(options: argparse.Namespace) -> VideoRequest:
@@ -47,7 +46,9 @@ def _request(options: argparse.Namespace) -> VideoRequest:
         settings = replace(settings, false_per_frame=options.false_per_frame)
     centres = options.centres and read_centre_table(options.centres, options.order, options.origin)
     return VideoRequest(
-        ProbeFiles(options.flat, options.dark, centres, options.field, options.bundle),
+        ProbeFiles(
+            options.flat, options.dark, centres, options.field, options.bundle, options.spacing
+        ),
         settings,
         CountingFiles(options.threshold, options.control, options.region),
         Pictures(bool(options.pictures), options.super_resolve),

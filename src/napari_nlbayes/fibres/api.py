@@ -13,6 +13,7 @@ from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.images import as_frames, checked_mask
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.run import restore_job
+from napari_nlbayes.fibres.sampler.adaptive import Known
 from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.models import sample
 from napari_nlbayes.fibres.sampler.posterior import Cores
@@ -102,7 +103,7 @@ def restore_cores(
         (cores,), or (cores, channels) for colour, with one label for each core. NaN marks a
         missing value, which is filled in.
     model
-        "adaptive", which finds objects of 1 to 12 cores among edges and texture; "published",
+        "adaptive", whose network tells objects of 1 to 12 cores from tissue; "published",
         the paper's model of single cores; or "median", the median of each core and its
         neighbours, which flags nothing.
     seed
@@ -120,7 +121,7 @@ def restore_cores(
     graph, given = CoreGraph.of(centres), as_array(values, "values", np.float64)
     if given.ndim not in (1, 2) or len(given) != len(graph):
         raise InputError(f"Values of shape {given.shape} do not fit {len(graph)} centres.")
-    cores = finish(sample(graph, given.reshape(len(graph), -1), Schedule(settings)))
+    cores = finish(sample(graph, given.reshape(len(graph), -1), Schedule(settings), Known()))
     return replace(
         cores,
         intensity=cores.intensity.reshape(given.shape),

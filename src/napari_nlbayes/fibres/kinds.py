@@ -1,4 +1,4 @@
 """The words in the tables of outliers."""
 
-BRIGHT, DARK, DEAD = "bright", "dark", "dead core"
+BRIGHT, DARK, CLUMP, DEAD = "bright", "dark", "clump", "dead core"
 ACCEPTED, REJECTED = "accepted", "rejected"

@@ -35,6 +35,8 @@ class Measurements:
         Marks the frames that are known to have a value at every core.
     is_blank
         Marks the frames that show neither cores nor objects, as with the light off.
+    repeated
+        For each frame: its own number, or that of the earlier frame which it repeats.
     """
 
     bundle: Bundle
@@ -51,6 +53,7 @@ class Measurements:
     motion: Motion | None = None
     is_gapless: _Flags | None = None
     is_blank: _Flags | None = None
+    repeated: _Indices | None = None
 
     @classmethod
     def of(
@@ -79,6 +82,15 @@ class Measurements:
     @property
     def blank_frames(self) -> _Flags:
         return np.zeros(len(self.values), bool) if self.is_blank is None else self.is_blank
+
+    @property
+    def originals(self) -> _Indices:
+        return np.arange(len(self.values)) if self.repeated is None else self.repeated
+
+    @property
+    def is_repeat(self) -> _Flags:
+        is_repeat: _Flags = self.originals != np.arange(len(self.values))
+        return is_repeat
 
     def cores_seen(self, frame: int, region: _Flags | None) -> int:
         """Count the cores in a region that have a value."""

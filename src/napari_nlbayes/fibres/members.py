@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.kinds import ACCEPTED
+from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, CLUMP, DARK
 from napari_nlbayes.fibres.measurements import Measurements, inside
 from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.video.tracks import UNTRACKED, Links
@@ -26,7 +26,7 @@ class Members:
     ----------
     frame, core, label, probability
         One for each core of each object. Labels count through all the frames.
-    is_bright, review, track, frame_probability
+    is_bright, is_clump, review, track, frame_probability
         One for each object. Tracks have any numbers here.
     draws
         By frame: the label of its first object, and `Objects.draws`.
@@ -38,6 +38,7 @@ class Members:
     label: _Indices
     probability: _Floats
     is_bright: _Flags
+    is_clump: _Flags
     review: NDArray[np.object_]
     draws: dict[int, tuple[int, _Flags]]
     track: _Indices
@@ -82,6 +83,7 @@ class Members:
             np.concatenate([part.labels + starts[n] for n, part in enumerate(parts)]),
             np.concatenate([part.probability for part in parts], dtype=np.float32),
             np.concatenate([part.is_bright for part in parts]),
+            np.concatenate([part.is_clump for part in parts]),
             review,
             draws,
             track,
@@ -93,6 +95,10 @@ class Members:
         totals = np.zeros((len(self.review), *per_core.shape[1:]))
         np.add.at(totals, self.label, per_core)
         return totals
+
+    @cached_property
+    def kinds(self) -> NDArray[np.str_]:
+        return np.select([self.is_clump, self.is_bright], [CLUMP, BRIGHT], DARK)
 
     @cached_property
     def amplitudes(self) -> _Floats:

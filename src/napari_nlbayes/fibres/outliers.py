@@ -144,8 +144,13 @@ class OutlierResults:
                 f"{where}, with {bright:,.1f} bright and {dark:,.1f} dark objects per frame"
             )
         dead, defects = self.bundle.is_dead, self.measured.is_defect.sum()
-        stayed = f", and {defects:,} stayed flagged while the scene moved" if defects else ""
-        return f"{objects}. {dead.sum():,} of {len(dead):,} cores are dead{stayed}. {lone}".strip()
+        # An export's cores are only a grid, and the vendor has filled in the dead ones.
+        cores = [] if self.bundle.is_export else [f"{dead.sum():,} of {len(dead):,} cores are dead"]
+        if defects:
+            cores.append(
+                f"{defects:,}{'' if cores else ' cores'} stayed flagged while the scene moved"
+            )
+        return f"{'. '.join(filter(None, [objects, ', and '.join(cores)]))}. {lone}".strip()
 
     def decide_track(self, frame: int, core: int, decision: str) -> None:
         """Accept or reject the object on a core in every frame of its track."""
@@ -163,10 +168,13 @@ class OutlierResults:
             raise InputError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
         if not (0 <= frame < len(self.found) and 0 <= core < len(self.bundle.graph)):
             raise InputError(f"There is no core {core} in frame {frame}.")
-        objects = self.found[frame]
-        for own in objects.cores[np.isin(objects.labels, objects.labels[objects.cores == core])]:
-            self.decisions.pop((frame, int(own)), None)
-        self.decisions[frame, core] = decision
+        objects, originals = self.found[frame], self.measured.originals
+        covered = objects.cores[np.isin(objects.labels, objects.labels[objects.cores == core])]
+        # A frame and its repeats are one observation.
+        for same in np.flatnonzero(originals == originals[frame]).tolist():
+            for other in covered.tolist():
+                self.decisions.pop((same, other), None)
+            self.decisions[same, core] = decision
 
     def accept_at(self, frame: int, place: NDArray[np.float64]) -> None:
         """Accept the object on the live core nearest to a row and column, if one is near."""

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.jit import kernel
-from napari_nlbayes.lanes import LaneArray, Lanes, where, zero_like
+
+# Rows are sorted this many at a time, which fits the fastest cache.
+_BLOCK = 128
 
 
 def quantile(values: NDArray[Any], shares: ArrayLike) -> Any:
@@ -21,18 +23,31 @@ def median(values: NDArray[Any]) -> float:
 
 
 @kernel
-def median_of_lanes(values: LaneArray, fewest: int) -> Lanes:
-    """Leave out NaN, and give NaN if fewer are left than this. It reorders the values."""
-    count, kept = zero_like(values[0]), len(values) // 2 + 1
-    for k in range(len(values)):
-        is_number = values[k] == values[k]
-        count, carried = where(is_number, count + 1, count), where(is_number, values[k], np.inf)
-        for place in range(min(k, kept)):
-            held = values[place]
-            values[place] = where(held < carried, held, carried)
-            carried = where(held > carried, held, carried)
-        values[k] = carried
-    low = high = values[0]
-    for k in range(1, kept):
-        low, high = where(count > 2 * k, values[k], low), where(count > 2 * k - 1, values[k], high)
-    return where(count < fewest, np.nan, (low + high) * 0.5)
+def medians_at(values: NDArray[np.float64], indices: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Return the median of `values[row]` for each row of `indices`.
+
+    NaN is left out, and a row with nothing else gives NaN. Many rows go through an insertion
+    sort side by side, with no branch, so that the compiler can use vector instructions.
+    """
+    rows, size = indices.shape
+    medians, ranked = np.empty(rows), np.empty((size // 2 + 1, _BLOCK))
+    carried, counts = np.zeros(_BLOCK), np.empty(_BLOCK, np.intp)
+    for start in range(0, rows, _BLOCK):
+        width = min(_BLOCK, rows - start)
+        ranked.fill(np.inf)
+        counts.fill(0)
+        for k in range(size):
+            for n in range(width):
+                value = values[indices[np.uintp(start + n), k]]
+                carried[n] = value if value == value else np.inf
+                counts[n] += value == value
+            for rank in range(min(k + 1, len(ranked))):
+                held = ranked[rank]
+                for n in range(width):
+                    first, second = held[n], carried[n]
+                    held[n] = first if first < second else second
+                    carried[n] = first if first > second else second
+        for n in range(width):
+            middle = (ranked[(counts[n] - 1) // 2, n] + ranked[counts[n] // 2, n]) / 2
+            medians[start + n] = middle if counts[n] else np.nan
+    return medians

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
-from napari_nlbayes.fibres import tables
+from napari_nlbayes.fibres import tables, verdicts
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.outliers import OutlierResults
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
@@ -105,14 +105,13 @@ class Restored:
 
     @property
     def verdict(self) -> str:
-        """Whether the sampler converged, in a sentence."""
-        judged = [result for result in self.convergence if result]
-        if len(judged) < 2:
-            return judged[0].verdict if judged else "Nothing was sampled."
-        if failed := sum(not result.converged for result in judged):
-            where = f"{failed} of {len(judged)} frames"
-            return f"The sampler has not converged in {where}; run more sweeps."
-        return f"The sampler converged in all {len(judged)} frames."
+        """Whether the count can be trusted, in a sentence or two."""
+        return verdicts.verdict(self.record, self.counts)
+
+    @property
+    def headline(self) -> str:
+        """The count, and then the `verdict`."""
+        return verdicts.headline(self.record, self.counts)
 
     def counted(self, threshold: float | None, region: ArrayLike | None) -> "Restored":
         """Return the result with another region, and threshold. Decisions stay shared."""

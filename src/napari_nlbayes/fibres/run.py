@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from napari_nlbayes import __version__
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.bundle.frame_reader import reading_notes
+from napari_nlbayes.fibres.bundle.exports import ASSUMED, export_note
+from napari_nlbayes.fibres.bundle.frame_reader import reading_faults, shift_notes
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.outliers import OutlierResults
 from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.sampler import network
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.fibres.video.defects import find_defects
 from napari_nlbayes.fibres.video.frames import OnFrame, Video
@@ -27,6 +29,8 @@ from napari_nlbayes.stack import Stack
 
 _MAX_USEFUL_THRESHOLD = 0.999
 _FEW_FLICKERS = 5
+# Fewer clear objects than this in a control may be strays of the dye, whose colour must count.
+_CONTROL_OBJECTS_PER_FRAME = 3
 
 
 def restore_job(
@@ -42,21 +46,33 @@ def restore_job(
     A frame is not sampled again if `store` holds it from a run with these settings and bundle.
     """
     prepare = partial(Video, stack, bundle, settings, store or FrameStore(), "frame")
-    video, negative = (yield from as_job(prepare, "Preparing")), None
+    video, negative, colour = (yield from as_job(prepare, "Preparing")), None, None
     if control is not None:
-        negative = yield from as_job(partial(_control, video, control, settings), "Preparing")
-    yield from video.sample("Restoring frames", on_frame=on_frame)
+        open_control = partial(_control, video, control, settings)
+        negative = yield from as_job(open_control, "Preparing")
+        if video.shape[2] > 1 and settings.sampler.model == "adaptive":
+            colour = yield from _colour_of((yield from as_job(open_control, "Preparing")))
+    yield from video.sample("Restoring frames", colour, on_frame=on_frame)
     findings = yield from _findings(video, settings)
-    notes = [*stack.notes, *reading_notes(video.readings), *_video_notes(findings)]
+    doubts = reading_faults(video.readings, bundle.is_export)
+    remarks = [*stack.notes, *shift_notes(video.readings), *_video_notes(findings)]
+    if bundle.is_export:
+        note = export_note(bundle.graph.spacing, bundle.export_spacing)
+        (doubts if bundle.export_spacing == ASSUMED else remarks).append(note)
+    if video.wrong_colour >= 1:
+        counted = np.mean([np.sum(objects.chances > 0.5) for objects in findings.found])
+        (remarks if counted >= 1 else doubts).append(_colour_note(video.wrong_colour, colour))
     if negative:
         # A feature is likelier an object among many, so the control is judged as the fullest frame.
         fullest = int(np.argmax([own.objects.draws.sum() for own in video.seen]))
-        yield from negative.sample("Measuring the control", video.store.get(fullest).population)
+        yield from negative.sample("Measuring the control", colour, video.store.get(fullest).loads)
         findings = replace(findings, control=(yield from _chances(negative, settings, findings)))
         findings = replace(findings, threshold=findings.threshold_for(settings.false_per_frame))
-        notes += [f"In the control: {n}" for n in reading_notes(negative.readings)]
+        faults = reading_faults(negative.readings, bundle.is_export)
+        doubts += [f"In the control: {note}" for note in faults]
+        remarks += [f"In the control: {note}" for note in shift_notes(negative.readings)]
         if findings.threshold > _MAX_USEFUL_THRESHOLD:
-            notes.append(
+            doubts.append(
                 "The control holds objects so clear that few or none are counted; allow more "
                 "false objects, or choose a cleaner control."
             )
@@ -75,7 +91,11 @@ def restore_job(
         "dark_corrected": bundle.dark is not None,
         "control_frames": len(findings.control),
         "threshold": findings.threshold,
-        "notes": notes,
+        "network": network.checksum(),
+        "export_spacing": bundle.graph.spacing if bundle.is_export else None,
+        "channels_used": video.shape[2],
+        "notes": [*doubts, *remarks],
+        "doubts": doubts,
         "convergence": [result and asdict(result) for result in video.convergence],
     }
     return Restored(Frames.like(stack), findings, video.store, record)
@@ -93,6 +113,28 @@ def _control(video: Video, stack: Stack, settings: FrameSettings) -> Video:
     return control
 
 
+def _colour_of(control: Video) -> Job[NDArray[np.float64] | None]:
+    """Return the median colour of a control's clear bright objects, unless they are very few."""
+    yield from control.sample("Measuring the control's colour")
+    frames, colours = sorted(set(control.originals)), []
+    for result in map(control.store.get, frames):
+        objects = result.objects
+        light = np.zeros((len(objects.is_bright), control.shape[2]))
+        np.add.at(light, objects.labels, result.cores[2, objects.cores])
+        light = light[objects.is_bright & (objects.chances > 0.9)]
+        colours.extend(light / np.linalg.norm(light, axis=1, keepdims=True))
+    is_common = len(colours) >= _CONTROL_OBJECTS_PER_FRAME * len(frames)
+    return np.median(colours, axis=0) if is_common else None
+
+
+def _colour_note(per_frame: float, control_colour: NDArray[np.float64] | None) -> str:
+    whose = "the tissue" if control_colour is None else "the tissue or of the control's objects"
+    return (
+        f"{per_frame:.1f} clear dots per frame have the colour of {whose}, and are not counted. "
+        "If your bacteria have that colour too, count in one channel alone."
+    )
+
+
 def _chances(
     control: Video, settings: FrameSettings, sample: OutlierResults
 ) -> Job[list[NDArray[np.float32]]]:
@@ -101,7 +143,7 @@ def _chances(
     objects = judged.objects(0)
     chances = objects["probability" if len(sample.found) > 1 else "frame_probability"].to_numpy()
     by_frame = np.split(chances, objects["frame"].searchsorted(range(1, len(judged.found))))
-    return list(compress(by_frame, ~judged.measured.blank_frames))
+    return list(compress(by_frame, ~(judged.measured.blank_frames | judged.measured.is_repeat)))
 
 
 def _findings(
@@ -115,7 +157,10 @@ def _findings(
     is_empty = np.array([not (own.objects.probability > 0.5).any() for own in seen])
     # A video with no pattern at all is not raw, and has its note.
     is_blank = is_patternless & is_empty & ~is_patternless.all()
-    found, links = yield from link(bundle, seen, motion, is_defect, is_blank, counts_lone)
+    originals = np.array(video.originals)
+    found, links = yield from link(
+        bundle, seen, motion, is_defect, is_blank, originals, counts_lone
+    )
     measured = Measurements.of(
         frames,
         bundle,
@@ -126,14 +171,19 @@ def _findings(
     )
     gapless = np.array([not reading.has_gaps for reading in video.readings])
     return OutlierResults(
-        replace(measured, motion=motion, is_gapless=gapless, is_blank=is_blank), found, links=links
+        replace(measured, motion=motion, is_gapless=gapless, is_blank=is_blank, repeated=originals),
+        found,
+        links=links,
     )
 
 
 def _video_notes(findings: OutlierResults) -> list[str]:
-    notes, lengths = [], np.bincount(findings.motion.stretches)
+    is_new = ~findings.measured.is_repeat
+    notes, lengths = [], np.bincount(findings.motion.stretches[is_new])
     if blank := np.count_nonzero(findings.measured.blank_frames):
         notes.append(f"The means per frame leave out the blank frames, {blank} in all.")
+    if repeats := np.count_nonzero(findings.measured.is_repeat):
+        notes.append(f"{repeats:,} frames only repeat the one before, and count once with it.")
     # One frame by itself is a blurred one, unless all are.
     if breaks := (np.count_nonzero(lengths > 1) or len(lengths)) - 1:
         times = "once" if breaks == 1 else f"{breaks} times"
@@ -153,7 +203,7 @@ def _video_notes(findings: OutlierResults) -> list[str]:
 
 def run_id(bundle: Bundle, settings: FrameSettings, *more: object) -> str:
     """Identify the work on a frame, so that only a run that would do the same continues it."""
-    digest = hashlib.sha256(repr((__version__, settings, more)).encode())
+    digest = hashlib.sha256(repr((__version__, settings, bundle.is_export, more)).encode())
     for array in (bundle.centres, bundle.is_dead, bundle.flat, bundle.dark):
         digest.update(b"" if array is None else array.tobytes())
     return digest.hexdigest()

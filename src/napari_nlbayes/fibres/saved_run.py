@@ -22,7 +22,8 @@ from napari_nlbayes.jobs import Job
 from napari_nlbayes.stack import Stack
 from napari_nlbayes.storage import ArrayFormat
 
-_RUN, _REVIEW = (ArrayFormat(f"fibre {kind}", 1, checked_from=1) for kind in ("run", "review"))
+_RUN = ArrayFormat("fibre run", 2, checked_from=1)
+_REVIEW = ArrayFormat("fibre review", 1, checked_from=1)
 _RUN_FILE, _REVIEW_FILE, _BUNDLE_FILE = (f"{n}.safetensors" for n in ("run", "review", "bundle"))
 # Paths are left out, as results are passed on.
 _STACK_FIELDS = [
@@ -44,6 +45,7 @@ def save_run(folder: Path, restored: Restored) -> Job[None]:
         yield from restored.store.copy_to(store, len(findings.found))
     arrays = {"shifts": measured.shifts, "is_defect": measured.is_defect, **vars(findings.motion)}
     arrays |= {"is_gapless": np.asarray(measured.is_gapless), "is_blank": measured.blank_frames}
+    arrays["originals"] = measured.originals
     arrays |= {f"control.{number}": chances for number, chances in enumerate(findings.control)}
     for frame, objects in enumerate(findings.found):
         linked = {"tracks": links.tracks[frame], "alone": links.frame_probabilities[frame]}
@@ -107,7 +109,11 @@ def load_run(folder: Path) -> Restored:
         region = pixels.reshape(bundle.shape).astype(bool)
     findings = OutlierResults(
         replace(
-            measured, motion=motion, is_gapless=arrays["is_gapless"], is_blank=arrays["is_blank"]
+            measured,
+            motion=motion,
+            is_gapless=arrays["is_gapless"],
+            is_blank=arrays["is_blank"],
+            repeated=arrays.get("originals"),
         ),
         list(map(unpacked, by_frame)),
         record["threshold"],

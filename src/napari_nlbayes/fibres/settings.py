@@ -14,6 +14,8 @@ INTERPOLATIONS = ("linear", "natural")
 
 # Objects that are less likely than this are not kept.
 MIN_PROBABILITY = 0.1
+# The least distance between an export's cores, in pixels.
+MIN_SPACING = 1.5
 
 _SWEEPS = {"adaptive": 125, "published": 1500}
 _MAX_SWEEPS = 100_000
@@ -81,6 +83,13 @@ class FrameSettings:
 def check_threshold(threshold: float) -> None:
     if not 0 <= threshold <= 1:
         raise InputError("The threshold is a probability, from 0 to 1.")
+
+
+def check_spacing(spacing: float, *, has_centres: bool) -> None:
+    if has_centres:
+        raise InputError("A core spacing is for an export, and goes with no flat field or centres.")
+    if not MIN_SPACING <= spacing < math.inf:
+        raise InputError(f"The core spacing must be {MIN_SPACING:g} pixels or more, not {spacing}.")
 
 
 def check_false_rate(false_per_frame: float) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
-from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, DEAD, REJECTED
+from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, CLUMP, DARK, DEAD, REJECTED
 from napari_nlbayes.fibres.measurements import Measurements, inside
 from napari_nlbayes.fibres.members import Members
 from napari_nlbayes.fibres.video.motion import Motion
@@ -14,6 +15,11 @@ from napari_nlbayes.fibres.video.motion import Motion
 _Floats = NDArray[np.float32]
 _Indices = NDArray[np.intp]
 _Flags = NDArray[np.bool_]
+
+# Objects under about 1.7 core spacings apart count as one. Among objects at random, there are half
+# as many such pairs as pairs from there to 3 spacings apart, which can be seen. So with one close
+# pair for five objects, a tenth of the objects is hidden. A few pairs may be chance.
+_CLOSE, _CROWDED_SHARE, _MIN_CLOSE_PAIRS = 3.0, 0.2, 5
 
 
 def object_table(
@@ -28,7 +34,7 @@ def object_table(
             "frame": frame,
             "object": numbers,
             "track": members.numbered_tracks(numbers > 0),
-            "kind": np.where(members.is_bright, BRIGHT, DARK),
+            "kind": members.kinds,
             "y": y,
             "x": x,
             "cores": np.bincount(members.label, minlength=len(numbers)),
@@ -57,7 +63,8 @@ def track_table(measured: Measurements, motion: Motion, objects: pd.DataFrame) -
     """Leave out the objects that were rejected, unless their whole track was."""
     is_rejected = objects["review"] == REJECTED
     is_listed = is_rejected.groupby(objects["track"]).transform("all") | ~is_rejected
-    kept = objects[(objects["track"] > 0) & is_listed]
+    is_repeat = measured.is_repeat[objects["frame"].to_numpy(int)]
+    kept = objects[(objects["track"] > 0) & is_listed & ~is_repeat]
     y, x = on_tissue(measured, motion, kept).T
     stretch = motion.stretches[kept["frame"].to_numpy(int)]
     grouped = kept.assign(y=y, x=x, stretch=stretch).groupby("track")
@@ -109,7 +116,7 @@ def core_table(
         measured,
         members.frame[rows],
         members.core[rows],
-        np.where(members.is_bright[label], BRIGHT, DARK),
+        members.kinds[label],
         members.probability[rows],
     ).assign(
         persistent=members.is_defect[label] & measured.is_defect[members.core[rows]],
@@ -160,17 +167,43 @@ def count_table(
     dead = np.flatnonzero(measured.bundle.is_dead)
     table["dead_cores"] = [inside(region, measured.places(n, dead)).sum() for n in frames]
     is_possible = inside(region, members.centroids) & ~members.is_defect
-    for kind, is_kind in ((BRIGHT, members.is_bright), (DARK, ~members.is_bright)):
-        low, high = _intervals(members, is_possible & is_kind).T
+    for kind in (BRIGHT, DARK):
+        low, high = _intervals(members, is_possible & (members.kinds == kind)).T
         table[f"{kind}_low"] = np.minimum(low, table[f"{kind}_objects"])
         table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
+    table = table.assign(**_crowding(measured, kept[(kept["object"] > 0) & (kept["kind"] != DARK)]))
     if size := measured.pixel_size:
         cell = measured.bundle.graph.cell_area * size[0] * size[1] / 1e6
         table["area_mm2"] = [cell * measured.cores_seen(n, region) for n in frames]
         for kind in (BRIGHT, DARK):
             table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
-    blank = {"blank": measured.blank_frames} if len(frames) > 1 else {}
-    return table.assign(**measured.times(np.array(frames)), **blank)
+    left_out = {"blank": measured.blank_frames, "repeated": measured.is_repeat}
+    return table.assign(**measured.times(np.array(frames)), **(left_out if len(frames) > 1 else {}))
+
+
+def _crowding(measured: Measurements, cores: pd.DataFrame) -> dict[str, Any]:
+    """Return the columns that say whether a count is too low, from the bright objects' cores."""
+
+    def per_frame(frames: Any, weights: Any = None) -> Any:
+        return np.bincount(np.asarray(frames, int), weights, len(measured.values))
+
+    objects = cores.groupby("object").agg(
+        {"frame": "min", "kind": "first", "y": "mean", "x": "mean"}
+    )
+    clumps, objects = objects[objects["kind"] == CLUMP], objects[objects["kind"] == BRIGHT]
+    # The frames are set further apart than any pair.
+    scale = np.array([2, *[1 / (_CLOSE * measured.bundle.graph.spacing)] * 2])
+    places = objects[["frame", "y", "x"]].to_numpy(float) * scale
+    pairs = KDTree(places).query_pairs(1, output_type="ndarray")
+    close, counts = per_frame(objects["frame"].iloc[pairs[:, 0]]), per_frame(objects["frame"])
+    is_crowded = (close >= _MIN_CLOSE_PAIRS) & (close > _CROWDED_SHARE * counts)
+    clump_counts = per_frame(clumps["frame"])
+    return {
+        "clumps": clump_counts,
+        "bright_light": per_frame(cores["frame"], cores["amplitude"].to_numpy(float)).astype(float),
+        "crowded": is_crowded,
+        "lower_bound": is_crowded | (clump_counts > 0),
+    }
 
 
 def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
@@ -189,12 +222,12 @@ def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
 
 def lit(counts: pd.DataFrame) -> pd.DataFrame:
     """Return the rows that a mean per frame is taken over."""
-    return counts[~counts["blank"]] if "blank" in counts else counts
+    return counts[~(counts["blank"] | counts["repeated"])] if "blank" in counts else counts
 
 
 def lone_note(counts: pd.DataFrame, tracks: pd.DataFrame) -> str:
     """Say how many of the counted objects the tracks leave out, if any."""
-    counted = counts[["bright_objects", "dark_objects"]].to_numpy().sum()
+    counted = lit(counts)[["bright_objects", "dark_objects", "clumps"]].to_numpy().sum()
     if (lone := (counted - tracks["objects"].sum()) / len(lit(counts))) <= 0:
         return ""
     return f"{lone:.1f} objects per frame could not be followed, so they are in no track."

@@ -38,7 +38,7 @@ _IMAGES = {
 }
 _ALL = {
     **_IMAGES,
-    **dict.fromkeys((".avi", ".mp4", ".mov", ".mkv"), _VIDEO),
+    **dict.fromkeys((".avi", ".mp4", ".mov", ".mkv", ".mpg", ".mpeg"), _VIDEO),
     ".ome": Format("OME companion", "ome_companion"),
 }
 _UNSUPPORTED = {

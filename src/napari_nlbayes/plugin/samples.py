@@ -11,7 +11,7 @@ _PIXEL_MICROMETRES = 0.1
 # Each one's first frame, row and column.
 _FLASHES = (5, 97, 27), (11, 145, 160)
 # Cores 3.3 µm apart, at ten frames per second.
-_FIBRE_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 0.1
+_FIBRE_PIXEL_MICROMETRES, _EXPORT_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 1.0, 0.1
 
 
 def fibre_video() -> list[tuple[Any, dict[str, Any], str]]:
@@ -26,6 +26,17 @@ def fibre_video() -> list[tuple[Any, dict[str, Any], str]]:
         "contrast_limits": (0, 900),
     }
     return [(video.flat, flat, "image"), (video.frames, frames, "image")]
+
+
+def lung_export() -> list[tuple[Any, dict[str, Any], str]]:
+    size = _EXPORT_PIXEL_MICROMETRES
+    settings = {
+        "name": "Simulated lung export",
+        "axis_labels": ("T", "Y", "X"),
+        "scale": (_FRAME_SECONDS, size, size),
+        "units": ("s", "µm", "µm"),
+    }
+    return [(simulate.exported_video().frames, settings, "image")]
 
 
 def confocal_stack() -> list[tuple[Any, dict[str, Any], str]]:

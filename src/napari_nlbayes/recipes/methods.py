@@ -154,13 +154,24 @@ def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
         f"Fibre-bundle frames were restored with napari-nlbayes {record['version']}"
         f" from the intensities of {record['cores']:,} cores{corrected}."
     ]
+    if spacing := record.get("export_spacing"):
+        sentences.append(
+            "The frames were the vendor's reconstructions, so a hexagonal grid with a spacing of "
+            f"{spacing:.1f} pixels stood for the cores."
+        )
     if sampler["model"] == "median":
         sentences.append("Each core was replaced by the median of itself and its neighbours.")
     else:
         kinds = {"both": "bright and dark", "none": "no"}.get(
             sampler["outliers"], sampler["outliers"]
         )
+        # Runs saved by 0.4.0 name no network.
         model = f"A Gaussian-process background with {kinds} objects of 1 to 12 adjacent cores"
+        if "network" in record:
+            model = (
+                f"A model of {kinds} objects of 1 to 12 adjacent cores, whose odds against tissue "
+                f"came from the built-in network (checksum {record['network'][:12]}),"
+            )
         if sampler["model"] == "published":
             clustered = ", clustered" if sampler["clustered"] else ""
             model = (
@@ -174,6 +185,8 @@ def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
             f"counted{' within a drawn region' if counting.in_region else ''}, and each frame's "
             "count has a 95% credible interval."
         )
+        if record.get("channels_used", 1) > 1 and sampler["model"] == "adaptive":
+            sentences.append("Dots with the colour of the tissue or of a control were not counted.")
         if record["frames"] > 1:
             sentences.append(
                 "The probe's motion was estimated by cross-correlation, objects were linked into "

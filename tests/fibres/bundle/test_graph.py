@@ -42,12 +42,21 @@ nlb.restore_frames(video.frames, bundle, "TYX", interpolation="natural")
     assert int(run.stdout) > 0
 
 
-@pytest.mark.parametrize("share", [0.02, 0.7, 1])
-def test_the_nearest_usable_cores(share):
-    rng = np.random.default_rng(0)
-    graph, usable = CoreGraph.of(rng.random((500, 2))), rng.random(500) < share
+@pytest.mark.parametrize("count", [30, 500])
+def test_the_rings_hold_the_nearest_cores_in_the_order_of_their_bearings(count):
+    graph = CoreGraph.of(np.random.default_rng(0).random((count, 2)))
     distances = np.linalg.norm(graph.centres[:, None] - graph.centres, axis=2)
-    expected = np.argsort(np.where(usable, distances, np.inf))[:, : min(37, usable.sum())]
-    for cores in (np.arange(0, 500, 3), np.arange(500)):
-        found = graph.neighbourhoods.nearest(cores, 37, usable)
-        np.testing.assert_array_equal(found, expected[cores])
+    expected = np.argsort(distances)[:, np.arange(1, 61).clip(max=count - 1)]
+    for cores in (np.arange(0, count, 3), np.arange(count)):
+        rings, bearings = graph.neighbourhoods.rings(cores)
+        for ring in np.s_[:6, 6:18, 18:36, 36:]:
+            np.testing.assert_array_equal(np.sort(rings[:, ring]), np.sort(expected[cores, ring]))
+            assert (np.diff(bearings[:, ring].astype(int)) >= 0).all()
+
+
+def test_a_gap_is_filled_in_from_around_it_however_wide():
+    graph, (rows, columns) = CoreGraph.of(SQUARE), SQUARE.T
+    values, is_lone = (2 * rows + columns)[:, None], (rows == 6) & (columns == 5)
+    filled = graph.neighbourhoods.filled(values, ~is_lone & (columns < 12))
+    assert filled[is_lone, 0] == pytest.approx(17, abs=0.01)
+    np.testing.assert_array_equal(filled[columns == 19], values[columns == 11])

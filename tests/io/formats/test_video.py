@@ -132,6 +132,23 @@ def test_frames_can_be_read_in_any_order(tmp_path, codec, suffix):
         np.testing.assert_array_equal(lazy[number], whole[number])
 
 
+@pytest.mark.parametrize("b_frames", ["0", "2"])
+@pytest.mark.parametrize("codec", ["mpeg1video", "mpeg2video"])
+def test_an_mpeg_s_frames_can_be_read_in_any_order(tmp_path, codec, b_frames):
+    """Several of these small frames share a packet, so most have no time stamp."""
+    rng = np.random.default_rng(0)
+    frames = (np.arange(90)[:, None, None] + rng.integers(20, 50, (90, 64, 96))).astype("u1")
+    coding = {"g": "12", "bf": b_frames}
+    path = write_video(
+        tmp_path / "a.mpg", frames, codec, "yuv420p", source="gray", rate=25, coding=coding
+    )
+    whole, lazy = (nlb.read(path, lazy=is_lazy)[0] for is_lazy in (False, True))
+    assert whole.frame_interval == pytest.approx(0.04)
+    assert whole.data.mean(axis=(1, 2)) == pytest.approx(frames.mean(axis=(1, 2)), abs=0.7)
+    for number in rng.permutation(90):
+        np.testing.assert_array_equal(lazy.data[number], whole.data[number])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
 def test_a_forked_process_can_read_an_open_video(tmp_path):
     frames = np.random.default_rng(0).integers(0, 255, (20, 256, 256, 3), np.uint8)

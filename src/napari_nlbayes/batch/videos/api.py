@@ -27,6 +27,7 @@ def restore_videos(
     axes: str | None = None,
     *,
     pixel_size: float | None = None,
+    spacing: float | None = None,
     threshold: float | None = None,
     control: _Path | None = None,
     false_per_frame: float | None = None,
@@ -54,6 +55,8 @@ def restore_videos(
         The calibration for all. Without one, the cores are found in each video.
     pixel_size
         In µm at the tissue, in place of the files' own. Densities need it.
+    spacing
+        The distance between the cores of exports, in pixels. By default it is measured in each.
     threshold
         The probability above which an object is counted, by default 0.5.
     control, region
@@ -72,7 +75,7 @@ def restore_videos(
     settings = FrameSettings(SamplerSettings(**sampler), readout, interpolation, align)
     files = (None if own is None else _path(own) for own in (control, region))
     request = VideoRequest(
-        ProbeFiles(bundle=bundle),
+        ProbeFiles(bundle=bundle, spacing=spacing),
         settings.allowing(false_per_frame, has_control=control is not None),
         CountingFiles(threshold, *files),
         Pictures(pictures, super_resolve),

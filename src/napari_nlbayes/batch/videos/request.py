@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.batch.files import read_video
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Frames, as_picture, checked_mask
-from napari_nlbayes.fibres.settings import FrameSettings, check_threshold
+from napari_nlbayes.fibres.settings import FrameSettings, check_spacing, check_threshold
 from napari_nlbayes.io.centres import CentreTable
 from napari_nlbayes.stack import Stack
 
@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ProbeFiles:
-    """What calibrates the bundle: any of the first four, or else a calibration or its file."""
+    """What calibrates the bundle: a calibration or its file, or else any of the others."""
 
     flat: Path | None = None
     dark: Path | None = None
     centres: CentreTable | None = None
     field: Path | None = None
     bundle: "Path | Bundle | None" = None
+    spacing: float | None = None
 
     def __post_init__(self) -> None:
+        if self.spacing is not None:
+            check_spacing(self.spacing, has_centres=bool(self.bundle or self.flat or self.centres))
         if self.bundle and (self.flat or self.dark or self.field or self.centres is not None):
             raise InputError(
                 "A saved bundle holds its own flat field, dark frame, field and centres."
@@ -49,7 +52,9 @@ class ProbeFiles:
         field = read_mask(self.field, frames, "field")
         is_flat = flat is not None
         centres = self.centres(Frames(frames).pixel_size) if self.centres else None
-        return calibrate_bundle(flat or frames, dark, centres, is_flat=is_flat, field=field)
+        return calibrate_bundle(
+            flat or frames, dark, centres, is_flat=is_flat, field=field, spacing=self.spacing
+        )
 
 
 @dataclass(frozen=True)

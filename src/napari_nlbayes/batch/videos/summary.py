@@ -25,6 +25,7 @@ COUNTED, _EARLIER = "counted", "earlier run"
 def figures(restored: "Restored") -> Row:
     """The bounds are averaged too, as the same doubtful objects recur from frame to frame."""
     from napari_nlbayes.fibres.tables import lit, lone_note
+    from napari_nlbayes.fibres.verdicts import limits
 
     counts, tracks, findings = lit(restored.counts), restored.tracks, restored.findings
     row: Row = {"frames": len(counts), "threshold": findings.threshold}
@@ -36,8 +37,7 @@ def figures(restored: "Restored") -> Row:
         if "area_mm2" in counts:
             row["area_mm2"] = counts["area_mm2"].mean()
             row[f"{kind}_per_mm2"] = row[f"{kind}_per_frame"] / row["area_mm2"]
-    is_doubtful = not all(own.converged for own in restored.convergence if own)
-    notes = *restored.notes, lone_note(counts, tracks), restored.verdict if is_doubtful else ""
+    notes = *limits(restored.record, counts), *restored.notes, lone_note(counts, tracks)
     return row | {"decisions": len(findings.decisions), "notes": " ".join(filter(None, notes))}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.bundle import exports
 from napari_nlbayes.fibres.bundle.defects import mended
 from napari_nlbayes.fibres.bundle.field import is_inside
 from napari_nlbayes.fibres.bundle.finding import locate_cores
@@ -18,12 +19,13 @@ from napari_nlbayes.fibres.bundle.interpolation import Interpolator
 from napari_nlbayes.fibres.bundle.pattern import band_pass, grey
 from napari_nlbayes.fibres.bundle.readout import find_shift, read_cores
 from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
+from napari_nlbayes.fibres.settings import check_spacing
 from napari_nlbayes.storage import ArrayFormat
 
 _Floats = NDArray[np.float64]
 
 _MAX_UNLIT = 0.002
-_FORMAT = ArrayFormat("bundle", 2, checked_from=2)
+_FORMAT = ArrayFormat("bundle", 3, checked_from=2)
 # A core is dead below the first share of its neighbours' light, or the second with no peak.
 _DEAD, _DEAD_WITHOUT_PEAK = 0.35, 0.7
 # Dividing by less would only amplify noise.
@@ -44,6 +46,9 @@ class Bundle:
     flat, dark
         (rows, columns, channels), or None where that correction is not made. The dark frame
         has been subtracted from the flat field.
+    export_spacing
+        Empty for raw frames. For a vendor's export, whose centres are only a grid, it says whether
+        their spacing was "measured", "assumed" or "given".
     """
 
     graph: CoreGraph
@@ -51,6 +56,12 @@ class Bundle:
     shape: tuple[int, int]
     flat: Picture | None = None
     dark: Picture | None = None
+    export_spacing: str = ""
+
+    @property
+    def is_export(self) -> bool:
+        """Whether the frames were reconstructed by a vendor's software, and show no cores."""
+        return bool(self.export_spacing)
 
     @property
     def centres(self) -> _Floats:
@@ -78,12 +89,13 @@ class Bundle:
         """Write a safetensors file. A file already there is replaced only by a complete one."""
         arrays = {"centres": self.centres, "is_dead": self.is_dead, "shape": np.array(self.shape)}
         pictures = {"flat": self.flat, "dark": self.dark}
-        _FORMAT.write(path, arrays | {k: v for k, v in pictures.items() if v is not None}, {})
+        arrays |= {name: picture for name, picture in pictures.items() if picture is not None}
+        _FORMAT.write(path, arrays, {"export_spacing": self.export_spacing})
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a calibration written by `Bundle.save`. Nothing in the file is executed."""
-    arrays, _ = _FORMAT.read(path)
+    arrays, metadata = _FORMAT.read(path)
     try:
         height, width = map(int, arrays["shape"])
         graph = _graph_inside(arrays["centres"], (height, width))
@@ -101,7 +113,7 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
             raise InputError(
                 f"{Path(path).name} is damaged or not fully copied: its flat is blank."
             )
-    return Bundle(graph, is_dead, (height, width), flat, dark)
+    return Bundle(graph, is_dead, (height, width), flat, dark, metadata.get("export_spacing", ""))
 
 
 def calibrate_bundle(
@@ -111,6 +123,7 @@ def calibrate_bundle(
     *,
     is_flat: bool = True,
     field: ArrayLike | None = None,
+    spacing: float | None = None,
 ) -> Bundle:
     """Calibrate a probe, once for all its frames.
 
@@ -124,10 +137,14 @@ def calibrate_bundle(
         (cores, 2) rows and columns. By default they are found with `find_cores`.
     is_flat
         False if `flat` is only a frame of the scene. It then gives the centres alone: the
-        transmissions are not corrected, and no core is taken for dead.
+        transmissions are not corrected, and no core is taken for dead. If it is a vendor's export,
+        which has a round field and no honeycomb, a grid of centres is laid over that field.
     field
         A boolean mask of the frame's rows and columns, in place of the automatic outline. All of
         it gets cores, and nothing outside it does; given `centres` outside it are dropped.
+    spacing
+        The distance between the cores of an export, in pixels. By default it is measured from the
+        picture's grain. Raw frames show their own spacing, and refuse this.
     """
     role = "flat field" if is_flat else "frame"
     picture = as_picture(flat, role)
@@ -135,11 +152,17 @@ def calibrate_bundle(
     offset = None if dark is None else as_picture(dark, "dark frame")
     own_offset = None if offset is None else matched(offset, picture, "dark frame", role)
     mask = None if field is None else checked_mask(field, shape, "field")
-    if centres is None:
+    export_spacing = ""
+    if spacing is not None:
+        check_spacing(spacing, has_centres=is_flat or centres is not None)
+    if not is_flat and (export := exports.Export.of(flat, picture, mask, spacing)):
+        export_spacing = export.spacing_source if centres is None else exports.GIVEN
+        centres = export.grid if centres is None else centres
+    elif centres is None:
         centres = locate_cores(mended(picture, dark=own_offset), mask, is_flat)
     graph = _graph_inside(centres, shape, mask)
     if not is_flat:
-        return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset)
+        return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset, export_spacing)
     picture = mended(picture, graph.spacing, own_offset)
     is_dead = _dead_cores(picture, graph)
     if is_dead.mean() > 0.9:

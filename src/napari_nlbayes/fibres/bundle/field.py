@@ -71,20 +71,31 @@ def outline(cores: _Points, spacing: float, shape: tuple[int, ...]) -> _Mask:
 
     Where the scene is dark or blurred up to the rim, only the bundle's shape tells how far it goes.
     """
-    corners = cores[ConvexHull(cores).vertices]
-    field = _filled(corners, shape)
+    field = _filled(cores[ConvexHull(cores).vertices], shape)
+    if circle := round_rim(cores, spacing, shape):
+        field |= disc(*circle, shape)
+    return field
+
+
+def round_rim(
+    points: _Points, spacing: float, shape: tuple[int, ...]
+) -> tuple[_Points, float] | None:
+    """Return the centre and radius of the circle that most of the points' rim lies on, if any."""
+    corners = points[ConvexHull(points).vertices]
     closed = np.concatenate([corners, corners[:1]])
     along = np.append(0, np.cumsum(np.hypot(*np.diff(closed, axis=0).T)))
     places = np.linspace(0, along[-1], _RIM_POINTS, endpoint=False)
     rim = np.column_stack([np.interp(places, along, axis) for axis in closed.T])
     # Where the hull spans a dark area or the frame cuts it, it says nothing of the shape.
-    rim = rim[KDTree(cores).query(rim)[0] < 2 * spacing]
+    rim = rim[KDTree(points).query(rim)[0] < 2 * spacing]
     rim = rim[((rim > 2 * spacing) & (rim < np.subtract(shape, 2 * spacing))).all(axis=1)]
-    if len(rim) >= _MIN_ROUND_POINTS and (circle := _circle_around(rim, spacing)):
-        (row, column), radius = circle
-        rows, columns = np.ogrid[: shape[0], : shape[1]]
-        field |= (rows - row) ** 2 + (columns - column) ** 2 <= radius**2
-    return field
+    return _circle_around(rim, spacing) if len(rim) >= _MIN_ROUND_POINTS else None
+
+
+def disc(centre: _Points, radius: float, shape: tuple[int, ...]) -> _Mask:
+    rows, columns = np.ogrid[: shape[0], : shape[1]]
+    inside: _Mask = (rows - centre[0]) ** 2 + (columns - centre[1]) ** 2 <= radius**2
+    return inside
 
 
 def _filled(corners: _Points, shape: tuple[int, ...]) -> _Mask:

@@ -1,7 +1,6 @@
 """Finding the centre of every core, including the dead ones that show no peak."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,8 +25,8 @@ from napari_nlbayes.fibres.bundle.pattern import (
     band_pass,
     block_means,
     block_size,
-    core_spacing,
     grey,
+    spacing_in,
     vertex,
 )
 from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
@@ -70,7 +69,7 @@ def find_cores(flat: Any, *, field: ArrayLike | None = None, is_flat: bool = Fal
 
 def locate_cores(picture: Picture, field: _Mask | None, is_flat: bool) -> _Points:
     """Do the work of `find_cores` on a mended picture."""
-    spacing = _spacing_in(grey(picture), field)
+    spacing = spacing_in(grey(picture), field)
     peaks = _Peaks.of(grey(mended(picture, spacing)), spacing)
     try:
         if field is not None:
@@ -80,15 +79,6 @@ def locate_cores(picture: Picture, field: _Mask | None, is_flat: bool) -> _Point
     except QhullError as error:
         raise NoPatternError from error
     return centres[np.lexsort((centres[:, 1], np.rint(centres[:, 0] / spacing)))]
-
-
-def _spacing_in(image: _Image, field: _Mask | None) -> float:
-    if field is not None:
-        box = ndimage.find_objects(field.astype(np.uint8))[0]
-        # A field too small to show the ring goes by the whole image.
-        with suppress(NoPatternError):
-            return core_spacing(np.where(field, image, image[field].mean())[box])
-    return core_spacing(image)
 
 
 @dataclass(frozen=True)

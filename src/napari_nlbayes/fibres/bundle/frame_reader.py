@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.bundle.calibration import Bundle, matched
 from napari_nlbayes.fibres.bundle.defects import mended
 from napari_nlbayes.fibres.bundle.flat_fit import FlatFit
+from napari_nlbayes.fibres.bundle.graph import local_mean
 from napari_nlbayes.fibres.bundle.readout import find_shift, is_sole_fit, read_cores
 from napari_nlbayes.fibres.images import Picture, count_step
 
@@ -18,6 +19,9 @@ _Floats = NDArray[np.float64]
 _NOTABLE_SHIFT = 0.1
 # More than bright objects alone would cover.
 _SATURATED_SHARE = 0.05
+# A repeated frame of an export changes by at most this share of its grain on average, and nowhere
+# by more counts than this. Fresh noise alone changes a frame by more than its grain.
+_REPEAT_SHARE, _REPEAT_COUNTS = 0.6, 10
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,8 @@ class Reading:
     shift
         The rows and columns by which the centres were moved to read them.
     is_patternless, has_gaps, is_mismatched, is_saturated
-        No spots lie at the centres; some values are NaN; the flat field does not fit the frame;
-        many cores are at the camera's limit.
+        No spots lie at the centres, or an export is even all over; some values are NaN; the flat
+        field does not fit the frame; many cores are at the camera's limit.
     offset
         Each channel's level that was kept out of the division by the flat field. It is still in
         the values, and is zero if there is a dark frame.
@@ -76,12 +80,15 @@ class FrameReader:
             )
             self._gains = np.where(is_dead, 1, gains)
             self._flat_fit = FlatFit(bundle.graph, np.where(is_dead, np.nan, gains), flat, shift)
+        self._count = count_step(first[::5, ::5])
         # A spot's mean is finer than its pixels.
-        self.step = count_step(first[::5, ::5]) / (3 if readout == "spot" else 1)
+        self.step = self._count / (3 if readout == "spot" else 1)
 
     def read(self, picture: Picture) -> Reading:
         centres, spacing = self._bundle.centres, self._bundle.graph.spacing
         is_saturated = _is_saturated(read_cores(picture, centres, spacing, "pixel"))
+        if self._bundle.is_export:
+            return self._read_export(picture, is_saturated)
         if (is_infinite := np.isinf(picture)).any():
             picture = np.where(is_infinite, np.nan, picture)
         picture = mended(picture, spacing, self._dark)
@@ -110,9 +117,46 @@ class FrameReader:
             offset=offset,
         )
 
+    def _read_export(self, picture: Picture, is_saturated: bool) -> Reading:
+        """An export has no hot pixels, and no cores that could have shifted."""
+        picture = picture if self._dark is None else picture - self._dark
+        light = read_cores(picture, self._bundle.centres, self._bundle.graph.spacing, self._readout)
+        finite = light[np.isfinite(light).all(axis=1)]
+        return Reading(
+            np.where(np.isfinite(light), light, np.nan),
+            np.zeros(2),
+            is_patternless=not finite.size or np.ptp(finite, axis=0).max() <= self._count,
+            has_gaps=len(finite) < len(light),
+            is_mismatched=False,
+            is_saturated=is_saturated,
+            offset=np.zeros(light.shape[1]),
+        )
 
-def reading_notes(readings: Sequence[Reading]) -> list[str]:
-    """Return what the user should know about how a video's frames were read."""
+    def is_repeat(self, reading: Reading, earlier: Reading) -> bool:
+        """Tell whether a frame only shows the one before it again.
+
+        Exports repeat frames to reach a standard frame rate. Their codec then changes a repeat a
+        little, but far less than fresh noise would.
+        """
+        if reading.is_patternless or not self._bundle.is_export:
+            is_equal = np.array_equal(reading.values, earlier.values, equal_nan=True)
+            return is_equal and not reading.is_patternless
+        values = reading.values
+        change = np.abs(np.nan_to_num(values - earlier.values))
+        grain = np.nan_to_num(values - local_mean(values, self._bundle.graph.adjacent))
+        is_slight = change.mean() <= _REPEAT_SHARE * np.abs(grain).mean()
+        return bool(is_slight and change.max() <= _REPEAT_COUNTS * self._count)
+
+
+def shift_notes(readings: Sequence[Reading]) -> list[str]:
+    largest = max((np.hypot(*r.shift) for r in readings if not r.is_mismatched), default=0)
+    if largest <= 0.5:
+        return []
+    return [f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."]
+
+
+def reading_faults(readings: Sequence[Reading], is_export: bool) -> list[str]:
+    """Return what was amiss in reading a video's frames, and puts their counts in doubt."""
 
     def frames(flags: list[bool]) -> str:
         numbers = np.flatnonzero(flags).tolist()
@@ -122,7 +166,7 @@ def reading_notes(readings: Sequence[Reading]) -> list[str]:
         )
 
     notes = []
-    if any(flags := [reading.is_patternless for reading in readings]):
+    if not is_export and any(flags := [reading.is_patternless for reading in readings]):
         notes.append(
             f"No core pattern shows at these centres in {frames(flags)}; check "
             "that the frames are raw and that the centres belong to them."
@@ -139,11 +183,6 @@ def reading_notes(readings: Sequence[Reading]) -> list[str]:
         )
     if any(flags := [reading.has_gaps for reading in readings]):
         notes.append(f"Cores on NaN pixels were filled in, in {frames(flags)}.")
-    largest = max((np.hypot(*r.shift) for r in readings if not r.is_mismatched), default=0)
-    if largest > 0.5:
-        notes.append(
-            f"The cores lay up to {largest:.1f} pixels off the centres, and were followed."
-        )
     return notes
 
 

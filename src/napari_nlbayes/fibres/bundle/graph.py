@@ -10,10 +10,9 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import Delaunay, KDTree
 
 from napari_nlbayes.errors import InputError, as_array
-from napari_nlbayes.fibres.bundle.neighbourhoods import Neighbourhoods
-from napari_nlbayes.fibres.quantiles import median_of_lanes
+from napari_nlbayes.fibres.bundle.neighbourhoods import RING_CORES, Neighbourhoods
+from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.jit import kernel, short_loop_kernel
-from napari_nlbayes.lanes import LANES, by_lane, zero_lanes
 
 MIN_CORES = 4
 MAX_CORES = 2_000_000
@@ -105,6 +104,11 @@ class CoreGraph:
         return float(doubled[longest <= 1.5 * np.median(longest)].mean())
 
     @cached_property
+    def adjacent(self) -> NDArray[np.uint32]:
+        """Each core's six nearest others."""
+        return np.ascontiguousarray(self.nearest[:, :6])
+
+    @cached_property
     def positions(self) -> NDArray[np.float64]:
         """The centres in units of the spacing."""
         positions: NDArray[np.float64] = (self.centres - self.centres.mean(axis=0)) / self.spacing
@@ -113,6 +117,17 @@ class CoreGraph:
     @cached_property
     def neighbourhoods(self) -> Neighbourhoods:
         return Neighbourhoods(self.positions)
+
+    @cached_property
+    def coarse(self) -> "tuple[CoreGraph, NDArray[np.intp]] | None":
+        """The graph of every ninth core or so, and their indices. A small bundle has none."""
+        rows = np.rint(self.positions[:, 0] / (3 * 3**0.5 / 2))
+        columns = np.rint(self.positions[:, 1] / 3 - rows % 2 / 2) + rows % 2 / 2
+        nodes = 3 * (rows * 3**0.5 / 2 + 1j * columns)
+        by_distance = np.argsort(np.abs(self.positions @ (1, 1j) - nodes), kind="stable")
+        picked = by_distance[np.unique(nodes[by_distance], return_index=True)[1]]
+        is_large = min(len(np.unique(rows)), np.ptp(columns)) > 4 and len(picked) > RING_CORES
+        return (CoreGraph.of(self.centres[picked]), picked) if is_large else None
 
     @cached_property
     def links(self) -> NDArray[np.int32]:
@@ -207,7 +222,8 @@ def components(pairs: NDArray[np.intp], count: int) -> NDArray[np.int32]:
 
 def local_median(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
     """Return the median of each core's nearest observed values, or else of all of them."""
-    medians = _medians(np.ascontiguousarray(values), np.ascontiguousarray(nearest))
+    nearest = np.ascontiguousarray(nearest)
+    medians = np.column_stack([medians_at(np.array(channel), nearest) for channel in values.T])
     if np.isnan(medians).any():
         return np.where(np.isnan(medians), np.nanmedian(values, axis=0), medians)
     return medians
@@ -230,20 +246,3 @@ def local_mean(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDAr
             if count:
                 means[i, c] = total / count
     return means
-
-
-@short_loop_kernel
-def _medians(values: NDArray[np.float64], nearest: NDArray[np.uint32]) -> NDArray[np.float64]:
-    medians, size = np.empty((len(nearest), values.shape[1])), nearest.shape[1]
-    gathered, found = zero_lanes((size,), np.float64), zero_lanes((1,), np.float64)
-    ranked, results = by_lane(gathered), by_lane(found)
-    for c in range(values.shape[1]):
-        for start in range(0, len(nearest), LANES):
-            lanes = min(LANES, len(nearest) - start)
-            for n in range(lanes):
-                for k in range(size):
-                    gathered[k, n] = values[nearest[np.uintp(start + n), k], c]
-            results[0] = median_of_lanes(ranked, 1)
-            for n in range(lanes):
-                medians[start + n, c] = found[0, n]
-    return medians

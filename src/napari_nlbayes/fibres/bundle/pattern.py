@@ -1,11 +1,12 @@
 """The core pattern of an image: its spacing, and the image filtered down to it."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
-from scipy.ndimage import gaussian_filter, gaussian_filter1d
+from scipy.ndimage import find_objects, gaussian_filter, gaussian_filter1d
 
 from napari_nlbayes.errors import InputError
 
@@ -21,8 +22,27 @@ class NoPatternError(InputError):
     def __init__(self) -> None:
         super().__init__(
             "The image shows no core pattern; use a raw frame or a flat field in which the "
-            "cores are 3 to 45 pixels apart, or give the centres."
+            "cores are 3 to 45 pixels apart, or give the centres. If it is a vendor's export "
+            "without its round field, enter the core spacing."
         )
+
+
+def shows_cores(image: _Image, field: NDArray[np.bool_] | None) -> bool:
+    try:
+        spacing_in(image, field)
+    except NoPatternError:
+        return False
+    return True
+
+
+def spacing_in(image: _Image, field: NDArray[np.bool_] | None) -> float:
+    """Return `core_spacing` within a field, if there is one."""
+    if field is not None:
+        box = find_objects(field.astype(np.uint8))[0]
+        # A field too small to show the ring goes by the whole image.
+        with suppress(NoPatternError):
+            return core_spacing(np.where(field, image, image[field].mean())[box])
+    return core_spacing(image)
 
 
 def core_spacing(image: _Image) -> float:

@@ -44,7 +44,10 @@ class Convergence:
         )
         if self.converged:
             return f"The sampler converged ({figures})."
-        return f"The sampler has not converged ({figures}); run more sweeps before trusting it."
+        return (
+            f"The sampler has not converged ({figures}). More sweeps help the default model, but "
+            "never the published one."
+        )
 
 
 def diagnose(draws: _Floats) -> tuple[_Floats, _Floats]:

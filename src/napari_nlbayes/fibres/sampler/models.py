@@ -5,9 +5,8 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
-from napari_nlbayes.fibres.sampler.adaptive import sample_adaptive
+from napari_nlbayes.fibres.sampler.adaptive import Known, sample_adaptive
 from napari_nlbayes.fibres.sampler.chains import Schedule
-from napari_nlbayes.fibres.sampler.object_moves import Population
 from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.sampler.published import sample_published
 from napari_nlbayes.jobs import Job
@@ -21,10 +20,9 @@ def sample(
     graph: CoreGraph,
     values: _Floats,
     schedule: Schedule,
-    step: float = 0,
-    population: Population | None = None,
+    known: Known,
 ) -> Job[Cores]:
-    """Fit the chosen model to (cores, channels). The rest is as in `sample_adaptive`."""
+    """Fit the chosen model to (cores, channels). Only the default one uses `known`."""
     if not 1 <= values.shape[1] <= _MAX_CHANNELS:
         raise InputError(f"A core can have 1 to {_MAX_CHANNELS} channels, not {values.shape[1]}.")
     observed = np.isfinite(values).all(axis=1, keepdims=True)
@@ -35,7 +33,7 @@ def sample(
         return Cores.without_outliers(_delaunay_median(graph, values))
     if model == "published":
         return (yield from sample_published(graph, values, schedule))
-    return (yield from sample_adaptive(graph, values, schedule, step, population))
+    return (yield from sample_adaptive(graph, values, schedule, known))
 
 
 def _delaunay_median(graph: CoreGraph, values: _Floats) -> _Floats:

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, components
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
-from napari_nlbayes.fibres.sampler.object_moves import Population
 
 _Floats = NDArray[np.float64]
 
@@ -24,8 +23,8 @@ class Objects:
     cores, labels, probability
         For each core that an object covers: its index, the number of that object, and the
         probability above which the core is listed.
-    is_bright
-        One for each object.
+    is_bright, is_clump
+        One for each object. A clump is a bright area too large to be one object.
     draws
         (objects, draws): whether it is there, in draws from the posterior.
     """
@@ -35,11 +34,24 @@ class Objects:
     probability: _Floats
     is_bright: NDArray[np.bool_]
     draws: NDArray[np.bool_]
+    is_clump: NDArray[np.bool_]
+
+    @classmethod
+    def of(
+        cls,
+        cores: NDArray[np.intp],
+        labels: NDArray[np.intp],
+        probability: _Floats,
+        is_bright: NDArray[np.bool_],
+        draws: NDArray[np.bool_],
+    ) -> "Objects":
+        """Make objects of which none is a clump."""
+        return cls(cores, labels, probability, is_bright, draws, np.zeros(len(is_bright), bool))
 
     @classmethod
     def none(cls) -> "Objects":
         nothing = np.zeros(0, np.intp)
-        return cls(nothing, nothing, np.zeros(0), np.zeros(0, bool), np.zeros((0, 1), bool))
+        return cls.of(nothing, nothing, np.zeros(0), np.zeros(0, bool), np.zeros((0, 1), bool))
 
     def per_core(self, cores: int) -> NDArray[np.float32]:
         """Return `probability` for all of a frame's cores."""
@@ -62,18 +74,26 @@ class Objects:
             np.append(self.probability, other.probability),
             np.append(self.is_bright, other.is_bright),
             np.pad(self.draws, ((0, len(other.is_bright)), (0, 0))),
+            np.append(self.is_clump, other.is_clump),
         )
 
     def take(self, is_kept: NDArray[np.bool_]) -> "Objects":
         rows, labels = is_kept[self.labels], np.cumsum(is_kept) - 1
         kept = self.cores[rows], labels[self.labels[rows]], self.probability[rows]
-        return Objects(*kept, self.is_bright[is_kept], self.draws[is_kept])
+        return Objects(*kept, self.is_bright[is_kept], self.draws[is_kept], self.is_clump[is_kept])
 
     def with_single_core(self, core: int, is_bright: bool) -> "Objects":
         cores, labels = np.array([[core], [0]])
         return self.joined(
-            Objects(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
+            Objects.of(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
         )
+
+    def with_clump(self, cores: NDArray[np.intp], probability: float) -> "Objects":
+        """Add a clump, in place of any objects on its cores."""
+        is_apart = np.ones(len(self.is_bright), bool)
+        is_apart[self.labels[np.isin(self.cores, cores)]] = False
+        labels, chances, yes = 0 * cores, np.full(len(cores), probability), np.ones(1, bool)
+        return self.take(is_apart).joined(Objects(cores, labels, chances, yes, self.draws[:0], yes))
 
     @classmethod
     def of_cores(
@@ -92,7 +112,7 @@ class Objects:
         chances = np.zeros(len(first))
         np.maximum.at(chances, labels, probability[cores])
         draws = rng.random((len(first), DRAWS), np.float32) < chances[:, None]
-        return cls(cores, labels, probability[cores], is_bright[cores[first]], draws)
+        return cls.of(cores, labels, probability[cores], is_bright[cores[first]], draws)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +131,10 @@ class Cores:
         None where nothing was sampled.
     traces
         (chains, sweeps) by name, with the burn-in.
-    population
-        What the adaptive model learnt of the objects as a whole.
+    loads
+        The default model's mean bright and dark load, as indices in `gibbs.LOADS`.
+    wrong_colour
+        How many clear dots are no objects, as they have the tissue's or a control's colour.
     """
 
     intensity: _Floats
@@ -121,7 +143,8 @@ class Cores:
     objects: Objects = field(default_factory=Objects.none, repr=False)
     convergence: Convergence | None = None
     traces: dict[str, _Floats] = field(default_factory=dict, repr=False)
-    population: Population | None = field(default=None, repr=False)
+    loads: NDArray[np.intp] | None = field(default=None, repr=False)
+    wrong_colour: int = 0
 
     @classmethod
     def without_outliers(cls, intensity: _Floats) -> "Cores":

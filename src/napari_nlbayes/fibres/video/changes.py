@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
-from napari_nlbayes.fibres.quantiles import median_of_lanes
+from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.video.motion import Follower, Look
-from napari_nlbayes.jit import kernel
-from napari_nlbayes.lanes import LANES, by_lane, where, zero_lanes
 
 _Values = NDArray[np.float32]
 
@@ -88,7 +86,7 @@ class Change:
                 is_free[own] = False
         count = labels[-1] + 1 if labels else 0
         indices = np.array(cores, np.intp), np.array(labels, np.intp)
-        return Objects(
+        return Objects.of(
             *indices, np.zeros(len(cores)), np.full(count, sign > 0), np.zeros((count, 1), bool)
         )
 
@@ -108,21 +106,9 @@ def _as_bright_as(values: _Values, other: _Values) -> _Values:
     return other * np.float32(own[is_shared].sum() / total) if total > 0 else other
 
 
-@kernel
 def _median_and_deviation(values: _Values) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Take both over the first axis, without NaN. Too few values give NaN."""
-    frames, cores = values.shape
-    gathered, found = zero_lanes((2, frames), np.float32), zero_lanes((2,), np.float32)
-    (seen, ranked), own, results = by_lane(gathered), by_lane(found), np.empty((2, cores))
-    for start in range(0, cores, LANES):
-        lanes = min(LANES, cores - start)
-        for frame in range(frames):
-            for n in range(lanes):
-                gathered[0, frame, n] = gathered[1, frame, n] = values[frame, np.uintp(start + n)]
-        own[0] = median_of_lanes(ranked, _MIN_REFERENCES)
-        for frame in range(frames):
-            ranked[frame] = where(seen[frame] > own[0], seen[frame] - own[0], own[0] - seen[frame])
-        own[1] = median_of_lanes(ranked, _MIN_REFERENCES)
-        for n in range(lanes):
-            results[0, start + n], results[1, start + n] = found[0, n], found[1, n]
-    return results[0], results[1]
+    by_core = np.arange(values.size, dtype=np.uint32).reshape(values.shape).T.copy()
+    median = medians_at(values.ravel().astype(np.float64), by_core)
+    median[np.isfinite(values).sum(axis=0) < _MIN_REFERENCES] = np.nan
+    return median, medians_at(np.abs(values - median).ravel(), by_core)

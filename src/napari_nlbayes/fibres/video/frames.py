@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,12 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, Reading
 from napari_nlbayes.fibres.images import Frames, Picture
+from napari_nlbayes.fibres.sampler.adaptive import Known
 from napari_nlbayes.fibres.sampler.chains import Schedule
+from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.models import sample
-from napari_nlbayes.fibres.sampler.object_moves import Population
+from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
 from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View
@@ -45,8 +48,23 @@ class FrameNews:
 OnFrame = Callable[[FrameNews], object] | None
 
 
+class _Read(NamedTuple):
+    """A frame that repeats no other. `observation` counts such frames."""
+
+    frame: int
+    observation: int
+    reading: Reading
+    look: Look | None
+
+
 class Video:
-    """Keeps only the small part of each frame's result. `role` names a frame in messages."""
+    """Keeps only the small part of each frame's result. `role` names a frame in messages.
+
+    Attributes
+    ----------
+    originals
+        For each frame that has been read: its own number, or that of the frame which it repeats.
+    """
 
     def __init__(
         self, stack: Stack, bundle: Bundle, settings: FrameSettings, store: FrameStore, role: str
@@ -59,28 +77,37 @@ class Video:
         self.fingerprint = _fingerprint(self.frames, first)
         self._follower = Follower(bundle) if len(self.frames) > 1 else None
         self.readings, self._placements = list[Reading](), list[Placement]()
-        self._seen: dict[int, tuple[Sightings, Convergence | None]] = {}
+        self.originals: list[int] = []
+        self._seen: dict[int, tuple[Sightings, Convergence | None, int]] = {}
         self._storing, self._is_over = Lock(), False
 
     @property
     def seen(self) -> list[Sightings]:
-        return [self._seen[frame][0] for frame in range(len(self.frames))]
+        return [self._seen[frame][0] for frame in self.originals]
 
     @property
     def convergence(self) -> list[Convergence | None]:
-        return [self._seen[frame][1] for frame in range(len(self.frames))]
+        return [self._seen[frame][1] for frame in self.originals]
+
+    @property
+    def wrong_colour(self) -> float:
+        """The mean number of clear dots in a frame that their colour ruled out."""
+        return float(np.mean([count for _, _, count in self._seen.values()]))
 
     @property
     def motion(self) -> Motion:
         return Motion.of(self._placements)
 
     def sample(
-        self, stage: str, population: Population | None = None, on_frame: OnFrame = None
+        self,
+        stage: str,
+        control_colour: NDArray[np.float64] | None = None,
+        loads: NDArray[np.intp] | None = None,
+        on_frame: OnFrame = None,
     ) -> Job[None]:
         """Share out the frames. A single one has all cores, and its own progress."""
-        count = len(self.frames)
-        # Read on this thread, as the frames of a lazy result need the pool themselves.
-        jobs = (self._frame(*own, population, on_frame) for own in self._with_neighbours())
+        count, is_rgb = len(self.frames), "S" in self.frames.stack.axes
+        jobs = self._jobs(Known(self._reader.step, is_rgb, control_colour, loads), on_frame)
         first = yield from as_job(partial(next, jobs), "Preparing")
         try:
             yield from side_by_side(chain([first], jobs), count, stage) if count > 1 else first
@@ -88,43 +115,51 @@ class Video:
             # A frame that is still under way must not write to a folder that was cleared away.
             with self._storing:
                 self._is_over = True
+        yield from self.store.repeat(self.originals)
 
-    def _with_neighbours(self) -> Iterator[tuple[int, Reading, Look | None, list[Look]]]:
-        """Read ahead, so that each frame comes with those before and after it."""
+    def _jobs(self, known: Known, on_frame: OnFrame) -> Iterator[Job[None]]:
+        """Yield a job for each frame, which for a repeat is empty.
+
+        Frames are read ahead, so that each comes with those before and after it. They are read
+        on this thread, as the frames of a lazy result need the pool themselves.
+        """
         read, before = self._read(), deque[Look](maxlen=REACH)
         ahead = deque(islice(read, REACH))
         for frame in range(len(self.frames)):
+            if not ahead or ahead[0].frame != frame:
+                yield _nothing_to_do()
+                continue
             ahead.extend(islice(read, 1))
-            reading, look = ahead.popleft()
-            yield frame, reading, look, [*before, *(own for _, own in ahead if own)]
-            before.extend([look] if look else [])
+            current = ahead.popleft()
+            others = [*before, *(later.look for later in ahead if later.look)]
+            yield self._frame(current, others, known, on_frame)
+            before.extend([current.look] if current.look else [])
 
-    def _read(self) -> Iterator[tuple[Reading, Look | None]]:
-        pictures = map(self.frames.read, range(len(self.frames)))
-        for future in in_order(self._read_cores, pictures, min(2 * core_count(), REACH)):
+    def _read(self) -> Iterator[_Read]:
+        pictures, last = map(self.frames.read, range(len(self.frames))), None
+        futures = in_order(self._read_cores, pictures, min(2 * core_count(), REACH))
+        for frame, future in enumerate(futures):
             reading, view = future.result()
-            look = self._follower.look(view) if self._follower and view else None
-            self.readings.append(replace(reading, values=_NOTHING))
-            self._placements.append(look.placement if look else Placement(np.zeros(2), 0, False))
-            yield reading, look
+            if last is None or not self._reader.is_repeat(reading, last.reading):
+                look = self._follower.look(view) if self._follower and view else None
+                last = _Read(frame, last.observation + 1 if last else 0, reading, look)
+            self.originals.append(last.frame)
+            self.readings.append(replace(last.reading, values=_NOTHING))
+            placement = last.look.placement if last.look else Placement(np.zeros(2), 0, False)
+            self._placements.append(placement)
+            if last.frame == frame:
+                yield last
 
     def _read_cores(self, picture: Picture) -> tuple[Reading, View | None]:
         reading = self._reader.read(picture)
         grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1)).astype(np.float32)
         return reading, self._follower.view(grey) if self._follower else None
 
-    def _frame(
-        self,
-        frame: int,
-        reading: Reading,
-        look: Look | None,
-        others: list[Look],
-        population: Population | None,
-        on_frame: OnFrame,
-    ) -> Job[None]:
-        if (result := self._done_before(frame, reading)) is None:
-            result = yield from self._sampled(frame, reading, population)
-            finish = partial(self._with_changes, result, look, others)
+    def _frame(self, read: _Read, others: list[Look], known: Known, on_frame: OnFrame) -> Job[None]:
+        frame, _, reading, look = read
+        if (result := self._done_before(frame, reading, known)) is None:
+            result = yield from self._sampled(read, known)
+            finish = partial(self._with_changes, result, look, others, known)
             result = yield from as_job(finish, "Restoring")
             with self._storing:
                 if self._is_over:
@@ -135,27 +170,27 @@ class Video:
         moments = light * np.vstack([self.bundle.centres[objects.cores].T, np.ones(len(light))])
         *sums, total = (np.bincount(objects.labels, own, len(result.changes)) for own in moments)
         places = np.column_stack(sums) / total[:, None]
-        self._seen[frame] = Sightings(objects, places, result.changes), result.convergence
+        sightings = Sightings(objects, places, result.changes)
+        self._seen[frame] = sightings, result.convergence, result.wrong_colour
         if on_frame:
             is_likely = objects.chances > 0.5
             shown = places[is_likely] + reading.shift, objects.is_bright[is_likely]
             on_frame(FrameNews(frame, *shown, self.bundle.graph.spacing))
 
-    def _done_before(self, frame: int, reading: Reading) -> FrameResult | None:
+    def _done_before(self, frame: int, reading: Reading, known: Known) -> FrameResult | None:
         with suppress(InputError):
-            result = self.store.get(frame)
-            if np.array_equal(result.cores[0], reading.values.astype(np.float32), equal_nan=True):
+            result, values = self.store.get(frame), reading.values.astype(np.float32)
+            colours: Any = result.control_colour, known.control_colour
+            if np.array_equal(result.cores[0], values, equal_nan=True) and np.array_equal(*colours):
                 return result
         return None
 
-    def _sampled(
-        self, frame: int, reading: Reading, population: Population | None
-    ) -> Job[FrameResult]:
-        bundle, settings = self.bundle, self._settings
+    def _sampled(self, read: _Read, known: Known) -> Job[FrameResult]:
+        (frame, observation, reading, _), bundle, settings = read, self.bundle, self._settings
         values = np.where(bundle.is_dead[:, None], np.nan, reading.values)
-        schedule = Schedule(settings.sampler, frame)
+        schedule = Schedule(settings.sampler, observation)
         try:
-            cores = yield from sample(bundle.graph, values, schedule, self._reader.step, population)
+            cores = yield from sample(bundle.graph, values, schedule, known)
         except InputError as error:
             raise InputError(f"{self._role.capitalize()} {frame}: {error}") from error
         if settings.sampler.model == "adaptive":
@@ -171,12 +206,14 @@ class Video:
             np.zeros(len(cores.objects.is_bright), np.float32),
             cores.convergence,
             cores.traces,
-            cores.population,
+            cores.loads,
+            cores.wrong_colour,
+            known.control_colour,
             picture,
         )
 
     def _with_changes(
-        self, result: FrameResult, look: Look | None, others: list[Look]
+        self, result: FrameResult, look: Look | None, others: list[Look], known: Known
     ) -> FrameResult:
         sampler = self._settings.sampler
         if not (sampler.model == "adaptive" and self._follower and look):
@@ -187,9 +224,33 @@ class Video:
         objects = result.objects
         for sign in SIGNS[sampler.outliers]:
             peaks = change.peaks(self.bundle, objects.cores, sign)
-            result.cores[2, peaks.cores] = change.rise[peaks.cores, None]
-            objects = objects.joined(peaks)
+            if len(peaks.cores):
+                objects = objects.joined(self._measured(peaks, result, change, known))
         return replace(result, objects=objects, changes=change.of_objects(objects))
+
+    def _measured(
+        self, peaks: Objects, result: FrameResult, change: Change, known: Known
+    ) -> Objects:
+        """Store the amplitudes of changes, and return those whose colour may be a bacterium's."""
+        values, _, amplitudes = result.cores
+        if values.shape[1] == 1:
+            amplitudes[peaks.cores, 0] = change.rise[peaks.cores]
+            return peaks
+        # A change is measured on the channels' mean, so each channel is measured in its own frame.
+        graph, usable = self.bundle.graph, np.isfinite(values).all(axis=1) & ~self.bundle.is_dead
+        filled = graph.neighbourhoods.filled(values.astype(np.float64), usable)
+        usable[peaks.cores] = False
+        amplitudes[peaks.cores] = (filled - graph.neighbourhoods.filled(filled, usable))[
+            peaks.cores
+        ]
+        light = np.zeros((len(peaks.is_bright), values.shape[1]))
+        np.add.at(light, peaks.labels, amplitudes[peaks.cores])
+        colours = Colours.of(graph, filled, known.step, known.is_rgb)
+        return peaks.take(colours.is_foreign(light, known.control_colour))
+
+
+def _nothing_to_do() -> Job[None]:
+    yield from ()
 
 
 def _fingerprint(frames: Frames, first: Picture) -> str:

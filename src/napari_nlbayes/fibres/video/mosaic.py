@@ -65,7 +65,7 @@ class Layout:
         else:
             check_frame(findings, frame)
             stretch = int(motion.stretches[frame])
-        frames = np.flatnonzero(motion.stretches == stretch)
+        frames = np.flatnonzero((motion.stretches == stretch) & ~findings.measured.is_repeat)
         # A blank frame has no place of its own.
         frames = frames[motion.is_measured[frames]] if motion.is_measured[frames].any() else frames
         origin = np.floor(centres.min(axis=0) + motion.positions[frames].min(axis=0))

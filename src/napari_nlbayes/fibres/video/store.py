@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -15,12 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
-from napari_nlbayes.fibres.sampler.object_moves import Population
 from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.jobs import Job, Progress
 from napari_nlbayes.storage import ArrayFormat
 
-_FORMAT = ArrayFormat("fibre frame", 1, checked_from=1)
+_FORMAT = ArrayFormat("fibre frame", 2, checked_from=1)
 _Arrays = dict[str, NDArray[Any]]
 _TRACE = "trace."
 _CACHED_FRAMES = 4
@@ -36,6 +35,10 @@ class FrameResult:
         (3, cores, channels): observed, restored, and the amplitude if it is an outlier.
     changes
         For each object; see `Sightings`.
+    convergence, traces, loads, wrong_colour
+        As in `Cores`.
+    control_colour
+        The colour that the objects were told from; see `Known`.
     picture
         The restored frame, if it is too slow to draw when it is needed.
     """
@@ -45,7 +48,9 @@ class FrameResult:
     changes: NDArray[np.float32]
     convergence: Convergence | None = None
     traces: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
-    population: Population | None = None
+    loads: NDArray[np.intp] | None = None
+    wrong_colour: int = 0
+    control_colour: NDArray[np.float64] | None = None
     picture: NDArray[np.float32] | None = None
 
 
@@ -70,13 +75,20 @@ class FrameStore:
             yield Progress("Copying the frames", frame / frames)
             shutil.copyfile(self.path(frame), other.path(frame))
 
+    def repeat(self, originals: Sequence[int]) -> Job[None]:
+        """Give each frame the result of the frame that it repeats."""
+        for frame, original in enumerate(originals):
+            if frame != original:
+                yield Progress("Copying repeated frames", frame / len(originals))
+                shutil.copyfile(self.path(original), self.path(frame))
+        self._read.cache_clear()
+
     def put(self, frame: int, result: FrameResult) -> None:
         arrays = {"values": result.cores, "changes": result.changes, **packed(result.objects)}
         arrays |= {_TRACE + name: trace for name, trace in result.traces.items()}
-        if result.picture is not None:
-            arrays["picture"] = result.picture
-        if result.population:
-            arrays |= {name: np.asarray(own) for name, own in result.population._asdict().items()}
+        optional = {name: getattr(result, name) for name in ("loads", "control_colour", "picture")}
+        arrays |= {name: array for name, array in optional.items() if array is not None}
+        arrays["wrong_colour"] = np.array(result.wrong_colour)
         convergence = json.dumps(result.convergence and asdict(result.convergence))
         metadata = {"convergence": convergence, "traces": json.dumps(list(result.traces))}
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -87,16 +99,16 @@ class FrameStore:
 
 def _read(path: Path) -> FrameResult:
     arrays, metadata = _FORMAT.read(path)
-    convergence, population = json.loads(metadata["convergence"]), None
-    if "rates" in arrays:
-        population = Population(arrays["rates"], arrays["shares"], float(arrays["first_knot"]))
+    convergence = json.loads(metadata["convergence"])
     return FrameResult(
         arrays["values"],
         unpacked(arrays),
         arrays["changes"],
         convergence and Convergence(**convergence),
         {name: arrays[_TRACE + name] for name in json.loads(metadata["traces"])},
-        population,
+        arrays.get("loads"),
+        int(arrays.get("wrong_colour", 0)),
+        arrays.get("control_colour"),
         arrays.get("picture"),
     )
 
@@ -111,9 +123,10 @@ def packed(objects: Objects) -> _Arrays:
 
 def unpacked(arrays: _Arrays) -> Objects:
     draws = np.unpackbits(arrays["draws"], axis=1, count=int(arrays["draw_count"])).astype(bool)
-    return Objects(
-        arrays["cores"], arrays["labels"], arrays["probability"], arrays["is_bright"], draws
-    )
+    # Format 1 has no clumps.
+    is_clump = arrays.get("is_clump", np.zeros(len(draws), bool))
+    members = arrays["cores"], arrays["labels"], arrays["probability"]
+    return Objects(*members, arrays["is_bright"], draws, is_clump)
 
 
 class StoredCores:

@@ -79,7 +79,7 @@ def _overlapping(findings: OutlierResults, frame: int) -> NDArray[np.intp]:
     if not motion.is_measured[frame] and len(motion.stretches) > 1:
         raise InputError(f"Frame {frame} shows too little to be matched; choose another frame.")
     distances = np.hypot(*(motion.positions - motion.positions[frame]).T)
-    is_near = distances < _MAX_DISTANCE * bundle.graph.width
+    is_near = (distances < _MAX_DISTANCE * bundle.graph.width) & ~findings.measured.is_repeat
     frames = np.flatnonzero(
         is_near & motion.is_measured & (motion.stretches == motion.stretches[frame])
     )

@@ -71,20 +71,24 @@ def link(
     motion: Motion,
     is_defect: NDArray[np.bool_],
     is_blank: NDArray[np.bool_],
+    originals: _Indices,
     counts_lone: bool | None,
 ) -> Job[tuple[list[Objects], Links]]:
-    """Return the objects with their tracks' probabilities, and the links, past any blank frames.
+    """Return the objects with their tracks' probabilities, and the links.
 
+    Blank frames are skipped, and a repeated frame gets the objects of its entry in `originals`.
     `counts_lone` says whether an object that no track bears out keeps its own probability. By
     default it does if there are many, as when objects dart about too fast to be followed.
     """
-    lit = np.flatnonzero(~is_blank).tolist()
+    lit = np.flatnonzero(~is_blank & (originals == np.arange(len(seen)))).tolist()
     while_lit = Motion(*(column[lit] for column in vars(motion).values()))
     job = _link(bundle, [seen[frame] for frame in lit], while_lit, is_defect, counts_lone)
     found = [Objects.none()] * len(seen)
     links = Links([np.zeros(0, np.intp)] * len(seen), [np.zeros(0)] * len(seen))
     for frame, own in zip(lit, (yield from job), strict=True):
         found[frame], links.tracks[frame], links.frame_probabilities[frame] = own
+    for column in (found, links.tracks, links.frame_probabilities):
+        column[:] = [column[frame] for frame in originals]
     return found, links
 
 

@@ -1,5 +1,6 @@
-"""AVI, MP4, MOV and MKV videos. One pass checks and lists the frames, and keeps none of them."""
+"""AVI, MP4, MOV, MKV and MPEG videos. One pass checks and lists the frames, and keeps none."""
 
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -41,15 +42,19 @@ class _Index:
     ----------
     stamps, keys
         Each frame's time stamp as the decoder gives it, and the numbers of the key frames.
+    marks
+        What each frame is recognised by after a seek; see `mark`.
     times, end
         In seconds: when each frame is shown, and when the last one ends.
     """
 
+    is_mpeg: bool
     shape: tuple[int, ...] = ()
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
     is_grey: bool = True
     stamps: list[int | None] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
+    marks: list[int | None] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     end: float = 0.0
 
@@ -65,6 +70,14 @@ class _Index:
         if frame.key_frame:
             self.keys.append(len(self.stamps))
         self.stamps.append(frame.pts)
+        self.marks.append(self.mark(frame))
+
+    def mark(self, frame: av.VideoFrame) -> int | None:
+        """Return a frame's time stamp or, in an MPEG file, the checksum of its pixels.
+
+        MPEG stamps only some frames, and FFmpeg guesses the rest differently after a seek.
+        """
+        return zlib.crc32(frame.to_ndarray().tobytes()) if self.is_mpeg else frame.pts
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
@@ -106,7 +119,7 @@ def _open(path: Path) -> Any:
 
 
 def _indexed(container: Any, stream: Any) -> _Index:
-    index, ticks, end = _Index(), [], 0
+    index, ticks, end = _Index(container.format.name == "mpeg"), [], 0
     with suppress(av.InvalidDataError, av.DecoderNotFoundError):
         for packet in container.demux(stream):
             decoded = packet.decode()
@@ -134,16 +147,17 @@ class _Player:
         self._last, self._pixels = len(index.stamps), np.zeros(0)
         # Otherwise nothing would tell where a seek has landed.
         pairs = pairwise(index.stamps)
-        self._can_seek = all(a is not None and b is not None and a < b for a, b in pairs)
+        is_ordered = all(a is not None and b is not None and a < b for a, b in pairs)
+        self._can_seek = is_ordered or index.is_mpeg
 
     def read(self, place: tuple[int, ...]) -> NDArray[Any]:
-        (number,), keys = place, self._index.keys
+        (number,), index, keys = place, self._index, self._index.keys
         if number != self._last:
             earlier = keys[: bisect_right(keys, number)] if self._can_seek else []
             if not max(earlier, default=0) - 1 <= self._last < number:
                 self._go_to(number, earlier)
             frame = next(islice(self._frames, number - self._last - 1, None), None)
-            if frame is None or (self._can_seek and frame.pts != self._index.stamps[number]):
+            if frame is None or (self._can_seek and index.mark(frame) != index.marks[number]):
                 self._last = len(self._index.stamps)
                 raise InputError("it has changed since it was opened")
             self._last, self._pixels = number, _pixels(frame)
@@ -151,8 +165,8 @@ class _Player:
 
     def _go_to(self, number: int, keys: list[int]) -> None:
         """Make the next frame one that is no later than this, trying the last two key frames."""
-        stamps = self._index.stamps
-        for key in (*filter(None, keys[:-3:-1]), 0):
+        index, stamps = self._index, self._index.stamps
+        for key in (*(key for key in keys[:-3:-1] if key and stamps[key] is not None), 0):
             self._resources.close()
             container = self._resources.enter_context(_open(self._path))
             stream = container.streams.video[0]
@@ -162,8 +176,10 @@ class _Player:
             self._frames, self._last = frames, -1
             # Frames that come before a key frame's turn may lack what they refer to.
             first = next((own for own in frames if own.key_frame), None) if key else None
-            if first and first.pts in stamps[: number + 1]:
-                self._frames, self._last = chain([first], frames), stamps.index(first.pts) - 1
+            mark = index.mark(first) if first else None
+            landed = [n for n in index.keys if index.marks[n] == mark] if first else []
+            if first and len(landed) == 1 and landed[0] <= number:
+                self._frames, self._last = chain([first], frames), landed[0] - 1
                 return
 
 

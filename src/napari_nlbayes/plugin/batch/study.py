@@ -130,7 +130,12 @@ class StudyPage:
         # Left at its default, it gives way to a threshold that was chosen in a review.
         threshold = None if control or self.threshold.value == 0.5 else self.threshold.value
         request = VideoRequest(
-            ProbeFiles(_path(self.flat), _path(self.dark), bundle=_path(self.bundle)),
+            ProbeFiles(
+                _path(self.flat),
+                _path(self.dark),
+                bundle=_path(self.bundle),
+                spacing=self.options.spacing.value or None,
+            ),
             replace(settings, false_per_frame=self.false_objects.value) if control else settings,
             CountingFiles(threshold, control, _path(self.region)),
             Pictures(self.pictures.value),

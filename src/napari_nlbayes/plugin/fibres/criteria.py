@@ -12,6 +12,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
 from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices, shapes_choices
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
+from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
@@ -35,9 +36,9 @@ class Criteria(QObject):
 
     changed = Signal()
 
-    def __init__(self, viewer: ViewerModel, run: "Restored", source: Image) -> None:
+    def __init__(self, viewer: ViewerModel, run: "Restored", source: Image, stack: Stack) -> None:
         super().__init__()
-        self._run, self._source, findings = run, source, run.findings
+        self._run, self._source, self._stack, findings = run, source, stack, run.findings
         self.probability = findings.threshold
         rate = run.record["false_per_frame"]
         is_controlled = findings.control and findings.threshold_for(rate) == findings.threshold
@@ -80,7 +81,7 @@ class Criteria(QObject):
         run, region = self._run, self._followed if in_region else None
         mask = self._saved_region if region == _SAVED_REGION else None
         if isinstance(region, Shapes):
-            mask = shapes_mask(region, self._source, run.frames.stack)
+            mask = shapes_mask(region, self._source, self._stack)
         counted = run.counted(self.probability, mask)
         counted.record["false_per_frame"] = self.false_per_frame or run.record["false_per_frame"]
         return counted

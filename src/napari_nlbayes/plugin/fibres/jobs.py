@@ -28,6 +28,7 @@ class Probe:
     dark: Stack | None
     centres: NDArray[np.float64] | None
     field: NDArray[np.bool_] | None
+    spacing: float | None
 
 
 def calibrate(probe: Probe | Path) -> "Job[Bundle]":
@@ -38,7 +39,12 @@ def calibrate(probe: Probe | Path) -> "Job[Bundle]":
         if isinstance(probe, Path):
             return load_bundle(probe)
         return calibrate_bundle(
-            probe.image, probe.dark, probe.centres, is_flat=probe.is_flat, field=probe.field
+            probe.image,
+            probe.dark,
+            probe.centres,
+            is_flat=probe.is_flat,
+            field=probe.field,
+            spacing=probe.spacing,
         )
 
     return (yield from as_job(make_bundle, "Calibrating the bundle"))

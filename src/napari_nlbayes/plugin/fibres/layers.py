@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from napari.utils.colormaps.standardize_color import transform_color
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.images import Frames
-from napari_nlbayes.fibres.kinds import BRIGHT, DARK, DEAD, REJECTED
+from napari_nlbayes.fibres.kinds import BRIGHT, CLUMP, DARK, DEAD, REJECTED
 from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import data_coordinates, plane_axes
 from napari_nlbayes.plugin.layers.pairs import link
@@ -27,7 +27,13 @@ if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
 
 # These stay apart under the common kinds of colour blindness.
-_COLOURS = {BRIGHT: "#ffb000", DARK: "#56b4e9", DEAD: "#dc267f", REJECTED: "#808080"}
+_COLOURS = {
+    BRIGHT: "#ffb000",
+    DARK: "#56b4e9",
+    CLUMP: "#009e73",
+    DEAD: "#dc267f",
+    REJECTED: "#808080",
+}
 LABEL = {"anchor": "upper_left", "size": 7, "color": "white"}
 
 
@@ -50,14 +56,21 @@ _ORIGINS: "weakref.WeakKeyDictionary[Layer, _Origin]" = weakref.WeakKeyDictionar
 class OutlierLayers:
     """The pictures, the probability map, the points and the tracks of one run.
 
-    `source` places them. It is the raw layer, or for a saved run one that is not shown.
+    `sources` are the raw layers of the run's channels, or for a saved run one that is not shown.
+    The first is the `source`, which places the points, and `stack` has its shape and axes.
     """
 
-    def __init__(self, source: Image, run: "Restored", folder: Path | None = None) -> None:
-        self.source, self._run, self._number = source, run, next(_RUN_NUMBERS)
+    def __init__(
+        self, sources: Sequence[Image], run: "Restored", folder: Path | None = None
+    ) -> None:
+        self.sources, self._run, self._number = sources, run, next(_RUN_NUMBERS)
+        self.source = source = sources[0]
         self.source_id: Hashable = folder or source.unique_id
         self._is_saved = folder is not None
-        self._axes, self._time_axis = run.frames.stack.axes, run.frames.time_axis
+        self.stack = stack = run.frames.stack
+        if len(sources) > 1:
+            self.stack = Stack(self._by_source(stack.data)[0], stack.axes.replace("C", ""))
+        self._axes, self._time_axis = self.stack.axes, Frames(self.stack).time_axis
         self._spacing = run.findings.bundle.graph.spacing
         self.points, self.cores = self._points("outliers"), self._points("flagged cores")
         self.cores.visible = False
@@ -80,7 +93,7 @@ class OutlierLayers:
 
         A layer that the user renamed is kept. A saved run has its own decisions.
         """
-        source, run = self.source, self._run
+        run = self._run
         origins = {layer: _ORIGINS[layer] for layer in viewer.layers if layer in _ORIGINS}
         earlier = {x: own for x, own in origins.items() if own.source_id == self.source_id}
         alike = [
@@ -90,13 +103,17 @@ class OutlierLayers:
         if alike and not self._is_saved:
             run.findings.inherit_decisions(max(alike, key=lambda own: own.run).findings)
         remove_layers(viewer, [x for x, origin in earlier.items() if x.name == origin.name])
+        record = run.record | {"axes": self._axes}
         for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
-            yield
-            picture = add_result(viewer, source, run.frames.lazily(draw).data, run.record, suffix)
-            link(viewer, picture, source)
-            self._pictures.append(picture)
-            self.remember(picture)
-        self._pictures[-1].visible = True
+            channels = self._by_source(run.frames.lazily(draw).data)
+            for source, pixels in zip(self.sources, channels, strict=True):
+                yield
+                picture = add_result(viewer, source, pixels, record, suffix)
+                link(viewer, picture, source)
+                self._pictures.append(picture)
+                self.remember(picture)
+        for picture in self._pictures[-len(self.sources) :]:
+            picture.visible = True
         for layer in (self._probability_layer(), self.cores, self.tracks, self.points):
             if layer is not None:
                 yield
@@ -135,6 +152,13 @@ class OutlierLayers:
             self.source_id, run.fingerprint, run.findings, layer.name, self._number
         )
 
+    def _by_source(self, pixels: Any) -> list[Any]:
+        """Split an array of the run's shape into one for each of the raw layers."""
+        if len(self.sources) == 1:
+            return [pixels]
+        before = (slice(None),) * self._run.frames.stack.axes.index("C")
+        return [pixels[*before, channel] for channel in range(len(self.sources))]
+
     def _points(self, suffix: str) -> Points:
         name = f"{self.source.name} {suffix}"
         return rings(
@@ -154,7 +178,7 @@ class OutlierLayers:
             points.size = self._spacing * spacings
 
     def _probability_layer(self) -> Image:
-        stack, axes = self._run.frames.stack, self._axes[: self.source.ndim]
+        stack, axes = self.stack, self._axes[: self.source.ndim]
         shape = [n if a != "C" else 1 for a, n in zip(axes, stack.shape, strict=False)]
         grey = Frames(Stack(np.broadcast_to(np.float32(0), shape), axes))
         maps = grey.lazily(lambda frame: self._run.probability_map(frame)[..., None]).data

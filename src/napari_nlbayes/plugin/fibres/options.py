@@ -1,6 +1,6 @@
 """The Advanced section of the Fibre outliers widget."""
 
-from magicgui.widgets import CheckBox, ComboBox, Widget
+from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, Widget
 
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.io.coordinates import ORIGINS
@@ -25,6 +25,14 @@ class FibreOptions(Advanced):
             ],
             tooltip="Stained bacteria are bright. Broken cores and dirt are dark.",
         )
+        self.spacing = FloatSpinBox(
+            label="Core spacing",
+            max=100,
+            step=0.1,
+            tooltip="For a vendor's export, which shows no cores: how far apart they are.",
+        )
+        self.spacing.native.setSuffix(" pixels")
+        self.spacing.native.setSpecialValueText("Measure it")
         self.clustered = CheckBox(
             text="Objects cover several cores",
             tooltip="For the published model. The adaptive one always expects this.",
@@ -49,9 +57,7 @@ class FibreOptions(Advanced):
             choices=[("Linearly", "linear"), ("By natural neighbours", "natural")],
             tooltip="Natural neighbours are smoother, and take seconds for each frame.",
         )
-        self.sweeps = automatic_count(
-            "Sweeps", 100_000, "Raise it if you are told that the sampler has not converged."
-        )
+        self.sweeps = automatic_count("Sweeps", 100_000, "Raise it if you are told to.")
         self.seed = seed_field()
         self.csv_order = ComboBox(
             label="CSV order",

@@ -56,14 +56,17 @@ _FRAMES_OF_CORES = 100
 
 
 class Review(QWidget):
-    """Keeps one run's points, pictures and tables in step. Nothing here samples again."""
+    """Keeps one run's points, pictures and tables in step. Nothing here samples again.
+
+    `lead` is the count as it stands, whether it can be trusted, and the run's notes.
+    """
 
     def __init__(
         self, viewer: ViewerModel, run: "Restored", layers: OutlierLayers, panel: JobPanel
     ) -> None:
         super().__init__()
         self._viewer, self.run, self.layers, self._panel = viewer, run, layers, panel
-        self.criteria = Criteria(viewer, run, layers.source)
+        self.criteria = Criteria(viewer, run, layers.source, layers.stack)
         self.keeper, self._views = Keeper(self), Views(viewer, run, layers)
         self.threshold = self.criteria.threshold
         self.summary, self.saved = plain_label(), plain_label()
@@ -153,6 +156,8 @@ class Review(QWidget):
         self._tell_saved("")
 
     def refresh(self) -> None:
+        from napari_nlbayes.fibres.verdicts import headline
+
         try:
             self.counted, remark = self.criteria.counted(), ""
         except InputError as error:
@@ -168,6 +173,7 @@ class Review(QWidget):
         if self.criteria.false_per_frame is not None:
             remark += f"\nThe control sets the threshold to {findings.threshold:.7g}."
         self.summary.setText(findings.summary(self._counts, tracks) + remark)
+        self.lead = "\n".join([headline(self.run.record, self._counts), *self.run.notes])
         self._is_refreshing = True
         self.layers.show_objects(self.table)
         self._is_refreshing = False
@@ -182,6 +188,8 @@ class Review(QWidget):
         if self.run.findings.decisions != shown:
             self.refresh()
             self.layers.redraw()
+        if not self._panel.is_busy:
+            self._panel.say(self.lead)
 
     def _frame(self) -> int:
         position = self.layers.points.world_to_data(self._viewer.dims.point)
@@ -216,10 +224,10 @@ class Review(QWidget):
             return
 
         def go_on(_: None) -> None:
-            self._panel.say("Drop the folder on napari to go on with this review.")
             self.keep_in(folder)
             # The review may have gone on while it was saved.
             self._on_change()
+            self._panel.say(f"{self.lead}\nDrop the folder on napari to go on with this review.")
 
         reviewed = as_it_stands(self.counted, self.layers.source)
         self._panel.start(lambda: save_results(folder, reviewed, Pictures(False)), go_on)

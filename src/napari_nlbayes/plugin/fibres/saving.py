@@ -71,6 +71,9 @@ def as_it_stands(reviewed: "Restored", source: Image) -> "Restored":
 
 
 def _placed(reviewed: "Restored", source: Image) -> "Restored":
+    # Channels that have a layer each reopen as one layer, with the scale that the run holds.
+    if source.ndim + source.rgb != len(reviewed.frames.stack.axes):
+        return reviewed
     placed = {name: np.asarray(own).tolist() for name, own in placement(source).items()}
     placed["units"] = list(map(str, source.units))
     return replace(reviewed, record=reviewed.record | {"placement": placed})

@@ -73,7 +73,7 @@ class Views:
 
     def _placement(self, where: tuple[float, float], step: int) -> dict[str, Any]:
         """Give a scale, and not an affine transform, so that saving the layer keeps it."""
-        source, plane = self._layers.source, plane_axes(self._run.frames.stack.axes)
+        source, plane = self._layers.source, plane_axes(self._layers.stack.axes)
         scale, start = source.scale[plane], source.translate[plane]
         return {
             "scale": step * scale,

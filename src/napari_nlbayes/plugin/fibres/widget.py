@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from magicgui.widgets import ComboBox, FileEdit, PushButton
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, PushButton
 from napari import Viewer
 from napari.components import ViewerModel
 from napari.layers import Image, Points
@@ -45,6 +45,8 @@ from napari_nlbayes.plugin.layers.coordinates import centres_on
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
 from napari_nlbayes.plugin.layers.stacks import (
     METADATA_KEY,
+    SelectedImage,
+    are_channels,
     guess_layer_axes,
     raw_layers,
     select_images,
@@ -60,10 +62,6 @@ _BUNDLE_NAME = "bundle.safetensors"
 SAVED = "From a saved calibration"
 
 _guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
-
-
-def _stack_in(box: ComboBox) -> Stack | None:
-    return None if box.value is None else stack_of(box.value, _guess_axes(box.value))
 
 
 def open_review(viewer: Viewer, folder: Path) -> None:
@@ -87,7 +85,7 @@ class FibreWidget(JobWidget):
         self.frames = ComboBox(
             label="Frames",
             choices=self._layer_choices,
-            tooltip="A raw frame or video that shows the cores.",
+            tooltip="A raw frame or video, or one that a Cellvizio has exported.",
         )
         self.axes = AxesField(_guess_axes)
         self.flat = ComboBox(
@@ -121,7 +119,12 @@ class FibreWidget(JobWidget):
         self.find_button = PushButton(text="Find cores", tooltip="Add them as a layer to edit.")
         self.import_button = PushButton(text="Import…", tooltip="Read centres from a CSV file.")
         self.save_button = PushButton(text="Save…", tooltip="Save the calibration for later.")
-        self.options = FibreOptions(self.axes)
+        self.all_channels = CheckBox(
+            text="Use all channels of a file",
+            value=True,
+            tooltip="Colour tells a dye from the tissue's own glow. Untick to use one layer alone.",
+        )
+        self.options = FibreOptions(self.axes, self.all_channels)
         self.run_button = PushButton(
             text="Run", tooltip="Find and count the objects, and restore the frames."
         )
@@ -206,22 +209,38 @@ class FibreWidget(JobWidget):
         for button in (*self._tools, self.run_button):
             block(button, reason)
 
+    def _with_channels(self, layer: Image, axes: str) -> SelectedImage:
+        """Join a layer with the other channels of its file."""
+        others = raw_layers(self.viewer) if self.all_channels.value else [layer]
+        layers = [
+            x for x in others if x is layer or (are_channels(x, layer) and x.ndim == layer.ndim)
+        ]
+        return next(x for x in select_images(layers, [axes] * len(layers)) if layer in x.layers)
+
+    def _stack_in(self, box: ComboBox) -> Stack | None:
+        layer = box.value
+        return None if layer is None else self._with_channels(layer, _guess_axes(layer)).stack
+
     def _frames(self) -> Stack:
+        """The chosen layer alone, for its axes and scale."""
         return stack_of(self.frames.value, self.axes.value)
 
     def _probe(self, *, find_afresh: bool = False) -> jobs.Probe | Path:
         frames, points = self._frames(), self.centres.value
-        self._inputs = [self.frames.value]
+        image = self._with_channels(self.frames.value, self.axes.value)
+        self._inputs = list(image.layers)
         if points == SAVED:
             if not (name := self.bundle_file.line_edit.value.strip()):
                 raise InputError("Choose a calibration file first.")
             return Path(name)
-        flat, dark = _stack_in(self.flat), _stack_in(self.dark)
+        flat, dark = self._stack_in(self.flat), self._stack_in(self.dark)
         outline = self.field.value
         field = None if outline is None else shapes_mask(outline, self.frames.value, frames)
         given = points is not None and not find_afresh
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
-        return jobs.Probe(flat or frames, flat is not None, dark, centres, field)
+        # Centres that were found with this spacing have it already.
+        spacing = None if given else self.options.spacing.value or None
+        return jobs.Probe(flat or image.stack, flat is not None, dark, centres, field, spacing)
 
     def _find_cores(self) -> None:
         self.panel.start(lambda: jobs.calibrate(self._probe(find_afresh=True)), self._show_centres)
@@ -233,17 +252,14 @@ class FibreWidget(JobWidget):
         self.panel.start(self._make_run, self._show_outliers)
 
     def _make_run(self) -> "Job[Restored]":
-        if self.centres.value != SAVED and self.frames.value in (self.flat.value, self.dark.value):
+        frames = self._with_channels(self.frames.value, self.axes.value)
+        if self.centres.value != SAVED and {self.flat.value, self.dark.value} & {*frames.layers}:
             raise InputError("The frames cannot be their own flat field or dark frame.")
-        if self.control.value is self.frames.value:
+        if self.control.value in frames.layers:
             raise InputError("The frames cannot be their own control.")
-        (frames,), settings = (
-            select_images([self.frames.value], [self.axes.value]),
-            self.options.chosen(),
-        )
-        self._started = frames, self._probe(), settings
-        self._live = LivePoints(self.viewer, self.frames.value, Frames(frames.stack))
-        control, on_frame = _stack_in(self.control), self.panel.relay(self._live.add)
+        self._started = frames, self._probe(), self.options.chosen()
+        self._live = LivePoints(self.viewer, self.frames.value, Frames(self._frames()))
+        control, on_frame = self._stack_in(self.control), self.panel.relay(self._live.add)
         return self._finder.find_outliers(frames.stack, *self._started[1:], control, on_frame)
 
     def _end_live_points(self, is_busy: bool) -> None:
@@ -279,9 +295,11 @@ class FibreWidget(JobWidget):
         )
         if self.centres.value != SAVED:
             self.centres.value = layer
+        cores = f"{len(bundle.centres):,} cores, {bundle.graph.spacing:.1f} pixels apart"
         self.panel.say(
-            f"Found {len(bundle.centres):,} cores, {bundle.graph.spacing:.1f} pixels apart; "
-            f"{bundle.is_dead.sum():,} are dead in the flat field."
+            f"This export shows no cores, so a grid stands for them: {cores}."
+            if bundle.is_export
+            else f"Found {cores}; {bundle.is_dead.sum():,} are dead in the flat field."
         )
 
     def _save(self, bundle: "Bundle") -> None:
@@ -291,7 +309,7 @@ class FibreWidget(JobWidget):
         frames, probe, settings = self._started
         if isinstance(self.centres.value, Points):
             self.centres.value.visible = False
-        layers = OutlierLayers(frames.layers[0], run)
+        layers = OutlierLayers(frames.layers, run)
         earlier = [review.criteria.chosen() for review in self._reviews_of(layers)]
         was_saved = any(review.keeper.folder for review in self._reviews_of(layers))
         review = yield from self._add_review(run, layers)
@@ -305,7 +323,7 @@ class FibreWidget(JobWidget):
         self._show_review(review)
 
     def show_saved(self, run: "Restored", folder: Path) -> None:
-        layers = OutlierLayers(stand_in(run, folder.name), run, folder)
+        layers = OutlierLayers([stand_in(run, folder.name)], run, folder)
         for _ in self._add_review(run, layers):
             pass
         review = next(reversed(self._reviews))
@@ -321,7 +339,7 @@ class FibreWidget(JobWidget):
         review = Review(self.viewer, run, layers, self.panel)
         self._reviews[review] = None
         self.lay_out(review)
-        self.panel.say("\n".join([run.verdict, *run.notes]))
+        self.panel.say(review.lead)
         return review
 
     def _reviews_of(self, layers: OutlierLayers) -> list[Review]:
@@ -329,11 +347,11 @@ class FibreWidget(JobWidget):
 
     def _follow_selection(self, event: Any) -> None:
         for review in self._reviews:
-            is_its_layer = event.value is review.layers.source or event.value in review.layers
+            is_its_layer = event.value in review.layers.sources or event.value in review.layers
             if is_its_layer and review is not self.review:
                 self._show_review(review)
                 if not self.panel.is_busy:
-                    self.panel.say("\n".join([review.run.verdict, *review.run.notes]))
+                    self.panel.say(review.lead)
 
     def _show_review(self, shown: Review | None) -> None:
         self.review = shown

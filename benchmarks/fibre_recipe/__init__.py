@@ -1,0 +1,1 @@
+"""The simulations on which the fibre network is trained."""

@@ -1,0 +1,165 @@
+"""Pictures that a vendor's software has already reconstructed, such as a Cellvizio's exports.
+
+An export shows no honeycomb: the vendor has read each core and interpolated between them. The
+cores cannot be found again, so it is read at a hexagonal grid of the same spacing, inside its
+round field. Logos, text and scale bars lie outside that field, and are never read.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+from scipy.spatial import QhullError
+
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.bundle.field import disc, is_inside, round_rim
+from napari_nlbayes.fibres.bundle.graph import MAX_CORES, MIN_CORES
+from napari_nlbayes.fibres.bundle.pattern import grey, shows_cores
+from napari_nlbayes.fibres.images import Frames, Picture, as_frames
+from napari_nlbayes.fibres.settings import MIN_SPACING
+
+_Image = NDArray[np.float32]
+_Mask = NDArray[np.bool_]
+_Points = NDArray[np.float64]
+
+# How the spacing of an export's grid came about.
+MEASURED, ASSUMED, GIVEN = "measured", "assumed", "given"
+
+# A Cellvizio's probes have about this many cores.
+USUAL_CORES = 30_000
+# The spacing is sought where the field would hold from this few to this many cores.
+_CORE_COUNTS = 2_000, 70_000
+# Interpolated noise has no detail finer than the cores, and its spectrum falls most steeply at
+# this many cycles for each spacing. Simulations with linear interpolation give 0.8 to 0.95.
+_STEEPEST_FREQUENCY = 0.85
+# Against log frequency, the log spectrum of a grain falls at least this steeply there.
+_MIN_SLOPE = 1.2
+_STEPS_AN_OCTAVE, _LOWEST_FREQUENCY = 12, 1 / 64
+# The field is brighter than its surroundings by this share of the picture's range.
+_MIN_LIGHT = 0.008
+# In spacings. The rim is blurred, and a lossy codec rings there.
+_MARGIN = 1.5
+_FRAMES_MEASURED = 9
+
+
+@dataclass(frozen=True, eq=False)
+class Export:
+    """The places at which an export is read, and how their spacing came about."""
+
+    grid: _Points
+    spacing_source: str
+
+    @classmethod
+    def of(
+        cls, frames: Any, mean: Picture, field: _Mask | None, spacing: float | None
+    ) -> "Export | None":
+        """Return None for frames that show their cores, or have no field that can be found.
+
+        `mean` is the frames' mean. The user may give the `field`, the `spacing` or both.
+        """
+        image = grey(mean)
+        if shows_cores(image, field):
+            if spacing is not None:
+                raise InputError("These frames show their cores, so they take no core spacing.")
+            return None
+        field = round_field(image) if field is None else field
+        if field is None:
+            if spacing is None:
+                return None
+            field = np.ones(image.shape, bool)
+        source = GIVEN
+        if spacing is None:
+            video = Frames(as_frames(frames))
+            numbers = range(0, len(video), math.ceil(len(video) / _FRAMES_MEASURED))
+            measured = grain_spacing((grey(video.read(number)) for number in numbers), field)
+            spacing = measured or max(spacing_for(field.sum(), USUAL_CORES), MIN_SPACING)
+            source = MEASURED if measured else ASSUMED
+        if spacing < spacing_for(field.sum(), MAX_CORES):
+            raise InputError(f"That core spacing gives more than the limit of {MAX_CORES:,} cores.")
+        if len(grid := grid_in(field, spacing)) < MIN_CORES:
+            raise InputError(f"The field is too small for cores {spacing:.3g} pixels apart.")
+        return cls(grid, source)
+
+
+def export_note(spacing: float, source: str) -> str:
+    """Say what was assumed of an export."""
+    how = {
+        MEASURED: "as measured from their grain; enter the core spacing if you know better",
+        ASSUMED: f"as for {USUAL_CORES:,} cores, since they show no grain; enter the core spacing",
+        GIVEN: "as you gave them",
+    }
+    return (
+        "The frames show no honeycomb, so they were taken for a vendor's export. Only the field "
+        f"was read, with cores {spacing:.1f} pixels apart, {how[source]}."
+    )
+
+
+def round_field(image: _Image) -> _Mask | None:
+    """Return the disc that an export shows on an even, dark ground, or None if there is none."""
+    corners = image[np.ix_(*([0, 1, 2, -3, -2, -1],) * 2)]
+    ground = np.median(corners)
+    is_lit = image > ground + _MIN_LIGHT * (np.quantile(image, 0.99) - ground)
+    # Opening removes the strokes of any text that touches the field.
+    parts, _ = ndimage.label(ndimage.binary_opening(is_lit, iterations=2))
+    sizes = np.bincount(parts.ravel())[1:]
+    if not sizes.size:
+        return None
+    # Dark tissue can cut the field into parts. A logo is far smaller than those.
+    is_lit = np.append(False, sizes > 0.1 * sizes.max())[parts]
+    edge = np.argwhere(is_lit & ~ndimage.binary_erosion(is_lit)).astype(np.float64)
+    try:
+        circle = round_rim(edge, spacing_for(is_lit.sum(), USUAL_CORES), image.shape)
+    except QhullError:
+        return None
+    return disc(*circle, image.shape) if circle and circle[1] > min(image.shape) / 4 else None
+
+
+def spacing_for(area: float, cores: int) -> float:
+    """Return the spacing at which so many cores fill so many square pixels."""
+    return float(np.sqrt(area / cores / (3**0.5 / 2)))
+
+
+def grain_spacing(images: Iterable[_Image], field: _Mask) -> float | None:
+    """Measure the core spacing from the grain of some frames. None means that they show none."""
+    inner = ndimage.binary_erosion(field, iterations=4)
+    taper = ndimage.gaussian_filter(ndimage.binary_erosion(inner, iterations=8) * np.float32(1), 4)
+    radius = np.hypot(fft.fftfreq(len(field))[:, None], fft.rfftfreq(field.shape[1]))
+    octaves = np.log2(np.maximum(radius / _LOWEST_FREQUENCY, 1))
+    rings = np.rint(_STEPS_AN_OCTAVE * octaves).astype(np.intp).ravel()
+    sizes = np.bincount(rings)
+    filled = np.flatnonzero(sizes)
+    spacings = (
+        _STEEPEST_FREQUENCY / _LOWEST_FREQUENCY / 2 ** (np.arange(len(sizes)) / _STEPS_AN_OCTAVE)
+    )
+    widest, narrowest = (spacing_for(field.sum(), cores) for cores in _CORE_COUNTS)
+    is_possible = (spacings <= widest) & (spacings >= max(narrowest, 2))
+    measured = []
+    for image in images:
+        # Dividing by the local strength lets the plain areas count as much as the bright strands.
+        detail = ndimage.laplace(image) * inner
+        strength = np.sqrt(ndimage.gaussian_filter(detail**2, 6))
+        even = detail / (strength + 0.1 * strength.mean() + 1e-30) * taper
+        power = np.bincount(rings, np.abs(fft.rfft2(even)).ravel() ** 2)
+        logs = np.interp(range(len(sizes)), filled, np.log(power[filled] / sizes[filled] + 1e-30))
+        slopes = ndimage.gaussian_filter1d(logs, 2, order=1) * _STEPS_AN_OCTAVE / np.log(2)
+        steepest = np.where(is_possible, slopes, 0).argmin()
+        if is_possible[steepest] and slopes[steepest] < -_MIN_SLOPE:
+            measured.append(spacings[steepest])
+    return float(np.median(measured)) if measured else None
+
+
+def grid_in(field: _Mask, spacing: float) -> _Points:
+    """Return the places at which an export is read."""
+    grid = hexagonal_grid(field.shape, spacing)
+    depth = ndimage.distance_transform_edt(np.pad(field, 1))[1:-1, 1:-1]
+    return grid[is_inside(depth > _MARGIN * spacing, grid)]
+
+
+def hexagonal_grid(shape: tuple[int, ...], spacing: float) -> _Points:
+    rows, columns = np.mgrid[0 : shape[0] - 1 : spacing * 3**0.5 / 2, 0 : shape[1] - 1 : spacing]
+    columns[1::2] += spacing / 2
+    return np.column_stack([rows.ravel(), columns.ravel()])

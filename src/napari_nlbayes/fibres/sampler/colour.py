@@ -1,0 +1,109 @@
+"""Colour as evidence, in a frame of several channels.
+
+Tissue shows in all channels in nearly fixed proportions, and a dye does not. So each channel is
+searched after what the others predict of it has been subtracted, which cancels the tissue's
+texture and leaves the dye. A dot that has the colour of the tissue, or of the objects in a
+negative control, is not a bacterium.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean, local_median
+from napari_nlbayes.fibres.quantiles import quantile
+
+_Floats = NDArray[np.float64]
+
+# Two colours are the same within this angle, in radians. Each channel is first divided by its own
+# roughness, so that its gain does not matter.
+_SAME_COLOUR = 0.25
+# The channels of a tinted grey picture differ by up to this share after lossy compression.
+_TINT_ERROR = 0.2
+# The tissue has a colour if its brightness varies this many times as much as its roughness.
+_MIN_STRUCTURE = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Colours:
+    """The channels of one frame that tell something of their own.
+
+    Attributes
+    ----------
+    channels, roughness
+        Their indices, and the size of each one's fine detail.
+    unmixed
+        (channels, cores): each one minus what the others predict of it.
+    tissue
+        The tissue's light in each of them, at any scale. It is zero if no tissue shows.
+    """
+
+    channels: list[int]
+    roughness: _Floats
+    unmixed: _Floats
+    tissue: _Floats
+
+    @classmethod
+    def of(cls, graph: CoreGraph, values: _Floats, step: float, is_rgb: bool) -> "Colours":
+        """`values` is (cores, channels) with none missing, and `step` is one count's size."""
+        if values.shape[1] == 1:
+            return cls([0], np.ones(1), values.T, np.zeros(1))
+        detail = values - local_mean(values, graph.adjacent)
+        channels = _informative(detail, step, _TINT_ERROR * is_rgb)
+        values, detail = values[:, channels], detail[:, channels]
+        if len(channels) == 1:
+            return cls(channels, np.ones(1), values.T, np.zeros(1))
+        sizes = np.abs(detail).T
+        roughness = np.array([max(quantile(size, 0.7), step) or size.mean() for size in sizes])
+        # The regression of one channel on all the others is a row of the inverse covariance.
+        precision = np.linalg.pinv(_robust_covariance(detail / roughness))
+        weights = precision / precision.diagonal()[:, None] * roughness[:, None] / roughness
+        # The tissue's colour is the direction in which the scene without its dots varies most.
+        scene = local_median(values, graph.nearest) / roughness
+        variances, directions = np.linalg.eigh(_robust_covariance(scene - scene.mean(axis=0)))
+        tissue = directions[:, -1] * roughness * (variances[-1] > _MIN_STRUCTURE**2)
+        unmixed = np.einsum("ck,nk->cn", weights, values)
+        return cls(channels, roughness, unmixed, tissue * np.sign(directions[:, -1].sum()))
+
+    def is_foreign(self, light: _Floats, control: _Floats | None) -> NDArray[np.bool_]:
+        """Mark the rows of (objects, all channels) with neither the tissue's nor this colour."""
+        colours = light[:, self.channels] / self.roughness
+        is_foreign = np.ones(len(light), bool)
+        is_known = control is not None and len(self.channels) > 1
+        for known in (self.tissue, *([np.asarray(control)[self.channels]] if is_known else [])):
+            direction = known / self.roughness
+            lengths = np.linalg.norm(colours, axis=1) * np.linalg.norm(direction)
+            is_foreign &= (
+                np.abs((colours * direction).sum(axis=1)) <= np.cos(_SAME_COLOUR) * lengths
+            )
+        return is_foreign
+
+
+def _informative(detail: _Floats, step: float, tolerance: float) -> list[int]:
+    """Return the channels that are neither empty nor a multiple of stronger ones.
+
+    What is left of such a channel is within rounding, or within `tolerance` of the strongest.
+    """
+    strongest, *others = np.argsort(-detail.std(axis=0), kind="stable").tolist()
+    kept, rest, reference = [strongest], detail.T.copy(), np.abs(detail[:, strongest])
+    for channel in others:
+        for known in rest[kept]:
+            rest[channel] -= known * (known * rest[channel]).sum() / ((known**2).sum() or 1)
+        left = np.abs(rest[channel])
+        is_rounding = left.max() <= max(3 * step, 1e-6 * reference.max())
+        is_tint = left.max() < tolerance * reference.max()
+        is_tint &= left.mean() < tolerance * reference.mean()
+        if not (is_rounding or is_tint):
+            kept.append(channel)
+    return sorted(kept)
+
+
+def _robust_covariance(rows: _Floats) -> _Floats:
+    """Shorten the longest fifth of the rows first, so that objects do not decide the result."""
+    lengths = np.sqrt(np.einsum("nc,nc->n", rows, rows))
+    limit = quantile(lengths, 0.8) or lengths.max() or 1
+    shortened = rows * (limit / np.maximum(lengths, limit))[:, None]
+    # Not by BLAS, whose threads go on spinning and take the cores from the frames.
+    covariance: _Floats = np.einsum("nc,nk->ck", shortened, shortened) / len(rows)
+    return covariance

@@ -1,0 +1,76 @@
+"""The first thing that a user reads of a run: its count, and whether that can be trusted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from napari_nlbayes.fibres.kinds import BRIGHT, DARK
+from napari_nlbayes.fibres.sampler.diagnostics import Convergence
+from napari_nlbayes.fibres.tables import lit
+
+_Record = Mapping[str, Any]
+
+# The diagnostics are themselves noisy, so they fail in a few frames of any long video.
+_TOLERATED_SHARE = 0.05
+
+
+def headline(record: _Record, counts: pd.DataFrame) -> str:
+    """`counts` is the run's table of counts, at any threshold."""
+    sampler, frames = record["sampler"], lit(counts)
+    if sampler["model"] == "median" or sampler["outliers"] == "none":
+        return "The frames were restored, and nothing was counted."
+    kind = DARK if sampler["outliers"] == DARK else BRIGHT
+    count, low, high = frames[[f"{kind}_objects", f"{kind}_low", f"{kind}_high"]].mean().fillna(0)
+    if len(counts) > 1:
+        figure, interval = f"{count:,.1f} {kind} objects per frame", f"{low:,.1f} to {high:,.1f}"
+    else:
+        figure = f"{count:,.0f} {kind} object{'' if count == 1 else 's'}"
+        interval = f"{low:,.0f} to {high:,.0f}"
+    is_bound = frames["lower_bound"].any()
+    figure = f"At least {figure}" if is_bound else f"{figure} (95% interval {interval})"
+    return f"{figure}. {verdict(record, counts)}"
+
+
+def verdict(record: _Record, counts: pd.DataFrame) -> str:
+    # Runs saved by 0.4.0 do not say which of their notes are doubts.
+    doubts = record.get("doubts", record["notes"])
+    advice = "Do not trust this count before you have read the notes." if doubts else ""
+    return " ".join(filter(None, [advice, *limits(record, counts)])) or "It passed every check."
+
+
+def limits(record: _Record, counts: pd.DataFrame) -> list[str]:
+    """Return the reasons for doubt that the run's notes do not give."""
+    return list(filter(None, [_lower_bound(lit(counts)), _not_converged(record)]))
+
+
+def _lower_bound(frames: pd.DataFrame) -> str:
+    if not frames["lower_bound"].any():
+        return ""
+    causes = []
+    if crowded := frames["crowded"].sum():
+        where = f" in {crowded} of {len(frames)} frames" if len(frames) > 1 else ""
+        causes.append(f"objects are too crowded to tell apart{where}")
+    if len(frames) > 1 and (clumped := (frames["clumps"] > 0).sum()):
+        causes.append(f"{clumped} of {len(frames)} frames hold clumps or cells too large to count")
+    elif clumps := frames["clumps"].sum():
+        subject = "1 clump or cell is" if clumps == 1 else f"{clumps} clumps or cells are"
+        causes.append(f"{subject} too large to count")
+    light = f"{frames['bright_light'].mean():,.6g}{' per frame' if len(frames) > 1 else ''}"
+    return (
+        f"The count is a lower bound, as {' and '.join(causes)}. The total light of the bright "
+        f"objects and clumps is {light}."
+    )
+
+
+def _not_converged(record: _Record) -> str:
+    judged = [Convergence(**figures) for figures in record["convergence"] if figures]
+    failed = sum(not convergence.converged for convergence in judged)
+    if failed <= _TOLERATED_SHARE * len(judged):
+        return ""
+    where = f" in {failed} of {len(judged)} frames" if len(judged) > 1 else ""
+    if record["sampler"]["model"] == "published":
+        advice = "The published model seldom does, however long it runs; use the default to count."
+    else:
+        advice = "Run it again with more sweeps."
+    return f"The sampler has not converged{where}. {advice}"
