@@ -3,6 +3,11 @@
 Usage: NLBAYES_DATA=folder python benchmarks/fibre_speed.py
 """
 
+import os
+import subprocess
+import sys
+import tempfile
+
 import numpy as np
 from common import data_folder, timed
 from pybundle import calib_tri_interp, recon_tri_interp
@@ -69,5 +74,23 @@ def against_pybundle():
         print(f"reconstruction, {readout} readout: {own * 1e3:.2f} ms against {peer * 1e3:.2f} ms")
 
 
+def compiling():
+    """Time a first video in a new process, with no compiled code on disk and then with it."""
+    code = (
+        "import napari_nlbayes as nlb; from napari_nlbayes import simulate; "
+        "video = simulate.bundle_video(256, 5); "
+        "nlb.restore_frames(video.frames, nlb.calibrate_bundle(video.flat), 'TYX').scene"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        options = {"env": os.environ | {"NUMBA_CACHE_DIR": cache}, "check": True}
+        cold, warm = (
+            timed(subprocess.run, [sys.executable, "-c", code], **options)[1] for _ in "12"
+        )
+    print(
+        f"a first run takes {cold:.1f} s and a later one {warm:.1f} s: {cold - warm:.1f} s to compile"
+    )
+
+
 if __name__ == "__main__":
+    compiling()
     against_pybundle()

@@ -20,7 +20,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 
 from napari_nlbayes.fibres.sampler.network import MEMBER_CORES, WEIGHTS_FILE, WEIGHTS_FORMAT
 
-HIDDEN, BATCH, FRAMES_PER_STOCK = (192, 128, 96), 2048, 4000
+HIDDEN, BATCH, FRAMES_PER_STOCK = (256, 160, 96), 2048, 4000
 
 
 def simulated(seed):
@@ -61,7 +61,7 @@ def train(features, *truth, epochs, hidden=HIDDEN):
             loss = loss_of(outputs.float(), *(column.index_select(0, rows) for column in truth))
             optimiser.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(network.parameters(), 0.3)
+            nn.utils.clip_grad_norm_(network.parameters(), 1)
             optimiser.step()
             schedule.step()
             total += loss.item() / steps
@@ -81,4 +81,6 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--output", default=WEIGHTS_FILE)
     options = parser.parse_args()
-    WEIGHTS_FORMAT.write(options.output, train(*simulate(options.frames), epochs=options.epochs), {})
+    WEIGHTS_FORMAT.write(
+        options.output, train(*simulate(options.frames), epochs=options.epochs), {}
+    )

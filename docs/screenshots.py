@@ -65,7 +65,7 @@ def main():
     widget.compare.side_by_side.native.click()
     save(viewer, widget, "denoise.png")
     save(*measured(), "measure.png")
-    save(*restored("fibres", "Fibre outliers"), "fibre-outliers.png")
+    save(*restored("export", "Fibre outliers"), "fibre-outliers.png")
 
 
 if __name__ == "__main__":

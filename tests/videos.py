@@ -1,7 +1,18 @@
 import av
 
 
-def write_video(path, frames, codec, pixel_format, *, ticks=None, source="rgb24", options=None, rate=20, coding=None):
+def write_video(
+    path,
+    frames,
+    codec,
+    pixel_format,
+    *,
+    ticks=None,
+    source="rgb24",
+    options=None,
+    rate=20,
+    coding=None,
+):
     """Write frames, 20 to a second, or at these twentieths of a second.
 
     `options` are the container's, and `coding` the codec's. MPEG needs a standard `rate`.

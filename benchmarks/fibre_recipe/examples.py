@@ -16,6 +16,9 @@ _FAINTEST = 3.0
 _OBJECTS, _OTHERS = 60, 130
 # Frames with more objects for each core than this weigh less, as few real frames have that many.
 _HEAVY_LOAD = 0.006
+# Noise can be simulated exactly, but real tissue makes more dots than simulated tissue does. So a
+# peak of the tissue counts this many times. It is the least that leaves `tissue_half` nearly clean.
+_TISSUE_WEIGHT = 5
 
 
 def labelled(frame, rng):
@@ -58,6 +61,11 @@ def examples(frame, rng):
     ).clip(max=1)
     kept = rng.random(len(chance)) < chance
     weight = (_HEAVY_LOAD / max(sum(loads.values()), _HEAVY_LOAD)) / chance[kept]
+    is_tissue = ~is_object
+    if frame.scene is not None:
+        of_scene = frame.scene - medians_at(frame.scene, frame.graph.nearest)
+        is_tissue &= (of_scene * residual > residual**2 / 2)[peaks.cores]
+    weight *= np.where(is_tissue[kept], _TISSUE_WEIGHT, 1)
     return (
         peaks.features[kept].astype(np.float16),
         np.column_stack([is_object, is_member])[kept],

@@ -20,14 +20,18 @@ _LIT = 24
 
 @dataclass(frozen=True)
 class Frame:
-    """`added` is the objects' light in each value, and `owner` the object that gives most of it."""
+    """`added` is the objects' light in each value, and `owner` the object that gives most of it.
 
-    kind: str
+    `scene` is the tissue's light with no noise. It is None for an export, whose noise depends on
+    the vendor's processing, and so is no better known than its tissue.
+    """
+
     graph: CoreGraph
     values: np.ndarray
     step: float
     added: np.ndarray
     owner: np.ndarray
+    scene: np.ndarray | None
 
 
 class Probe:
@@ -86,13 +90,13 @@ class Frames:
         self._exporters = [Exporter(probe, rng) for probe in self._packed]
 
     def frame(self):
-        make = self.rng.choice([self._export, self._raw, self._points], p=[0.36, 0.44, 0.2])
-        return make()
+        makers = self._export, self._raw, self._points, self._plain
+        return self.rng.choice(makers, p=[0.35, 0.39, 0.17, 0.09])()
 
     def _raw(self):
         rng, probe = self.rng, self.rng.choice(self._packed)
         is_lung = rng.random() < 0.25
-        values, added, owner = self._filmed(probe, is_lung)
+        values, added, owner, scene = self._filmed(probe, is_lung)
         if rng.random() < 0.12:
             values = values.clip(max=np.quantile(values, 1 - between(rng, 0.001, 0.1)))
         if rng.random() < 0.1:
@@ -102,11 +106,11 @@ class Frames:
             values = np.rint(values / step) * step
         else:
             values, step = values + rng.normal(0, step / 9, len(values)), step / 3
-        return Frame("raw", probe.graph, values, step, added, owner)
+        return Frame(probe.graph, values, step, added, owner, scene)
 
     def _export(self):
         rng, exporter = self.rng, self.rng.choice(self._exporters)
-        values, added, owner = self._filmed(exporter.probe, is_lung=rng.random() < 0.85)
+        values, added, owner, _ = self._filmed(exporter.probe, is_lung=rng.random() < 0.85)
         if rng.random() < 0.4:
             # Vendors reduce noise, and video codecs do too.
             residual = values - medians_at(values, exporter.probe.graph.adjacent)
@@ -120,7 +124,26 @@ class Frames:
         picture = np.rint(picture.clip(0, 1) * np.float32(rng.choice([127, 255])))
         added = exporter.read(exporter.draw(added, blur)) * picture.max() / (white - black)
         owner = owner[exporter.nearest_core]
-        return Frame("export", exporter.graph, exporter.read(picture), 1 / 3, added, owner)
+        return Frame(exporter.graph, exporter.read(picture), 1 / 3, added, owner, None)
+
+    def _plain(self):
+        """Next to nothing but noise: a dark field, or a channel whose tissue has been cancelled."""
+        rng, probe = self.rng, self.rng.choice(self._packed + self._scattered[:3])
+        tissue = self.tissues.lung(probe.graph.centres)
+        tissue = tissue / np.median(tissue)
+        noise = np.hypot(1, between(rng, 0.1, 5) * tissue**0.5)
+        noise /= np.median(noise)
+        scene = between(rng, 0.01, 1.5) * tissue
+        scene += between(rng, 0.01, 30) * self.tissues.field(probe.graph.centres, 15)
+        places = self._places(probe, self._load(), np.ones(len(tissue)))
+        typical = between(rng, 4, rng.choice([15, 15, 1000])) * max(len(places) / 100, 1) ** 0.35
+        signs = np.where(rng.random(len(places)) < rng.choice([0, 0, 0, 0.3]), -1, 1)
+        heights = signs * typical * rng.lognormal(0, 0.3, len(places))
+        added, owner = self._lit(probe, places, heights, 0.8, 0.1 * (len(places) < 80))
+        values, step = scene + added + rng.normal(0, noise), between(rng, 0.003, 2)
+        if step > 0.3 and rng.random() < 0.5:
+            values = np.rint(values / step) * step
+        return Frame(probe.graph, values, step, added, owner, scene)
 
     def _points(self):
         """Single values that are off by any amount, as in the outlier paper."""
@@ -138,47 +161,51 @@ class Frames:
         is_lit = np.arange(12) < rng.integers(1, sizes + 1)[:, None]
         owner[near[is_lit]] = np.nonzero(is_lit)[0]
         added[near[is_lit]] = rng.normal(mean, spread, objects)[owner[near[is_lit]]]
-        return Frame("points", probe.graph, values + added, 0, added, owner)
+        return Frame(probe.graph, values + added, 0, added, owner, light)
 
     def _filmed(self, probe, is_lung):
-        """Return the cores' noisy values, the objects' part of them, and each core's object."""
+        """Return the cores' noisy values, and `added`, `owner` and `scene` as in `Frame`."""
         rng, graph = self.rng, probe.graph
         places, count = graph.centres, len(graph)
         light = self.tissues.lung(places) if is_lung else self.tissues.other(places, 0.4)
         light /= np.median(light)
-        level = medians_at(light, graph.adjacent)
+        level, width = medians_at(light, graph.adjacent), 1 if is_lung else 0.75
         photons = between(rng, 15, 1500) if is_lung else between(rng, 1, 100_000)
         error = between(rng, 0.01, 0.15) if is_lung else between(rng, 0.001, 0.15)
-        if rng.random() < (0.85 if is_lung else 0.4):
-            # Tissue has specks of its own, which are the brighter the rougher it looks.
-            roughness = 1.5 * np.median(np.abs(light / level - 1))
-            roughness = np.hypot(roughness, is_lung * np.hypot(photons**-0.5, error))
+        if rng.random() < (0.85 if is_lung else 0.6):
+            # Lung has specks of its own, which are the brighter the rougher it looks. Other scenes
+            # have faint glints of dust.
+            roughness = np.hypot(1.5 * np.median(np.abs(light / level - 1)), photons**-0.5)
+            contrast = rng.uniform(1, 3) * np.hypot(roughness, error)
+            contrast = min(contrast, 0.4) if is_lung else between(rng, 0.03, 0.14)
             patchy = np.exp(rng.uniform(0, 1) * self.tissues.field(places, 2, 5, 15))
             specks = self._places(probe, between(rng, 0.002, 0.03), patchy * level ** rng.random())
-            heights = rng.exponential(min(rng.uniform(1, 3) * roughness, 0.4), len(specks))
-            light += self._lit(probe, specks, heights * level[probe.tree.query(specks)[1]])[0]
+            heights = rng.exponential(contrast, len(specks)) * level[probe.tree.query(specks)[1]]
+            light += self._lit(probe, specks, heights, width)[0]
         if rng.random() < 0.08:
             light += self._clumps(probe)
         read_noise = between(rng, 0.1, 1.5) / photons**0.5
         noise = np.median(np.abs(light - level)) * 1.5 + np.hypot(read_noise, photons**-0.5)
-        added, owner = self._objects(probe, light, level, noise, is_lung)
+        added, owner = self._objects(probe, light, level, noise, width, is_lung)
 
         coupling = rng.choice([0, rng.uniform(0, 0.4)])
         light, added = (x + coupling * (x[graph.adjacent].mean(1) - x) for x in (light, added))
-        gains = np.exp((error * rng.standard_t(rng.choice([8, 30]) if is_lung else 100, count)).clip(-0.5, 0.5))
+        gains = np.exp(
+            (error * rng.standard_t(rng.choice([8, 30]) if is_lung else 100, count)).clip(-0.5, 0.5)
+        )
         values = rng.poisson(photons * (light + added).clip(0, 1e6) * gains) / photons
-        return values + rng.normal(0, read_noise, count), added, owner
+        return values + rng.normal(0, read_noise, count), added, owner, light
 
-    def _objects(self, probe, light, level, noise, is_lung):
+    def _objects(self, probe, light, level, noise, width, is_lung):
         rng = self.rng
-        load = between(rng, 3e-4, 0.3) * (rng.random() < 0.75)
+        load = self._load()
         places = self._places(probe, load, level if rng.random() < 0.3 else np.ones_like(level))
         cores = probe.tree.query(places)[1]
-        if is_lung or rng.random() < 0.5:
+        if is_lung or rng.random() < 0.8:
             # From as bright as the tissue around them, to as bright as its brightest part.
             reference = np.maximum(level[cores], 0.5) ** rng.random()
             reference *= np.quantile(light, 0.99) ** rng.choice([0, rng.uniform(0, 0.6)])
-            heights = between(rng, 1.7 if is_lung else 0.6, 8) * reference
+            heights = between(rng, 1.7 if is_lung else 0.8, 8) * reference
         else:
             heights = np.full(len(places), between(rng, 4, rng.choice([30, 30, 1000])) * noise)
         # Very many faint objects would be a texture, which nothing tells from the tissue's own.
@@ -188,21 +215,30 @@ class Frames:
             is_dark = rng.random(len(places)) < min(1, between(rng, 0.001, 0.02) / (load + 1e-9))
             heights[is_dark] = -(rng.uniform(0.5, 1, len(places)) * light[cores])[is_dark]
         flat_share = rng.choice([0, 0.1, 1], p=[0.6, 0.25, 0.15]) * (load < 0.015)
-        return self._lit(probe, places, heights, flat_share * (not is_lung or rng.random() < 0.3))
+        flat_share *= not is_lung or rng.random() < 0.3
+        return self._lit(probe, places, heights, width, flat_share)
+
+    def _load(self):
+        return between(self.rng, 3e-4, 0.3) * (self.rng.random() < 0.75)
 
     def _places(self, probe, load, density):
         count = self.rng.poisson(load * len(density))
         cores = self.rng.choice(len(density), count, p=density / density.sum())
         return probe.graph.centres[cores] + self.rng.uniform(-0.5, 0.5, (count, 2))
 
-    def _lit(self, probe, places, heights, flat_share=0):
-        """Return the light of blurred rods, or of 1 to 12 evenly lit cores, and their owners."""
+    def _lit(self, probe, places, heights, width, flat_share=0):
+        """Return the light of blurred rods, or of 1 to 12 evenly lit cores, and their owners.
+
+        `width` scales the largest blur and length.
+        """
         rng, count, cores = self.rng, len(places), len(probe.graph)
         near = probe.tree.query(places, _LIT)[1]
         offsets = (probe.graph.centres[near] - places[:, None]) @ (1, 1j)
-        rods = rng.uniform(0.2, rng.choice([1, 1, 2]), count) * np.exp(7j * rng.random(count))
+        rods = rng.uniform(0.2, rng.choice([1, 1, 2 * width]), count) * np.exp(
+            7j * rng.random(count)
+        )
         along = np.linspace(-0.5, 0.5, 3)[:, None, None] * rods[:, None]
-        blurs = between(rng, 0.25, 0.6) * between(rng, 0.7, 1.4, (count, 1))
+        blurs = between(rng, 0.25, 0.6 * width) * between(rng, 0.7, 1.4, (count, 1))
         shares = np.exp(-(np.abs(offsets - along) ** 2) / (2 * blurs**2)).sum(axis=0) + 1e-30
         is_flat = rng.random(count) < flat_share
         shares[is_flat] = np.arange(_LIT) < between(rng, 1, 13.5, (is_flat.sum(), 1)).astype(int)

@@ -6,6 +6,7 @@ It shares no code with `napari_nlbayes.simulate`, whose videos are used for scor
 import numpy as np
 import tifffile
 from scipy import fft, ndimage
+from scipy.spatial import KDTree
 from scipy.special import expit
 
 # A texture repeats after this many pixels, of which two make a core spacing.
@@ -14,6 +15,10 @@ SIDE = 320
 _SPOTTED = ("fly_002_d", "human_d0", "nuclear_protein", "scanR", "vitra", "jump_ch5", "mouselight")
 # Scenes for scoring are made of these.
 _HELD_OUT = ("maize", "nf1_d6")
+_OTHER_SHARES = {
+    **{"specimen": 0.22, "leaves": 0.2, "paper": 0.24},
+    **{"clouds": 0.11, "tiles": 0.11, "strands": 0.07, "walls": 0.05},
+}
 
 
 def between(rng, low, high, size=None):
@@ -33,7 +38,7 @@ class Tissues:
 
     def __init__(self, specimens, rng, stock):
         self.rng, self._specimens = rng, specimens
-        makers = self._strands, self._cells, self._walls, self._leaves, self._clouds
+        makers = self._strands, self._cells, self._walls, self._leaves, self._clouds, self._tiles
         self._stock = {
             make.__name__[1:]: [make().astype(np.float32) for _ in range(stock)] for make in makers
         }
@@ -61,18 +66,19 @@ class Tissues:
 
     def other(self, places, aperture):
         """Specimens, test targets and paper. `aperture` is the SD of a core's blur."""
-        rng, kind = self.rng, self.rng.choice(7, p=[0.22, 0.2, 0.13, 0.08, 0.07, 0.15, 0.15])
-        if kind == 0:
+        rng, kind = self.rng, self.rng.choice(list(_OTHER_SHARES), p=list(_OTHER_SHARES.values()))
+        if kind == "specimen":
             light = self._specimen(places, aperture) ** rng.uniform(0.5, 1)
-        elif kind == 5:
-            light = 1 + between(rng, 0.001, 0.3) * self.field(places, 5, 15).clip(-3)
-        elif kind == 6:
+        elif kind == "paper":
             # Fibres that absorb, as in paper, with the light coming through gaps between them.
             fibres = sum(self._read(self._stock["strands"], places, 0.9) for _ in range(2))
-            light = np.exp(-between(rng, 1, 6) * (fibres - np.quantile(fibres, 0.15)).clip(0) / fibres.mean())
+            light = np.exp(
+                -between(rng, 1, 6)
+                * (fibres - np.quantile(fibres, 0.15)).clip(0)
+                / (fibres.mean() + 1e-9)
+            )
         else:
-            stock = self._stock[("leaves", "clouds", "strands", "walls")[kind - 1]]
-            light = self._read(stock, places, 1.3 if aperture else between(rng, 1, 3))
+            light = self._read(self._stock[kind], places, 1.3 if aperture else between(rng, 1, 3))
         light = light / (light.mean() + 1e-9) + between(rng, 0.01, 1)
         return light * self._grain(places, 0.01, 0.35) if rng.random() < 0.4 else light
 
@@ -121,7 +127,9 @@ class Tissues:
     def _cells(self):
         """Granular cells, 5 to 20 cores wide."""
         rng, light = self.rng, np.zeros((SIDE, SIDE))
-        rows, columns = np.indices(light.shape) + rng.uniform(1, 3) * np.array([self._noise(0.8, 3) for _ in "yx"])
+        rows, columns = np.indices(light.shape) + rng.uniform(1, 3) * np.array(
+            [self._noise(0.8, 3) for _ in "yx"]
+        )
         radius = between(rng, 6, 16)
         for y, x in rng.uniform(0, SIDE, (int(between(rng, 8, 9000 / radius**2)), 2)):
             distance = np.hypot(rows - y, columns - x)
@@ -132,6 +140,17 @@ class Tissues:
     def _walls(self):
         walls = np.exp(-((self._noise(2, 8) / between(self.rng, 0.12, 0.5)) ** 2))
         return _blurred(walls * np.exp(self.rng.uniform(0, 0.5) * self._noise(1, 6)), 0.8)
+
+    def _tiles(self):
+        """Packed cells of uneven size and brightness, with bright or dark borders."""
+        rng = self.rng
+        seeds = rng.uniform(0, SIDE, (int(SIDE / between(rng, 6, 30)) ** 2, 2))
+        pixels = np.dstack(np.indices((SIDE, SIDE)) + np.array([self._noise(1, 3) for _ in "yx"]))
+        distances, cells = KDTree(seeds, boxsize=SIDE).query(pixels % SIDE, 2)
+        border = np.exp(-((np.diff(distances)[..., 0] / between(rng, 1, 4)) ** 2))
+        inside = np.exp(rng.normal(0, rng.uniform(0.1, 0.4), len(seeds)))[cells[..., 0]]
+        strength = np.exp(0.4 * self._noise(1, 4))
+        return _blurred(inside * np.exp(rng.uniform(-2, 1.5) * border * strength), 0.7)
 
     def _clouds(self):
         """Texture at every scale, as in paper or a photograph."""

@@ -70,10 +70,14 @@ def test_a_tinted_picture_is_counted_as_a_grey_one(probe, tint):
 def test_an_object_that_only_its_track_shows_has_each_channel_s_own_amplitude(probe):
     start = probe.places(15, gap=12)
     moving = [start + np.array([0, n * probe.spacing]) for n in range(10)]
-    frames = [film(probe, (places, 150, DYE), tissue=(0, 1), seed=n) for n, places in enumerate(moving)]
+    frames = [
+        film(probe, (places, 150, DYE), tissue=(0, 1), seed=n) for n, places in enumerate(moving)
+    ]
     frames = np.array(frames)
     frames[:, 0] += np.random.default_rng(0).poisson(probe.flat / 100, frames[:, 0].shape)
     objects = nlb.restore_frames(frames, probe.bundle, "TCYX").objects
     by_track_alone = objects[objects["frame_probability"] == 0]
     assert len(by_track_alone) > 5
-    assert by_track_alone["amplitude_2"].median() > 10 * by_track_alone["amplitude_1"].abs().median()
+    assert (
+        by_track_alone["amplitude_2"].median() > 10 * by_track_alone["amplitude_1"].abs().median()
+    )

@@ -115,7 +115,9 @@ def test_a_repeated_frame_is_one_observation(export, tmp_path):
     assert padded.headline == plain.headline
     counts = padded.counts
     assert counts["repeated"].tolist() == [n > 0 for size in repeats for n in range(size)]
-    assert counts["bright_objects"].tolist() == plain.counts["bright_objects"].repeat(repeats).tolist()
+    assert (
+        counts["bright_objects"].tolist() == plain.counts["bright_objects"].repeat(repeats).tolist()
+    )
     same = ["kind", "frames", "objects", "probability", "amplitude", "tissue_y"]
     pd.testing.assert_frame_equal(padded.tracks[same], plain.tracks[same])
     np.testing.assert_array_equal(padded.mosaic().image, plain.mosaic().image)
