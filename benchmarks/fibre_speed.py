@@ -86,9 +86,7 @@ def compiling():
         cold, warm = (
             timed(subprocess.run, [sys.executable, "-c", code], **options)[1] for _ in "12"
         )
-    print(
-        f"a first run takes {cold:.1f} s and a later one {warm:.1f} s: {cold - warm:.1f} s to compile"
-    )
+    print(f"first run {cold:.1f} s, second {warm:.1f} s: {cold - warm:.1f} s to compile")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,13 @@ _OBJECTS, _OTHERS = 60, 130
 # Frames with more objects for each core than this weigh less, as few real frames have that many.
 _HEAVY_LOAD = 0.006
 # Noise can be simulated exactly, but real tissue makes more dots than simulated tissue does. So a
-# peak of the tissue counts this many times. It is the least that leaves `tissue_half` nearly clean.
-_TISSUE_WEIGHT = 5
+# peak of the tissue counts this many times. For lung, it is the most with which seven in ten dots
+# are found in the real frame `cells`. For other scenes, it leaves `tissue_half` nearly clean.
+_LUNG_WEIGHT, _SCENE_WEIGHT = 5, 10
 
 
 def labelled(frame, rng):
-    """Return a frame's peaks, which of them are objects, and the cores that each of those covers."""
+    """Return a frame's peaks, which of them are objects, and the cores that those cover."""
     graph, is_observed = frame.graph, rng.random(len(frame.values)) >= rng.choice([0, 0.01])
     values = graph.neighbourhoods.filled(frame.values[:, None], is_observed)[:, 0]
     peaks = find_peaks(graph, values, is_observed, frame.step)
@@ -65,7 +66,7 @@ def examples(frame, rng):
     if frame.scene is not None:
         of_scene = frame.scene - medians_at(frame.scene, frame.graph.nearest)
         is_tissue &= (of_scene * residual > residual**2 / 2)[peaks.cores]
-    weight *= np.where(is_tissue[kept], _TISSUE_WEIGHT, 1)
+    weight *= np.where(is_tissue[kept], _LUNG_WEIGHT if frame.is_lung else _SCENE_WEIGHT, 1)
     return (
         peaks.features[kept].astype(np.float16),
         np.column_stack([is_object, is_member])[kept],

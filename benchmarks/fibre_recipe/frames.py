@@ -32,6 +32,7 @@ class Frame:
     added: np.ndarray
     owner: np.ndarray
     scene: np.ndarray | None
+    is_lung: bool = False
 
 
 class Probe:
@@ -106,11 +107,12 @@ class Frames:
             values = np.rint(values / step) * step
         else:
             values, step = values + rng.normal(0, step / 9, len(values)), step / 3
-        return Frame(probe.graph, values, step, added, owner, scene)
+        return Frame(probe.graph, values, step, added, owner, scene, is_lung)
 
     def _export(self):
         rng, exporter = self.rng, self.rng.choice(self._exporters)
-        values, added, owner, _ = self._filmed(exporter.probe, is_lung=rng.random() < 0.85)
+        is_lung = rng.random() < 0.85
+        values, added, owner, _ = self._filmed(exporter.probe, is_lung)
         if rng.random() < 0.4:
             # Vendors reduce noise, and video codecs do too.
             residual = values - medians_at(values, exporter.probe.graph.adjacent)
@@ -124,7 +126,7 @@ class Frames:
         picture = np.rint(picture.clip(0, 1) * np.float32(rng.choice([127, 255])))
         added = exporter.read(exporter.draw(added, blur)) * picture.max() / (white - black)
         owner = owner[exporter.nearest_core]
-        return Frame(exporter.graph, exporter.read(picture), 1 / 3, added, owner, None)
+        return Frame(exporter.graph, exporter.read(picture), 1 / 3, added, owner, None, is_lung)
 
     def _plain(self):
         """Next to nothing but noise: a dark field, or a channel whose tissue has been cancelled."""
@@ -149,7 +151,7 @@ class Frames:
         """Single values that are off by any amount, as in the outlier paper."""
         rng, probe = self.rng, self.rng.choice(self._scattered)
         count = len(probe.graph)
-        light = self.tissues.other(probe.graph.centres, aperture=0)
+        light = self.tissues.other(self.tissues.other_kind(), probe.graph.centres, aperture=0)
         light = (light / np.quantile(light, 0.99)).clip(max=between(rng, 1, 3))
         values = light + rng.normal(0, between(rng, 0.002, 0.05), count)
         added, owner = np.zeros(count), np.full(count, -1)
@@ -167,17 +169,18 @@ class Frames:
         """Return the cores' noisy values, and `added`, `owner` and `scene` as in `Frame`."""
         rng, graph = self.rng, probe.graph
         places, count = graph.centres, len(graph)
-        light = self.tissues.lung(places) if is_lung else self.tissues.other(places, 0.4)
+        kind = "lung" if is_lung else self.tissues.other_kind()
+        light = self.tissues.lung(places) if is_lung else self.tissues.other(kind, places, 0.4)
         light /= np.median(light)
         level, width = medians_at(light, graph.adjacent), 1 if is_lung else 0.75
         photons = between(rng, 15, 1500) if is_lung else between(rng, 1, 100_000)
         error = between(rng, 0.01, 0.15) if is_lung else between(rng, 0.001, 0.15)
-        if rng.random() < (0.85 if is_lung else 0.6):
-            # Lung has specks of its own, which are the brighter the rougher it looks. Other scenes
+        if rng.random() < {"lung": 0.85, "leaves": 0.6, "paper": 0}.get(kind, 0.15):
+            # Lung has specks of its own, which are the brighter the rougher it looks. Test targets
             # have faint glints of dust.
             roughness = np.hypot(1.5 * np.median(np.abs(light / level - 1)), photons**-0.5)
             contrast = rng.uniform(1, 3) * np.hypot(roughness, error)
-            contrast = min(contrast, 0.4) if is_lung else between(rng, 0.03, 0.14)
+            contrast = min(contrast, 0.4) if is_lung else between(rng, 0.03, 0.11)
             patchy = np.exp(rng.uniform(0, 1) * self.tissues.field(places, 2, 5, 15))
             specks = self._places(probe, between(rng, 0.002, 0.03), patchy * level ** rng.random())
             heights = rng.exponential(contrast, len(specks)) * level[probe.tree.query(specks)[1]]
@@ -205,7 +208,7 @@ class Frames:
             # From as bright as the tissue around them, to as bright as its brightest part.
             reference = np.maximum(level[cores], 0.5) ** rng.random()
             reference *= np.quantile(light, 0.99) ** rng.choice([0, rng.uniform(0, 0.6)])
-            heights = between(rng, 1.7 if is_lung else 0.8, 8) * reference
+            heights = between(rng, 1.7 if is_lung else 0.6, 8) * reference
         else:
             heights = np.full(len(places), between(rng, 4, rng.choice([30, 30, 1000])) * noise)
         # Very many faint objects would be a texture, which nothing tells from the tissue's own.

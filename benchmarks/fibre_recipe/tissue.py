@@ -16,8 +16,13 @@ _SPOTTED = ("fly_002_d", "human_d0", "nuclear_protein", "scanR", "vitra", "jump_
 # Scenes for scoring are made of these.
 _HELD_OUT = ("maize", "nf1_d6")
 _OTHER_SHARES = {
-    **{"specimen": 0.22, "leaves": 0.2, "paper": 0.24},
-    **{"clouds": 0.11, "tiles": 0.11, "strands": 0.07, "walls": 0.05},
+    "specimen": 0.22,
+    "leaves": 0.2,
+    "paper": 0.24,
+    "clouds": 0.11,
+    "tiles": 0.11,
+    "strands": 0.07,
+    "walls": 0.05,
 }
 
 
@@ -64,9 +69,12 @@ class Tissues:
             light += between(rng, 0.5, 4) * self._specimen(places, aperture=0.4)
         return light * self._grain(places, 0.02, 0.25)
 
-    def other(self, places, aperture):
+    def other_kind(self):
+        return self.rng.choice(list(_OTHER_SHARES), p=list(_OTHER_SHARES.values()))
+
+    def other(self, kind, places, aperture):
         """Specimens, test targets and paper. `aperture` is the SD of a core's blur."""
-        rng, kind = self.rng, self.rng.choice(list(_OTHER_SHARES), p=list(_OTHER_SHARES.values()))
+        rng = self.rng
         if kind == "specimen":
             light = self._specimen(places, aperture) ** rng.uniform(0.5, 1)
         elif kind == "paper":

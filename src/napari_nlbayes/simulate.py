@@ -151,7 +151,7 @@ def exported_video(
     centres = _packed_cores(size, spacing, rng)
     is_dead = np.zeros(len(centres), bool)
     scene, added, bacteria = _infected_lung(centres, is_dead, size, frames, spacing, rng)
-    photons = rng.poisson((scene + 1.5 * added) / 8)
+    photons = rng.poisson((scene + 2.5 * added) / 8)
     pictures = LinearNDInterpolator(centres, photons.T, 0)(*np.indices((size, size)))
     pictures = np.moveaxis(pictures, 2, 0) * 255 / np.quantile(photons, 0.998)
     pictures[:, -12:-9, 8 : size // 8] = 255

@@ -81,3 +81,26 @@ def test_an_object_that_only_its_track_shows_has_each_channel_s_own_amplitude(pr
     assert (
         by_track_alone["amplitude_2"].median() > 10 * by_track_alone["amplitude_1"].abs().median()
     )
+
+
+def test_an_empty_channel_rules_nothing_out(probe):
+    places = probe.places(20)
+    grey = probe.frame(probe.spots(places, 1200))
+    frame = np.array([grey, np.random.default_rng(0).poisson(20, grey.shape)])
+    assert probe.match(nlb.restore_frames(frame, probe.bundle, "CYX").objects, places)[0] == 20
+
+
+def test_what_blocks_the_light_is_dark_in_any_colour(probe):
+    cores = probe.tree.query(probe.places(20))[1]
+    light = np.outer(TISSUE, probe.levels)
+    light[:, cores] /= 20
+    frame = np.array([probe.frame(x, n, on=0 * probe.clean) for n, x in enumerate(light)])
+    grey = nlb.restore_frames(frame.sum(axis=0), probe.bundle).counts["dark_objects"][0]
+    assert nlb.restore_frames(frame, probe.bundle, "CYX").counts["dark_objects"][0] + 2 >= grey > 10
+
+
+def test_among_plain_samples_an_outlier_may_have_the_scene_s_colour(probe):
+    rng, cores = np.random.default_rng(0), probe.tree.query(probe.places(20))[1]
+    values = np.outer(probe.levels, TISSUE)
+    values[cores] += 1500 * np.array(TISSUE)
+    assert nlb.restore_cores(probe.centres, rng.poisson(values)).is_outlier[cores].all()

@@ -20,7 +20,8 @@ def test_each_frame_has_its_own_outliers_over_the_true_scene(video):
     restored = nlb.restore_frames(video.frames, bundle, "TYX")
     assert f1(flagged(restored, video), video.has_bacterium) > 0.85
     assert (restored.image.shape, restored.image.dtype) == (video.frames.shape, np.float32)
-    assert restored.verdict == "The sampler converged in all 5 frames."
+    assert restored.verdict == "It passed every check."
+    assert all(convergence.converged for convergence in restored.convergence)
     rows, columns = np.rint(video.centres).astype(int).T
     assert np.corrcoef(restored.image[:, rows, columns].ravel(), video.scene.ravel())[0, 1] > 0.9
     table = restored.outliers
@@ -65,7 +66,12 @@ def test_a_core_that_broke_after_calibration_is_told_from_passing_objects(video,
 
 @pytest.mark.parametrize(("axes", "order"), [("TYXS", (0, 1, 2, 3)), ("CTYX", (3, 0, 1, 2))])
 def test_colour_frames_with_a_grey_flat(video, bundle, axes, order):
-    colour = np.random.default_rng(0).poisson(video.frames[:2, ..., None] * (1, 0.5, 0.2))
+    cells = KDTree(video.centres).query(np.moveaxis(np.indices(video.flat.shape), 0, -1))[1]
+    # The dye adds to the second channel alone, as an object of the tissue's colour is not counted.
+    dye = video.has_bacterium[:2, cells] * video.flat / 2
+    tissue = video.scene[:2, cells] * video.flat / 2000
+    light = tissue[..., None] * (1, 0.5, 0.2) + dye[..., None] * (0, 1, 0)
+    colour = np.random.default_rng(0).poisson(light)
     restored = nlb.restore_frames(colour.transpose(order), bundle, axes)
     means = restored.image.transpose(np.argsort(order)).mean(axis=(0, 1, 2))
     assert means / means[0] == pytest.approx((1, 0.5, 0.2), rel=0.02)
@@ -102,7 +108,7 @@ def test_odd_frames_get_a_result_and_a_note(video, bundle):
         restored = nlb.restore_frames(np.full((256, 256), 9), uncorrected)
     assert restored.outliers.empty
     assert restored.objects.empty
-    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 9]
+    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 13]
     assert restored.image[128, 128] == pytest.approx(9)
 
 

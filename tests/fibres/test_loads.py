@@ -13,7 +13,7 @@ def counted(probe, light):
 def test_more_objects_never_count_as_fewer(probe):
     counts = []
     for load in (5, 40, 150, len(probe.centres) // 10):
-        places = probe.places(load, gap=2.2)
+        places = probe.places(load, gap=1.9)
         heights = 900 * np.random.default_rng(0).lognormal(0, 0.3, load)
         counts.append(counted(probe, probe.spots(places, heights, 0.4)).counts.iloc[0])
         assert 0.75 * load <= counts[-1]["bright_objects"] <= 1.1 * load

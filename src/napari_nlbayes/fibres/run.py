@@ -59,9 +59,11 @@ def restore_job(
     if bundle.is_export:
         note = export_note(bundle.graph.spacing, bundle.export_spacing)
         (doubts if bundle.export_spacing == ASSUMED else remarks).append(note)
-    if video.wrong_colour >= 1:
-        counted = np.mean([np.sum(objects.chances > 0.5) for objects in findings.found])
-        (remarks if counted >= 1 else doubts).append(_colour_note(video.wrong_colour, colour))
+    if video.wrong_colour >= 0.5:
+        # If colour rules out nearly everything, the dye may have that colour itself.
+        counted = np.mean([np.sum(x.is_bright & (x.chances > 0.5)) for x in findings.found])
+        is_doubtful = counted < video.wrong_colour / 5
+        (doubts if is_doubtful else remarks).append(_colour_note(video.wrong_colour, colour))
     if negative:
         # A feature is likelier an object among many, so the control is judged as the fullest frame.
         fullest = int(np.argmax([own.objects.draws.sum() for own in video.seen]))
@@ -183,7 +185,9 @@ def _video_notes(findings: OutlierResults) -> list[str]:
     if blank := np.count_nonzero(findings.measured.blank_frames):
         notes.append(f"The means per frame leave out the blank frames, {blank} in all.")
     if repeats := np.count_nonzero(findings.measured.is_repeat):
-        notes.append(f"{repeats:,} frames only repeat the one before, and count once with it.")
+        notes.append(
+            f"A frame that repeats the one before counts once with it; {repeats:,} in all."
+        )
     # One frame by itself is a blurred one, unless all are.
     if breaks := (np.count_nonzero(lengths > 1) or len(lengths)) - 1:
         times = "once" if breaks == 1 else f"{breaks} times"

@@ -85,9 +85,11 @@ def check_threshold(threshold: float) -> None:
         raise InputError("The threshold is a probability, from 0 to 1.")
 
 
-def check_spacing(spacing: float, *, has_centres: bool) -> None:
-    if has_centres:
-        raise InputError("A core spacing is for an export, and goes with no flat field or centres.")
+def check_spacing(spacing: float, *, is_calibrated: bool) -> None:
+    if is_calibrated:
+        raise InputError(
+            "A core spacing is for an export, and goes with no flat field or calibration."
+        )
     if not MIN_SPACING <= spacing < math.inf:
         raise InputError(f"The core spacing must be {MIN_SPACING:g} pixels or more, not {spacing}.")
 

@@ -11,7 +11,8 @@ from napari_nlbayes.fibres.tables import lit
 
 _Record = Mapping[str, Any]
 
-# The diagnostics are themselves noisy, so they fail in a few frames of any long video.
+# Any long video has a few frames with a clump, or whose noisy diagnostics fail. They hardly change
+# its mean, so the verdict passes over this share of such frames.
 _TOLERATED_SHARE = 0.05
 
 
@@ -27,8 +28,7 @@ def headline(record: _Record, counts: pd.DataFrame) -> str:
     else:
         figure = f"{count:,.0f} {kind} object{'' if count == 1 else 's'}"
         interval = f"{low:,.0f} to {high:,.0f}"
-    is_bound = frames["lower_bound"].any()
-    figure = f"At least {figure}" if is_bound else f"{figure} (95% interval {interval})"
+    figure = f"At least {figure}" if _lower_bound(frames) else f"{figure} (95% interval {interval})"
     return f"{figure}. {verdict(record, counts)}"
 
 
@@ -45,7 +45,7 @@ def limits(record: _Record, counts: pd.DataFrame) -> list[str]:
 
 
 def _lower_bound(frames: pd.DataFrame) -> str:
-    if not frames["lower_bound"].any():
+    if frames["lower_bound"].sum() <= _TOLERATED_SHARE * len(frames):
         return ""
     causes = []
     if crowded := frames["crowded"].sum():

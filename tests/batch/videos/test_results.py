@@ -175,11 +175,11 @@ def test_a_frame_that_ends_after_an_interruption_leaves_nothing(use_cores, monke
     is_second_late, is_stopped = threading.Event(), threading.Event()
     with_changes = frames.Video._with_changes
 
-    def interrupt_or_dawdle(video, result, look, others):
+    def interrupt_or_dawdle(video, result, look, *rest):
         if look.placement.position.any():
             is_second_late.set()
             assert is_stopped.wait(120)
-            return with_changes(video, result, look, others)
+            return with_changes(video, result, look, *rest)
         assert is_second_late.wait(120)
         raise KeyboardInterrupt
 

@@ -95,7 +95,7 @@ def test_given_centres_on_an_export_are_neither_shifted_nor_missed(export):
         ({"spacing": 0.1}, "1.5 pixels or more"),
         ({"spacing": np.nan}, "1.5 pixels or more"),
         ({"spacing": 200}, "too small for cores"),
-        ({"spacing": 3, "is_flat": True}, "no flat field or centres"),
+        ({"spacing": 3, "is_flat": True}, "no flat field"),
     ],
 )
 def test_a_wrong_spacing_is_refused(export, options, cause):
@@ -108,7 +108,7 @@ def test_raw_frames_take_no_spacing(video):
         nlb.calibrate_bundle(video.frames[0], is_flat=False, spacing=3)
 
 
-@pytest.mark.filterwarnings("ignore:.*only repeat the one before")
+@pytest.mark.filterwarnings("ignore:.*repeats the one before")
 def test_a_repeated_frame_is_one_observation(export, tmp_path):
     repeats = [3, 1, 2, 1, 1, 2]
     plain, padded = count(export.frames), count(export.frames.repeat(repeats, axis=0))
@@ -149,10 +149,31 @@ def test_the_command_counts_a_study_of_mpeg_exports(export, tmp_path, name, code
     assert_finds_the_bacteria(objects.assign(frame=objects["frame"] / 2), export.bacteria)
 
 
+@pytest.mark.filterwarnings("ignore:The probe's motion was lost")
 def test_a_real_export_is_read_inside_its_field_with_each_frame_once(real_data):
     (stack,) = nlb.read(real_data / "fibre/cellvizio/colon.mpeg")
-    with pytest.warns(UserWarning, match="20 frames only repeat"):
+    with pytest.warns(UserWarning, match="counts once with it; 20 in all"):
         restored = count(np.asarray(stack.data[20:60]))
     radii = np.hypot(*(restored.findings.bundle.centres - (296, 288)).T)
     assert 275 < radii.max() < 290
     assert not any(word in note for note in restored.notes for word in ("off the", "dead", "blank"))
+
+
+@pytest.mark.parametrize("tint", [(0, 1, 0), (0.2, 0.2, 0.2)])
+def test_the_field_of_a_tinted_or_dim_mpeg_is_found(export, tmp_path, tint):
+    frames = (export.frames[..., None] * tint).astype("u1")
+    (stack,) = nlb.read(write_video(tmp_path / "a.mpg", frames, "mpeg1video", "yuv420p", rate=25))
+    radii = np.hypot(*(nlb.calibrate_bundle(stack, is_flat=False).centres - 128).T)
+    assert 105 < radii.max() < 0.47 * 256
+
+
+def test_frames_that_do_not_fit_an_export_s_calibration_are_doubted(export, video):
+    bundle = nlb.calibrate_bundle(export.frames[0], is_flat=False)
+    for frame, cause in ((video.frames[0], "show their cores"), (0 * export.frames[0], "blank")):
+        with pytest.warns(UserWarning, match=cause):
+            assert "Do not trust" in nlb.restore_frames(frame, bundle).verdict
+
+
+def test_raw_frames_with_very_fine_cores_are_no_export():
+    video = simulate.bundle_video(160, 1, spacing=2.5)
+    assert not nlb.calibrate_bundle(video.frames[0], centres=video.centres, is_flat=False).is_export

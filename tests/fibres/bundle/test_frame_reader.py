@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 
 import napari_nlbayes as nlb
-from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, reading_notes
+from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, reading_faults, shift_notes
 
 
 def read(bundle, picture):
     return FrameReader(bundle, picture, "spot", True).read(picture)
+
+
+def reading_notes(readings):
+    return [*reading_faults(readings, is_export=False), *shift_notes(readings)]
 
 
 def is_reported(reading):

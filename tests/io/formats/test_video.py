@@ -138,7 +138,7 @@ def test_an_mpeg_s_frames_can_be_read_in_any_order(tmp_path, codec, b_frames):
     """Several of these small frames share a packet, so most have no time stamp."""
     rng = np.random.default_rng(0)
     frames = (np.arange(90)[:, None, None] + rng.integers(20, 50, (90, 64, 96))).astype("u1")
-    coding = {"g": "12", "bf": b_frames}
+    coding = {"g": "12", "bf": b_frames, "qmin": "4", "qmax": "4"}
     path = write_video(
         tmp_path / "a.mpg", frames, codec, "yuv420p", source="gray", rate=25, coding=coding
     )

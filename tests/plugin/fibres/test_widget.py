@@ -8,6 +8,7 @@ from qtpy.QtWidgets import QFileDialog
 from videos import write_video
 
 import napari_nlbayes as nlb
+from napari_nlbayes import simulate
 from napari_nlbayes.plugin.fibres.widget import SAVED
 
 PLACEMENT = {"scale": (2, 0.5, 0.7), "translate": (0, 10, -4), "rotate": 20, "units": "µm"}
@@ -34,8 +35,10 @@ def press(qtbot, click, widget):
 
 def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle, saves_to):
     assert (widget.frames.value.name, widget.flat.value.name) == ("lung", "probe_flat")
-    assert run(widget) == "The sampler converged in all 5 frames."
-    review, expected = widget.review, nlb.restore_frames(video.frames, bundle, "TYX")
+    expected = nlb.restore_frames(video.frames, bundle, "TYX")
+    assert run(widget) == expected.headline
+    assert expected.headline.startswith(f"{expected.counts['bright_objects'].mean():.1f} bright")
+    review = widget.review
     points, table = viewer.layers["lung outliers"], expected.objects
     np.testing.assert_array_equal(viewer.layers["lung restored"].data, expected.image)
     np.testing.assert_array_equal(viewer.layers["lung scene"].data, expected.scene)
@@ -191,7 +194,7 @@ def test_find_edit_save_and_reuse_the_centres(viewer, widget, press, bundle, sav
     centres.add(centres.data[5])
     assert "at the same place" in press(widget.run_button)
     widget.centres.value, widget.bundle_file.value = SAVED, saves_to
-    assert "sampler converged" in press(widget.run_button)
+    assert "bright objects per frame" in press(widget.run_button)
 
 
 def test_any_points_layer_serves_as_centres(viewer, widget, press, video, saves_to):
@@ -211,13 +214,13 @@ def test_importing_centres(widget, press, video, tmp_path, monkeypatch):
 
 
 def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click, qtbot):
-    widget.options.sweeps.value = 30_000
+    widget.options.model.value, widget.options.sweeps.value = "published", 30_000
     click(widget.run_button)
     qtbot.waitUntil(lambda: 0 < widget.panel.bar.value() < 200, timeout=120_000)
     click(widget.panel.cancel_button)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=30_000)
     assert len(viewer.layers) == 2
-    widget.options.sweeps.value = 0
+    widget.options.model.value, widget.options.sweeps.value = "adaptive", 0
     run(widget)
     run(widget)
     assert len(viewer.layers) == 8
@@ -251,3 +254,47 @@ def test_a_rerun_keeps_the_latest_decisions_the_threshold_and_the_region(
     assert widget.review.criteria.probability == pytest.approx(0.8)
     region.translate = (0, 0, 500)
     assert "draw a shape" in widget.review.summary.text()
+
+
+def test_an_export_is_counted_with_one_click_and_the_first_line_follows_the_review(
+    viewer, dock, run
+):
+    viewer.open_sample("napari-nlbayes", "export")
+    widget = dock("Fibre outliers")
+    first, note = run(widget).splitlines()
+    truth = np.mean(list(map(len, simulate.exported_video().bacteria)))
+    assert float(first.split()[0]) == pytest.approx(truth, rel=0.15)
+    assert first.endswith("It passed every check.")
+    assert "as measured from their grain" in note
+
+    widget.options.spacing.value = 3.6
+    assert "3.6 pixels apart, as you gave" in run(widget)
+    before = widget.panel.message.text()
+    widget.review.layers.points.selected_data = set(range(8))
+    widget.review.reject_button.click()
+    assert float(widget.panel.message.text().split()[0]) == pytest.approx(
+        float(before.split()[0]) - 1, abs=0.11
+    )
+
+
+def test_all_channels_of_a_file_are_used_together(viewer, dock, run, video, tmp_path):
+    tissue = video.flat // 10
+    frames = np.stack([np.broadcast_to(tissue, video.frames.shape), video.frames], axis=1)
+    frames = np.random.default_rng(0).poisson(frames).astype("u2")
+    nlb.write(tmp_path / "lung.ome.tif", nlb.Stack(frames, "TCYX", channel_names=("glow", "dye")))
+    layers = viewer.open(tmp_path / "lung.ome.tif", plugin="napari-nlbayes")
+    viewer.add_image(video.flat, name="flat")
+    widget = dock("Fibre outliers")
+    widget.frames.value = layers[1]
+    run(widget)
+    expected = nlb.restore_frames(frames, widget.review.run.findings.bundle, "TCYX")
+    table = widget.review.table
+    np.testing.assert_allclose(table[["y", "x"]], expected.objects[["y", "x"]])
+    assert table["amplitude_dye"].median() > 20 * table["amplitude_glow"].abs().median()
+    for channel, layer in enumerate(layers):
+        scene = viewer.layers[f"{layer.name} scene"].data
+        np.testing.assert_array_equal(scene, expected.scene[:, channel])
+
+    widget.all_channels.value = False
+    run(widget)
+    assert "amplitude_glow" not in widget.review.table

@@ -32,7 +32,7 @@ class ProbeFiles:
 
     def __post_init__(self) -> None:
         if self.spacing is not None:
-            check_spacing(self.spacing, has_centres=bool(self.bundle or self.flat or self.centres))
+            check_spacing(self.spacing, is_calibrated=bool(self.bundle or self.flat))
         if self.bundle and (self.flat or self.dark or self.field or self.centres is not None):
             raise InputError(
                 "A saved bundle holds its own flat field, dark frame, field and centres."

@@ -152,17 +152,17 @@ def calibrate_bundle(
     offset = None if dark is None else as_picture(dark, "dark frame")
     own_offset = None if offset is None else matched(offset, picture, "dark frame", role)
     mask = None if field is None else checked_mask(field, shape, "field")
-    export_spacing = ""
     if spacing is not None:
-        check_spacing(spacing, has_centres=is_flat or centres is not None)
-    if not is_flat and (export := exports.Export.of(flat, picture, mask, spacing)):
-        export_spacing = export.spacing_source if centres is None else exports.GIVEN
-        centres = export.grid if centres is None else centres
-    elif centres is None:
-        centres = locate_cores(mended(picture, dark=own_offset), mask, is_flat)
+        check_spacing(spacing, is_calibrated=is_flat)
+    export = None if is_flat else exports.Export.of(flat, picture, mask, spacing)
+    if centres is None:
+        centres = (
+            export.grid if export else locate_cores(mended(picture, dark=own_offset), mask, is_flat)
+        )
     graph = _graph_inside(centres, shape, mask)
     if not is_flat:
-        return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset, export_spacing)
+        source = export.source_of(graph, picture) if export else ""
+        return Bundle(graph, np.zeros(len(graph), bool), shape, None, offset, source)
     picture = mended(picture, graph.spacing, own_offset)
     is_dead = _dead_cores(picture, graph)
     if is_dead.mean() > 0.9:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
-from scipy.spatial import QhullError
+from scipy.spatial import KDTree, QhullError
 
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.field import disc, is_inside, round_rim
-from napari_nlbayes.fibres.bundle.graph import MAX_CORES, MIN_CORES
+from napari_nlbayes.fibres.bundle.graph import MAX_CORES, MIN_CORES, CoreGraph
 from napari_nlbayes.fibres.bundle.pattern import grey, shows_cores
+from napari_nlbayes.fibres.bundle.readout import find_shift
 from napari_nlbayes.fibres.images import Frames, Picture, as_frames
 from napari_nlbayes.fibres.settings import MIN_SPACING
 
@@ -39,8 +40,9 @@ _STEEPEST_FREQUENCY = 0.85
 # Against log frequency, the log spectrum of a grain falls at least this steeply there.
 _MIN_SLOPE = 1.2
 _STEPS_AN_OCTAVE, _LOWEST_FREQUENCY = 12, 1 / 64
-# The field is brighter than its surroundings by this share of the picture's range.
-_MIN_LIGHT = 0.008
+# The field is brighter than its surroundings by a share of the picture's range. These are tried
+# in turn: dark tissue needs a low one, and the ringing of a lossy codec a higher one.
+_LIGHT_SHARES = 0.008, 0.025, 0.06
 # In spacings. The rim is blurred, and a lossy codec rings there.
 _MARGIN = 1.5
 _FRAMES_MEASURED = 9
@@ -75,7 +77,8 @@ class Export:
         if spacing is None:
             video = Frames(as_frames(frames))
             numbers = range(0, len(video), math.ceil(len(video) / _FRAMES_MEASURED))
-            measured = grain_spacing((grey(video.read(number)) for number in numbers), field)
+            pictures = (np.nan_to_num(video.read(n), posinf=0, neginf=0) for n in numbers)
+            measured = grain_spacing(map(grey, pictures), field)
             spacing = measured or max(spacing_for(field.sum(), USUAL_CORES), MIN_SPACING)
             source = MEASURED if measured else ASSUMED
         if spacing < spacing_for(field.sum(), MAX_CORES):
@@ -83,6 +86,16 @@ class Export:
         if len(grid := grid_in(field, spacing)) < MIN_CORES:
             raise InputError(f"The field is too small for cores {spacing:.3g} pixels apart.")
         return cls(grid, source)
+
+    def source_of(self, graph: CoreGraph, mean: Picture) -> str:
+        """Return `Bundle.export_spacing` for these centres, which the user may have given.
+
+        It is empty if the picture has spots at them: cores too fine for its spectrum to show.
+        """
+        # The widget hands the grid back as a layer of points.
+        if KDTree(self.grid).query(graph.centres)[0].max() < 0.01:
+            return self.spacing_source
+        return GIVEN if find_shift(mean, graph.centres, graph.spacing) is None else ""
 
 
 def export_note(spacing: float, source: str) -> str:
@@ -102,7 +115,12 @@ def round_field(image: _Image) -> _Mask | None:
     """Return the disc that an export shows on an even, dark ground, or None if there is none."""
     corners = image[np.ix_(*([0, 1, 2, -3, -2, -1],) * 2)]
     ground = np.median(corners)
-    is_lit = image > ground + _MIN_LIGHT * (np.quantile(image, 0.99) - ground)
+    span = np.quantile(image, 0.99) - ground
+    discs = (_disc_around(image > ground + share * span) for share in _LIGHT_SHARES)
+    return next((field for field in discs if field is not None), None)
+
+
+def _disc_around(is_lit: _Mask) -> _Mask | None:
     # Opening removes the strokes of any text that touches the field.
     parts, _ = ndimage.label(ndimage.binary_opening(is_lit, iterations=2))
     sizes = np.bincount(parts.ravel())[1:]
@@ -112,10 +130,10 @@ def round_field(image: _Image) -> _Mask | None:
     is_lit = np.append(False, sizes > 0.1 * sizes.max())[parts]
     edge = np.argwhere(is_lit & ~ndimage.binary_erosion(is_lit)).astype(np.float64)
     try:
-        circle = round_rim(edge, spacing_for(is_lit.sum(), USUAL_CORES), image.shape)
+        circle = round_rim(edge, spacing_for(is_lit.sum(), USUAL_CORES), is_lit.shape)
     except QhullError:
         return None
-    return disc(*circle, image.shape) if circle and circle[1] > min(image.shape) / 4 else None
+    return disc(*circle, is_lit.shape) if circle and circle[1] > min(is_lit.shape) / 4 else None
 
 
 def spacing_for(area: float, cores: int) -> float:

@@ -10,6 +10,7 @@ from napari_nlbayes.fibres.bundle.calibration import Bundle, matched
 from napari_nlbayes.fibres.bundle.defects import mended
 from napari_nlbayes.fibres.bundle.flat_fit import FlatFit
 from napari_nlbayes.fibres.bundle.graph import local_mean
+from napari_nlbayes.fibres.bundle.pattern import grey, shows_cores
 from napari_nlbayes.fibres.bundle.readout import find_shift, is_sole_fit, read_cores
 from napari_nlbayes.fibres.images import Picture, count_step
 
@@ -20,8 +21,8 @@ _NOTABLE_SHIFT = 0.1
 # More than bright objects alone would cover.
 _SATURATED_SHARE = 0.05
 # A repeated frame of an export changes by at most this share of its grain on average, and nowhere
-# by more counts than this. Fresh noise alone changes a frame by more than its grain.
-_REPEAT_SHARE, _REPEAT_COUNTS = 0.6, 10
+# by more than this share of its range. Fresh noise alone changes it by more than its grain.
+_REPEAT_SHARE, _REPEAT_RANGE = 0.6, 0.05
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,11 @@ class FrameReader:
             )
             self._gains = np.where(is_dead, 1, gains)
             self._flat_fit = FlatFit(bundle.graph, np.where(is_dead, np.nan, gains), flat, shift)
-        self._count = count_step(first[::5, ::5])
+        self._is_raw = (
+            bundle.is_export and np.isfinite(first).any() and shows_cores(grey(first), None)
+        )
         # A spot's mean is finer than its pixels.
-        self.step = self._count / (3 if readout == "spot" else 1)
+        self.step = count_step(first[::5, ::5]) / (3 if readout == "spot" else 1)
 
     def read(self, picture: Picture) -> Reading:
         centres, spacing = self._bundle.centres, self._bundle.graph.spacing
@@ -125,9 +128,9 @@ class FrameReader:
         return Reading(
             np.where(np.isfinite(light), light, np.nan),
             np.zeros(2),
-            is_patternless=not finite.size or np.ptp(finite, axis=0).max() <= self._count,
+            is_patternless=not finite.size or np.ptp(finite, axis=0).max() <= 3 * self.step + 1e-9,
             has_gaps=len(finite) < len(light),
-            is_mismatched=False,
+            is_mismatched=bool(self._is_raw),
             is_saturated=is_saturated,
             offset=np.zeros(light.shape[1]),
         )
@@ -145,7 +148,9 @@ class FrameReader:
         change = np.abs(np.nan_to_num(values - earlier.values))
         grain = np.nan_to_num(values - local_mean(values, self._bundle.graph.adjacent))
         is_slight = change.mean() <= _REPEAT_SHARE * np.abs(grain).mean()
-        return bool(is_slight and change.max() <= _REPEAT_COUNTS * self._count)
+        return bool(
+            is_slight and change.max() <= _REPEAT_RANGE * (np.nanmax(values) - np.nanmin(values))
+        )
 
 
 def shift_notes(readings: Sequence[Reading]) -> list[str]:
@@ -166,7 +171,12 @@ def reading_faults(readings: Sequence[Reading], is_export: bool) -> list[str]:
         )
 
     notes = []
-    if not is_export and any(flags := [reading.is_patternless for reading in readings]):
+    if is_export:
+        if all(reading.is_patternless for reading in readings):
+            notes.append("Every frame is blank.")
+        if readings[0].is_mismatched:
+            notes.append("The frames show their cores, but the calibration is that of an export.")
+    elif any(flags := [reading.is_patternless for reading in readings]):
         notes.append(
             f"No core pattern shows at these centres in {frames(flags)}; check "
             "that the frames are raw and that the centres belong to them."

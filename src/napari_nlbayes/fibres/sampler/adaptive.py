@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.images import count_step
 from napari_nlbayes.fibres.quantiles import quantile
-from napari_nlbayes.fibres.sampler.candidates import SURE_LOG_ODDS, Candidates, find_clumps
+from napari_nlbayes.fibres.sampler.candidates import SURE_LOG_ODDS, Candidates
 from napari_nlbayes.fibres.sampler.chains import Schedule
+from napari_nlbayes.fibres.sampler.clumps import find_clumps
 from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.gibbs import Chain
@@ -37,6 +38,8 @@ class Known:
     ----------
     step
         The size of one count, where the values no longer show it.
+    seeks_dye
+        True if a bright dot is no object when it has the tissue's colour.
     is_rgb
         True for a colour picture, which may be only a tinted grey one.
     control_colour
@@ -46,6 +49,7 @@ class Known:
     """
 
     step: float = 0
+    seeks_dye: bool = False
     is_rgb: bool = False
     control_colour: _Floats | None = None
     loads: NDArray[np.intp] | None = None
@@ -78,32 +82,35 @@ class _Frame:
         self._step = max(known.step, *map(count_step, values.T))
         self._colours = Colours.of(graph, self._values, self._step, known.is_rgb)
         self._signs, self._wrong_colour = SIGNS[settings.outliers], 0
-        self.candidates = self._search(self._colours.unmixed, (1, -1))
+        self.candidates = self._search(self._colours.unmixed)
         if len(self._colours.channels) > 1:
-            self.candidates = self.candidates.take(self._has_foreign_colour(self.candidates))
-            self._wrong_colour = self._count_wrong_colour() if 1 in self._signs else 0
+            self._judge_colours()
         is_sought = np.isin(np.where(self.candidates.is_bright, 1, -1), self._signs)
         self.candidates = self.candidates.take(is_sought)
 
-    def _search(self, planes: _Floats, signs: tuple[int, ...]) -> Candidates:
+    def _search(self, planes: _Floats) -> Candidates:
         graph, is_observed = self._graph, self.is_observed
-        found = [Candidates.of(graph, x.copy(), is_observed, self._step, signs) for x in planes]
+        found = [Candidates.of(graph, plane.copy(), is_observed, self._step) for plane in planes]
         return Candidates.distinct(found, len(graph))
+
+    def _judge_colours(self) -> None:
+        """Rule out bright dots of a known colour, and add those that unmixing has cancelled.
+
+        Whatever blocks the light takes away the tissue's own colour, so no dark dot is ruled out.
+        """
+        foreign = self.candidates.take(self._has_foreign_colour(self.candidates))
+        dots = self._search(self._colours.brightness(self._values)[None])
+        is_kept = ~dots.is_bright | (not self._known.seeks_dye)
+        is_wrong = ~is_kept & ~self._has_foreign_colour(dots) & (dots.log_odds > SURE_LOG_ODDS)
+        is_wrong &= ~np.isin(dots.cores[:, 0], foreign.cores)
+        self._wrong_colour = int(is_wrong.sum()) if 1 in self._signs else 0
+        self.candidates = Candidates.distinct([foreign, dots.take(is_kept)], len(self._graph))
 
     def _has_foreign_colour(self, candidates: Candidates) -> _Flags:
         rows, cores = candidates.members()
         light = np.zeros((len(candidates.cores), self._values.shape[1]))
         np.add.at(light, rows, (self._values - self._without(cores))[cores])
         return self._colours.is_foreign(light, self._known.control_colour)
-
-    def _count_wrong_colour(self) -> int:
-        """Count the clear dots in the sum of the channels that their colour rules out."""
-        colours = self._colours
-        brightness = (self._values[:, colours.channels] / colours.roughness).sum(axis=1)
-        dots = self._search(brightness[None] * colours.roughness.min(), (1,))
-        dots = dots.take(dots.log_odds > SURE_LOG_ODDS)
-        is_candidate = np.isin(dots.cores[:, 0], self.candidates.cores)
-        return int(np.sum(~self._has_foreign_colour(dots) & ~is_candidate))
 
     def _without(self, cores: NDArray[np.intp]) -> _Floats:
         """Return the values with these cores, and the missing ones, filled in from the others."""
@@ -150,11 +157,11 @@ class _Frame:
         is_free[counted] = False
         for plane in self._colours.unmixed if 1 in self._signs and is_free.any() else ():
             rest = self._graph.neighbourhoods.filled(plane[:, None], is_free)[:, 0]
-            for island, log_odds in find_clumps(self._graph, rest, self._step):
+            for island in find_clumps(self._graph, rest, self._step):
                 cores = island[is_free[island]]
                 light = (self._values - self._without(island))[cores].sum(axis=0, keepdims=True)
                 if len(cores) and self._colours.is_foreign(light, self._known.control_colour)[0]:
-                    objects = objects.with_clump(cores, 1 / (1 + np.exp(-log_odds)))
+                    objects = objects.with_clump(cores)
                     is_free[cores] = False
         return objects
 

@@ -1,4 +1,4 @@
-"""The objects and clumps that a frame may hold, each with its odds and its cores."""
+"""The objects that a frame may hold, each with its odds and its cores."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.fibres.bundle.graph import CoreGraph, components, local_mean
+from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.sampler.network import MEMBER_CORES, judge
 from napari_nlbayes.fibres.sampler.peaks import find_peaks
 from napari_nlbayes.jit import short_loop_kernel
@@ -15,7 +15,6 @@ _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
 _Flags = NDArray[np.bool_]
 
-MAX_CORES = 12
 # With lower odds, a peak has a probability under 0.02 at any load.
 _MIN_LOG_ODDS = np.log(0.001)
 # The odds of a probability of 0.9.
@@ -28,7 +27,7 @@ class Candidates(NamedTuple):
     Attributes
     ----------
     cores
-        (candidates, 37): its peak and then the other cores that it covers, with −1 between them.
+        (candidates, 37): its peak, and then the 36 nearest cores, with −1 for any not covered.
     """
 
     cores: _Indices
@@ -42,10 +41,9 @@ class Candidates(NamedTuple):
         values: _Floats,
         is_observed: _Flags,
         step: float,
-        signs: tuple[int, ...] = (1, -1),
     ) -> "Candidates":
         """Let the network judge each peak. The arguments are those of `find_peaks`."""
-        peaks = find_peaks(graph, values, is_observed, step, signs)
+        peaks = find_peaks(graph, values, is_observed, step)
         log_odds, is_member = judge(peaks.features)
         kept = log_odds > _MIN_LOG_ODDS
         around = peaks.around[kept, :MEMBER_CORES].astype(np.intp)
@@ -57,7 +55,7 @@ class Candidates(NamedTuple):
     def distinct(cls, parts: "Sequence[Candidates]", core_count: int) -> "Candidates":
         """Join these, and give each core to the likeliest candidate that covers it.
 
-        One that loses its peak so is the same object seen again, and is dropped.
+        A candidate whose peak a likelier one covers is the same object, and is dropped.
         """
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         # Sure bright ones go first: a dye's object looks dark in another channel's unmixed plane.
@@ -83,37 +81,3 @@ def _claim(cores: _Indices, is_claimed: _Flags) -> None:
                 cores[n, k] = -1
             elif cores[n, k] >= 0:
                 is_claimed[cores[n, k]] = True
-
-
-def find_clumps(graph: CoreGraph, values: _Floats, step: float) -> list[tuple[_Indices, float]]:
-    """Return the cores and the log odds of each bright area that is too large for one object.
-
-    Seen through a bundle with a ninth as many cores, a clump of up to about 100 cores is an
-    ordinary object, so the same network finds it. Its outline is then drawn at half its height.
-    `values` has the objects taken out.
-    """
-    if graph.coarse is None:
-        return []
-    coarse, picked = graph.coarse
-    pooled = (values[picked] + 6 * local_mean(values[:, None], graph.adjacent)[picked, 0]) / 7
-    found = Candidates.of(coarse, pooled, np.ones(len(picked), bool), step, signs=(1,))
-    found = Candidates.distinct([found.take(found.log_odds > SURE_LOG_ODDS)], len(picked))
-    clumps = []
-    for covered, log_odds in zip(found.cores, found.log_odds, strict=True):
-        middles = picked[covered[covered >= 0]]
-        window = np.unique(np.append(graph.neighbourhoods.rings(middles)[0], middles))
-        half = (pooled[covered[0]] + np.quantile(values[window], 0.25)) / 2
-        island = _island(graph, window[values[window] > half], middles)
-        # One that goes on beyond the window is a part of the scene.
-        rim = np.setdiff1d(graph.adjacent[island], window)
-        if len(island) > MAX_CORES and not (values[rim] > half).any():
-            clumps.append((island, float(log_odds)))
-    return clumps
-
-
-def _island(graph: CoreGraph, cores: _Indices, seeds: _Indices) -> _Indices:
-    """Return those of the sorted `cores` that are connected with a seed through others of them."""
-    rows, columns = np.nonzero(np.isin(links := graph.links[cores], cores))
-    pairs = np.column_stack([rows, cores.searchsorted(links[rows, columns])])
-    groups = components(pairs, len(cores))
-    return cores[np.isin(groups, groups[np.isin(cores, seeds)])]

@@ -21,8 +21,8 @@ _Floats = NDArray[np.float64]
 _SAME_COLOUR = 0.25
 # The channels of a tinted grey picture differ by up to this share after lossy compression.
 _TINT_ERROR = 0.2
-# The tissue has a colour if its brightness varies this many times as much as its roughness.
-_MIN_STRUCTURE = 1.0
+# The tissue shows in a channel if it varies there by this share of the channel's roughness.
+_MIN_STRUCTURE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,8 @@ class Colours:
     unmixed
         (channels, cores): each one minus what the others predict of it.
     tissue
-        The tissue's light in each of them, at any scale. It is zero if no tissue shows.
+        The tissue's light in each of them, at any scale. It is zero unless the tissue shows in two
+        or more, as beside an empty channel everything has the same colour.
     """
 
     channels: list[int]
@@ -62,9 +63,16 @@ class Colours:
         # The tissue's colour is the direction in which the scene without its dots varies most.
         scene = local_median(values, graph.nearest) / roughness
         variances, directions = np.linalg.eigh(_robust_covariance(scene - scene.mean(axis=0)))
-        tissue = directions[:, -1] * roughness * (variances[-1] > _MIN_STRUCTURE**2)
+        tissue = directions[:, -1] * np.sqrt(max(variances[-1], 0))
+        has_colour = np.sum(np.abs(tissue) > _MIN_STRUCTURE) > 1
         unmixed = np.einsum("ck,nk->cn", weights, values)
-        return cls(channels, roughness, unmixed, tissue * np.sign(directions[:, -1].sum()))
+        return cls(channels, roughness, unmixed, tissue * roughness * has_colour)
+
+    def brightness(self, values: _Floats) -> _Floats:
+        """Add up the channels of (cores, all channels), so that each is equally rough."""
+        weights = self.roughness.min() / self.roughness
+        total: _Floats = (values[:, self.channels] * weights).sum(axis=1)
+        return total
 
     def is_foreign(self, light: _Floats, control: _Floats | None) -> NDArray[np.bool_]:
         """Mark the rows of (objects, all channels) with neither the tissue's nor this colour."""
@@ -92,7 +100,8 @@ def _informative(detail: _Floats, step: float, tolerance: float) -> list[int]:
             rest[channel] -= known * (known * rest[channel]).sum() / ((known**2).sum() or 1)
         left = np.abs(rest[channel])
         is_rounding = left.max() <= max(3 * step, 1e-6 * reference.max())
-        is_tint = left.max() < tolerance * reference.max()
+        # A faint dye stands out far from what is left, and a codec's errors do not.
+        is_tint = left.max() < min(tolerance * reference.max(), 12 * left.mean())
         is_tint &= left.mean() < tolerance * reference.mean()
         if not (is_rounding or is_tint):
             kept.append(channel)

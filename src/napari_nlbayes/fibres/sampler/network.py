@@ -1,7 +1,7 @@
 """The bundled network, which knows beforehand what tissue can produce.
 
 It is a multilayer perceptron that reads the description of one peak. It gives the log odds that
-the peak is an object and not tissue, in a frame with one object for every 1,000 cores, and the
+the peak is an object and not tissue, at the lowest of the loads in `gibbs.py`, and the
 log odds that each of the 36 nearest cores belongs to that object. `benchmarks/train_fibres.py`
 trains it on simulated frames. It runs in numba, so counting needs neither torch's slow import nor
 the threads of a BLAS library.

@@ -60,14 +60,13 @@ def find_peaks(
     values: _Floats,
     is_observed: NDArray[np.bool_],
     step: float,
-    signs: tuple[int, ...] = (1, -1),
 ) -> Peaks:
     """Find and describe the peaks. Missing values are filled in, and `step` is one count's size."""
     surface = _Surface.of(graph, values, is_observed, step)
-    by_sign = [surface.peak_cores(graph, sign) for sign in signs]
+    by_sign = [surface.peak_cores(graph, sign) for sign in (1, -1)]
     by_sign = [cores[is_observed[cores]] for cores in by_sign]
     cores = np.concatenate(by_sign)
-    peak_signs = np.repeat(np.array(signs, np.int8), list(map(len, by_sign)))
+    peak_signs = np.repeat(np.array([1, -1], np.int8), list(map(len, by_sign)))
     around = _turned(values, peak_signs, *graph.neighbourhoods.rings(cores))
     return Peaks(cores, peak_signs, around, _features(graph, surface, cores, peak_signs, around))
 

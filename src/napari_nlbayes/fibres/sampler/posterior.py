@@ -88,11 +88,11 @@ class Objects:
             Objects.of(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
         )
 
-    def with_clump(self, cores: NDArray[np.intp], probability: float) -> "Objects":
-        """Add a clump, in place of any objects on its cores."""
+    def with_clump(self, cores: NDArray[np.intp]) -> "Objects":
+        """Add a sure clump, in place of any objects on its cores."""
         is_apart = np.ones(len(self.is_bright), bool)
         is_apart[self.labels[np.isin(self.cores, cores)]] = False
-        labels, chances, yes = 0 * cores, np.full(len(cores), probability), np.ones(1, bool)
+        labels, chances, yes = 0 * cores, np.ones(len(cores)), np.ones(1, bool)
         return self.take(is_apart).joined(Objects(cores, labels, chances, yes, self.draws[:0], yes))
 
     @classmethod

@@ -49,7 +49,7 @@ OnFrame = Callable[[FrameNews], object] | None
 
 
 class _Read(NamedTuple):
-    """A frame that repeats no other. `observation` counts such frames."""
+    """A frame that is no repeat. `observation` is its number when repeats are not counted."""
 
     frame: int
     observation: int
@@ -107,7 +107,8 @@ class Video:
     ) -> Job[None]:
         """Share out the frames. A single one has all cores, and its own progress."""
         count, is_rgb = len(self.frames), "S" in self.frames.stack.axes
-        jobs = self._jobs(Known(self._reader.step, is_rgb, control_colour, loads), on_frame)
+        known = Known(self._reader.step, True, is_rgb, control_colour, loads)
+        jobs = self._jobs(known, on_frame)
         first = yield from as_job(partial(next, jobs), "Preparing")
         try:
             yield from side_by_side(chain([first], jobs), count, stage) if count > 1 else first
@@ -246,7 +247,7 @@ class Video:
         light = np.zeros((len(peaks.is_bright), values.shape[1]))
         np.add.at(light, peaks.labels, amplitudes[peaks.cores])
         colours = Colours.of(graph, filled, known.step, known.is_rgb)
-        return peaks.take(colours.is_foreign(light, known.control_colour))
+        return peaks.take(~peaks.is_bright | colours.is_foreign(light, known.control_colour))
 
 
 def _nothing_to_do() -> Job[None]:

@@ -32,6 +32,9 @@ class FibreRun(Run):
             missing.append("what you accepted and rejected")
         if self.review.criteria.region.value is not None:
             missing.append("the region")
+        record = self.restored.record
+        if record["control_frames"] and record["channels_used"] > 1:
+            missing.append("what the control's colour ruled out")
         if form == "command" and self._units():
             missing.append("any scale that you set in napari")
         return (

@@ -238,8 +238,7 @@ class FibreWidget(JobWidget):
         field = None if outline is None else shapes_mask(outline, self.frames.value, frames)
         given = points is not None and not find_afresh
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
-        # Centres that were found with this spacing have it already.
-        spacing = None if given else self.options.spacing.value or None
+        spacing = self.options.spacing.value or None
         return jobs.Probe(flat or image.stack, flat is not None, dark, centres, field, spacing)
 
     def _find_cores(self) -> None:
