@@ -77,7 +77,7 @@ def train(features, *truth, epochs, hidden=HIDDEN):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", type=int, default=112_000)
+    parser.add_argument("--frames", type=int, default=144_000)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--output", default=WEIGHTS_FILE)
     options = parser.parse_args()

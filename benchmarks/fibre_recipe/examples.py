@@ -17,16 +17,16 @@ _OBJECTS, _OTHERS = 60, 130
 # Frames with more objects for each core than this weigh less, as few real frames have that many.
 _HEAVY_LOAD = 0.006
 # Noise can be simulated exactly, but real tissue makes more dots than simulated tissue does. So a
-# peak of the tissue counts this many times. For lung, it is the most with which seven in ten dots
-# are found in the real frame `cells`. For other scenes, it leaves `tissue_half` nearly clean.
-_LUNG_WEIGHT, _SCENE_WEIGHT = 5, 10
+# peak of the tissue counts this many times. The weights were set on the real frames `cells` and
+# `tissue_half`.
+_TISSUE_WEIGHTS, _OTHER_TISSUE_WEIGHT = {"lung": 5, "paper": 30}, 10
 
 
 def labelled(frame, rng):
     """Return a frame's peaks, which of them are objects, and the cores that those cover."""
     graph, is_observed = frame.graph, rng.random(len(frame.values)) >= rng.choice([0, 0.01])
     values = graph.neighbourhoods.filled(frame.values[:, None], is_observed)[:, 0]
-    peaks = find_peaks(graph, values, is_observed, frame.step)
+    peaks = find_peaks(graph, values, is_observed, frame.step, frame.zero)
     tissue = frame.values - frame.added
     roughness = medians_at(np.abs(tissue - medians_at(tissue, graph.nearest)), graph.nearest)
     light, tops = np.abs(frame.added), np.zeros(frame.owner.max() + 2)
@@ -66,7 +66,7 @@ def examples(frame, rng):
     if frame.scene is not None:
         of_scene = frame.scene - medians_at(frame.scene, frame.graph.nearest)
         is_tissue &= (of_scene * residual > residual**2 / 2)[peaks.cores]
-    weight *= np.where(is_tissue[kept], _LUNG_WEIGHT if frame.is_lung else _SCENE_WEIGHT, 1)
+    weight *= np.where(is_tissue[kept], _TISSUE_WEIGHTS.get(frame.kind, _OTHER_TISSUE_WEIGHT), 1)
     return (
         peaks.features[kept].astype(np.float16),
         np.column_stack([is_object, is_member])[kept],

@@ -23,7 +23,8 @@ class Frame:
     """`added` is the objects' light in each value, and `owner` the object that gives most of it.
 
     `scene` is the tissue's light with no noise. It is None for an export, whose noise depends on
-    the vendor's processing, and so is no better known than its tissue.
+    the vendor's processing, and so is no better known than its tissue. `kind` names the scene,
+    and `zero` is the value of no light, which is known for an export alone.
     """
 
     graph: CoreGraph
@@ -32,7 +33,8 @@ class Frame:
     added: np.ndarray
     owner: np.ndarray
     scene: np.ndarray | None
-    is_lung: bool = False
+    kind: str
+    zero: float | None = None
 
 
 class Probe:
@@ -96,8 +98,8 @@ class Frames:
 
     def _raw(self):
         rng, probe = self.rng, self.rng.choice(self._packed)
-        is_lung = rng.random() < 0.25
-        values, added, owner, scene = self._filmed(probe, is_lung)
+        kind = "lung" if rng.random() < 0.22 else self.tissues.other_kind()
+        values, added, owner, scene = self._filmed(probe, kind, faintest=0.6)
         if rng.random() < 0.12:
             values = values.clip(max=np.quantile(values, 1 - between(rng, 0.001, 0.1)))
         if rng.random() < 0.1:
@@ -107,35 +109,37 @@ class Frames:
             values = np.rint(values / step) * step
         else:
             values, step = values + rng.normal(0, step / 9, len(values)), step / 3
-        return Frame(probe.graph, values, step, added, owner, scene, is_lung)
+        return Frame(probe.graph, values, step, added, owner, scene, kind)
 
     def _export(self):
         rng, exporter = self.rng, self.rng.choice(self._exporters)
-        is_lung = rng.random() < 0.85
-        values, added, owner, _ = self._filmed(exporter.probe, is_lung)
+        kind = "lung" if rng.random() < 0.85 else self.tissues.other_kind()
+        values, added, owner, _ = self._filmed(exporter.probe, kind, faintest=2)
         if rng.random() < 0.4:
             # Vendors reduce noise, and video codecs do too.
             residual = values - medians_at(values, exporter.probe.graph.adjacent)
             limit = between(rng, 0.5, 3) * np.median(np.abs(residual))
             values = values - rng.uniform(0.3, 0.8) * residual.clip(-limit, limit)
         blur = rng.choice([0, rng.uniform(0.1, 0.35)])
-        black = rng.choice([0, np.quantile(values, between(rng, 0.001, 0.2))])
+        black = rng.choice(
+            [0, rng.uniform(0.3, 1) * np.quantile(values, between(rng, 0.001, 0.03))]
+        )
         white = np.quantile(values, 1 - between(rng, 0.001, 0.03)) * rng.choice([1, 1, 1.3, 2])
         white = max(white, np.quantile(values, 0.9), black + 1e-3)
         picture = (exporter.draw(values, blur) - np.float32(black)) / np.float32(white - black)
         picture = np.rint(picture.clip(0, 1) * np.float32(rng.choice([127, 255])))
         added = exporter.read(exporter.draw(added, blur)) * picture.max() / (white - black)
         owner = owner[exporter.nearest_core]
-        return Frame(exporter.graph, exporter.read(picture), 1 / 3, added, owner, None, is_lung)
+        return Frame(exporter.graph, exporter.read(picture), 1 / 3, added, owner, None, kind, 0)
 
     def _plain(self):
         """Next to nothing but noise: a dark field, or a channel whose tissue has been cancelled."""
-        rng, probe = self.rng, self.rng.choice(self._packed + self._scattered[:3])
+        rng, probe = self.rng, self.rng.choice(self._packed + self._scattered[:6])
         tissue = self.tissues.lung(probe.graph.centres)
         tissue = tissue / np.median(tissue)
         noise = np.hypot(1, between(rng, 0.1, 5) * tissue**0.5)
         noise /= np.median(noise)
-        scene = between(rng, 0.01, 1.5) * tissue
+        scene = between(rng, 0.01, 1) * tissue
         scene += between(rng, 0.01, 30) * self.tissues.field(probe.graph.centres, 15)
         places = self._places(probe, self._load(), np.ones(len(tissue)))
         typical = between(rng, 4, rng.choice([15, 15, 1000])) * max(len(places) / 100, 1) ** 0.35
@@ -145,13 +149,19 @@ class Frames:
         values, step = scene + added + rng.normal(0, noise), between(rng, 0.003, 2)
         if step > 0.3 and rng.random() < 0.5:
             values = np.rint(values / step) * step
-        return Frame(probe.graph, values, step, added, owner, scene)
+        if rng.random() < 0.15:
+            # Single photons are counted.
+            scene = np.full(len(scene), between(rng, 0.03, 5))
+            added = added.clip(0) * max(scene[0], 1) ** 0.5
+            values, step = rng.poisson(scene + added).astype(float), 1
+        return Frame(probe.graph, values, step, added, owner, scene, "plain")
 
     def _points(self):
         """Single values that are off by any amount, as in the outlier paper."""
         rng, probe = self.rng, self.rng.choice(self._scattered)
         count = len(probe.graph)
-        light = self.tissues.other(self.tissues.other_kind(), probe.graph.centres, aperture=0)
+        kind = "leaves" if rng.random() < 0.25 else self.tissues.other_kind()
+        light = self.tissues.other(kind, probe.graph.centres, aperture=0)
         light = (light / np.quantile(light, 0.99)).clip(max=between(rng, 1, 3))
         values = light + rng.normal(0, between(rng, 0.002, 0.05), count)
         added, owner = np.zeros(count), np.full(count, -1)
@@ -163,13 +173,16 @@ class Frames:
         is_lit = np.arange(12) < rng.integers(1, sizes + 1)[:, None]
         owner[near[is_lit]] = np.nonzero(is_lit)[0]
         added[near[is_lit]] = rng.normal(mean, spread, objects)[owner[near[is_lit]]]
-        return Frame(probe.graph, values + added, 0, added, owner, light)
+        return Frame(probe.graph, values + added, 0, added, owner, light, kind)
 
-    def _filmed(self, probe, is_lung):
-        """Return the cores' noisy values, and `added`, `owner` and `scene` as in `Frame`."""
+    def _filmed(self, probe, kind, faintest):
+        """Return the cores' noisy values, and `added`, `owner` and `scene` as in `Frame`.
+
+        A frame's typical object adds at least `faintest` times the light around it.
+        """
         rng, graph = self.rng, probe.graph
         places, count = graph.centres, len(graph)
-        kind = "lung" if is_lung else self.tissues.other_kind()
+        is_lung = kind == "lung"
         light = self.tissues.lung(places) if is_lung else self.tissues.other(kind, places, 0.4)
         light /= np.median(light)
         level, width = medians_at(light, graph.adjacent), 1 if is_lung else 0.75
@@ -183,13 +196,16 @@ class Frames:
             contrast = min(contrast, 0.4) if is_lung else between(rng, 0.03, 0.11)
             patchy = np.exp(rng.uniform(0, 1) * self.tissues.field(places, 2, 5, 15))
             specks = self._places(probe, between(rng, 0.002, 0.03), patchy * level ** rng.random())
-            heights = rng.exponential(contrast, len(specks)) * level[probe.tree.query(specks)[1]]
+            heights = rng.exponential(contrast, len(specks))
+            # A dot of three times the light around it is a bacterium, so few specks come near that.
+            heights %= rng.choice([1.3, 4], p=[0.85, 0.15])
+            heights *= level[probe.tree.query(specks)[1]]
             light += self._lit(probe, specks, heights, width)[0]
         if rng.random() < 0.08:
             light += self._clumps(probe)
         read_noise = between(rng, 0.1, 1.5) / photons**0.5
         noise = np.median(np.abs(light - level)) * 1.5 + np.hypot(read_noise, photons**-0.5)
-        added, owner = self._objects(probe, light, level, noise, width, is_lung)
+        added, owner = self._objects(probe, light, level, noise, width, is_lung, faintest)
 
         coupling = rng.choice([0, rng.uniform(0, 0.4)])
         light, added = (x + coupling * (x[graph.adjacent].mean(1) - x) for x in (light, added))
@@ -199,7 +215,7 @@ class Frames:
         values = rng.poisson(photons * (light + added).clip(0, 1e6) * gains) / photons
         return values + rng.normal(0, read_noise, count), added, owner, light
 
-    def _objects(self, probe, light, level, noise, width, is_lung):
+    def _objects(self, probe, light, level, noise, width, is_lung, faintest):
         rng = self.rng
         load = self._load()
         places = self._places(probe, load, level if rng.random() < 0.3 else np.ones_like(level))
@@ -208,7 +224,7 @@ class Frames:
             # From as bright as the tissue around them, to as bright as its brightest part.
             reference = np.maximum(level[cores], 0.5) ** rng.random()
             reference *= np.quantile(light, 0.99) ** rng.choice([0, rng.uniform(0, 0.6)])
-            heights = between(rng, 1.7 if is_lung else 0.6, 8) * reference
+            heights = between(rng, faintest, 8) * reference
         else:
             heights = np.full(len(places), between(rng, 4, rng.choice([30, 30, 1000])) * noise)
         # Very many faint objects would be a texture, which nothing tells from the tissue's own.

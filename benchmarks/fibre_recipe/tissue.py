@@ -86,7 +86,7 @@ class Tissues:
                 / (fibres.mean() + 1e-9)
             )
         else:
-            light = self._read(self._stock[kind], places, 1.3 if aperture else between(rng, 1, 3))
+            light = self._read(self._stock[kind], places, 1.3 if aperture else between(rng, 1, 4))
         light = light / (light.mean() + 1e-9) + between(rng, 0.01, 1)
         return light * self._grain(places, 0.01, 0.35) if rng.random() < 0.4 else light
 
@@ -173,7 +173,7 @@ class Tissues:
         rng, light = self.rng, np.full((SIDE, SIDE), 0.3)
         points = np.indices(light.shape).transpose(1, 2, 0) @ (1, 1j)
         is_target = rng.random() < 0.4
-        for size in np.sort(between(rng, 10, 90, int(between(rng, 15, 200))))[::-1]:
+        for size in np.sort(between(rng, 10, 120, int(between(rng, 8, 200))))[::-1]:
             offsets = (points - rng.uniform(0, SIDE, 2) @ (1, 1j)) * np.exp(7j * rng.random())
             along, across = np.abs(offsets.real), np.abs(offsets.imag)
             breadth = max(size * between(rng, 0.04, 1), 1)
@@ -184,7 +184,7 @@ class Tissues:
                 if rng.random() < 0.3:
                     is_inside &= offsets.imag % (period := between(rng, 3, 16)) < period / 2
             light[is_inside] = rng.choice([0.03, 1]) if is_target else rng.uniform(0.03, 1)
-        return _blurred(light, between(rng, 0.5, 1.5))
+        return _blurred(light, between(rng, 0.25, 1.5))
 
 
 def _blurred(picture, sd):

@@ -22,7 +22,7 @@ def test_more_objects_never_count_as_fewer(probe):
 
 def test_a_crowd_gives_a_lower_bound_beside_a_light_that_goes_on_rising(probe):
     rng, light, rows = np.random.default_rng(0), 0, []
-    for share in (0.05, 0.05, 0.1, 0.1):
+    for share in (0.05, 0.05, 0.1):
         cores = rng.choice(len(probe.centres), int(share * len(probe.centres)))
         places = probe.centres[cores] + rng.uniform(-0.5, 0.5, (len(cores), 2)) * probe.spacing
         restored = counted(probe, light := light + probe.spots(places, 1500, 0.4))

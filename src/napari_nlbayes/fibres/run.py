@@ -121,9 +121,7 @@ def _colour_of(control: Video) -> Job[NDArray[np.float64] | None]:
     frames, colours = sorted(set(control.originals)), []
     for result in map(control.store.get, frames):
         objects = result.objects
-        light = np.zeros((len(objects.is_bright), control.shape[2]))
-        np.add.at(light, objects.labels, result.cores[2, objects.cores])
-        light = light[objects.is_bright & (objects.chances > 0.9)]
+        light = objects.summed(result.cores[2])[objects.is_bright & (objects.chances > 0.9)]
         colours.extend(light / np.linalg.norm(light, axis=1, keepdims=True))
     is_common = len(colours) >= _CONTROL_OBJECTS_PER_FRAME * len(frames)
     return np.median(colours, axis=0) if is_common else None

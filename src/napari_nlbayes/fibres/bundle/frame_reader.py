@@ -40,7 +40,8 @@ class Reading:
         field does not fit the frame; many cores are at the camera's limit.
     offset
         Each channel's level that was kept out of the division by the flat field. It is still in
-        the values, and is zero if there is a dark frame.
+        the values, and is zero if there is a dark frame. For an export, it is the darkest
+        pixel, which is the ground around the field.
     """
 
     values: _Floats
@@ -125,6 +126,9 @@ class FrameReader:
         picture = picture if self._dark is None else picture - self._dark
         light = read_cores(picture, self._bundle.centres, self._bundle.graph.spacing, self._readout)
         finite = light[np.isfinite(light).all(axis=1)]
+        darkest = picture[::4, ::4].min(
+            axis=(0, 1), where=np.isfinite(picture[::4, ::4]), initial=np.inf
+        )
         return Reading(
             np.where(np.isfinite(light), light, np.nan),
             np.zeros(2),
@@ -132,7 +136,7 @@ class FrameReader:
             has_gaps=len(finite) < len(light),
             is_mismatched=bool(self._is_raw),
             is_saturated=is_saturated,
-            offset=np.zeros(light.shape[1]),
+            offset=darkest.astype(np.float64),
         )
 
     def is_repeat(self, reading: Reading, earlier: Reading) -> bool:

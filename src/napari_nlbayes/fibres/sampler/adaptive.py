@@ -38,21 +38,25 @@ class Known:
     ----------
     step
         The size of one count, where the values no longer show it.
-    seeks_dye
-        True if a bright dot is no object when it has the tissue's colour.
+    seeks_bacteria
+        True if clumps are sought, and a bright dot of the tissue's colour is no object. False
+        if any outlier counts.
     is_rgb
         True for a colour picture, which may be only a tinted grey one.
     control_colour
         The light in each channel of the objects in a negative control, at any scale.
     loads
         The indices of the bright and the dark load, if they are not to be sampled.
+    zero
+        The value of no light in each channel. Only an export shows it.
     """
 
     step: float = 0
-    seeks_dye: bool = False
+    seeks_bacteria: bool = False
     is_rgb: bool = False
     control_colour: _Floats | None = None
     loads: NDArray[np.intp] | None = None
+    zero: _Floats | None = None
 
 
 def sample_adaptive(
@@ -82,15 +86,24 @@ class _Frame:
         self._step = max(known.step, *map(count_step, values.T))
         self._colours = Colours.of(graph, self._values, self._step, known.is_rgb)
         self._signs, self._wrong_colour = SIGNS[settings.outliers], 0
-        self.candidates = self._search(self._colours.unmixed)
+        self.candidates = self._search(self._colours.unmixing)
         if len(self._colours.channels) > 1:
             self._judge_colours()
         is_sought = np.isin(np.where(self.candidates.is_bright, 1, -1), self._signs)
         self.candidates = self.candidates.take(is_sought)
 
-    def _search(self, planes: _Floats) -> Candidates:
-        graph, is_observed = self._graph, self.is_observed
-        found = [Candidates.of(graph, plane.copy(), is_observed, self._step) for plane in planes]
+    def _plane(self, weights: _Floats) -> _Floats:
+        plane: _Floats = np.einsum("nc,c->n", self._values, weights)
+        return plane
+
+    def _search(self, mixtures: _Floats) -> Candidates:
+        """Search one plane for each row of the channels' weights."""
+        graph, found = self._graph, []
+        for weights in mixtures:
+            zero = None if self._known.zero is None else float(weights @ self._known.zero)
+            found.append(
+                Candidates.of(graph, self._plane(weights), self.is_observed, self._step, zero)
+            )
         return Candidates.distinct(found, len(graph))
 
     def _judge_colours(self) -> None:
@@ -99,8 +112,8 @@ class _Frame:
         Whatever blocks the light takes away the tissue's own colour, so no dark dot is ruled out.
         """
         foreign = self.candidates.take(self._has_foreign_colour(self.candidates))
-        dots = self._search(self._colours.brightness(self._values)[None])
-        is_kept = ~dots.is_bright | (not self._known.seeks_dye)
+        dots = self._search(self._colours.summing)
+        is_kept = ~dots.is_bright | (not self._known.seeks_bacteria)
         is_wrong = ~is_kept & ~self._has_foreign_colour(dots) & (dots.log_odds > SURE_LOG_ODDS)
         is_wrong &= ~np.isin(dots.cores[:, 0], foreign.cores)
         self._wrong_colour = int(is_wrong.sum()) if 1 in self._signs else 0
@@ -151,18 +164,17 @@ class _Frame:
         )
 
     def _with_clumps(self, objects: Objects) -> Objects:
-        """Add the clumps. Each takes the place of the doubtful objects that lie on it."""
-        counted = objects.cores[objects.probability > 0.5]
-        is_free = self.is_observed.copy()
-        is_free[counted] = False
-        for plane in self._colours.unmixed if 1 in self._signs and is_free.any() else ():
-            rest = self._graph.neighbourhoods.filled(plane[:, None], is_free)[:, 0]
-            for island in find_clumps(self._graph, rest, self._step):
-                cores = island[is_free[island]]
+        """Add the clumps. Each takes the place of the objects that lie on it."""
+        if not (self._known.seeks_bacteria and 1 in self._signs):
+            return objects
+        rest = self._without(objects.cores[objects.probability > 0.5])
+        for weights in self._colours.unmixing:
+            planes = self._plane(weights), np.einsum("nc,c->n", rest, weights)
+            for island in find_clumps(self._graph, *planes, self._step):
+                cores = island[self.is_observed[island]]
                 light = (self._values - self._without(island))[cores].sum(axis=0, keepdims=True)
                 if len(cores) and self._colours.is_foreign(light, self._known.control_colour)[0]:
                     objects = objects.with_clump(cores)
-                    is_free[cores] = False
         return objects
 
 

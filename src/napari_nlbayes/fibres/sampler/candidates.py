@@ -41,9 +41,10 @@ class Candidates(NamedTuple):
         values: _Floats,
         is_observed: _Flags,
         step: float,
+        zero: float | None = None,
     ) -> "Candidates":
         """Let the network judge each peak. The arguments are those of `find_peaks`."""
-        peaks = find_peaks(graph, values, is_observed, step)
+        peaks = find_peaks(graph, values, is_observed, step, zero)
         log_odds, is_member = judge(peaks.features)
         kept = log_odds > _MIN_LOG_ODDS
         around = peaks.around[kept, :MEMBER_CORES].astype(np.intp)
@@ -55,7 +56,8 @@ class Candidates(NamedTuple):
     def distinct(cls, parts: "Sequence[Candidates]", core_count: int) -> "Candidates":
         """Join these, and give each core to the likeliest candidate that covers it.
 
-        A candidate whose peak a likelier one covers is the same object, and is dropped.
+        A candidate is the same object as a likelier one if that covers its peak or half of its
+        cores. It is then dropped.
         """
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         # Sure bright ones go first: a dye's object looks dark in another channel's unmixed plane.
@@ -75,7 +77,10 @@ class Candidates(NamedTuple):
 @short_loop_kernel
 def _claim(cores: _Indices, is_claimed: _Flags) -> None:
     for n in range(len(cores)):
-        is_dropped = is_claimed[cores[n, 0]]
+        balance = 0
+        for core in cores[n]:
+            balance += 0 if core < 0 else 1 if is_claimed[core] else -1
+        is_dropped = is_claimed[cores[n, 0]] or balance >= 0
         for k in range(cores.shape[1]):
             if is_dropped or is_claimed[cores[n, k]]:
                 cores[n, k] = -1

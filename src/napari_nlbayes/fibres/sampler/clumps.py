@@ -23,24 +23,28 @@ _MIN_CONTRAST, _MIN_RANGES = 1.0, 1.5
 _DIM, _BRIGHT = 6, 35
 
 
-def find_clumps(graph: CoreGraph, values: _Floats, step: float) -> list[_Indices]:
-    """Return the cores of each clump. `values` has the objects taken out."""
+def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -> list[_Indices]:
+    """Return the cores of each clump.
+
+    `rest` is the values with the objects taken out. A clump must stand out there, so that a group
+    of objects that can be told apart is still counted one by one.
+    """
     if graph.coarse is None:
         return []
     coarse, picked = graph.coarse
-    smooth = (values + 6 * local_mean(values[:, None], graph.adjacent)[:, 0]) / 7
+    smooth = (rest + 6 * local_mean(rest[:, None], graph.adjacent)[:, 0]) / 7
     samples, tops = smooth[picked], smooth[graph.adjacent[picked]].max(axis=1)
     peaks = np.flatnonzero(tops >= tops[coarse.adjacent].max(axis=1))
     rings = coarse.neighbourhoods.rings(peaks)[0]
     ranked = np.sort(samples[rings[:, RING_STARTS[2] :]], axis=1)
     dim, bright, black = ranked[:, _DIM], ranked[:, _BRIGHT], quantile(samples, 0.003)
     # The last term keeps noise on an even field from counting.
-    noise = max(quantile(np.abs(values - smooth)[picked], 0.5), step)
+    noise = max(quantile(np.abs(rest - smooth)[picked], 0.5), step)
     needed = np.maximum(_MIN_CONTRAST * (bright - black), _MIN_RANGES * (bright - dim)) + 5 * noise
     clumps, is_taken = [], np.zeros(len(graph), bool)
     for row in np.flatnonzero(tops[peaks] - bright > needed):
         nodes = picked[np.append(rings[row, : RING_STARTS[2]], peaks[row])]
-        window = np.unique(np.append(graph.neighbourhoods.rings(nodes)[0], nodes))
+        window: _Indices = np.unique(np.append(graph.neighbourhoods.rings(nodes)[0], nodes))
         half = (tops[peaks[row]] + bright[row]) / 2
         island = _island(graph, window[values[window] > half], graph.adjacent[nodes[-1]])
         # One that goes on beyond the window is a part of the scene.

@@ -33,8 +33,8 @@ class Colours:
     ----------
     channels, roughness
         Their indices, and the size of each one's fine detail.
-    unmixed
-        (channels, cores): each one minus what the others predict of it.
+    unmixing
+        (channels, all channels): the weights that give each one minus what the others predict.
     tissue
         The tissue's light in each of them, at any scale. It is zero unless the tissue shows in two
         or more, as beside an empty channel everything has the same colour.
@@ -42,37 +42,42 @@ class Colours:
 
     channels: list[int]
     roughness: _Floats
-    unmixed: _Floats
+    unmixing: _Floats
     tissue: _Floats
 
     @classmethod
     def of(cls, graph: CoreGraph, values: _Floats, step: float, is_rgb: bool) -> "Colours":
         """`values` is (cores, channels) with none missing, and `step` is one count's size."""
-        if values.shape[1] == 1:
-            return cls([0], np.ones(1), values.T, np.zeros(1))
-        detail = values - local_mean(values, graph.adjacent)
-        channels = _informative(detail, step, _TINT_ERROR * is_rgb)
-        values, detail = values[:, channels], detail[:, channels]
+        identity = np.eye(values.shape[1])
+        if len(identity) == 1:
+            return cls([0], np.ones(1), identity, np.zeros(1))
+        near = local_mean(values, graph.adjacent)
+        channels = _informative(values - near, step, _TINT_ERROR * is_rgb)
         if len(channels) == 1:
-            return cls(channels, np.ones(1), values.T, np.zeros(1))
-        sizes = np.abs(detail).T
+            return cls(channels, np.ones(1), identity[channels], np.zeros(1))
+        sizes = np.abs(values - near).T[channels]
         roughness = np.array([max(quantile(size, 0.7), step) or size.mean() for size in sizes])
-        # The regression of one channel on all the others is a row of the inverse covariance.
-        precision = np.linalg.pinv(_robust_covariance(detail / roughness))
-        weights = precision / precision.diagonal()[:, None] * roughness[:, None] / roughness
         # The tissue's colour is the direction in which the scene without its dots varies most.
-        scene = local_median(values, graph.nearest) / roughness
+        scene = local_median(values[:, channels], graph.nearest) / roughness
         variances, directions = np.linalg.eigh(_robust_covariance(scene - scene.mean(axis=0)))
         tissue = directions[:, -1] * np.sqrt(max(variances[-1], 0))
         has_colour = np.sum(np.abs(tissue) > _MIN_STRUCTURE) > 1
-        unmixed = np.einsum("ck,nk->cn", weights, values)
-        return cls(channels, roughness, unmixed, tissue * roughness * has_colour)
+        # The regression of one channel on all the others is a row of the inverse covariance. That
+        # is taken of texture a few cores wide: finer detail is mostly noise, and would leave some
+        # tissue in, and broad shading is shared by channels that have nothing else in common.
+        smooth = near[:, channels] / roughness
+        texture = smooth - local_mean(local_mean(smooth, graph.nearest), graph.nearest)
+        precision = np.linalg.pinv(_robust_covariance(texture))
+        weights = precision / precision.diagonal()[:, None] * roughness[:, None] / roughness
+        unmixing = weights @ identity[channels]
+        return cls(channels, roughness, unmixing, tissue * roughness * has_colour)
 
-    def brightness(self, values: _Floats) -> _Floats:
-        """Add up the channels of (cores, all channels), so that each is equally rough."""
-        weights = self.roughness.min() / self.roughness
-        total: _Floats = (values[:, self.channels] * weights).sum(axis=1)
-        return total
+    @property
+    def summing(self) -> _Floats:
+        """(1, all channels): the weights that add up the channels, each made equally rough."""
+        weights = np.zeros((1, self.unmixing.shape[1]))
+        weights[0, self.channels] = self.roughness.min() / self.roughness
+        return weights
 
     def is_foreign(self, light: _Floats, control: _Floats | None) -> NDArray[np.bool_]:
         """Mark the rows of (objects, all channels) with neither the tissue's nor this colour."""

@@ -60,15 +60,21 @@ def find_peaks(
     values: _Floats,
     is_observed: NDArray[np.bool_],
     step: float,
+    zero: float | None = None,
 ) -> Peaks:
-    """Find and describe the peaks. Missing values are filled in, and `step` is one count's size."""
+    """Find and describe the peaks. Missing values have been filled in.
+
+    `step` is the size of one count, and `zero` the value of no light, if that is known.
+    """
     surface = _Surface.of(graph, values, is_observed, step)
     by_sign = [surface.peak_cores(graph, sign) for sign in (1, -1)]
     by_sign = [cores[is_observed[cores]] for cores in by_sign]
     cores = np.concatenate(by_sign)
     peak_signs = np.repeat(np.array([1, -1], np.int8), list(map(len, by_sign)))
     around = _turned(values, peak_signs, *graph.neighbourhoods.rings(cores))
-    return Peaks(cores, peak_signs, around, _features(graph, surface, cores, peak_signs, around))
+    return Peaks(
+        cores, peak_signs, around, _features(graph, surface, cores, peak_signs, around, zero)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +133,7 @@ def _features(
     cores: _Indices,
     signs: NDArray[np.int8],
     around: NDArray[np.uint32],
+    zero: float | None,
 ) -> NDArray[np.float32]:
     """Describe each peak. A dark one is turned upside down, so that it looks like a bright one."""
     drops = (signs[:, None] * (surface.values[cores, None] - surface.values[around])).astype("f4")
@@ -167,7 +174,11 @@ def _features(
     ]
     against_height = np.log((np.maximum(local_sizes, 0).T + smooth / 4) / height[:, None])
     against_noise = np.log(np.maximum(frame_sizes, noise / 50) / noise)
-    ratios = np.hstack([against_height, np.tile(against_noise, (len(cores), 1))])
+    # Only with a known zero does the network learn how many times brighter than the tissue it is.
+    brightness = np.column_stack([level, outer_levels.min(axis=1), np.full(len(cores), levels[1])])
+    against_zero = np.log((np.maximum(brightness - (zero or 0), 0) + smooth) / height[:, None])
+    against_zero = np.column_stack([against_zero, np.ones(len(cores))]) * (zero is not None)
+    ratios = np.hstack([against_height, np.tile(against_noise, (len(cores), 1)), against_zero])
 
     # Among scattered points the nearest lie at any distance, and at the rim all lie to one side.
     down, across = (axis[around[:, :18]] - axis[cores, None] for axis in graph.positions.T)

@@ -66,6 +66,12 @@ class Objects:
         np.maximum.at(chances, self.labels, self.probability)
         return chances
 
+    def summed(self, values: NDArray[np.floating]) -> _Floats:
+        """Add up a frame's (cores, channels) over each object."""
+        sums = np.zeros((len(self.is_bright), values.shape[1]))
+        np.add.at(sums, self.labels, values[self.cores])
+        return sums
+
     def joined(self, other: "Objects") -> "Objects":
         """Add objects that the sampler did not find, and so never drew."""
         return Objects(

@@ -19,10 +19,8 @@ from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, Reading
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.sampler.adaptive import Known
 from napari_nlbayes.fibres.sampler.chains import Schedule
-from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.models import sample
-from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
 from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View
@@ -190,6 +188,7 @@ class Video:
         (frame, observation, reading, _), bundle, settings = read, self.bundle, self._settings
         values = np.where(bundle.is_dead[:, None], np.nan, reading.values)
         schedule = Schedule(settings.sampler, observation)
+        known = replace(known, zero=reading.offset if bundle.is_export else None)
         try:
             cores = yield from sample(bundle.graph, values, schedule, known)
         except InputError as error:
@@ -222,32 +221,14 @@ class Video:
         change = Change.of(self.bundle, self._follower, look, others, self._reader.step)
         if change is None:
             return result
-        objects = result.objects
+        objects, (values, _, amplitudes) = result.objects, result.cores
         for sign in SIGNS[sampler.outliers]:
             peaks = change.peaks(self.bundle, objects.cores, sign)
             if len(peaks.cores):
-                objects = objects.joined(self._measured(peaks, result, change, known))
+                objects = objects.joined(
+                    change.measured(self.bundle, peaks, values, amplitudes, known)
+                )
         return replace(result, objects=objects, changes=change.of_objects(objects))
-
-    def _measured(
-        self, peaks: Objects, result: FrameResult, change: Change, known: Known
-    ) -> Objects:
-        """Store the amplitudes of changes, and return those whose colour may be a bacterium's."""
-        values, _, amplitudes = result.cores
-        if values.shape[1] == 1:
-            amplitudes[peaks.cores, 0] = change.rise[peaks.cores]
-            return peaks
-        # A change is measured on the channels' mean, so each channel is measured in its own frame.
-        graph, usable = self.bundle.graph, np.isfinite(values).all(axis=1) & ~self.bundle.is_dead
-        filled = graph.neighbourhoods.filled(values.astype(np.float64), usable)
-        usable[peaks.cores] = False
-        amplitudes[peaks.cores] = (filled - graph.neighbourhoods.filled(filled, usable))[
-            peaks.cores
-        ]
-        light = np.zeros((len(peaks.is_bright), values.shape[1]))
-        np.add.at(light, peaks.labels, amplitudes[peaks.cores])
-        colours = Colours.of(graph, filled, known.step, known.is_rgb)
-        return peaks.take(~peaks.is_bright | colours.is_foreign(light, known.control_colour))
 
 
 def _nothing_to_do() -> Job[None]:
