@@ -50,6 +50,12 @@ def matches(found, truth):
     return int((maximum_bipartite_matching(pairs) >= 0).sum())
 
 
+def brightness_ratios(frame, places):
+    """Return each dot's brightest pixel over the median of the 21×21 pixels around it."""
+    pixels = tuple(np.rint(places).astype(int).T)
+    return ndimage.maximum_filter(frame, 3)[pixels] / ndimage.median_filter(frame, 21)[pixels]
+
+
 def with_dots(frame, count, rng):
     """Add Gaussian dots at 3 to 5 times the light around them, away from the brightest tissue."""
     around, light, places = ndimage.gaussian_filter(frame * 1.0, 4), frame * 1.0, []
@@ -83,6 +89,9 @@ def real_lung():
         hits = matches(found, marks - MARK_OFFSET)
         score = 2 * hits / (len(found) + len(marks))
         print(f"{name}: {counts}; {hits} of {len(marks)} marks in {len(found)}, F1 {score:.2f}")
+        unmarked = found[cdist(found, marks - MARK_OFFSET).min(axis=1) >= REACH]
+        ratios = brightness_ratios(lung("marked")[1], unmarked)
+        print(f"  {np.sum(ratios >= 3)} of its {len(ratios)} unmarked ones are 3× the light around")
         for frame, places in dotted:
             found = find(frame)
             added = len(found) - counts["without"]

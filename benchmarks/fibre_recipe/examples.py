@@ -4,7 +4,7 @@ import numpy as np
 
 from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.gibbs import LOADS
-from napari_nlbayes.fibres.sampler.network import MEMBER_CORES
+from napari_nlbayes.fibres.sampler.network import MEMBER_CORES, REFERENCE_LOAD
 from napari_nlbayes.fibres.sampler.peaks import find_peaks
 
 # Of an object's light in its brightest core: the share at which a peak is that object, and at
@@ -71,5 +71,5 @@ def examples(frame, rng):
         peaks.features[kept].astype(np.float16),
         np.column_stack([is_object, is_member])[kept],
         weight.astype(np.float32),
-        np.log(load[kept].clip(LOADS[0], LOADS[-1]) / LOADS[0]).astype(np.float32),
+        np.log(load[kept].clip(REFERENCE_LOAD, LOADS[-1]) / REFERENCE_LOAD).astype(np.float32),
     )

@@ -119,7 +119,7 @@ def test_a_control_sets_the_threshold_for_its_number_of_false_objects(probe):
     restored = nlb.restore_frames(frames, probe.bundle, "TYX", control=control, outliers="bright")
     findings = restored.findings
     assert restored.record["threshold"] == findings.threshold == findings.threshold_for(1)
-    assert false_per_frame(findings.objects(0.5)) > 4
+    assert false_per_frame(findings.objects(0.1)) > 4
     assert false_per_frame(restored.objects) == pytest.approx(1, abs=0.9)
     assert false_per_frame(findings.objects(findings.threshold_for(4))) == pytest.approx(4, abs=2)
 

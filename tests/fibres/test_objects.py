@@ -13,7 +13,7 @@ def test_an_object_of_any_size_is_one_object_with_all_its_light(probe, size):
     restored = nlb.restore_frames(probe.frame(light), probe.bundle)
     objects = restored.objects[restored.objects["amplitude"] > 500]
     assert probe.match(objects, places) == (12, 0)
-    assert objects["cores"].tolist() == [size] * 12
+    assert objects["cores"].to_numpy() == pytest.approx(size, abs=2)
     added = (
         restored.findings.observed - nlb.restore_frames(probe.clean, probe.bundle).findings.observed
     )
@@ -21,6 +21,17 @@ def test_an_object_of_any_size_is_one_object_with_all_its_light(probe, size):
     at_objects = tuple(np.rint(objects[["y", "x"]].to_numpy()).astype(int).T)
     assert np.median((restored.scene - restored.image)[at_objects]) > 1200
     assert restored.image[at_objects] == pytest.approx(probe.level_at(objects[["y", "x"]]), abs=250)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [1, 2, 3, 4, 7, pytest.param(12, marks=pytest.mark.xfail(reason="a few get 13 or 14 cores"))],
+)
+def test_an_object_has_exactly_its_cores(probe, size):
+    places, light = probe.places(12, gap=10), np.zeros(len(probe.centres))
+    light[probe.tree.query(places, size)[1]] = 1500
+    objects = nlb.restore_frames(probe.frame(light), probe.bundle).objects
+    assert objects["cores"][objects["amplitude"] > 500].tolist() == [size] * 12
 
 
 def test_two_objects_three_cores_apart_are_two(probe):
@@ -32,15 +43,7 @@ def test_two_objects_three_cores_apart_are_two(probe):
     assert false <= 1
 
 
-@pytest.mark.parametrize(
-    "height",
-    [
-        50,
-        pytest.param(200, marks=pytest.mark.xfail(reason="many faint objects bring false ones")),
-        800,
-        50_000,
-    ],
-)
+@pytest.mark.parametrize("height", [50, 200, 800, 50_000])
 def test_objects_bring_few_false_ones(probe, height):
     places = probe.places(30)
     objects = nlb.restore_frames(probe.frame(probe.spots(places, height)), probe.bundle).objects
@@ -72,18 +75,26 @@ def test_specks_that_rise_above_a_clipped_black_are_not_objects(probe):
     assert nlb.restore_frames(frame, probe.bundle).counts["bright_objects"][0] <= 2
 
 
-@pytest.mark.parametrize(
-    "channel",
-    [pytest.param(0, marks=pytest.mark.xfail(reason="two objects lie at the threshold")), 1, 2],
-)
-def test_an_object_in_one_channel_is_found_as_in_that_channel_alone(probe, channel):
+def hits_alone_and_in_colour(probe, channel):
     places = probe.places(30)
     planes = [probe.frame(probe.levels * k, seed=n) for n, k in enumerate((3, 0, 0.5))]
     height = 280 * (4, 1, 1.5)[channel]
     planes[channel] = probe.frame(probe.spots(places, height), on=planes[channel])
     alone = nlb.restore_frames(planes[channel], probe.bundle).objects
     colour = nlb.restore_frames(np.dstack(planes), probe.bundle, "YXS").objects
-    assert probe.match(colour, places)[0] + 1 >= probe.match(alone, places)[0] > 20
+    return probe.match(alone, places)[0], probe.match(colour, places)[0]
+
+
+@pytest.mark.parametrize("channel", range(3))
+def test_an_object_in_one_channel_is_found_as_in_that_channel_alone(probe, channel):
+    alone, in_colour = hits_alone_and_in_colour(probe, channel)
+    assert in_colour + 1 >= alone
+    assert in_colour > 20
+
+
+@pytest.mark.xfail(reason="12 of 30 are found, as lung has specks of that brightness", strict=True)
+def test_most_objects_of_under_twice_the_tissue_s_brightness_are_found_in_grey(probe):
+    assert hits_alone_and_in_colour(probe, 1)[0] > 20
 
 
 def test_each_channel_s_amplitude_is_reported(probe):

@@ -27,7 +27,8 @@ from napari_nlbayes.fibres.video.tracks import STAGE, link
 from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import Stack
 
-_MAX_USEFUL_THRESHOLD = 0.999
+# With a higher threshold, even many of the clearest objects are not counted.
+_MAX_USEFUL_THRESHOLD = 0.99
 _FEW_FLICKERS = 5
 # Fewer clear objects than this in a control may be strays of the dye, whose colour must count.
 _CONTROL_OBJECTS_PER_FRAME = 3

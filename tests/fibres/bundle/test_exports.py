@@ -149,7 +149,7 @@ def test_the_command_counts_a_study_of_mpeg_exports(export, tmp_path, name, code
     assert_finds_the_bacteria(objects.assign(frame=objects["frame"] / 2), export.bacteria)
 
 
-@pytest.mark.filterwarnings("ignore:The probe's motion was lost")
+@pytest.mark.filterwarnings("ignore:The probe's motion was lost", "ignore:.*for flickers")
 def test_a_real_export_is_read_inside_its_field_with_each_frame_once(real_data):
     (stack,) = nlb.read(real_data / "fibre/cellvizio/colon.mpeg")
     with pytest.warns(UserWarning, match="counts once with it; 20 in all"):

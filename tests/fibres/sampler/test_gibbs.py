@@ -21,7 +21,7 @@ def enumerated(cores, known_loads):
     loads = [range(len(LOADS))] * 2 if known_loads is None else known_loads[:, None]
     states = np.array(list(product(*[(0, 1)] * len(LOG_ODDS), *loads)))
     labels, rates = states[:, :-2], LOADS[states[:, -2:]]
-    odds = np.exp(LOG_ODDS) * np.where(IS_BRIGHT, rates[:, :1], rates[:, 1:]) / LOADS[0]
+    odds = np.exp(LOG_ODDS) * np.where(IS_BRIGHT, rates[:, :1], rates[:, 1:]) / 0.0025
     weights = np.exp(-cores * rates.sum(axis=1)) * (odds**labels).prod(axis=1)
     return states, weights / weights.sum()
 
@@ -44,7 +44,7 @@ def test_the_draws_follow_the_posterior(cores, known_loads):
     assert chain.probabilities == pytest.approx(probabilities @ states[:, :-2], abs=0.012)
 
 
-def test_many_sure_objects_raise_a_doubtful_one_s_odds_at_most_fourfold():
+def test_many_sure_objects_give_a_doubtful_one_at_most_four_times_the_network_s_odds():
     log_odds, settings = np.append(np.full(5000, 20), -5), SamplerSettings()
     chain = Chain(log_odds, np.ones(5001, bool), 30_000, settings, np.random.default_rng(0))
     chain.advance(range(settings.length))

@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
     Attributes
     ----------
     cores
-        (candidates, 37): its peak, and then the 36 nearest cores, with −1 for any not covered.
+        (candidates, 37): its peak, and then the other cores that it covers. Free places hold −1.
     """
 
     cores: _Indices
@@ -57,13 +57,13 @@ class Candidates(NamedTuple):
         """Join these, and give each core to the likeliest candidate that covers it.
 
         A candidate is the same object as a likelier one if that covers its peak or half of its
-        cores. It is then dropped.
+        cores. It is then dropped, and if it is likely, that one gets the rest of its cores.
         """
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         # Sure bright ones go first: a dye's object looks dark in another channel's unmixed plane.
         rank = np.where(joined.is_bright, joined.log_odds, joined.log_odds.clip(max=0))
         joined = joined.take(np.lexsort((-joined.log_odds, -rank)))
-        _claim(joined.cores, np.zeros(core_count, bool))
+        _claim(joined.cores, joined.log_odds > 0, np.full(core_count, -1))
         return joined.take(joined.cores[:, 0] >= 0)
 
     def take(self, rows: _Indices | _Flags) -> "Candidates":
@@ -75,14 +75,20 @@ class Candidates(NamedTuple):
 
 
 @short_loop_kernel
-def _claim(cores: _Indices, is_claimed: _Flags) -> None:
+def _claim(cores: _Indices, is_likely: _Flags, owners: _Indices) -> None:
     for n in range(len(cores)):
-        balance = 0
+        balance, owner = 0, -1
         for core in cores[n]:
-            balance += 0 if core < 0 else 1 if is_claimed[core] else -1
-        is_dropped = is_claimed[cores[n, 0]] or balance >= 0
+            if core >= 0:
+                balance += 1 if owners[core] >= 0 else -1
+                owner = owners[core] if owner < 0 else owner
+        if owners[cores[n, 0]] < 0 and balance < 0:
+            owner = n
         for k in range(cores.shape[1]):
-            if is_dropped or is_claimed[cores[n, k]]:
-                cores[n, k] = -1
-            elif cores[n, k] >= 0:
-                is_claimed[cores[n, k]] = True
+            core, cores[n, k] = cores[n, k], -1
+            if core >= 0 and owners[core] < 0 and (owner == n or is_likely[n]):
+                # The first free place of a row is 0 for its own peak, as that comes first.
+                for place in range(cores.shape[1]):
+                    if cores[owner, place] < 0:
+                        cores[owner, place], owners[core] = core, owner
+                        break

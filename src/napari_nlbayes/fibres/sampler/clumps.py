@@ -19,8 +19,8 @@ MAX_CORES = 12
 # A clump exceeds the bright end of its surroundings by these shares of that end's brightness, and
 # of the surroundings' range. With less, several gaps between the fibres of `tissue_half` count.
 _MIN_CONTRAST, _MIN_RANGES = 1.0, 1.5
-# The dim and the bright end of the surroundings are these among its 42 samples.
-_DIM, _BRIGHT = 6, 35
+# The dim end, the middle and the bright end of the surroundings, as ranks among 42 samples.
+_DIM, _MEDIAN, _BRIGHT = 6, 21, 35
 
 
 def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -> list[_Indices]:
@@ -45,8 +45,9 @@ def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -
     for row in np.flatnonzero(tops[peaks] - bright > needed):
         nodes = picked[np.append(rings[row, : RING_STARTS[2]], peaks[row])]
         window: _Indices = np.unique(np.append(graph.neighbourhoods.rings(nodes)[0], nodes))
-        half = (tops[peaks[row]] + bright[row]) / 2
-        island = _island(graph, window[values[window] > half], graph.adjacent[nodes[-1]])
+        middle = np.append(graph.adjacent[nodes[-1]], nodes[-1])
+        half = (values[middle].max() + ranked[row, _MEDIAN]) / 2
+        island = _island(graph, window[values[window] > half], middle)
         # One that goes on beyond the window is a part of the scene.
         is_closed = (values[np.setdiff1d(graph.adjacent[island], window)] <= half).all()
         if is_closed and len(island) > MAX_CORES and not is_taken[island].any():
@@ -55,7 +56,7 @@ def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -
     return clumps
 
 
-def _island(graph: CoreGraph, cores: _Indices, seeds: NDArray[np.uint32]) -> _Indices:
+def _island(graph: CoreGraph, cores: _Indices, seeds: _Indices) -> _Indices:
     """Return those of the sorted `cores` that are connected with a seed through others of them."""
     rows, columns = np.nonzero(np.isin(links := graph.links[cores], cores))
     pairs = np.column_stack([rows, cores.searchsorted(links[rows, columns])])

@@ -2,12 +2,12 @@
 
 A frame has N cores. Its load λ is the expected number of objects for each core. It is one of
 `LOADS`, which are equally likely beforehand. Candidate i is an object if zᵢ = 1, and the network
-gives its odds oᵢ at the lowest load λ₀. Objects are a Poisson process, so
+gives its odds oᵢ at the reference load λ₀. Objects are a Poisson process, so
 
     p(λ, z | frame) ∝ exp(−λ N) ∏ᵢ (oᵢ λ / λ₀)^zᵢ.
 
 A sweep draws each zᵢ given λ, and then λ given z. Bright and dark objects each have their own λ.
-The load is bounded so that many objects can raise a doubtful one's odds at most fourfold. With
+The load is bounded so that many objects can raise a doubtful one's odds about eightfold at most. With
 no bound, tissue that has more specks than the simulated tissue would pass for a heavy load.
 """
 
@@ -15,13 +15,15 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from napari_nlbayes.fibres.sampler.network import REFERENCE_LOAD
 from napari_nlbayes.fibres.settings import SamplerSettings
 from napari_nlbayes.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 
-# From 75 to 300 objects in a bundle of 30,000 cores.
-LOADS = 0.0025 * 2 ** np.linspace(0, 2, 9)
+# From 36 to 300 objects in a bundle of 30,000 cores. At the lowest, the clean real frame
+# `tissue_half` gives three false objects.
+LOADS = np.geomspace(0.0012, 0.01, 13)
 
 
 class Chain:
@@ -68,7 +70,7 @@ class Chain:
         shares = np.array([np.bincount(loads, minlength=len(LOADS)) for loads in kept.T]) / len(
             kept
         )
-        odds = self._odds[:, None] * LOADS / LOADS[0]
+        odds = self._odds[:, None] * LOADS / REFERENCE_LOAD
         probabilities: _Floats = (shares[self._kinds] * odds / (1 + odds)).sum(axis=1)
         return probabilities
 
@@ -88,7 +90,7 @@ def _sweep(
     for sweep in range(len(uniform)):
         counts[0] = counts[1] = 0
         for i in range(len(base_odds)):
-            odds = base_odds[i] * LOADS[current[kinds[i]]] / LOADS[0]
+            odds = base_odds[i] * LOADS[current[kinds[i]]] / REFERENCE_LOAD
             draws[sweep, i] = uniform[sweep, i] * (1 + odds) < odds
             counts[kinds[i]] += draws[sweep, i]
         for kind in range(2):

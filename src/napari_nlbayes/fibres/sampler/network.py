@@ -1,7 +1,7 @@
 """The bundled network, which knows beforehand what tissue can produce.
 
 It is a multilayer perceptron that reads the description of one peak. It gives the log odds that
-the peak is an object and not tissue, at the lowest of the loads in `gibbs.py`, and the
+the peak is an object and not tissue, in a frame with `REFERENCE_LOAD` objects for each core, and the
 log odds that each of the 36 nearest cores belongs to that object. `benchmarks/train_fibres.py`
 trains it on simulated frames. It runs in numba, so counting needs neither torch's slow import nor
 the threads of a BLAS library.
@@ -18,7 +18,7 @@ from napari_nlbayes.storage import ArrayFormat
 
 _Singles = NDArray[np.float32]
 
-MEMBER_CORES = 36
+REFERENCE_LOAD, MEMBER_CORES = 0.0025, 36
 WEIGHTS_FILE = Path(__file__).with_name("network.safetensors")
 WEIGHTS_FORMAT = ArrayFormat("fibre network", 1, checked_from=1)
 # The product of matrices takes this many rows and this many inputs in one step.
