@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pandas as pd
 from common import data_folder
-from rods import Specimen, bright
+from rods import Specimen, bright, distances_to
 from scipy import ndimage
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching
@@ -128,11 +128,29 @@ def loads(name, specimen):
         )
 
 
+def clumps(name, specimen):
+    rng = np.random.default_rng(100)
+    for factor in (2, 4):
+        found = []
+        for size in (19, 37, 61, 100):
+            places, light = specimen.places(10, rng, gap=30), 0 * specimen.levels
+            light[specimen.tree.query(places, size)[1]] = specimen.heights(places, factor)[:, None]
+            objects = specimen.restore(specimen.with_light(light, rng)).objects()
+            middles = objects[objects["kind"] == "clump"][["y", "x"]].to_numpy()
+            found.append(int((distances_to(middles, places) < 3 * specimen.spacing).sum()))
+        print(f"{name}: of 10 clumps of 19, 37, 61 and 100 cores at +{factor}×, found {found}")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     real_lung()
     real_video()
     spacings()
-    loads("immunohistochemistry", Specimen.painted(-color.rgb2gray(data.immunohistochemistry())))
-    loads("brick", Specimen.painted(data.brick()))
-    loads("tissue_half", Specimen.real("tissue_half"))
+    for name, specimen in {
+        "immunohistochemistry": Specimen.painted(-color.rgb2gray(data.immunohistochemistry())),
+        "grass": Specimen.painted(data.grass()),
+        "brick": Specimen.painted(data.brick()),
+        "tissue_half": Specimen.real("tissue_half"),
+    }.items():
+        loads(name, specimen)
+        clumps(name, specimen)

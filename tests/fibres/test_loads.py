@@ -36,12 +36,13 @@ def test_a_crowd_gives_a_lower_bound_beside_a_light_that_goes_on_rising(probe):
 
 @pytest.mark.parametrize("size", [19, 37, 61])
 def test_a_clump_is_reported_as_one_with_its_light(probe, size, tmp_path):
-    places, light = probe.places(4, gap=22), np.zeros(len(probe.centres))
+    places = probe.centres.mean(axis=0) + 80 * np.array([(1, 1), (1, -1), (-1, 1), (-1, -1)])
+    light = np.zeros(len(probe.centres))
     cores = probe.tree.query(places, size)[1]
     light[cores] = 1500
     restored = counted(probe, light)
     clumps = restored.objects[restored.objects["kind"] == "clump"]
-    assert probe.match(clumps.assign(kind="bright"), probe.centres[cores].mean(axis=1)) == (4, 0)
+    assert probe.match(clumps.assign(kind="bright"), places) == (4, 0)
     assert clumps["cores"].to_numpy() == pytest.approx(size, rel=0.2)
     row = restored.counts.iloc[0]
     assert (row["clumps"], row["lower_bound"]) == (4, True)

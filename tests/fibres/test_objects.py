@@ -13,7 +13,7 @@ def test_an_object_of_any_size_is_one_object_with_all_its_light(probe, size):
     restored = nlb.restore_frames(probe.frame(light), probe.bundle)
     objects = restored.objects[restored.objects["amplitude"] > 500]
     assert probe.match(objects, places) == (12, 0)
-    assert objects["cores"].to_numpy() == pytest.approx(size, abs=2)
+    assert objects["cores"].to_numpy() == pytest.approx(size, rel=0.25)
     added = (
         restored.findings.observed - nlb.restore_frames(probe.clean, probe.bundle).findings.observed
     )

@@ -195,7 +195,9 @@ def _video_notes(findings: OutlierResults) -> list[str]:
         )
     assert findings.links is not None
     by_frame = zip(findings.found, findings.links.frame_probabilities, strict=True)
-    flickers = sum(np.sum((alone > 0.9) & (own.chances <= 0.5)) for own, alone in by_frame)
+    flickers = sum(
+        np.sum((alone > 0.9) & (own.chances <= 0.5) & ~own.is_clump) for own, alone in by_frame
+    )
     if flickers > max(len(findings.found) / 2, _FEW_FLICKERS):
         notes.append(
             f"{flickers / len(findings.found):.1f} clear objects per frame were taken for "

@@ -49,6 +49,15 @@ def test_the_spacing_is_measured_from_the_grain(spacing):
     assert bundle.export_spacing == "measured"
 
 
+@pytest.mark.parametrize("spacing", [3.2, 5.3])
+def test_a_codec_s_blocks_do_not_change_the_spacing(spacing, tmp_path):
+    frames, coarse = simulate.exported_video(400, 4, spacing=spacing).frames, {"qmin": "8"}
+    path = tmp_path / "a.mpg"
+    write_video(path, frames, "mpeg1video", "yuv420p", source="gray", rate=25, coding=coarse)
+    bundle = nlb.calibrate_bundle(nlb.read(path)[0], is_flat=False)
+    assert bundle.graph.spacing == pytest.approx(spacing, rel=0.15)
+
+
 def test_logos_text_and_dark_tissue_do_not_change_the_field(export):
     frame = export.frames[0].copy()
     frame[8:30, 6:34] = 255

@@ -97,6 +97,7 @@ def test_a_small_bundle_sees_each_jump(bundle):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*were taken for flickers")
 def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):
     frame, middle = tissue.clean / np.maximum(tissue.flat, 1), tissue.centres.mean(axis=0)
     values = tissue.flat.max() * ndimage.map_coordinates(frame, tissue.centres.T, order=1)

@@ -33,12 +33,12 @@ MEASURED, ASSUMED, GIVEN = "measured", "assumed", "given"
 # A Cellvizio's probes have about this many cores.
 USUAL_CORES = 30_000
 # The spacing is sought where the field would hold from this few to this many cores.
-_CORE_COUNTS = 2_000, 70_000
+_CORE_COUNTS = 1_000, 70_000
 # Interpolated noise has no detail finer than the cores, and its spectrum falls most steeply at
 # this many cycles for each spacing. Simulations with linear interpolation give 0.8 to 0.95.
 _STEEPEST_FREQUENCY = 0.85
 # Against log frequency, the log spectrum of a grain falls at least this steeply there.
-_MIN_SLOPE = 1.2
+_MIN_SLOPE = 1.5
 _STEPS_AN_OCTAVE, _LOWEST_FREQUENCY = 12, 1 / 64
 # The field is brighter than its surroundings by a share of the picture's range. These are tried
 # in turn: dark tissue needs a low one, and the ringing of a lossy codec a higher one.
@@ -145,27 +145,34 @@ def grain_spacing(images: Iterable[_Image], field: _Mask) -> float | None:
     """Measure the core spacing from the grain of some frames. None means that they show none."""
     inner = ndimage.binary_erosion(field, iterations=4)
     taper = ndimage.gaussian_filter(ndimage.binary_erosion(inner, iterations=8) * np.float32(1), 4)
-    radius = np.hypot(fft.fftfreq(len(field))[:, None], fft.rfftfreq(field.shape[1]))
+    down, across = np.abs(fft.fftfreq(len(field)))[:, None], fft.rfftfreq(field.shape[1])
+    radius = np.hypot(down, across)
+    # The edges of a codec's blocks add power near both axes, so only the diagonals are used.
+    is_diagonal = np.minimum(down, across) >= 0.45 * radius
     octaves = np.log2(np.maximum(radius / _LOWEST_FREQUENCY, 1))
-    rings = np.rint(_STEPS_AN_OCTAVE * octaves).astype(np.intp).ravel()
+    rings = np.rint(_STEPS_AN_OCTAVE * octaves).astype(np.intp)[is_diagonal]
     sizes = np.bincount(rings)
     filled = np.flatnonzero(sizes)
     spacings = (
         _STEEPEST_FREQUENCY / _LOWEST_FREQUENCY / 2 ** (np.arange(len(sizes)) / _STEPS_AN_OCTAVE)
     )
     widest, narrowest = (spacing_for(field.sum(), cores) for cores in _CORE_COUNTS)
-    is_possible = (spacings <= widest) & (spacings >= max(narrowest, 2))
+    is_possible = (spacings <= widest) & (spacings >= max(narrowest, 2.2))
     measured = []
     for image in images:
-        # Dividing by the local strength lets the plain areas count as much as the bright strands.
+        # The strongest areas are damped, so that a few bright strands do not decide the result.
         detail = ndimage.laplace(image) * inner
         strength = np.sqrt(ndimage.gaussian_filter(detail**2, 6))
-        even = detail / (strength + 0.1 * strength.mean() + 1e-30) * taper
-        power = np.bincount(rings, np.abs(fft.rfft2(even)).ravel() ** 2)
+        even = detail / (strength + 3 * strength.mean() + 1e-30) * taper
+        power = np.bincount(rings, np.abs(fft.rfft2(even))[is_diagonal] ** 2)
         logs = np.interp(range(len(sizes)), filled, np.log(power[filled] / sizes[filled] + 1e-30))
         slopes = ndimage.gaussian_filter1d(logs, 2, order=1) * _STEPS_AN_OCTAVE / np.log(2)
         steepest = np.where(is_possible, slopes, 0).argmin()
-        if is_possible[steepest] and slopes[steepest] < -_MIN_SLOPE:
+        # At an end of the range, the fall goes on beyond it.
+        if (
+            is_possible[max(steepest - 1, 0) : steepest + 2].all()
+            and slopes[steepest] < -_MIN_SLOPE
+        ):
             measured.append(spacings[steepest])
     return float(np.median(measured)) if measured else None
 

@@ -7,7 +7,7 @@
 4. Clumps are sought in what is left, and the scene under all of these is filled in from around.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,9 @@ from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 _Flags = NDArray[np.bool_]
+
+# The network's outline of an object of 12 cores has up to this many. A larger one is a clump.
+_MAX_OUTLINE = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +170,8 @@ class _Frame:
         """Add the clumps. Each takes the place of the objects that lie on it."""
         if not (self._known.seeks_bacteria and 1 in self._signs):
             return objects
+        is_large = np.bincount(objects.labels, minlength=len(objects.is_bright)) > _MAX_OUTLINE
+        objects = replace(objects, is_clump=is_large & objects.is_bright)
         rest = self._without(objects.cores[objects.probability > 0.5])
         for weights in self._colours.unmixing:
             planes = self._plane(weights), np.einsum("nc,c->n", rest, weights)

@@ -1,8 +1,8 @@
 """Bright areas that are too large to be one object, such as bacteria stuck together.
 
 A clump stands out from the tissue 8 to 12 core spacings away: it is far brighter than nearly all
-of that, both against its brightness and against how much it varies. Its outline at half its
-height is closed, and holds more cores than one object can.
+of that, both against its brightness and against how much it varies. It has a sharp, closed
+outline, which holds more cores than one object can.
 """
 
 import numpy as np
@@ -19,6 +19,9 @@ MAX_CORES = 12
 # A clump exceeds the bright end of its surroundings by these shares of that end's brightness, and
 # of the surroundings' range. With less, several gaps between the fibres of `tissue_half` count.
 _MIN_CONTRAST, _MIN_RANGES = 1.0, 1.5
+# At a quarter of its height, a clump covers at most this many times as many cores as at half. A
+# Gaussian covers twice as many, and the bright part of a strand more.
+_MAX_FOOT = 2.6
 # The dim end, the middle and the bright end of the surroundings, as ranks among 42 samples.
 _DIM, _MEDIAN, _BRIGHT = 6, 21, 35
 
@@ -32,7 +35,9 @@ def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -
     if graph.coarse is None:
         return []
     coarse, picked = graph.coarse
-    smooth = (rest + 6 * local_mean(rest[:, None], graph.adjacent)[:, 0]) / 7
+    # Each core is averaged with its neighbours, as a clump of bacteria is lumpy.
+    both = np.column_stack([rest, values])
+    smooth, outlined = (both + 6 * local_mean(both, graph.adjacent)).T / 7
     samples, tops = smooth[picked], smooth[graph.adjacent[picked]].max(axis=1)
     peaks = np.flatnonzero(tops >= tops[coarse.adjacent].max(axis=1))
     rings = coarse.neighbourhoods.rings(peaks)[0]
@@ -43,17 +48,29 @@ def find_clumps(graph: CoreGraph, values: _Floats, rest: _Floats, step: float) -
     needed = np.maximum(_MIN_CONTRAST * (bright - black), _MIN_RANGES * (bright - dim)) + 5 * noise
     clumps, is_taken = [], np.zeros(len(graph), bool)
     for row in np.flatnonzero(tops[peaks] - bright > needed):
-        nodes = picked[np.append(rings[row, : RING_STARTS[2]], peaks[row])]
+        nodes = picked[np.append(rings[row, : RING_STARTS[3]], peaks[row])]
         window: _Indices = np.unique(np.append(graph.neighbourhoods.rings(nodes)[0], nodes))
         middle = np.append(graph.adjacent[nodes[-1]], nodes[-1])
-        half = (values[middle].max() + ranked[row, _MEDIAN]) / 2
-        island = _island(graph, window[values[window] > half], middle)
-        # One that goes on beyond the window is a part of the scene.
-        is_closed = (values[np.setdiff1d(graph.adjacent[island], window)] <= half).all()
-        if is_closed and len(island) > MAX_CORES and not is_taken[island].any():
-            clumps.append(island)
-            is_taken[island] = True
+        top, level = outlined[middle].max(), ranked[row, _MEDIAN]
+        half, quarter = (level + share * (top - level) for share in (0.5, 0.25))
+        body = _island(graph, window[outlined[window] > half], middle)
+        foot = _island(graph, window[outlined[window] > quarter], middle)
+        cores = foot[values[foot] > quarter]
+        # What is left around a counted object is only its halo, unless much of it is as bright.
+        is_counted = (rest[body] != values[body]).any()
+        is_large = len(body if is_counted else cores) > MAX_CORES and len(cores) > 0
+        is_alone = len(foot) <= _MAX_FOOT * len(body) and not is_taken[foot].any()
+        if is_large and is_alone and _is_closed(graph, foot, window):
+            clumps.append(cores)
+            is_taken[foot] = True
     return clumps
+
+
+def _is_closed(graph: CoreGraph, island: _Indices, window: _Indices) -> bool:
+    """Tell whether an island ends within the window and the field, and so is seen whole."""
+    # At the field's rim, a core's neighbours all lie to one side of it.
+    offsets = graph.positions[graph.nearest[island]].mean(axis=1) - graph.positions[island]
+    return bool(np.isin(graph.adjacent[island], window).all() and np.hypot(*offsets.T).max() < 0.7)
 
 
 def _island(graph: CoreGraph, cores: _Indices, seeds: _Indices) -> _Indices:

@@ -7,8 +7,8 @@ gives its odds oᵢ at the reference load λ₀. Objects are a Poisson process, 
     p(λ, z | frame) ∝ exp(−λ N) ∏ᵢ (oᵢ λ / λ₀)^zᵢ.
 
 A sweep draws each zᵢ given λ, and then λ given z. Bright and dark objects each have their own λ.
-The load is bounded so that many objects can raise a doubtful one's odds about eightfold at most. With
-no bound, tissue that has more specks than the simulated tissue would pass for a heavy load.
+The load is bounded, so many objects raise a doubtful one's odds about eightfold at most. With no
+bound, tissue that has more specks than the simulated tissue would pass for a heavy load.
 """
 
 import numpy as np

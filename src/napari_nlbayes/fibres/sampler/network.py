@@ -1,8 +1,8 @@
 """The bundled network, which knows beforehand what tissue can produce.
 
 It is a multilayer perceptron that reads the description of one peak. It gives the log odds that
-the peak is an object and not tissue, in a frame with `REFERENCE_LOAD` objects for each core, and the
-log odds that each of the 36 nearest cores belongs to that object. `benchmarks/train_fibres.py`
+the peak is an object and not tissue, in a frame with `REFERENCE_LOAD` objects for each core, and
+the log odds that each of the 36 nearest cores belongs to that object. `benchmarks/train_fibres.py`
 trains it on simulated frames. It runs in numba, so counting needs neither torch's slow import nor
 the threads of a BLAS library.
 """
