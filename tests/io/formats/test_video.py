@@ -138,13 +138,17 @@ def test_an_mpeg_s_frames_can_be_read_in_any_order(tmp_path, codec, b_frames):
     """Several of these small frames share a packet, so most have no time stamp."""
     rng = np.random.default_rng(0)
     frames = (np.arange(90)[:, None, None] + rng.integers(20, 50, (90, 64, 96))).astype("u1")
-    coding = {"g": "12", "bf": b_frames, "qmin": "4", "qmax": "4"}
+    coding = {"g": "12", "bf": b_frames}
     path = write_video(
         tmp_path / "a.mpg", frames, codec, "yuv420p", source="gray", rate=25, coding=coding
     )
     whole, lazy = (nlb.read(path, lazy=is_lazy)[0] for is_lazy in (False, True))
     assert whole.frame_interval == pytest.approx(0.04)
-    assert whole.data.mean(axis=(1, 2)) == pytest.approx(frames.mean(axis=(1, 2)), abs=0.7)
+    with av.open(str(path)) as file:
+        decoded = [frame.to_ndarray(format="gray") for frame in file.decode(video=0)]
+    assert len(decoded) == 90
+    # The two conversions to grey round differently.
+    np.testing.assert_allclose(whole.data.astype(int), np.array(decoded, int), atol=2)
     for number in rng.permutation(90):
         np.testing.assert_array_equal(lazy.data[number], whole.data[number])
 

@@ -107,7 +107,8 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
 
 def _open(path: Path) -> Any:
     try:
-        container = av.open(str(path.resolve()), options=_WHOLE_FRAMES, **_ANY_TITLE)
+        # As `options`, these would go to each stream too, which crashes PyAV 15 on an MPEG.
+        container = av.open(str(path.resolve()), container_options=_WHOLE_FRAMES, **_ANY_TITLE)
     except (av.InvalidDataError, av.EOFError) as error:
         raise InputError(_NO_VIDEO) from error
     # Without a decoder, as in a file whose header is cut, PyAV 15 would crash.
