@@ -32,7 +32,7 @@ MEASURED, ASSUMED, GIVEN = "measured", "assumed", "given"
 
 # A Cellvizio's probes have about this many cores.
 USUAL_CORES = 30_000
-# The spacing is sought where the field would hold from this few to this many cores.
+# Only spacings that give the field between these numbers of cores are considered.
 _CORE_COUNTS = 1_000, 70_000
 # Interpolated noise has no detail finer than the cores, and its spectrum falls most steeply at
 # this many cycles for each spacing. Simulations with linear interpolation give 0.8 to 0.95.

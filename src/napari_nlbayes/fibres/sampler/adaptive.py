@@ -1,7 +1,7 @@
 """The default model, from a frame's values to its objects and its restored scene.
 
 1. `peaks` describes each core that stands out, and `network` gives its odds of being an object.
-   What tissue can produce was learnt beforehand, so a heavy load is never taken for tissue.
+   What tissue can produce was learnt beforehand, and not from the frame that is counted.
 2. `colour` rules out the candidates that have the tissue's or a control's colour.
 3. `gibbs` samples which candidates are objects, together with the frame's load.
 4. Clumps are sought in what is left, and the scene under all of these is filled in from around.
@@ -100,7 +100,7 @@ class _Frame:
         return plane
 
     def _search(self, mixtures: _Floats) -> Candidates:
-        """Search one plane for each row of the channels' weights."""
+        """Find the candidates in each weighted sum of the channels that a row gives."""
         graph, found = self._graph, []
         for weights in mixtures:
             zero = None if self._known.zero is None else float(weights @ self._known.zero)
@@ -148,7 +148,7 @@ class _Frame:
         objects = self._with_clumps(objects.take(chances > MIN_PROBABILITY))
         probability[objects.cores] = objects.probability
 
-        # Each core is the scene under it if it is covered, and otherwise its own value.
+        # Each value is blended with the scene under it, by the probability of an object there.
         under = self._without(objects.cores)
         intensity, around = _denoised(self._graph, values + probability[:, None] * (under - values))
         around[objects.cores] = under[objects.cores]

@@ -87,7 +87,7 @@ def _claim(cores: _Indices, is_likely: _Flags, owners: _Indices) -> None:
         for k in range(cores.shape[1]):
             core, cores[n, k] = cores[n, k], -1
             if core >= 0 and owners[core] < 0 and (owner == n or is_likely[n]):
-                # The first free place of a row is 0 for its own peak, as that comes first.
+                # A kept candidate's peak is handled first, so it stays in place 0.
                 for place in range(cores.shape[1]):
                     if cores[owner, place] < 0:
                         cores[owner, place], owners[core] = core, owner

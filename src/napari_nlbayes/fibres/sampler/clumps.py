@@ -1,6 +1,6 @@
 """Bright areas that are too large to be one object, such as bacteria stuck together.
 
-A clump stands out from the tissue 8 to 12 core spacings away: it is far brighter than nearly all
+A clump stands out from the tissue 9 to 12 core spacings away: it is far brighter than nearly all
 of that, both against its brightness and against how much it varies. It has a sharp, closed
 outline, which holds more cores than one object can.
 """

@@ -31,7 +31,7 @@ SDS_PER_COUNT, _SDS_PER_SPAN = 0.6, 4e-4
 _LEVEL_QUANTILES = (0.003, 0.1, 0.5, 0.9, 0.995)
 # The frame's statistics take about this many cores.
 _CORES_SAMPLED = 8000
-# Ratios beyond e to this power tell nothing more, and the network has seen few.
+# Log ratios are clipped to ± this, as larger ones were rare in training.
 _MAX_LOG_RATIO = 5.0
 
 

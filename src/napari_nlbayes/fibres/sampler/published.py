@@ -48,7 +48,7 @@ class Units:
     @classmethod
     def of(cls, graph: CoreGraph, values: _Floats) -> "Units":
         observed = np.isfinite(values[:, 0])
-        scene = local_median(values, graph.nearest[:, :6])[observed]
+        scene = local_median(values, graph.adjacent)[observed]
         origin, residuals = np.median(scene, axis=0), values[observed] - scene
         size = np.abs(residuals).sum(axis=1)
         # Outliers must not decide the directions, so large residuals are cut down to size.
@@ -109,7 +109,7 @@ def _start(graph: CoreGraph, values: _Floats, schedule: Schedule) -> "tuple[Unit
     graph, values, settings = graph.in_order, values[graph.order], schedule.settings
     units = Units.of(graph, values)
     values = units.to_sampler(values)
-    model, median = _model(graph, values, settings), local_median(values, graph.nearest[:, :6])
+    model, median = _model(graph, values, settings), local_median(values, graph.adjacent)
     variance = np.maximum(np.nanmean((values - median) ** 2, axis=0), 1e-6)
 
     def start(rng: Generator) -> State:

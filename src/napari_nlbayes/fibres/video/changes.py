@@ -99,7 +99,7 @@ class Change:
         if values.shape[1] == 1:
             amplitudes[peaks.cores, 0] = self.rise[peaks.cores]
             return peaks
-        # The rise is that of the channels' mean, so each channel is measured in this frame alone.
+        # `rise` averages the channels, so each one's amplitude is taken against the nearby cores.
         graph, usable = bundle.graph, np.isfinite(values).all(axis=1) & ~bundle.is_dead
         filled = graph.neighbourhoods.filled(values.astype(np.float64), usable)
         usable[peaks.cores] = False

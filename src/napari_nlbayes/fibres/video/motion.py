@@ -212,7 +212,7 @@ class Follower:
     def _band_passed(self, view: View) -> NDArray[np.float32]:
         """This filter is short, so it is the same at all cores but the rim's, which get NaN."""
         values, nearest = view.cores.astype(np.float64), self._graph.nearest
-        fine = (values + 2 * local_mean(values, nearest[:, :6])) / 3
+        fine = (values + 2 * local_mean(values, self._graph.adjacent)) / 3
         detail = (fine - local_mean(fine, nearest))[:, 0]
         return np.where(self._is_inner, detail, np.nan).astype(np.float32)
 
