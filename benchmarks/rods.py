@@ -86,9 +86,9 @@ class Specimen:
         photons = light[self.cells] * self.flat / self.unit * PHOTONS_PER_COUNT
         return np.rint(self.clean + rng.poisson(photons.clip(0)) / PHOTONS_PER_COUNT)
 
-    def restore(self, frame, axes=None):
+    def restore(self, frame, axes=None, **options):
         """Return a default run's findings, limited to where objects are put."""
-        return nlb.restore_frames(frame, self.bundle, axes).findings.within(
+        return nlb.restore_frames(frame, self.bundle, axes, **options).findings.within(
             self.is_inner[self.cells]
         )
 

@@ -7,7 +7,7 @@
 4. Clumps are sought in what is left, and the scene under all of these is filled in from around.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,19 +18,16 @@ from napari_nlbayes.fibres.images import count_step
 from napari_nlbayes.fibres.quantiles import quantile
 from napari_nlbayes.fibres.sampler.candidates import SURE_LOG_ODDS, Candidates
 from napari_nlbayes.fibres.sampler.chains import Schedule
-from napari_nlbayes.fibres.sampler.clumps import find_clumps
+from napari_nlbayes.fibres.sampler.clumps import MAX_OUTLINE, find_clumps
 from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.gibbs import Chain
-from napari_nlbayes.fibres.sampler.posterior import DRAWS, Cores, Objects
+from napari_nlbayes.fibres.sampler.posterior import DRAWS, Cores, Objects, sums_by_label
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SIGNS, SamplerSettings
 from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 _Flags = NDArray[np.bool_]
-
-# The network's outline of an object of 12 cores has up to this many. A larger one is a clump.
-_MAX_OUTLINE = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +121,8 @@ class _Frame:
 
     def _has_foreign_colour(self, candidates: Candidates) -> _Flags:
         rows, cores = candidates.members()
-        light = np.zeros((len(candidates.cores), self._values.shape[1]))
-        np.add.at(light, rows, (self._values - self._without(cores))[cores])
+        above = (self._values - self._without(cores))[cores]
+        light = sums_by_label(above, rows, len(candidates.cores))
         return self._colours.is_foreign(light, self._known.control_colour)
 
     def _without(self, cores: NDArray[np.intp]) -> _Floats:
@@ -164,15 +161,15 @@ class _Frame:
             {"objects": counts.astype(np.float64), "outliers": covered.astype(np.float64)},
             np.rint(loads).astype(np.intp),
             self._wrong_colour,
+            self._colours,
         )
 
     def _with_clumps(self, objects: Objects) -> Objects:
         """Add the clumps. Each takes the place of the objects that lie on it."""
         if not (self._known.seeks_bacteria and 1 in self._signs):
             return objects
-        is_large = np.bincount(objects.labels, minlength=len(objects.is_bright)) > _MAX_OUTLINE
-        objects = replace(objects, is_clump=is_large & objects.is_bright)
-        rest = self._without(objects.cores[objects.probability > 0.5])
+        is_small = np.bincount(objects.labels)[objects.labels] <= MAX_OUTLINE
+        rest = self._without(objects.cores[is_small & (objects.probability > 0.5)])
         for weights in self._colours.unmixing:
             planes = self._plane(weights), np.einsum("nc,c->n", rest, weights)
             for island in find_clumps(self._graph, *planes, self._step):

@@ -15,7 +15,8 @@ from napari_nlbayes.fibres.quantiles import quantile
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
 
-MAX_CORES = 12
+# One object covers up to 12 cores, which the network outlines with up to 15.
+MAX_CORES, MAX_OUTLINE = 12, 15
 # A clump exceeds the bright end of its surroundings by these shares of that end's brightness, and
 # of the surroundings' range. With less, several gaps between the fibres of `tissue_half` count.
 _MIN_CONTRAST, _MIN_RANGES = 1.0, 1.5

@@ -6,12 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, components
+from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 
 _Floats = NDArray[np.float64]
 
 # About this many draws of the objects are kept, for the credible intervals of counts.
 DRAWS = 400
+
+
+def sums_by_label(rows: NDArray[np.floating], labels: NDArray[np.intp], count: int) -> _Floats:
+    """Add up the rows that have the same label, for labels from 0 to `count` − 1."""
+    sums = np.zeros((count, rows.shape[1]))
+    np.add.at(sums, labels, rows)
+    return sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +76,7 @@ class Objects:
 
     def summed(self, values: NDArray[np.floating]) -> _Floats:
         """Add up a frame's (cores, channels) over each object."""
-        sums = np.zeros((len(self.is_bright), values.shape[1]))
-        np.add.at(sums, self.labels, values[self.cores])
-        return sums
+        return sums_by_label(values[self.cores], self.labels, len(self.is_bright))
 
     def joined(self, other: "Objects") -> "Objects":
         """Add objects that the sampler did not find, and so never drew."""
@@ -141,6 +147,8 @@ class Cores:
         The default model's mean bright and dark load, as indices in `gibbs.LOADS`.
     wrong_colour
         How many clear dots are no objects, as they have the tissue's or a control's colour.
+    colours
+        What the default model learnt of the frame's channels.
     """
 
     intensity: _Floats
@@ -151,6 +159,7 @@ class Cores:
     traces: dict[str, _Floats] = field(default_factory=dict, repr=False)
     loads: NDArray[np.intp] | None = field(default=None, repr=False)
     wrong_colour: int = 0
+    colours: Colours | None = field(default=None, repr=False)
 
     @classmethod
     def without_outliers(cls, intensity: _Floats) -> "Cores":

@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
 from napari_nlbayes.fibres.quantiles import medians_at
-from napari_nlbayes.fibres.sampler.adaptive import Known
-from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.video.motion import Follower, Look
@@ -92,22 +90,16 @@ class Change:
             *indices, np.zeros(len(cores)), np.full(count, sign > 0), np.zeros((count, 1), bool)
         )
 
-    def measured(
-        self, bundle: Bundle, peaks: Objects, values: _Values, amplitudes: _Values, known: Known
-    ) -> Objects:
-        """Write the peaks' `amplitudes`, and return those whose colour may be a bacterium's."""
+    def amplitudes(self, bundle: Bundle, peaks: Objects, values: _Values) -> NDArray[np.float64]:
+        """Return the amplitude of each of the peaks' cores, in each channel."""
         if values.shape[1] == 1:
-            amplitudes[peaks.cores, 0] = self.rise[peaks.cores]
-            return peaks
+            return self.rise[peaks.cores, None]
         # `rise` averages the channels, so each one's amplitude is taken against the nearby cores.
         graph, usable = bundle.graph, np.isfinite(values).all(axis=1) & ~bundle.is_dead
-        filled = graph.neighbourhoods.filled(values.astype(np.float64), usable)
         usable[peaks.cores] = False
-        under = graph.neighbourhoods.filled(filled, usable)
-        amplitudes[peaks.cores] = (filled - under)[peaks.cores]
-        colours = Colours.of(graph, filled, known.step, known.is_rgb)
-        is_foreign = colours.is_foreign(peaks.summed(amplitudes), known.control_colour)
-        return peaks.take(is_foreign | ~peaks.is_bright)
+        under = graph.neighbourhoods.filled(values.astype(np.float64), usable)
+        amplitudes: NDArray[np.float64] = np.nan_to_num((values - under)[peaks.cores])
+        return amplitudes
 
     def of_objects(self, objects: Objects) -> NDArray[np.float32]:
         """Return how many SDs each object's clearest core has changed, in its own direction."""

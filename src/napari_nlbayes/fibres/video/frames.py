@@ -19,6 +19,7 @@ from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, Reading
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.sampler.adaptive import Known
 from napari_nlbayes.fibres.sampler.chains import Schedule
+from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.models import sample
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
@@ -157,8 +158,8 @@ class Video:
     def _frame(self, read: _Read, others: list[Look], known: Known, on_frame: OnFrame) -> Job[None]:
         frame, _, reading, look = read
         if (result := self._done_before(frame, reading, known)) is None:
-            result = yield from self._sampled(read, known)
-            finish = partial(self._with_changes, result, look, others, known)
+            result, colours = yield from self._sampled(read, known)
+            finish = partial(self._with_changes, result, look, others, colours)
             result = yield from as_job(finish, "Restoring")
             with self._storing:
                 if self._is_over:
@@ -184,7 +185,7 @@ class Video:
                 return result
         return None
 
-    def _sampled(self, read: _Read, known: Known) -> Job[FrameResult]:
+    def _sampled(self, read: _Read, known: Known) -> Job[tuple[FrameResult, Colours | None]]:
         (frame, observation, reading, _), bundle, settings = read, self.bundle, self._settings
         values = np.where(bundle.is_dead[:, None], np.nan, reading.values)
         schedule = Schedule(settings.sampler, observation)
@@ -200,7 +201,7 @@ class Video:
         picture = None
         if settings.interpolation == "natural":
             picture = yield from bundle.interpolator.natural(cores.intensity)
-        return FrameResult(
+        result = FrameResult(
             np.array([reading.values, cores.intensity, cores.amplitude_if_outlier], np.float32),
             cores.objects,
             np.zeros(len(cores.objects.is_bright), np.float32),
@@ -211,23 +212,24 @@ class Video:
             known.control_colour,
             picture,
         )
+        return result, cores.colours
 
     def _with_changes(
-        self, result: FrameResult, look: Look | None, others: list[Look], known: Known
+        self, result: FrameResult, look: Look | None, others: list[Look], colours: Colours | None
     ) -> FrameResult:
-        sampler = self._settings.sampler
-        if not (sampler.model == "adaptive" and self._follower and look):
+        """Add what only the comparison with other frames shows. This needs the default model."""
+        if not (colours and self._follower and look):
             return result
         change = Change.of(self.bundle, self._follower, look, others, self._reader.step)
         if change is None:
             return result
         objects, (values, _, amplitudes) = result.objects, result.cores
-        for sign in SIGNS[sampler.outliers]:
+        for sign in SIGNS[self._settings.sampler.outliers]:
             peaks = change.peaks(self.bundle, objects.cores, sign)
             if len(peaks.cores):
-                objects = objects.joined(
-                    change.measured(self.bundle, peaks, values, amplitudes, known)
-                )
+                amplitudes[peaks.cores] = change.amplitudes(self.bundle, peaks, values)
+                is_foreign = colours.is_foreign(peaks.summed(amplitudes), result.control_colour)
+                objects = objects.joined(peaks.take(is_foreign | ~peaks.is_bright))
         return replace(result, objects=objects, changes=change.of_objects(objects))
 
 
