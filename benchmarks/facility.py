@@ -14,11 +14,11 @@ from common import timed
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.batch import denoise as batch
-from napari_nlbayes.batch.selection import Selection
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.runs import denoise as batch
+from napari_nlbayes.runs.selection import Selection
 
 REPEATS = 5
 

@@ -17,6 +17,7 @@ from scipy.ndimage import uniform_filter
 from scipy.optimize import nnls
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
@@ -27,7 +28,6 @@ from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import first_prior
 from napari_nlbayes.denoising.training.loop import optimise
 from napari_nlbayes.denoising.training.paper import RECIPE, paper_stage
-from napari_nlbayes.jobs import finish
 
 FIELDS = [f"TwoPhoton_{name}" for name in ("MICE", "BPAE_R", "BPAE_G", "BPAE_B")]
 # With the 2 pixels by which patches overhang, this is two crops wide.

@@ -21,12 +21,12 @@ from noise2self import Noise2Self
 from peers import anscombe_bm3d, anscombe_nl_means
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training import paper
 from napari_nlbayes.denoising.training.crops import CROPS_PER_BATCH
 from napari_nlbayes.denoising.training.paper_trainer import EPOCHS
-from napari_nlbayes.jobs import finish
 
 
 def untrained(restore):

@@ -20,11 +20,11 @@ from recipe.stages import STAGES
 from recipe.trainer import Trainer
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalArchitecture
 from napari_nlbayes.denoising.training.checkpoints import CheckpointFile
 from napari_nlbayes.denoising.training.loop import TrainingStage, optimise
-from napari_nlbayes.jobs import finish
 
 GEOMETRY = nlb.Geometry(surroundings=False)
 LICENCE = (

@@ -13,6 +13,7 @@ from common import data_folder
 from specimens import Specimens
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
@@ -24,7 +25,6 @@ from napari_nlbayes.denoising.training.compact import compact_stage
 from napari_nlbayes.denoising.training.job import first_prior
 from napari_nlbayes.denoising.training.loop import optimise
 from napari_nlbayes.denoising.training.sampling import image_summary
-from napari_nlbayes.jobs import finish
 
 # The widefield fields are left out, so that they can score correlated noise.
 FIELDS = [f"TwoPhoton_{name}" for name in ("BPAE_R", "BPAE_G", "BPAE_B", "MICE")] + [

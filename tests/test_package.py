@@ -87,7 +87,7 @@ MODULES = {
 # Within each package, from the bottom up. A part may import those on a lower level only, and
 # parts that are not named share the level of "*", where they may import each other.
 LEVELS = {
-    "": ["*", "denoising fibres io", "batch", "recipes", "plugin", "cli"],
+    "": ["*", "denoising fibres io", "runs", "plugin", "cli"],
     "denoising": [
         *("hardware filters", "pairing noise", "calibration patches", "priors", "settings"),
         *("training inference", "run", "api check regions"),

@@ -7,8 +7,8 @@ from scipy.ndimage import gaussian_filter
 from specimens import Specimens
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.noise.spectrum import whiten
-from napari_nlbayes.threads import in_parallel
 from recipe.exposures import Example
 from recipe.scenes import Picture, crop, unit_brightness
 

@@ -1,6 +1,3 @@
-from .batch.videos.api import load_restored as load_restored
-from .batch.videos.api import restore_videos as restore_videos
-from .batch.videos.api import save_restored as save_restored
 from .denoising.api import denoise as denoise
 from .denoising.api import estimate_noise as estimate_noise
 from .denoising.api import train as train
@@ -32,6 +29,9 @@ from .fibres.video.super_resolution import SuperResolved as SuperResolved
 from .io.centres import read_centres as read_centres
 from .io.read import read as read
 from .io.write import write as write
+from .runs.count.api import load_restored as load_restored
+from .runs.count.api import restore_videos as restore_videos
+from .runs.count.api import save_restored as save_restored
 from .stack import Stack as Stack
 
 __version__: str

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.blocks import load, select
+from napari_nlbayes.core.blocks import load, select
 from napari_nlbayes.errors import InputError, as_array
 
 AXES = {

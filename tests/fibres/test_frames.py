@@ -6,8 +6,8 @@ from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import KDTree
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.fibres.bundle.readout import read_cores
-from napari_nlbayes.jobs import finish
 
 
 def flagged(restored, video):

@@ -8,7 +8,7 @@ from filelock import FileLock
 from qtpy.QtCore import Qt, QThreadPool
 from qtpy.QtWidgets import QApplication, QFileDialog
 
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.plugin.common.loading import load_denoising, load_fibres
 from napari_nlbayes.plugin.denoise.priors import PRIORS
 

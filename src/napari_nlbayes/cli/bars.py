@@ -8,7 +8,7 @@ from typing import Never, TypeVar
 
 from tqdm import tqdm
 
-from napari_nlbayes.jobs import Job, Progress, finish
+from napari_nlbayes.core.jobs import Job, Progress, finish
 
 T = TypeVar("T")
 

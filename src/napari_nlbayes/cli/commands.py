@@ -12,7 +12,7 @@ from napari_nlbayes.errors import InputError, explain, is_interruption
 from napari_nlbayes.io.protection import check_free, still_free
 
 if TYPE_CHECKING:
-    from napari_nlbayes.batch.files import Files
+    from napari_nlbayes.runs.files import Files
 
 _INTERRUPTED = 130
 
@@ -51,8 +51,11 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _denoise(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.denoise import BatchRequest, denoise_files
-    from napari_nlbayes.batch.outcomes import (
+    from napari_nlbayes.cli.detectors import known_noise
+    from napari_nlbayes.denoising.settings import DenoiseSettings
+    from napari_nlbayes.io.tables import write_table
+    from napari_nlbayes.runs.denoise.task import BatchRequest, denoise_files
+    from napari_nlbayes.runs.outcomes import (
         DENOISED,
         FAILED,
         Outcome,
@@ -61,11 +64,8 @@ def _denoise(options: argparse.Namespace) -> None:
         is_summary,
         totals,
     )
-    from napari_nlbayes.batch.report import report_path
-    from napari_nlbayes.batch.selection import comma_list
-    from napari_nlbayes.cli.detectors import known_noise
-    from napari_nlbayes.denoising.settings import DenoiseSettings
-    from napari_nlbayes.io.tables import write_table
+    from napari_nlbayes.runs.report import report_path
+    from napari_nlbayes.runs.selection import comma_list
 
     settings = DenoiseSettings(
         prior=options.prior,
@@ -109,11 +109,11 @@ def _denoise(options: argparse.Namespace) -> None:
 
 
 def _measure(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.measure import MeasureRequest, measure_files
-    from napari_nlbayes.batch.selection import comma_list
     from napari_nlbayes.denoising.noise.detector import load_detector
     from napari_nlbayes.denoising.regions.settings import PUBLISH, MeasureSettings
     from napari_nlbayes.io.tables import write_table
+    from napari_nlbayes.runs.measure.task import MeasureRequest, measure_files
+    from napari_nlbayes.runs.selection import comma_list
 
     settings = MeasureSettings(
         all_frames=not options.own_frames,
@@ -156,11 +156,11 @@ def _fibres(options: argparse.Namespace) -> None:
 
 
 def _train(options: argparse.Namespace) -> None:
-    from napari_nlbayes.batch.files import read_stacks
     from napari_nlbayes.cli.detectors import known_noise
     from napari_nlbayes.denoising.run.trial import ConfirmedStack
     from napari_nlbayes.denoising.settings import TrainingSettings
     from napari_nlbayes.denoising.training.job import train_job
+    from napari_nlbayes.runs.files import read_stacks
 
     files = _files(options)
     files.check_free(files.output)
@@ -195,7 +195,7 @@ def _calibrate(options: argparse.Namespace) -> None:
 
 
 def _files(options: argparse.Namespace) -> "Files":
-    from napari_nlbayes.batch.selection import Selection
+    from napari_nlbayes.runs.selection import Selection
 
     selection = Selection(options.subfolders, options.match, options.series)
     return selection.files(options.inputs, options.output, options.axes, options.overwrite)

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from napari_nlbayes.batch.files import read_image
 from napari_nlbayes.cli.bars import ProgressBars
 from napari_nlbayes.denoising.calibration.api import calibration_job, detector_from_maps
 from napari_nlbayes.denoising.noise.channels import KnownNoise
@@ -12,6 +11,7 @@ from napari_nlbayes.denoising.noise.detector import Detector, load_detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.protection import check_free
+from napari_nlbayes.runs.files import read_image
 
 
 def known_noise(options: argparse.Namespace) -> KnownNoise:

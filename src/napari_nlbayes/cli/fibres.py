@@ -4,16 +4,16 @@ import argparse
 import sys
 from dataclasses import replace
 
-from napari_nlbayes.batch.outcomes import FAILED, SKIPPED
-from napari_nlbayes.batch.videos import summary
-from napari_nlbayes.batch.videos.finding import one_video
-from napari_nlbayes.batch.videos.one import VideoTask
-from napari_nlbayes.batch.videos.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
-from napari_nlbayes.batch.videos.study import study_job
 from napari_nlbayes.cli.bars import ProgressBars, report
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.io.centres import read_centre_table
+from napari_nlbayes.runs.count import summary
+from napari_nlbayes.runs.count.finding import one_video
+from napari_nlbayes.runs.count.one import VideoTask
+from napari_nlbayes.runs.count.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
+from napari_nlbayes.runs.count.study import study_job
+from napari_nlbayes.runs.outcomes import FAILED, SKIPPED
 
 _SHOWN = ["video", "status", "frames", "bright_per_frame", "bright_low", "bright_high"]
 _SHOWN += ["bright_tracks", "bright_per_mm2"]

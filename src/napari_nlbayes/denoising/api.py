@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
@@ -23,7 +24,6 @@ from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import finish
 from napari_nlbayes.stack import Stack
 
 

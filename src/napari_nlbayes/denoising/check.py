@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.core.lazy import lazy_planes
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.denoising.run.verdict import Judgement
-from napari_nlbayes.jobs import Job, Progress, as_job, finish
-from napari_nlbayes.lazy import lazy_planes
 from napari_nlbayes.stack import PlaneIndex
 
 _Floats = NDArray[np.float64]

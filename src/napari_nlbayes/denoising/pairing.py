@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from napari_nlbayes.core.records import is_from_denoising, looks_denoised
 from napari_nlbayes.denoising.filters import cell_sums
-from napari_nlbayes.records import is_from_denoising, looks_denoised
 from napari_nlbayes.stack import Stack, middle_of
 
 _HASHED_SIDE, _COMPARED_SIDE, _BLOCK = 256, 1024, 32

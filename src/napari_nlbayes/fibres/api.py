@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_nlbayes.core.jobs import OnProgress, finish, reported
 from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
@@ -18,7 +19,6 @@ from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.models import sample
 from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.jobs import OnProgress, finish, reported
 from napari_nlbayes.stack import Stack
 
 

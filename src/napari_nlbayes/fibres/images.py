@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.blocks import lazy_array
+from napari_nlbayes.core.blocks import lazy_array
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from napari_nlbayes.jit import kernel
+from napari_nlbayes.core.jit import kernel
 
 # Rows are sorted this many at a time, which fits the fastest cache.
 _BLOCK = 128

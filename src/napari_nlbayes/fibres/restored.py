@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
+from napari_nlbayes.core.jobs import OnProgress, reported
 from napari_nlbayes.fibres import tables, verdicts
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.outliers import OutlierResults
@@ -18,7 +19,6 @@ from napari_nlbayes.fibres.settings import check_threshold
 from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
 from napari_nlbayes.fibres.video.store import FrameStore
 from napari_nlbayes.fibres.video.super_resolution import SuperResolved, super_resolution_job
-from napari_nlbayes.jobs import OnProgress, reported
 
 _Traces = Mapping[str, NDArray[np.float64]]
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.exports import ASSUMED, export_note
@@ -24,7 +25,6 @@ from napari_nlbayes.fibres.video.defects import find_defects
 from napari_nlbayes.fibres.video.frames import OnFrame, Video
 from napari_nlbayes.fibres.video.store import FrameStore, StoredCores
 from napari_nlbayes.fibres.video.tracks import STAGE, link
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import Stack
 
 # With a higher threshold, even many of the clearest objects are not counted.

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import load_bundle
 from napari_nlbayes.fibres.images import Frames
@@ -18,9 +20,7 @@ from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.store import FrameStore, StoredCores, packed, unpacked
 from napari_nlbayes.fibres.video.tracks import Links
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.storage import ArrayFormat
 
 _RUN = ArrayFormat("fibre run", 2, checked_from=1)
 _REVIEW = ArrayFormat("fibre review", 1, checked_from=1)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from napari_nlbayes.core.optional import require
 from napari_nlbayes.errors import InputError, set_whole_numbers
-from napari_nlbayes.optional import require
 
 MODELS = ("adaptive", "published", "median")
 SIGNS = {"both": (1, -1), "bright": (1,), "dark": (-1,), "none": ()}

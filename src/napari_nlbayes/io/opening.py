@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.blocks import lazy_array
+from napari_nlbayes.core.blocks import lazy_array
+from napari_nlbayes.core.optional import require
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import format_of
 from napari_nlbayes.io.layout import as_described
 from napari_nlbayes.io.scene import AxesGuess, Scene
-from napari_nlbayes.optional import require
 from napari_nlbayes.stack import Stack, guess_axes
 
 LAZY_ABOVE_BYTES = 2**26

@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from napari_nlbayes.core.storage import atomic_file
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.storage import atomic_file
 
 
 class PartialOutput:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from napari_nlbayes.core.storage import check_writable
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_zarr, stem
-from napari_nlbayes.storage import check_writable
 
 
 class ProtectedFiles:

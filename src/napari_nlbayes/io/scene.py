@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.blocks import BlockReader, select
+from napari_nlbayes.core.blocks import BlockReader, select
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import Stack, guess_axes
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.blocks import lazy_array, load
+from napari_nlbayes.core.blocks import lazy_array, load
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.numbering import Numbering, numberings
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from napari_nlbayes.storage import atomic_file
+from napari_nlbayes.core.storage import atomic_file
 
 
 def write_table(path: Path, table: Any) -> None:

@@ -15,12 +15,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.core.records import is_denoised
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.partial_output import PartialOutput
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.rounding import keeping_light
-from napari_nlbayes.jobs import Job, Progress, as_job, finish
-from napari_nlbayes.records import is_denoised
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # The first that fits a name decides its format.

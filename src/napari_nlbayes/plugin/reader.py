@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from napari.utils.notifications import show_warning
 
-from napari_nlbayes.batch.videos import folders
+from napari_nlbayes.core.lazy import is_lazy
+from napari_nlbayes.core.records import split_with_records
+from napari_nlbayes.core.storage import DETECTOR_FORMAT, PRIOR_FORMAT
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.read import read
-from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.layers.stacks import (
     MAX_CHANNELS_SHOWN,
     ORIGIN_KEY,
     calibration,
     origin_of,
 )
-from napari_nlbayes.records import split_with_records
+from napari_nlbayes.runs.count import folders
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.storage import DETECTOR_FORMAT, PRIOR_FORMAT
 
 _LayerData = tuple[Any, dict[str, Any], str]
 

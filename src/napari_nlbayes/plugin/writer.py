@@ -8,10 +8,10 @@ from typing import Any
 import napari
 from napari.utils.notifications import show_warning
 
+from napari_nlbayes.core.jobs import Job, Progress, finish
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.write import format_named, suffix_of, write_job
-from napari_nlbayes.jobs import Job, Progress, finish
 from napari_nlbayes.plugin.layers.stacks import can_join, join_channels, saved_stack, source_files
 
 _Layers = Sequence[tuple[Any, dict[str, Any], str]]

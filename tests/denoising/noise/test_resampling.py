@@ -10,10 +10,10 @@ from skimage.transform import rescale
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import finish
 
 TRUTH, NOISY = phantom((112, 112), 20)
 

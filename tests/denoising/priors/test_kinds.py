@@ -12,6 +12,7 @@ from scipy.ndimage import uniform_filter
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
+from napari_nlbayes.core.jobs import as_job
 from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.inference.light import lost_light
 from napari_nlbayes.denoising.priors import kinds
@@ -19,8 +20,7 @@ from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.sampling import Quota
-from napari_nlbayes.jobs import as_job
-from napari_nlbayes.recipes.methods import DenoisedImage, denoising_methods
+from napari_nlbayes.runs.copy_as.methods import DenoisedImage, denoising_methods
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from phantoms import decibels_gained, phantom
 from windows import noisy_plane, whole_window
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.patches.context import gather
 from napari_nlbayes.denoising.patches.matching import find_neighbours
 from napari_nlbayes.denoising.priors.compact.network import describe
-from napari_nlbayes.jobs import finish
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

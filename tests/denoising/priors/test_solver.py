@@ -10,6 +10,8 @@ import torch
 from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
+from napari_nlbayes.core.threads import core_count, in_parallel
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
@@ -21,8 +23,6 @@ from napari_nlbayes.denoising.priors.solver import PlaneEstimate
 from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import finish
-from napari_nlbayes.threads import core_count, in_parallel
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))

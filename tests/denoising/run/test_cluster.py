@@ -17,7 +17,7 @@ import napari_nlbayes as nlb
 SCRIPT = """
 import sys
 from napari_nlbayes.cli import main
-from napari_nlbayes import cluster
+from napari_nlbayes.core import cluster
 from napari_nlbayes.io import write
 cluster._SECONDS_OF_SILENCE, cluster._CONNECT_SECONDS = 4, 3
 put = write.Output.put

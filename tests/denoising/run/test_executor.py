@@ -10,6 +10,7 @@ from phantoms import CountingStack, phantom
 
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
+from napari_nlbayes.core.jobs import as_job, finish
 from napari_nlbayes.denoising.noise import channels
 from napari_nlbayes.denoising.patches import planes
 from napari_nlbayes.denoising.run.plan import plan_job
@@ -17,7 +18,6 @@ from napari_nlbayes.denoising.run.preview import Previewer, preview_job
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io.write import Output
-from napari_nlbayes.jobs import as_job, finish
 
 # Each run here has notes, which the records are compared for.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

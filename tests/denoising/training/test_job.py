@@ -8,13 +8,13 @@ import torch
 from phantoms import decibels_gained, phantom
 
 import napari_nlbayes as nlb
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.priors.compact.patch_set import PatchSet
 from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training import compact
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.denoising.training.sampling import Quota, sample_windows
-from napari_nlbayes.jobs import finish
 
 
 def test_the_seed_decides_the_prior_and_no_global_state_is_touched():

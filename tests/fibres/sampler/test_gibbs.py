@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from monte_carlo import assert_means_agree
 
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.gibbs import LOADS, Chain
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.jobs import finish
 
 LOG_ODDS = np.array([6, 2, 0.5, -0.5, -1, -2, -4, 1, -1.5])
 IS_BRIGHT = np.arange(9) < 7

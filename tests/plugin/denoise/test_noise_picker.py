@@ -7,7 +7,7 @@ from phantoms import phantom
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.jobs import finish
+from napari_nlbayes.core.jobs import finish
 
 PLUGIN = "napari-nlbayes"
 

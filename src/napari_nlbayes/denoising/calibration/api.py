@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job, finish
 from napari_nlbayes.denoising.calibration.dark import Dark, measure_dark
 from napari_nlbayes.denoising.calibration.frames import Frames, channels_of
 from napari_nlbayes.denoising.calibration.gain import Gain, fit_gain
@@ -15,7 +16,6 @@ from napari_nlbayes.denoising.noise.maps import MAP_NAMES, PixelMaps
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, as_job, finish
 from napari_nlbayes.stack import Stack
 
 _MIN_FRAMES = 8

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.calibration.frames import Floats, Frames, Mask, ratio
 from napari_nlbayes.denoising.calibration.shrinkage import robust_sd, shrunk
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job
 
 _COSMIC_RAY_SDS = 8
 _MAX_COSMIC_RAY_SHARE = 5e-4

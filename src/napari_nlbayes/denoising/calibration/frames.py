@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.jobs import Job, Progress
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 Floats = NDArray[np.float64]

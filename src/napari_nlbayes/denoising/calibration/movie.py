@@ -8,9 +8,9 @@ lamp or bleaching did to those shares, d = q a - p b has a mean of zero in a sti
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.calibration.dark import Dark
 from napari_nlbayes.denoising.calibration.frames import Floats, Frames, Mask
-from napari_nlbayes.jobs import Job
 
 # A frame with less of a pair's light than this was taken with the shutter closed.
 _MIN_SHARE = 0.1

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.inference.evidence import Powers, power_maps
 from napari_nlbayes.denoising.inference.light import CELL, lost_light, removable_share
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Tile
 from napari_nlbayes.denoising.priors.solver import each_tile
-from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float32]
 

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.window import Tile, split
 from napari_nlbayes.denoising.priors.solver import each_tile
-from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float32]
 

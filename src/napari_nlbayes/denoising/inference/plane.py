@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, part_of
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
 from napari_nlbayes.denoising.inference.brief_changes import brief_change
 from napari_nlbayes.denoising.inference.conclusion import conclude
@@ -21,7 +22,6 @@ from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import Job, part_of
 
 _Floats = NDArray[np.float32]
 

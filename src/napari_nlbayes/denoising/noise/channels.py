@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job, as_job
+from napari_nlbayes.core.records import is_from_denoising
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.blind.gain_ramp import DepthFit, follow_ramp
 from napari_nlbayes.denoising.noise.blind.survey import Survey
@@ -17,8 +19,6 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
 from napari_nlbayes.denoising.noise.sampling import STAGE, planes_wanted, read_runs
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, as_job
-from napari_nlbayes.records import is_from_denoising
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from napari_nlbayes.core.storage import DETECTOR_FORMAT
 from napari_nlbayes.denoising.noise.maps import MAP_NAMES, PixelMaps
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.storage import DETECTOR_FORMAT
 
 
 @dataclass(frozen=True, eq=False)

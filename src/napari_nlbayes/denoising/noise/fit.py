@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
@@ -23,7 +24,6 @@ from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.noise.sampling import Run
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
-from napari_nlbayes.threads import in_parallel
 
 _Plane = NDArray[Any]
 

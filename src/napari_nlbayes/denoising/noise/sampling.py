@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.denoising.noise.missing import find_missing, with_nan
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.stack import PlaneIndex, Stack, position_of
 
 T = TypeVar("T")

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import minimum_filter
 
+from napari_nlbayes.core.jit import kernel
 from napari_nlbayes.denoising.patches.geometry import Geometry, Offsets, flatten
 from napari_nlbayes.denoising.patches.window import Window
-from napari_nlbayes.jit import kernel
 
 _Ints = NDArray[np.int32]
 

@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.lazy import computed_once
 from napari_nlbayes.denoising.patches.adjacent import AdjacentPlanes, choose_adjacent
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
 from napari_nlbayes.denoising.patches.texture import cell_side, describe_cells
 from napari_nlbayes.denoising.patches.window import Tile, Window, split
-from napari_nlbayes.lazy import computed_once
 
 
 class NoisyPlane:

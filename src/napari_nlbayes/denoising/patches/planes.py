@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import gaussian_filter
 
+from napari_nlbayes.core.lazy import RecentlyUsed, computed_once
 from napari_nlbayes.denoising.filters import finest_detail, over_squares
 from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
 from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
-from napari_nlbayes.lazy import RecentlyUsed, computed_once
 from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
 
 _Floats = NDArray[np.float32]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from napari_nlbayes.core.jobs import Job, part_of
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.priors.blending import shared_change
@@ -20,7 +21,6 @@ from napari_nlbayes.denoising.priors.convolutional.model import ConvolutionalMod
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalArchitecture
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Weights
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
-from napari_nlbayes.jobs import Job, part_of
 
 _CONVOLUTIONAL, _SHARES = "convolutional.", "shares"
 _CONVOLUTIONAL_TIME = 0.25

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
@@ -22,7 +23,6 @@ from napari_nlbayes.denoising.priors.solver import (
     in_turn,
     on_the_pool,
 )
-from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float32]
 # Sums a window's residual and, if asked for uncertainty, its square and the posterior variance.

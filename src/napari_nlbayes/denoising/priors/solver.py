@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress, result_of
+from napari_nlbayes.core.threads import in_order, submit
 from napari_nlbayes.denoising.hardware import CPU, on_one_core
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Tile
-from napari_nlbayes.jobs import Job, Progress, result_of
-from napari_nlbayes.threads import in_order, submit
 
 S = TypeVar("S")
 T = TypeVar("T")

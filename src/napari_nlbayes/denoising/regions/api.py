@@ -5,13 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import marks_of_labels
 from napari_nlbayes.denoising.regions.settings import OWN_SLICE, MeasureSettings
 from napari_nlbayes.denoising.regions.table import measure_job
 from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import finish
 
 
 def measure_regions(

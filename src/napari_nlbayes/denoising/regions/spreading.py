@@ -8,9 +8,9 @@ from itertools import compress
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job
 from napari_nlbayes.denoising.regions.marks import Marks, Position, Region
 from napari_nlbayes.denoising.regions.settings import ALL_SLICES, OWN_SLICE, MeasureSettings
-from napari_nlbayes.jobs import Job, Progress, as_job
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # Of the axes of some marks, those along which a region applies to every plane.

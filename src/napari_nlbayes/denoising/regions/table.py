@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job
 from napari_nlbayes.denoising.noise.channels import FittedStack
 from napari_nlbayes.denoising.regions.errors import combined_variance
 from napari_nlbayes.denoising.regions.image import MeasuredImage
@@ -21,7 +22,6 @@ from napari_nlbayes.denoising.regions.sums import MeasuredPlane, Part, Sums
 from napari_nlbayes.denoising.regions.traces import with_relative_change
 from napari_nlbayes.denoising.run.verdict import PROCESSED
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, Progress, as_job
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 _ORDER = (

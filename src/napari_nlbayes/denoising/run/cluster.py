@@ -9,14 +9,20 @@ from functools import partial
 from typing import Any
 
 from napari_nlbayes import __version__
-from napari_nlbayes.cluster import check_version, client_at, connected, result_from, thread_count
+from napari_nlbayes.core.cluster import (
+    check_version,
+    client_at,
+    connected,
+    result_from,
+    thread_count,
+)
+from napari_nlbayes.core.jobs import Job, Progress, finish
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.executor import Computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import Job, Progress, finish
 from napari_nlbayes.stack import PlaneIndex
 
 _MAX_BYTES_UNDER_WAY = 2**29

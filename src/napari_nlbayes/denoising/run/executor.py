@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import BackgroundJob, Job, Progress, part_of
+from napari_nlbayes.core.threads import core_count
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import Denoised, Reports, add_report, result_from
-from napari_nlbayes.jobs import BackgroundJob, Job, Progress, part_of
 from napari_nlbayes.stack import PlaneIndex
-from napari_nlbayes.threads import core_count
 
 _MAX_PIXELS_UNDER_WAY = 2**24
 

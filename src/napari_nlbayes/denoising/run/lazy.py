@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from threading import Lock
 from typing import Any
 
+from napari_nlbayes.core.jobs import Job, finish
+from napari_nlbayes.core.lazy import RecentlyUsed, lazy_planes
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
@@ -15,8 +17,6 @@ from napari_nlbayes.denoising.run.result import (
     reported_entries,
     result_from,
 )
-from napari_nlbayes.jobs import Job, finish
-from napari_nlbayes.lazy import RecentlyUsed, lazy_planes
 from napari_nlbayes.stack import PlaneIndex, position_of
 
 _CACHE_BYTES = 2**29

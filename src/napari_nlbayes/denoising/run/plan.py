@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
 from napari_nlbayes.denoising.noise.channels import FittedStack, NoisyStack
@@ -18,7 +19,6 @@ from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, load_pri
 from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.denoising.training.job import train_job
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress, part_of
+from napari_nlbayes.core.lazy import RecentlyUsed
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneTask
 from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.view import View, tile_box, within
-from napari_nlbayes.jobs import Job, Progress, part_of
-from napari_nlbayes.lazy import RecentlyUsed
 from napari_nlbayes.stack import PlaneIndex, position_of
 
 _Floats = NDArray[np.float32]

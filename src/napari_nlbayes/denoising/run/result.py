@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
+from napari_nlbayes.core.lazy import lazy_planes
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.noise.channels import FittedStack
 from napari_nlbayes.denoising.noise.detector import Detector
@@ -17,7 +18,6 @@ from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.verdict import judge
-from napari_nlbayes.lazy import lazy_planes
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # By the number of the channel.

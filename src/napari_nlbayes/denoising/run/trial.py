@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job, finish
 from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.inference.evidence import PlainWindows, Powers, power_maps
 from napari_nlbayes.denoising.inference.light import CELL
@@ -21,7 +22,6 @@ from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.prior import bundled_prior
 from napari_nlbayes.denoising.run.verdict import MAX_EXCESS_MODEL, MAX_EXCESS_NOISE
 from napari_nlbayes.denoising.settings import DenoiseSettings
-from napari_nlbayes.jobs import Job, Progress, as_job, finish
 
 _SIDE, _MAX_GROWTH = 96, 5.0
 _MAX_REFITS, _OLD_SLOPE_WEIGHT = 3, 0.2

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job, result_of
+from napari_nlbayes.core.threads import in_order
 from napari_nlbayes.denoising.hardware import CPU, on_one_core
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.patches.holdout import held_block, held_share, usable_centres
@@ -21,8 +23,6 @@ from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
-from napari_nlbayes.jobs import Job, Progress, as_job, result_of
-from napari_nlbayes.threads import in_order
 
 _Floats = NDArray[np.float32]
 

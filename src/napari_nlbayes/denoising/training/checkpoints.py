@@ -9,10 +9,10 @@ from typing import Protocol, runtime_checkable
 import platformdirs
 import torch
 
+from napari_nlbayes.core.storage import ArrayFormat, check_writable
 from napari_nlbayes.denoising.priors.model import PriorModel
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.storage import ArrayFormat, check_writable
 
 _FORMAT = ArrayFormat("checkpoint", 2, checked_from=2)
 _SECONDS_APART = 30

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.hardware import CPU, on_one_core
 from napari_nlbayes.denoising.patches.holdout import TooFewPixelsError
 from napari_nlbayes.denoising.patches.window import Window
@@ -23,8 +25,6 @@ from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.optimiser import Optimiser
 from napari_nlbayes.denoising.training.sampling import Quota
-from napari_nlbayes.jobs import Job
-from napari_nlbayes.threads import in_parallel
 
 _BATCH = 1024
 # Fixed, so that the number of cores does not change the result.

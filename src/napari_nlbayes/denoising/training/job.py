@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from napari_nlbayes import __version__
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.hardware import CPU, choose_device, takeover_note
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, starting_point
@@ -21,7 +22,6 @@ from napari_nlbayes.denoising.training.loop import (
     optimise,
 )
 from napari_nlbayes.denoising.training.sampling import sample_windows
-from napari_nlbayes.jobs import Job
 
 
 def train_job(

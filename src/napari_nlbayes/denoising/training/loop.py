@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job, uninterrupted
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.model import PriorModel
 from napari_nlbayes.denoising.priors.prior import Prior
@@ -15,7 +16,6 @@ from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.checkpoints import Best, CheckpointFile
 from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, Progress, as_job, uninterrupted
 from napari_nlbayes.stack import Stack
 
 _VALIDATIONS = 30

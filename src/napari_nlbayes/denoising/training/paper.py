@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from napari_nlbayes import __version__
+from napari_nlbayes.core.jobs import Job, Progress, as_job
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
@@ -27,7 +28,6 @@ from napari_nlbayes.denoising.training.crops import Crops
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage, validations
 from napari_nlbayes.denoising.training.paper_trainer import PaperTrainer, scheduled_steps
 from napari_nlbayes.denoising.training.sampling import MAX_WINDOWS, Quota
-from napari_nlbayes.jobs import Job, Progress, as_job
 from napari_nlbayes.stack import Stack
 
 _TIMED_STEPS, _TIMING = 4, "Timing this computer"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.channels import NoisyStack
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
@@ -16,7 +17,6 @@ from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import PlaneReader
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, Progress
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 MAX_WINDOWS = 1024

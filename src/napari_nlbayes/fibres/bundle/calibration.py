@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle import exports
 from napari_nlbayes.fibres.bundle.defects import mended
@@ -20,7 +21,6 @@ from napari_nlbayes.fibres.bundle.pattern import band_pass, grey
 from napari_nlbayes.fibres.bundle.readout import find_shift, read_cores
 from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
 from napari_nlbayes.fibres.settings import check_spacing
-from napari_nlbayes.storage import ArrayFormat
 
 _Floats = NDArray[np.float64]
 

@@ -9,9 +9,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jit import kernel
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.quantiles import median, quantile
-from napari_nlbayes.jit import kernel
 
 _Indices = NDArray[np.intp]
 

@@ -9,10 +9,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import Delaunay, KDTree
 
+from napari_nlbayes.core.jit import kernel, short_loop_kernel
 from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.bundle.neighbourhoods import RING_CORES, Neighbourhoods
 from napari_nlbayes.fibres.quantiles import medians_at
-from napari_nlbayes.jit import kernel, short_loop_kernel
 
 MIN_CORES = 4
 MAX_CORES = 2_000_000

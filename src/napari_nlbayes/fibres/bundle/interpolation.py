@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jit import kernel, short_loop_kernel
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.jit import kernel, short_loop_kernel
-from napari_nlbayes.jobs import Job, Progress
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.uint32]

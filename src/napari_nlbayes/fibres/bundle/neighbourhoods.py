@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from napari_nlbayes.jit import short_loop_kernel
+from napari_nlbayes.core.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from napari_nlbayes.core.jit import kernel, short_loop_kernel
 from napari_nlbayes.fibres.bundle.pattern import vertex
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.jit import kernel, short_loop_kernel
 
 _Floats = NDArray[np.float64]
 

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.images import count_step
 from napari_nlbayes.fibres.quantiles import quantile
@@ -24,7 +25,6 @@ from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.gibbs import Chain
 from napari_nlbayes.fibres.sampler.posterior import DRAWS, Cores, Objects, sums_by_label
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY, SIGNS, SamplerSettings
-from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 _Flags = NDArray[np.bool_]

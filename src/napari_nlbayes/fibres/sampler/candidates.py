@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jit import short_loop_kernel
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.sampler.network import MEMBER_CORES, judge
 from napari_nlbayes.fibres.sampler.peaks import find_peaks
-from napari_nlbayes.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]

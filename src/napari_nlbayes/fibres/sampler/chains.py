@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job
+from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.jobs import Job, Progress, as_job
-from napari_nlbayes.threads import in_parallel
 
 # Updates of a core between two yields: about a twentieth of a second.
 _UPDATES_PER_YIELD = 1_200_000

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jit import short_loop_kernel
 from napari_nlbayes.fibres.sampler.network import REFERENCE_LOAD
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 

@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
 from napari_nlbayes.fibres.sampler.adaptive import Known, sample_adaptive
 from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.sampler.published import sample_published
-from napari_nlbayes.jobs import Job
 
 _Floats = NDArray[np.float64]
 

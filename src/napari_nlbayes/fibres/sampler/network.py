@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.jit import kernel
-from napari_nlbayes.storage import ArrayFormat
+from napari_nlbayes.core.jit import kernel
+from napari_nlbayes.core.storage import ArrayFormat
 
 _Singles = NDArray[np.float32]
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jit import short_loop_kernel
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.bundle.neighbourhoods import RING_CORES, RING_STARTS
 from napari_nlbayes.fibres.quantiles import median, medians_at, quantile
-from napari_nlbayes.jit import short_loop_kernel
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
 from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
@@ -23,7 +24,6 @@ from napari_nlbayes.fibres.sampler.published_moves import (
     hyper_move,
 )
 from napari_nlbayes.fibres.settings import SamplerSettings
-from napari_nlbayes.jobs import Job, as_job
 
 _Floats = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from napari_nlbayes.jit import kernel, short_loop_kernel
+from napari_nlbayes.core.jit import kernel, short_loop_kernel
 
 _Floats = NDArray[np.float64]
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job, side_by_side
+from napari_nlbayes.core.threads import core_count, in_order
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.frame_reader import FrameReader, Reading
@@ -27,9 +29,7 @@ from napari_nlbayes.fibres.video.changes import REACH, Change
 from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View
 from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
 from napari_nlbayes.fibres.video.tracks import Sightings
-from napari_nlbayes.jobs import Job, as_job, side_by_side
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.threads import core_count, in_order
 
 _NOTHING = np.zeros((0, 0))
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.jit import kernel
+from napari_nlbayes.core.jit import kernel
 
 _Floats = NDArray[np.float64]
 _Picture = NDArray[np.float32]

@@ -9,10 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.outliers import OutlierResults
-from napari_nlbayes.jobs import Job, Progress
 
 _STAGE = "Joining the frames"
 _MAX_PIXELS = 2**24

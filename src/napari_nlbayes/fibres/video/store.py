@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, Progress
+from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.jobs import Job, Progress
-from napari_nlbayes.storage import ArrayFormat
 
 _FORMAT = ArrayFormat("fibre frame", 2, checked_from=1)
 _Arrays = dict[str, NDArray[Any]]

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
+from napari_nlbayes.core.jobs import Job, Progress, part_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.outliers import OutlierResults
 from napari_nlbayes.fibres.video.grid import bilinear
 from napari_nlbayes.fibres.video.mosaic import as_shown, check_frame
-from napari_nlbayes.jobs import Job, Progress, part_of
 
 _Floats = NDArray[np.float64]
 

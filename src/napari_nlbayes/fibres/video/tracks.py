@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.sampler.posterior import DRAWS, Objects
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
@@ -20,7 +21,6 @@ from napari_nlbayes.fibres.video.evidence import (
 )
 from napari_nlbayes.fibres.video.linking import MAX_STEP, linked
 from napari_nlbayes.fibres.video.motion import Motion
-from napari_nlbayes.jobs import Job, Progress
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]

@@ -10,11 +10,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from napari_nlbayes.core.optional import require
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.chunks import SlabReader
 from napari_nlbayes.io.scene import UNLABELLED, Scene
 from napari_nlbayes.io.units import micrometres
-from napari_nlbayes.optional import require
 from napari_nlbayes.stack import guess_axes
 
 # A narrower array is a table or a lookup table.

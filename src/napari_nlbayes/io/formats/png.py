@@ -7,9 +7,9 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 
+from napari_nlbayes.core.storage import atomic_file
 from napari_nlbayes.io.scene import Scene, check_size
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.storage import atomic_file
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:

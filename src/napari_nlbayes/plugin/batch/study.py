@@ -7,12 +7,9 @@ from pathlib import Path
 from magicgui.widgets import CheckBox, FileEdit, FloatSpinBox, LineEdit, PushButton
 from napari import Viewer
 
-from napari_nlbayes.batch.outcomes import FAILED
-from napari_nlbayes.batch.videos import summary
-from napari_nlbayes.batch.videos.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.settings import MIN_PROBABILITY
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     SAFETENSORS,
@@ -26,6 +23,9 @@ from napari_nlbayes.plugin.common.loading import load_fibres
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.widget import open_review
+from napari_nlbayes.runs.count import summary
+from napari_nlbayes.runs.count.request import CountingFiles, Pictures, ProbeFiles, VideoRequest
+from napari_nlbayes.runs.outcomes import FAILED
 
 _HEADINGS = {
     "bright_per_frame": "bright",
@@ -180,7 +180,7 @@ def _study(
     announce: Callable[[summary.Row], None],
 ) -> Job[tuple[list[summary.Row], Path]]:
     yield from load_fibres()
-    from napari_nlbayes.batch.videos.study import study_job
+    from napari_nlbayes.runs.count.study import study_job
 
     return (yield from study_job([videos], results, request, scheduler, announce))
 

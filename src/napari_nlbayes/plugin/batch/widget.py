@@ -10,13 +10,10 @@ from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QTabBar
 
-from napari_nlbayes.batch.outcomes import FAILED, Outcome, as_table, totals
-from napari_nlbayes.batch.report import report_path
-from napari_nlbayes.batch.selection import Selection
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.batch.study import StudyPage
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
@@ -40,6 +37,9 @@ from napari_nlbayes.plugin.denoise.options import (
 )
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
 from napari_nlbayes.plugin.denoise.runs import BatchRun
+from napari_nlbayes.runs.outcomes import FAILED, Outcome, as_table, totals
+from napari_nlbayes.runs.report import report_path
+from napari_nlbayes.runs.selection import Selection
 
 _FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
 # For each job.

@@ -7,9 +7,9 @@ from typing import Any
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHBoxLayout, QProgressBar, QPushButton, QVBoxLayout, QWidget
 
+from napari_nlbayes.core.jit import is_compiling
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.errors import explain
-from napari_nlbayes.jit import is_compiling
-from napari_nlbayes.jobs import Job, Progress
 from napari_nlbayes.plugin.common.controls import plain_label
 from napari_nlbayes.plugin.common.worker import JobRunner, Presenter
 

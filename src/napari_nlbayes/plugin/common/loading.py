@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.core.jobs import Job, as_job
 
 # What showing any result needs. dask imports distributed when it first computes.
 _FOR_RESULTS = ("pandas", "dask.array", "distributed", "napari_nlbayes.plugin.common.plots")
@@ -10,15 +10,15 @@ _FOR_RESULTS = ("pandas", "dask.array", "distributed", "napari_nlbayes.plugin.co
 
 def load_denoising() -> Job[object]:
     lazily = "denoising.run.lazy", "denoising.run.preview"
-    return _load("denoising.check", "denoising.regions.table", "batch.denoise", *lazily)
+    return _load("denoising.check", "denoising.regions.table", "runs.denoise.task", *lazily)
 
 
 def load_measuring() -> Job[object]:
-    return _load("denoising.regions.table", "batch.companions")
+    return _load("denoising.regions.table", "runs.measure.companions")
 
 
 def load_fibres() -> Job[object]:
-    return _load("fibres.run", "batch.videos.study")
+    return _load("fibres.run", "runs.count.study")
 
 
 def _load(*modules: str) -> Job[object]:

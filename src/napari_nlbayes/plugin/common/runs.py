@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from napari_nlbayes.jobs import Job, as_job
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.plugin.layers.stacks import SelectedImage, source_files
-from napari_nlbayes.recipes import calls
-from napari_nlbayes.recipes.sources import locate
+from napari_nlbayes.runs.copy_as import calls
+from napari_nlbayes.runs.copy_as.sources import locate
 
 COPYING = "Copying"
 # Returns where something that the run used is stored, asking the user to save it if need be.

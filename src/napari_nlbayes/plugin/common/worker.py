@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from napari.qt.threading import create_worker
 from qtpy.QtCore import QObject, QTimer, Signal
 
+from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.errors import explain
-from napari_nlbayes.jobs import Job, Progress
 
 T = TypeVar("T")
 # Takes a job's result. One that is a generator has the window redrawn at each yield.

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from qtpy.QtCore import QBuffer, QMarginsF, QRectF, QSizeF, Qt
 from qtpy.QtGui import QColor, QFont, QImage, QPageSize, QPainter, QPdfWriter
 
+from napari_nlbayes.core.jobs import Job, as_job
+from napari_nlbayes.core.storage import atomic_file
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import rounded
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.compare.views import Pair
 from napari_nlbayes.plugin.layers.coordinates import box_in_view, planes_in_view
 from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, named_stack
 from napari_nlbayes.stack import PlaneIndex, Stack
-from napari_nlbayes.storage import atomic_file
 
 FORMATS = {"PNG": ".png", "PDF": ".pdf"}
 _MIN_SIDE, _DPI, _LEVELS = 1000, 300, 1024

@@ -10,10 +10,10 @@ from napari.layers import Image, Layer
 from napari.utils.notifications import show_info
 from qtpy.QtCore import QTimer
 
+from napari_nlbayes.core.records import is_from_denoising
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.layers.pairs import SHOWN_APART, denoised_layers, find_source, is_result
 from napari_nlbayes.plugin.layers.stacks import record_of_layer
-from napari_nlbayes.records import is_from_denoising
 
 KEY = "K"
 _GRID = ("shape", "stride", "spacing", "enabled")

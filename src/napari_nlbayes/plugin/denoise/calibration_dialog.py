@@ -8,11 +8,10 @@ from napari.components import ViewerModel
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QDialog, QVBoxLayout, QWidget
 
-from napari_nlbayes.batch.files import read_image
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.denoising.calibration.api import calibration_job, detector_from_maps
 from napari_nlbayes.denoising.noise.detector import Detector, describe
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     block,
@@ -25,6 +24,7 @@ from napari_nlbayes.plugin.common.controls import (
 from napari_nlbayes.plugin.common.dialogs import ask_for_file
 from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, raw_layers, select_images
+from napari_nlbayes.runs.files import read_image
 from napari_nlbayes.stack import Stack
 
 FRAMES, MAPS = "Dark frames and a still movie", "A camera's three maps"

@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_nlbayes.batch.files import read_stacks
-from napari_nlbayes.batch.inputs import InputState
-from napari_nlbayes.batch.outcomes import Outcome
-from napari_nlbayes.batch.selection import Selection, comma_list
-from napari_nlbayes.batch.targets import for_error_bars
+from napari_nlbayes.core.jobs import Job, Progress, finish, part_of, result_of
+from napari_nlbayes.core.lazy import is_lazy
+from napari_nlbayes.core.records import is_error_bars
+from napari_nlbayes.core.threads import in_background
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.channels import KnownNoise, noise_of_channels, unless_blank
 from napari_nlbayes.denoising.noise.detector import models_of
@@ -22,13 +21,14 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import images_in
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.read import read
-from napari_nlbayes.jobs import Job, Progress, finish, part_of, result_of
-from napari_nlbayes.lazy import is_lazy
 from napari_nlbayes.plugin.common.loading import load_denoising
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
-from napari_nlbayes.records import is_error_bars
+from napari_nlbayes.runs.denoise.targets import for_error_bars
+from napari_nlbayes.runs.files import read_stacks
+from napari_nlbayes.runs.inputs import InputState
+from napari_nlbayes.runs.outcomes import Outcome
+from napari_nlbayes.runs.selection import Selection, comma_list
 from napari_nlbayes.stack import Stack
-from napari_nlbayes.threads import in_background
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.check import Check
@@ -91,8 +91,8 @@ def denoise_to(
     if settings.uncertainty:
         check_free(bars, image.stack.files, overwrite=bars.exists() and _holds_error_bars(bars))
     (plan,) = yield from _plans([image], settings, on_trained)
-    from napari_nlbayes.batch.streaming import denoise_to_file
     from napari_nlbayes.denoising.run.result import result_from
+    from napari_nlbayes.runs.denoise.streaming import denoise_to_file
 
     assert plan is not None
     reports = yield from denoise_to_file(
@@ -215,7 +215,7 @@ def denoise_folder(
         [request.images], request.results, request.axes, request.overwrite
     )
     yield from load_denoising()
-    from napari_nlbayes.batch.denoise import BatchRequest, denoise_files
+    from napari_nlbayes.runs.denoise.task import BatchRequest, denoise_files
 
     batch = BatchRequest(
         files,

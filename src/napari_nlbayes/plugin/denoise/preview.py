@@ -10,11 +10,11 @@ from napari.components import ViewerModel
 from napari.layers import Image
 from qtpy.QtCore import QObject, QTimer, Signal
 
+from napari_nlbayes.core.jobs import Progress
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Progress
 from napari_nlbayes.plugin.common.job_panel import activity, duration
 from napari_nlbayes.plugin.common.worker import JobRunner, one_shot
 from napari_nlbayes.plugin.denoise import jobs

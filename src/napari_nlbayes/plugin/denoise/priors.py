@@ -15,7 +15,7 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.plugin.common.controls import SAFETENSORS
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
 from napari_nlbayes.plugin.common.memory import Choices
-from napari_nlbayes.recipes.calls import PRIOR_NAME
+from napari_nlbayes.runs.copy_as.calls import PRIOR_NAME
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.prior import Prior

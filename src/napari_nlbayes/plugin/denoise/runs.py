@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_nlbayes.batch.outcomes import Outcome
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.denoising.noise.detector import Detector, models_of
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
 from napari_nlbayes.plugin.denoise.finished import FinishedRun
 from napari_nlbayes.plugin.denoise.jobs import FolderRequest, TrainingRequest
 from napari_nlbayes.plugin.layers.stacks import named_stack
-from napari_nlbayes.recipes import calls, methods
-from napari_nlbayes.recipes.sources import Source
+from napari_nlbayes.runs.copy_as import calls, methods
+from napari_nlbayes.runs.copy_as.sources import Source
+from napari_nlbayes.runs.outcomes import Outcome
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.prior import Prior

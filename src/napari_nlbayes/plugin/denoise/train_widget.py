@@ -7,10 +7,10 @@ from magicgui.types import FileDialogMode
 from magicgui.widgets import ComboBox, FileEdit, PushButton, RadioButtons, SpinBox
 from napari.components import ViewerModel
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.noise.detector import describe
 from napari_nlbayes.denoising.priors.kinds import preset_named, presets
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     PlotSlot,

@@ -9,9 +9,10 @@ from magicgui.widgets import CheckBox, PushButton
 from napari.components import ViewerModel
 from napari.layers import Image
 
+from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.core.records import as_error_bars
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     AxesField,
@@ -43,7 +44,6 @@ from napari_nlbayes.plugin.denoise.runs import DenoiseRun
 from napari_nlbayes.plugin.layers.pairs import link
 from napari_nlbayes.plugin.layers.results import add_result
 from napari_nlbayes.plugin.layers.stacks import SelectedImage, guess_layer_axes, select_images
-from napari_nlbayes.records import as_error_bars
 
 _IMAGE_FORMATS = {"OME-TIFF": ".ome.tif", "ImageJ TIFF": ".tif", "OME-Zarr": ".ome.zarr"}
 

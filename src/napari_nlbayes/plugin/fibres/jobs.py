@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.fibres.settings import FrameSettings
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.loading import load_fibres
 from napari_nlbayes.stack import Stack
 

@@ -19,11 +19,10 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
-from napari_nlbayes.batch.videos.folders import holds_a_run
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_where
 from napari_nlbayes.plugin.common.job_panel import JobPanel
@@ -32,6 +31,7 @@ from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 from napari_nlbayes.plugin.fibres.saving import Keeper, as_it_stands
 from napari_nlbayes.plugin.fibres.views import Views
+from napari_nlbayes.runs.count.folders import holds_a_run
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored
@@ -212,8 +212,8 @@ class Review(QWidget):
         self._panel.start(lambda: job(self._frame()), lambda show: self._panel.say(show()))
 
     def _save(self) -> None:
-        from napari_nlbayes.batch.videos.request import Pictures
-        from napari_nlbayes.batch.videos.results import save_results
+        from napari_nlbayes.runs.count.request import Pictures
+        from napari_nlbayes.runs.count.results import save_results
 
         name = f"{Path(self.layers.source.name).stem}_outliers"
         if self._panel.is_busy or not (folder := ask_where(self, name, {"Results": ""})):

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
-from napari_nlbayes.jobs import Job, as_job
 from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
-from napari_nlbayes.recipes import calls, methods
+from napari_nlbayes.runs.copy_as import calls, methods
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.restored import Restored

@@ -9,8 +9,8 @@ import numpy as np
 from napari.layers import Image
 from qtpy.QtCore import QObject, Signal
 
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.jobs import finish
 from napari_nlbayes.plugin.common.worker import one_shot
 from napari_nlbayes.plugin.layers.results import placement
 from napari_nlbayes.plugin.layers.stacks import calibration
@@ -39,7 +39,7 @@ class Keeper(QObject):
 
     def keep(self, reviewed: "Restored", source: Image) -> None:
         """`reviewed` gains any decisions that were stored from another window."""
-        from napari_nlbayes.batch.videos import results
+        from napari_nlbayes.runs.count import results
 
         if self.folder is None:
             return

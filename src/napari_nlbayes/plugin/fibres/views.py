@@ -7,8 +7,8 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Layer, Points
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.fibres.layers import LABEL, OutlierLayers, colours, rings
 from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import plane_axes

@@ -13,11 +13,11 @@ from napari.components import ViewerModel
 from napari.layers import Image, Points
 from qtpy.QtWidgets import QFileDialog
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.images import Frames, camera_axes
 from napari_nlbayes.io.centres import read_centres
 from napari_nlbayes.io.protection import real_path
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     SAFETENSORS,
@@ -66,7 +66,7 @@ _guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
 
 def open_review(viewer: Viewer, folder: Path) -> None:
     """Show a folder of results, with its review."""
-    from napari_nlbayes.batch.videos.results import load_results
+    from napari_nlbayes.runs.count.results import load_results
 
     run = load_results(folder)
     dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", "Fibre outliers")

@@ -8,6 +8,7 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 
+from napari_nlbayes.core.records import looks_denoised
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.pairing import is_raw_of
 from napari_nlbayes.errors import InputError
@@ -17,7 +18,6 @@ from napari_nlbayes.plugin.layers.stacks import (
     record_of_layer,
     stack_of,
 )
-from napari_nlbayes.records import looks_denoised
 
 _LOOK = ("contrast_limits", "gamma", "colormap")
 _CALIBRATION = ("scale", "translate", "rotate", "units")

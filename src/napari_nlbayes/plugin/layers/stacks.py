@@ -10,10 +10,10 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image
 
-from napari_nlbayes.blocks import lazy_array
+from napari_nlbayes.core.blocks import lazy_array
+from napari_nlbayes.core.records import Record
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.units import coordinates, hex_colour, micrometres, seconds
-from napari_nlbayes.records import Record
 from napari_nlbayes.stack import AXES, Stack, check_axes, guess_axes
 
 # In a layer's metadata: the record of the run that made it, and what its file said of it.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from napari.components import ViewerModel
 from napari.layers import Image
 
+from napari_nlbayes.core.records import is_from_denoising
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
 from napari_nlbayes.plugin.layers.pairs import (
@@ -22,7 +23,6 @@ from napari_nlbayes.plugin.layers.stacks import (
     raw_layers,
     record_of_layer,
 )
-from napari_nlbayes.records import is_from_denoising
 from napari_nlbayes.stack import Stack
 
 

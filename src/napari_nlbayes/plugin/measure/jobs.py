@@ -6,9 +6,9 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from napari_nlbayes.core.jobs import Job, as_job, part_of
 from napari_nlbayes.denoising.regions.marks import Marks
 from napari_nlbayes.denoising.regions.settings import MeasureSettings
-from napari_nlbayes.jobs import Job, as_job, part_of
 from napari_nlbayes.plugin.common.loading import load_measuring
 from napari_nlbayes.plugin.measure.images import ChosenImage
 
@@ -25,8 +25,8 @@ class MarkedImage:
 
 def measure(images: Sequence[MarkedImage], settings: MeasureSettings) -> "Job[Measurement]":
     yield from load_measuring()
-    from napari_nlbayes.batch.companions import companions
     from napari_nlbayes.denoising.regions.table import Measurement, measure_job
+    from napari_nlbayes.runs.measure.companions import companions
 
     parts = []
     for done, own in enumerate(images):

@@ -7,10 +7,10 @@ from magicgui.widgets import PushButton
 from napari.components import ViewerModel
 from napari.layers import Points
 
+from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.regions.settings import PUBLISH
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.jobs import Job
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     Advanced,
@@ -35,7 +35,7 @@ from napari_nlbayes.plugin.measure.options import NONE, RegionOptions
 from napari_nlbayes.plugin.measure.results import ResultView
 from napari_nlbayes.plugin.measure.selecting import select_region
 from napari_nlbayes.plugin.measure.watching import Watch
-from napari_nlbayes.recipes.methods import DenoisedImage, measuring_methods
+from napari_nlbayes.runs.copy_as.methods import DenoisedImage, measuring_methods
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.regions.table import Measurement

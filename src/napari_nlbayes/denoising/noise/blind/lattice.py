@@ -15,9 +15,9 @@ from scipy import fft, ndimage, sparse
 from scipy.interpolate import CubicSpline
 from scipy.optimize import least_squares
 
+from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.noise.missing import fill_in
 from napari_nlbayes.denoising.noise.zoom import Zoom, shrink
-from napari_nlbayes.threads import in_parallel
 
 _Floats = NDArray[np.float64]
 _Kernel = Callable[[_Floats], _Floats]

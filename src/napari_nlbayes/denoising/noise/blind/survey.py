@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import median_filter, uniform_filter1d
 from scipy.special import expit, logit
 
+from napari_nlbayes.core.threads import submit
 from napari_nlbayes.denoising.noise.blind.blocks import (
     BLOCK,
     HORIZONTAL,
@@ -27,7 +28,6 @@ from napari_nlbayes.denoising.noise.blind.curve import MAX_LEAKAGE, Bins, fit_cu
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import Spectrum
-from napari_nlbayes.threads import submit
 
 _Floats = NDArray[np.float64]
 

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_nlbayes.core.jit import kernel
 from napari_nlbayes.denoising.patches.context import PatchNormalisation
 from napari_nlbayes.denoising.patches.geometry import (
     Geometry,
@@ -21,7 +22,6 @@ from napari_nlbayes.denoising.priors.compact.network import (
     MISMATCH_PENALTY,
     feature_count,
 )
-from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float32]
 _Steps = NDArray[np.int32]

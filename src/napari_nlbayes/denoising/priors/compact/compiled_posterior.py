@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_nlbayes.core.jit import kernel
 from napari_nlbayes.denoising.priors.posterior import JITTER
-from napari_nlbayes.jit import kernel
 
 _Floats = NDArray[np.float32]
 

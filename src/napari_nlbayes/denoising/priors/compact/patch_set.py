@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter
 
+from napari_nlbayes.core.jobs import Job, Progress, as_job
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.holdout import (
     check_enough,
@@ -18,7 +19,6 @@ from napari_nlbayes.denoising.patches.holdout import (
 from napari_nlbayes.denoising.patches.matching import find_neighbours
 from napari_nlbayes.denoising.patches.window import Window
 from napari_nlbayes.denoising.priors.compact.compiled_context import Gatherer, Patches
-from napari_nlbayes.jobs import Job, Progress, as_job
 
 
 class PatchSet:

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.core.lazy import computed_once
 from napari_nlbayes.denoising.hardware import CPU, choose_precision
 from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
@@ -18,8 +20,6 @@ from napari_nlbayes.denoising.patches.window import Tile, split
 from napari_nlbayes.denoising.priors.convolutional.merging import places_of
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalNetwork, Observation
 from napari_nlbayes.denoising.priors.solver import PlaneEstimate, TiledSolver, each_tile
-from napari_nlbayes.jobs import Job
-from napari_nlbayes.lazy import computed_once
 
 _Floats = NDArray[np.float32]
 

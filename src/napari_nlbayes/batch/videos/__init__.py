@@ -1,1 +1,0 @@
-"""Counting the objects in files of fibre-bundle videos."""

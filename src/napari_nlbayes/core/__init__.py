@@ -1,0 +1,1 @@
+"""What both jobs stand on: jobs, threads, options, lazy arrays, compiling and safe storage."""

@@ -1,0 +1,1 @@
+"""Runs from files to files: one driver, its three tasks, their summaries and "Copy as"."""

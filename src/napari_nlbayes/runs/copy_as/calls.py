@@ -1,0 +1,188 @@
+"""The Python and the commands that repeat a run."""
+
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from napari_nlbayes.denoising.noise.detector import Detector, load_detector, models_of
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import is_plain_folder, stem
+from napari_nlbayes.runs.copy_as.sources import Source
+
+PRIOR_NAME = "prior.safetensors"
+_IMPORT = "import napari_nlbayes as nlb\n"
+
+
+@dataclass(frozen=True)
+class Input:
+    """An image of a run: the layers that are its channels, and its file if it has one."""
+
+    layers: tuple[str, ...]
+    axes: str
+    source: Source | None
+    is_multiscale: bool = False
+
+    def python(self) -> str:
+        if (source := self.source) is None:
+            level = "[0]" if self.is_multiscale else ""
+            arrays = [f"viewer.layers[{name!r}].data{level}" for name in self.layers]
+            if len(arrays) == 1:
+                return f"nlb.Stack({arrays[0]}, {self.axes!r})"
+            joined = f"np.stack([{', '.join(arrays)}], axis={self.axes.index('C')})"
+            return f"nlb.Stack({joined}, {self.axes!r})"
+        code = f"nlb.read({str(source.path)!r})[{source.scene}]"
+        if source.channels is not None:
+            code += f".with_channels({list(source.channels)})"
+        return f"nlb.Stack.of({code}, {source.axes!r})" if source.axes else code
+
+    def file(self, *, exactly: bool) -> Source:
+        """Return the source for a command, which reads every scene and channel of a file."""
+        if self.source is None:
+            raise InputError(
+                f"A command needs a file, and {self.layers[0]} is not one as it stands. "
+                "Save the layer and open that file, or copy the Python call."
+            )
+        if exactly and (self.source.channels is not None or self.source.scenes > 1):
+            raise InputError(
+                f"A command would use every channel and scene of {self.source.path.name}, "
+                "so its result would differ. Copy the Python call."
+            )
+        return self.source
+
+
+def denoise_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
+    lines = _imports(inputs)
+    for number, image in enumerate(inputs, 1):
+        suffix = f"_{number}" if len(inputs) > 1 else ""
+        lines.append(f"image{suffix} = {image.python()}")
+        lines.append(f"result{suffix} = nlb.denoise({_arguments(f'image{suffix}', options)})")
+    return "\n".join(lines)
+
+
+def denoise_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
+    is_by_channel = len(models_of(options.get("noise"))) > 1
+    sources = [image.file(exactly=is_by_channel) for image in inputs]
+    commands = (
+        command_line(words("denoise", [source], f"{stem(source.path)}_denoised.ome.tif", options))
+        for source in sources
+    )
+    return "\n".join(dict.fromkeys(commands))
+
+
+def train_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
+    images = "".join(f"    {image.python()},\n" for image in inputs)
+    call = f"prior = nlb.train({_arguments('images', options)})"
+    return "\n".join([*_imports(inputs), f"images = [\n{images}]", call])
+
+
+def train_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
+    sources = [image.file(exactly=True) for image in inputs]
+    if len({(source.axes, is_plain_folder(source.path)) for source in sources}) > 1:
+        raise InputError("One command cannot read these images alike. Copy the Python call.")
+    return command_line(words("train", sources, PRIOR_NAME, options))
+
+
+def fibres_python(
+    frames: Input,
+    bundle: Path,
+    options: Mapping[str, Any],
+    threshold: float,
+    units: Mapping[str, Any],
+) -> str:
+    """`units` are the layer's, which may have been set in the viewer."""
+    calibration = [f"frames = dataclasses.replace({_arguments('frames', units)})"] if units else []
+    return "\n".join(
+        [
+            *(["import dataclasses"] if units else []),
+            *_imports([frames]),
+            f"frames = {frames.python()}",
+            *calibration,
+            f"bundle = nlb.load_bundle({str(bundle)!r})",
+            f"restored = nlb.restore_frames({_arguments('frames, bundle', options)})",
+            f"objects = restored.findings.objects({threshold!r})",
+            f"outliers = restored.findings.table({threshold!r})",
+        ]
+    )
+
+
+def saved_fibres_python(folder: Path) -> str:
+    return f"{_IMPORT}\nrestored = nlb.load_restored({str(folder)!r})"
+
+
+def fibres_command(
+    frames: Input, bundle: Path, options: Mapping[str, Any], threshold: float
+) -> str:
+    source, flags = frames.file(exactly=True), {**options, "bundle": bundle, "threshold": threshold}
+    if is_plain_folder(source.path):
+        # The command joins a folder's frames along time, whatever their numbers say.
+        flags["axes"] = None
+    flags["no_align"] = not flags.pop("align")
+    return command_line(words("fibres", [source], f"{stem(source.path)}_outliers", flags))
+
+
+def words(
+    job: str, sources: Sequence[Source], output: str | Path, options: Mapping[str, Any]
+) -> list[str]:
+    """Return the arguments of `nlbayes` for sources that are read alike."""
+    is_series = job != "fibres" and is_plain_folder(sources[0].path)
+    flags = {"axes": sources[0].axes, "series": is_series, **options}
+    flags["no_adjacent_planes"] = flags.pop("adjacent_planes", None) is False
+    if isinstance(noise := flags.pop("noise", None), Detector):
+        flags["detector"] = _file_of(noise)
+    elif noise:
+        for name in ("gain", "offset", "read_noise"):
+            flags[name] = ",".join(f"{getattr(model, name):.15g}" for model in models_of(noise))
+    arguments = [job, *(str(source.path) for source in sources), f"--output={output}"]
+    for name, value in _given(flags).items():
+        flag = "--" + name.replace("_", "-")
+        arguments.append(flag if value is True else f"{flag}={value}")
+    return arguments
+
+
+def command_line(arguments: Sequence[str]) -> str:
+    if sys.platform != "win32":
+        return shlex.join(["nlbayes", *arguments])
+    # Windows' shells know no single quotes, and its file names hold no double ones.
+    escaped = (word + "\\" if word.endswith("\\") else word for word in arguments)
+    return " ".join(["nlbayes", *(w if shlex.quote(w) == w else f'"{w}"' for w in escaped)])
+
+
+def command_in_python(arguments: Sequence[str]) -> str:
+    return f"from napari_nlbayes.cli import main\n\nmain({list(arguments)!r})"
+
+
+def _imports(inputs: Sequence[Input]) -> list[str]:
+    in_viewer = [image for image in inputs if image.source is None]
+    note = ["# For napari's console, as an image is not in a file."] if in_viewer else []
+    numpy = ["import numpy as np"] if any(len(image.layers) > 1 for image in in_viewer) else []
+    return [*note, *numpy, _IMPORT]
+
+
+def _arguments(first: str, options: Mapping[str, Any]) -> str:
+    given = (f"{name}={_literal(value)}" for name, value in options.items() if value is not None)
+    return ", ".join([first, *given])
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in options.items() if v is not None and v is not False}
+
+
+def _file_of(detector: Detector) -> Path:
+    assert detector.path is not None
+    if load_detector(detector.path).checksum != detector.checksum:
+        raise InputError(f"{detector.path.name} has changed since the run, so it cannot repeat it.")
+    return detector.path
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Detector):
+        return f"nlb.load_detector({str(_file_of(value))!r})"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, NoiseModel):
+        return f"nlb.NoiseModel({value.gain:.15g}, {value.offset:.15g}, {value.read_noise:.15g})"
+    return repr(str(value) if isinstance(value, Path) else value)

@@ -1,0 +1,45 @@
+"""Recognising an input by its content, and noticing if it changes while it is read."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from napari_nlbayes.core.lazy import computed_once
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.runs.files import files_in
+
+
+class InputState:
+    """An image's files as they are now. Of a folder and a part of it, only the part counts."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        listed = list(dict.fromkeys(paths))
+        folders = {folder for path in listed for folder in path.parents}
+        self._paths = [path for path in listed if path not in folders]
+        self.stamps = self._stamps()
+
+    @computed_once
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for path, *_ in self.stamps:
+            with Path(path).open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        # It would otherwise be that of other pixels than those that were opened.
+        if self._stamps() != self.stamps:
+            raise self._changed()
+        return total.hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Go by the content if that is known, as a backup or a sync also touches a file."""
+        if self._stamps() != self.stamps and (
+            vars(self).get("digest") is None or InputState(self._paths).digest != self.digest
+        ):
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self._paths[0].name} changed while it was being read; run it again.")
+
+    def _stamps(self) -> tuple[tuple[str, int, int, int], ...]:
+        parts = ((part, part.stat()) for path in self._paths for part in files_in(path))
+        # A copy can keep the size and the time of modification, but not the time of the change.
+        return tuple((str(p), own.st_size, own.st_mtime_ns, own.st_ctime_ns) for p, own in parts)
