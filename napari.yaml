@@ -55,14 +55,15 @@ contributions:
     - command: napari-nlbayes.read_prior
       filename_patterns: ["*.safetensors"]
   writers:
-    - command: napari-nlbayes.write_ome_tiff
-      display_name: OME-TIFF
-      layer_types: ["image+"]
-      filename_extensions: [".ome.tif", ".ome.tiff"]
+    # The first gives its ending to a name that has none, and napari's own would give .tif.
     - command: napari-nlbayes.write_imagej_tiff
       display_name: ImageJ TIFF
       layer_types: ["image+"]
       filename_extensions: [".tif", ".tiff"]
+    - command: napari-nlbayes.write_ome_tiff
+      display_name: OME-TIFF
+      layer_types: ["image+"]
+      filename_extensions: [".ome.tif", ".ome.tiff"]
     - command: napari-nlbayes.write_ome_zarr
       display_name: OME-Zarr
       layer_types: ["image+"]
@@ -83,6 +84,15 @@ contributions:
     - command: napari-nlbayes.batch
       display_name: Batch
       tabify: true
+  menus:
+    napari/layers/filter:
+      - command: napari-nlbayes.denoise
+      - command: napari-nlbayes.train
+    napari/layers/measure:
+      - command: napari-nlbayes.measure
+      - command: napari-nlbayes.find_outliers
+    napari/file/io_utilities:
+      - command: napari-nlbayes.batch
   sample_data:
     - command: napari-nlbayes.confocal_sample
       key: confocal

@@ -11,6 +11,7 @@ import numpy as np
 import tifffile
 import zarr
 from common import timed
+from napari_nlbayes.runs.selection import Selection
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
@@ -18,7 +19,6 @@ from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.runs import denoise as batch
-from napari_nlbayes.runs.selection import Selection
 
 REPEATS = 5
 

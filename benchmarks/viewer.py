@@ -133,7 +133,7 @@ def main():
     viewer.add_points([[100, 100], [200, 300]], scale=viewer.layers[0].scale, units="µm")
     watch.job("Measure", dock(viewer, watch, "Measure"))
     train = dock(viewer, watch, "Train prior")
-    train.options.steps.value = 300
+    train.controls["steps"].value = 300
     watch.job("Train prior", train)
     viewer.layers.clear()
 

@@ -92,7 +92,7 @@ LEVELS = {
         *("hardware filters", "pairing noise", "calibration patches", "priors", "settings"),
         *("training inference", "run", "api check regions"),
     ],
-    "io": ["scene units layout detection timing chunks", "formats", "*"],
+    "io": ["scene units detection timing chunks", "layout", "formats", "*"],
     "plugin": ["layers", "common", "compare", "measure", "denoise fibres", "*"],
 }
 

@@ -1,7 +1,6 @@
 """Refusing bad input, and telling it from our own faults in one plain sentence."""
 
 import logging
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,15 @@ class InputError(ValueError):
     """An image, a file or an option cannot be used. The message names the cause."""
 
 
+class UnsupportedFile(InputError):
+    """A file is of a kind that we do not read. It may be whole, and another program may open it."""
+
+
 def as_array(values: Any, role: str, dtype: type | None = None) -> NDArray[Any]:
     try:
         return np.asarray(values, dtype)
     except (ValueError, TypeError) as error:
         raise InputError(f"The {role} must be numbers, in rows or planes of one size.") from error
-
-
-def set_whole_numbers(settings: object, *names: str) -> None:
-    """Make these fields of frozen settings plain integers, which a record can hold."""
-    for name in names:
-        value = getattr(settings, name)
-        if isinstance(value, Integral):
-            object.__setattr__(settings, name, int(value))
-        elif value is not getattr(type(settings), name):
-            raise InputError(f"{name} must be a whole number, not {value!r}.")
 
 
 def explain(error: Exception) -> str:

@@ -221,10 +221,21 @@ class Stack:
             plane = plane.astype(np.float64).filled(np.nan)
         return np.asarray(plane)
 
+    def middle_of_plane(self, share: float, longest: int) -> NDArray[Any]:
+        """Load the middle of the plane that lies this share of the way along each other axis."""
+        index = tuple(
+            _middle(size, longest) if axis in "YXS" else round(share * (size - 1))
+            for axis, size in zip(self.axes, self.shape, strict=True)
+        )
+        return self.read_plane(index)
+
+
+def _middle(size: int, longest: int) -> slice:
+    return slice(None) if size <= longest else slice((size - longest) // 2, (size + longest) // 2)
+
 
 def middle_of(plane: NDArray[Any], longest: int) -> NDArray[Any]:
-    starts = [max(size - longest, 0) // 2 for size in plane.shape]
-    return plane[tuple(slice(start, start + longest) for start in starts)]
+    return plane[tuple(_middle(size, longest) for size in plane.shape)]
 
 
 def position_of(index: PlaneIndex) -> tuple[int, ...]:

@@ -39,13 +39,13 @@ def denoise(viewer, dock, prior_file):
 
 
 def test_a_dropped_prior_is_selected(denoise, dock, prior_file):
-    for widget in (denoise, dock("Batch")):
+    for widget in (denoise, dock("Batch").denoising):
         assert (widget.prior.value, widget.prior.file.value) == (FROM_FILE, prior_file)
 
 
 def test_each_channel_is_a_calibrated_layer(cells):
     blue, orange = cells
-    assert [layer.name for layer in cells] == ["DAPI · cells.ome.tif", "<b>GFP · cells.ome.tif"]
+    assert [layer.name for layer in cells] == ["DAPI · cells", "_b_GFP · cells"]
     assert (blue.colormap.name, blue.blending, blue.axis_labels) == (
         "blue",
         "additive",
@@ -128,7 +128,7 @@ def test_denoise_to_a_file(viewer, cells, denoise, click, qtbot, tmp_path, monke
     target = tmp_path / "out.ome.zarr"
     monkeypatch.setattr(QFileDialog, "exec", lambda dialog: True)
     monkeypatch.setattr(QFileDialog, "selectedFiles", lambda dialog: [str(target)])
-    denoise.keep_type.value = True
+    denoise.saving["keep_type"].value = True
     click(denoise.file_button)
     qtbot.waitUntil(lambda: not denoise.panel.is_busy, timeout=120_000)
     (saved,) = nlb.read(target)
@@ -142,7 +142,7 @@ def test_the_batch_widget(denoise, dock, run, tmp_path):
     assert run(batch) == "Choose a folder of images first."
     nlb.write(tmp_path / "good.tif", CELLS)
     (tmp_path / "bad.nd2").write_text("not an image")
-    batch.images.value, batch.format.value = tmp_path, "ome-tiff"
+    batch.images.value, batch.denoising.controls["format"].value = tmp_path, "ome-tiff"
     assert run(batch).startswith("1 denoised, 0 done before, 1 failed.\nbad.nd2 cannot be read")
     assert nlb.read(tmp_path / "denoised/good_denoised.ome.tif")[0].shape == CELLS.shape
     assert run(batch).startswith("0 denoised, 1 done before, 1 failed.")
@@ -159,7 +159,8 @@ def test_the_batch_widget(denoise, dock, run, tmp_path):
     ],
 )
 def test_units_and_scale_tell_the_axes(viewer, tmp_path, shape, units, scale, axes):
-    viewer.add_image(pixels(*shape), units=units, scale=scale).save(str(tmp_path / "a.ome.tif"))
+    layer = viewer.add_image(pixels(*shape), units=units, scale=scale)
+    layer.save(str(tmp_path / "a.ome.tif"), plugin=PLUGIN)
     (saved,) = nlb.read(tmp_path / "a.ome.tif")
     assert (saved.axes, saved.pixel_size.get("Z")) == (axes, 2 if "Z" in axes else None)
 

@@ -24,6 +24,7 @@ from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io import write as writing
 from napari_nlbayes.io.formats import tiff
 from napari_nlbayes.runs.denoise.streaming import denoise_to_file
+from napari_nlbayes.runs.settings import SavingSettings
 
 
 @pytest.fixture
@@ -178,7 +179,7 @@ def test_a_long_lazy_stack_streams_in_bounded_memory(prior, tmp_path):
         stack = nlb.Stack(CountingStack(length, 64), "TYX")
         own = finish(plan_job(stack, DenoiseSettings(prior=prior, noise=plan.image.models)))
         tracemalloc.start()
-        finish(denoise_to_file(own, tmp_path / f"{length}.tif", keep_type=False))
+        finish(denoise_to_file(own, tmp_path / f"{length}.tif", SavingSettings()))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak

@@ -3,7 +3,7 @@ import pytest
 import tifffile
 
 import napari_nlbayes as nlb
-from napari_nlbayes.runs.files import read_video
+from napari_nlbayes.runs.reading import read_video
 
 # What tifffile makes of 3 or 4 planes by default.
 AS_PLANES = {"photometric": "rgb", "planarconfig": "separate"}

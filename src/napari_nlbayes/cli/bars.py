@@ -9,6 +9,7 @@ from typing import Never, TypeVar
 from tqdm import tqdm
 
 from napari_nlbayes.core.jobs import Job, Progress, finish
+from napari_nlbayes.runs.sheets import DONE_BEFORE
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class ProgressBars:
         self._bar = None
 
 
-def report(path: Path, notes: Sequence[str]) -> None:
-    print(f"Wrote {path}")
-    for note in notes:
+def report(path: Path, notes: Sequence[str], status: str = "") -> None:
+    print(f"{path} was done before." if status == DONE_BEFORE else f"Wrote {path}")
+    for note in filter(None, notes):
         print(f"  {note}", file=sys.stderr)

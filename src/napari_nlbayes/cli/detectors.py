@@ -11,7 +11,7 @@ from napari_nlbayes.denoising.noise.detector import Detector, load_detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.protection import check_free
-from napari_nlbayes.runs.files import read_image
+from napari_nlbayes.runs.reading import read_image
 
 
 def known_noise(options: argparse.Namespace) -> KnownNoise:

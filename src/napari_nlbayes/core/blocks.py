@@ -12,8 +12,18 @@ from numpy.typing import DTypeLike, NDArray
 
 BlockReader = Callable[[tuple[int, ...]], NDArray[Any]]
 Index = tuple[int | slice, ...]
+# Takes a block's index and a slice along each other axis.
+PartReader = Callable[[tuple[int, ...], tuple[slice, ...]], NDArray[Any]]
 
 _PREFIX = "nlbayes-planes-"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How to read a part of a block, and the shape of the parts that are best read at a time."""
+
+    read: PartReader
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +31,15 @@ class _Blocks:
     shape: tuple[int, ...]
     split: int
     read: BlockReader
+    tiles: Tiles | None
 
     def __call__(self, block_id: tuple[int, ...]) -> NDArray[Any]:
-        inner = self.shape[self.split :]
-        return self.read(block_id[: self.split]).reshape((1,) * self.split + inner)
+        index, inner = block_id[: self.split], self.shape[self.split :]
+        if self.tiles is None:
+            return self.read(index).reshape((1,) * self.split + inner)
+        steps = zip(block_id[self.split :], self.tiles.shape, inner, strict=True)
+        window = tuple(slice(n * step, min((n + 1) * step, size)) for n, step, size in steps)
+        return self.tiles.read(index, window)[(None,) * self.split]
 
     def part(self, index: Index, place: tuple[int, ...] = ()) -> NDArray[Any]:
         """Read one block. `place` fills in the slices among the first `split` entries."""
@@ -37,12 +52,19 @@ class _Blocks:
 _BLOCKS = WeakValueDictionary[str, _Blocks]()
 
 
-def lazy_array(shape: tuple[int, ...], dtype: DTypeLike, split: int, read: BlockReader) -> Any:
+def lazy_array(
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    split: int,
+    read: BlockReader,
+    tiles: Tiles | None = None,
+) -> Any:
     """Return a dask array. `read` takes an index along the first `split` axes."""
     import dask.array
 
-    name, blocks = _PREFIX + secrets.token_hex(16), _Blocks(shape, split, read)
-    chunks = tuple((1,) * size if axis < split else (size,) for axis, size in enumerate(shape))
+    name, blocks = _PREFIX + secrets.token_hex(16), _Blocks(shape, split, read, tiles)
+    steps = (1,) * split + (tiles.shape if tiles else shape[split:])
+    chunks = dask.array.core.normalize_chunks(steps, shape)
     meta = np.empty((0,) * len(shape), dtype)
     array = dask.array.map_blocks(blocks, chunks=chunks, meta=meta, dtype=dtype, name=name)
     _BLOCKS[array.name] = blocks
@@ -51,7 +73,7 @@ def lazy_array(shape: tuple[int, ...], dtype: DTypeLike, split: int, read: Block
 
 def select(data: Any, index: Index) -> Any:
     """Return `data[index]`. Whole axes of a `lazy_array` become one themselves."""
-    if (blocks := _blocks_of(data, index)) is None:
+    if (blocks := _blocks_of(data, index)) is None or blocks.tiles:
         return data[index]
     kept = [n for n in range(len(blocks.shape)) if n >= len(index) or isinstance(index[n], slice)]
     shape, split = tuple(blocks.shape[n] for n in kept), sum(n < blocks.split for n in kept)

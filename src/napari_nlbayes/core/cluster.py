@@ -1,14 +1,16 @@
 """The connection to a dask cluster, and waiting for it without hanging."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import wait
+from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from napari_nlbayes import __version__
-from napari_nlbayes.core.jobs import Job, Progress
+from napari_nlbayes.core.jobs import Job, Progress, finish
 from napari_nlbayes.core.threads import in_background
 from napari_nlbayes.errors import InputError
 
@@ -16,6 +18,7 @@ _CONNECT_SECONDS = 10
 _SECONDS_WITHOUT_WORKERS = 600
 _SECONDS_OF_SILENCE = 120
 _POLL_SECONDS = 0.25
+_SECONDS_BETWEEN_CHECKS = 1.0
 _LOST = "The connection to the dask scheduler was lost. Start the run again to continue."
 
 
@@ -77,9 +80,63 @@ def result_from(client: Any, future: Any, meanwhile: Progress) -> Job[Any]:
     return result.result()
 
 
-def first_done(client: Any, futures: Collection[Any], meanwhile: Progress) -> Job[Any]:
+class Workers:
+    """Runs whole jobs on a cluster. Those that are under way stop when the block ends."""
+
+    def __init__(self, client: Any) -> None:
+        from distributed import Event
+
+        self._client, self._submitted = client, 0
+        self._stop: Any = Event(f"nlbayes-{secrets.token_hex(8)}", client)
+        self.running: dict[Any, Any] = {}
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # dask cannot stop a task that has begun, so each looks out for this.
+        with suppress(Exception):
+            in_background(self._stop.set).result(timeout=5)
+
+    def submit(self, label: object, make_job: Callable[[], Job[object]]) -> None:
+        call = partial(_on_worker, make_job, __version__, self._stop.name)
+        with connected(self._client):
+            self.running[self._client.submit(call, key=f"job-{secrets.token_hex(8)}")] = label
+        self._submitted += 1
+
+    def next_done(self, stage: str) -> Job[tuple[Any, Any]]:
+        """Return a job's label and its result, which is None if it killed each worker."""
+        from distributed import KilledWorker
+
+        progress, result = Progress(stage, 1 - len(self.running) / self._submitted), None
+        with connected(self._client):
+            future = yield from _first_done(self._client, self.running, progress)
+            with suppress(KilledWorker):
+                result = yield from result_from(self._client, future, progress)
+        return self.running.pop(future), result
+
+
+def _on_worker(make_job: Callable[[], Job[object]], version: str, stop_name: str) -> object:
+    from distributed import Event
+
+    check_version(version)
+    stop: Any = Event(stop_name)
+    checked = time.monotonic()
+
+    def look_out(_: Progress) -> None:
+        nonlocal checked
+        if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
+            checked = time.monotonic()
+            if stop.is_set():
+                raise CancelledError
+
+    return finish(make_job(), look_out)
+
+
+def _first_done(client: Any, futures: Collection[Any], meanwhile: Progress) -> Job[Any]:
     def is_any_done() -> bool:
-        time.sleep(_POLL_SECONDS)
+        if not any(future.done() for future in futures):
+            time.sleep(_POLL_SECONDS)
         return any(future.done() for future in futures)
 
     yield from _wait_for(client, is_any_done, meanwhile)

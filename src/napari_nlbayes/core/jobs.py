@@ -46,20 +46,11 @@ def reported(job: Job[T], progress: OnProgress) -> T:
 
 def part_of(job: Job[T], stage: str, start: float, end: float) -> Job[T]:
     """Report a job's progress through `stage` as the part of a longer job from start to end."""
-    results: list[T] = []
+    results, done = list[T](), 0.0
     with closing(job):
         for progress in _keeping_result(job, results):
-            done = (progress.fraction or 0) if progress.stage == stage else 0
+            done = max(done, (progress.fraction or 0) if progress.stage == stage else 0)
             yield Progress(stage, start + done * (end - start))
-    return results[0]
-
-
-def labelled(job: Job[T], label: str) -> Job[T]:
-    """Put a label before each of a job's stages."""
-    results: list[T] = []
-    with closing(job):
-        for progress in _keeping_result(job, results):
-            yield Progress(f"{label}: {progress.stage}", progress.fraction)
     return results[0]
 
 

@@ -12,9 +12,9 @@ _ADVICE = {
 }
 
 
-def require(package: str, feature: str) -> None:
+def require(package: str, feature: str, kind: type[InputError] = InputError) -> None:
     """Refuse a feature whose package is missing, without importing it."""
     if find_spec(package) is None:
-        raise InputError(
+        raise kind(
             f"{feature} needs the package {package}, which is not installed; {_ADVICE[package]}."
         )

@@ -11,8 +11,6 @@ Record = Mapping[str, Any]
 
 _STANDARD_DEVIATION = "standard deviation"
 _BY_CHANNEL = ("noise", "noise_by_slice", "zoom", "checks", "raw_fingerprints")
-# The entries that tell one run from another, and do not change as lazy planes are computed.
-_IDENTITY = ("raw_fingerprints", "noise", "prior", "adjacent_planes", "keep_defects")
 
 
 def is_from_denoising(record: Record) -> bool:
@@ -32,11 +30,6 @@ def looks_denoised(record: Record, name: str) -> bool:
 
 def is_error_bars(record: Record) -> bool:
     return record.get("quantity") == _STANDARD_DEVIATION
-
-
-def are_error_bars_of(record: Record, result: Record) -> bool:
-    is_same_run = all(record.get(key) == result.get(key) for key in _IDENTITY)
-    return is_same_run and is_error_bars(record)
 
 
 def as_error_bars(record: Record) -> dict[str, Any]:

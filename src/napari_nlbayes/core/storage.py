@@ -1,20 +1,20 @@
-"""Storing files so that they are whole or absent, and the safetensors files that are ours."""
+"""The safetensors files that are ours."""
 
 import hashlib
 import math
 import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.files import atomic_file
 from napari_nlbayes.errors import InputError
 
 _MAKER = "napari-nlbayes"
@@ -90,6 +90,16 @@ class ArrayFormat:
             )
 
 
+def is_foreign(path: Path) -> bool:
+    """Recognise a whole safetensors file that another program made."""
+    with (
+        suppress(safetensors.SafetensorError, OSError),
+        safetensors.safe_open(path, framework="np") as file,
+    ):
+        return not (file.metadata() or {}).get("format", "").startswith(_MAKER)
+    return False
+
+
 def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
@@ -101,32 +111,3 @@ def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
 # Here, so that a dropped prior can be checked without importing torch.
 PRIOR_FORMAT = ArrayFormat("prior", 4)
 DETECTOR_FORMAT = ArrayFormat("detector", 1)
-
-
-@contextmanager
-def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it has been written in full.
-
-    One that `is_durable` is also on the disk by then, and outlasts a power cut.
-    """
-    check_writable(path)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            yield file
-            if is_durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def check_writable(path: Path) -> None:
-    """Raise an `InputError` that says why `path` cannot be written."""
-    if path.is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder.")
-    if not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: the folder is read-only.")

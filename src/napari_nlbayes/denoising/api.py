@@ -3,17 +3,16 @@
 import os
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_nlbayes.core.jobs import finish
+from napari_nlbayes.core.options import takes
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET
 from napari_nlbayes.denoising.priors.model import BaseArchitecture
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
@@ -23,10 +22,10 @@ from napari_nlbayes.denoising.run.result import Denoised
 from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import train_job
-from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import Stack
 
 
+@takes(DenoiseSettings)
 def denoise(
     image: Any,
     axes: str | None = None,
@@ -34,14 +33,8 @@ def denoise(
     uncertainty: bool = False,
     *,
     noise: KnownNoise = None,
-    device: str = "auto",
-    precision: str = "auto",
-    train: bool = False,
-    seed: int = 0,
-    training_steps: int | None = None,
     lazy: bool = False,
-    keep_defects: bool = False,
-    adjacent_planes: bool = True,
+    **options: Any,
 ) -> Denoised:
     """Remove Poisson-Gaussian noise from raw microscope data.
 
@@ -58,26 +51,17 @@ def denoise(
         One letter per dimension, from T, Z, C, Y, X, S (RGB samples) and N (unrelated images).
         Noise is fitted separately along C, S and N. Optional for a 2-D array or a `Stack`.
     prior
-        A prior (a trained model) or the path of one. By default, the bundled one.
+        A prior (a trained model) or the path of one. By default, the bundled one, which `train`
+        or `training_steps` first adapts to the image.
     uncertainty
         Also return the posterior standard deviation of each pixel. For the error of a region's
         mean, use `measure_regions`.
     noise
         The detector's noise, if known: a `Detector`, one model, or one for each channel. A variance
         that is too low leaves noise behind, and one that is too high smooths detail.
-    device
-        "auto", "cpu", "cuda" or "mps".
-    precision
-        Of the network on the CPU: "float32", "bfloat16", or "auto" for the faster of them here.
-    train, seed, training_steps
-        In place of a `prior`, adapt the bundled one to `image`. `training_steps` implies `train`.
     lazy
         Return dask arrays, whose planes are denoised when they are used. `write` then streams
         a result of any size to disk. What the planes reveal joins the notes, with no warning.
-    keep_defects
-        Leave hot pixels, dead pixels and cosmic rays in, instead of filling them in.
-    adjacent_planes
-        With False, each plane is denoised from its own photons alone.
 
     Raises
     ------
@@ -85,20 +69,7 @@ def denoise(
         If the input is not an image with these axes, holds no noise or has been denoised
         already, or if options contradict each other.
     """
-    if not isinstance(prior, Prior | str | os.PathLike | None):
-        raise InputError(f"The prior must be a Prior or the path of one, not {prior!r}.")
-    settings = DenoiseSettings(
-        prior=Path(prior) if isinstance(prior, str | os.PathLike) else prior,
-        train=train,
-        training_steps=training_steps,
-        seed=seed,
-        uncertainty=uncertainty,
-        keep_defects=keep_defects,
-        adjacent_planes=adjacent_planes,
-        noise=noise,
-        device=device,
-        precision=precision,
-    )
+    settings = DenoiseSettings.of(prior=prior, uncertainty=uncertainty, noise=noise, **options)
     stack = Stack.of(image.stack if isinstance(image, Denoised) else image, axes)
     # First, so that a result too large for memory is refused at once.
     sink = None if lazy else MemorySink(stack.shape, uncertainty)
@@ -112,21 +83,15 @@ def denoise(
     return result
 
 
+@takes(TrainingSettings)
 def train(
     images: Any,
     axes: str | None = None,
     *,
-    preset: str = DEFAULT_PRESET,
-    seed: int = 0,
-    steps: int | None = None,
     noise: KnownNoise = None,
-    device: str = "auto",
-    patch: int | None = None,
-    neighbours: int | None = None,
     geometry: Geometry | None = None,
     architecture: BaseArchitecture | None = None,
-    from_scratch: bool = False,
-    checkpoints: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Prior:
     """Train a prior on noisy images; no clean ones are needed.
 
@@ -134,7 +99,9 @@ def train(
 
     The default preset samples at most two million pixels, and takes about a minute on two cores.
     Stacks take twice that, as they also train the network that uses adjacent planes. The paper's
-    networks take about a quarter of an hour for each 512×512 frame, up to 64 frames.
+    networks take about a quarter of an hour for each 512×512 frame, up to 64 frames. They run
+    for the paper's 100 epochs, whose schedule is stretched to any other number of `steps`. The
+    preset "nl-bayes" has no network, and so does not look at the images.
 
     Parameters
     ----------
@@ -143,46 +110,19 @@ def train(
     axes
         The axes of the array, or of each one in the list. ``"NYX"`` also describes a list of
         2-D images.
-    preset
-        "compact"; the paper's "nlbnn-p", "nlbnn-s" or "nlbnn-local"; or "nl-bayes", which has no
-        network and so does not look at the images.
-    seed
-        The same seed gives the same prior on the same computer.
-    steps
-        For each network. By default, as many as the amount of data supports, or the paper's
-        100 epochs. Its schedule is stretched to any other number.
     noise
         The detector's noise, if known: one model, or one for each channel.
-    device
-        "auto", "cpu", "cuda" or "mps".
-    patch, neighbours
-        The side of a patch and the number k of similar ones, in place of the preset's.
     geometry, architecture
         The patch's whole context and the network, in place of the preset's, for experiments.
         A network that differs from the default's is trained from scratch, and used alone.
-    from_scratch
-        Start from random weights instead of the bundled prior, and so inherit no licence.
-    checkpoints
-        The folder in which the paper's networks save their state; by default, the user's cache.
-        The same call resumes from it, and removes it at the end.
 
     References
     ----------
     Izadi and Hamarneh, Patch-based non-local Bayesian networks for blind confocal microscopy
     denoising, arXiv:2003.11177.
     """
-    settings = TrainingSettings(
-        preset=preset,
-        patch=patch,
-        neighbours=neighbours,
-        geometry=geometry,
-        architecture=architecture,
-        steps=steps,
-        seed=seed,
-        noise=noise,
-        device=device,
-        from_scratch=from_scratch,
-        checkpoints=Path(checkpoints) if checkpoints else None,
+    settings = TrainingSettings.of(
+        noise=noise, geometry=geometry, architecture=architecture, **options
     )
     stacks = [ConfirmedStack(stack, noise) for stack in _as_stacks(images, axes)]
     prior = finish(train_job(stacks, settings))

@@ -1,49 +1,108 @@
 """What a user decides about a run or a training. Nothing here needs torch."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from napari_nlbayes.core.options import Settings, Values, option, seed_option
+from napari_nlbayes.core.records import Record, is_error_bars
 from napari_nlbayes.denoising.noise.channels import KnownNoise
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.patches.geometry import Geometry
-from napari_nlbayes.denoising.priors.kinds import DEFAULT_PRESET, KINDS, PriorKind, preset_named
-from napari_nlbayes.errors import InputError, set_whole_numbers
+from napari_nlbayes.denoising.patches.geometry import LIMITS, Geometry
+from napari_nlbayes.denoising.priors.kinds import (
+    DEFAULT_PRESET,
+    KINDS,
+    PriorKind,
+    preset_named,
+    presets,
+)
+from napari_nlbayes.errors import InputError
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.model import BaseArchitecture
     from napari_nlbayes.denoising.priors.prior import Prior
 
-PRECISIONS = ("auto", "float32", "bfloat16")
+
+def _device_option() -> Any:
+    gpu = {"mps": "Apple GPU"} if sys.platform == "darwin" else {"cuda": "NVIDIA GPU"}
+    return option(
+        "auto",
+        "Compute on",
+        "Automatic uses an NVIDIA graphics card if there is one.",
+        choices={"auto": "Automatic", "cpu": "CPU", **gpu},
+        allows_others=True,
+        changes_result=False,
+    )
+
+
+def _steps_option(**details: Any) -> Any:
+    help = "Of each network. Left automatic, it trains for as long as the amount of data supports."
+    return option(None, "Training steps", help, limits=(1, 10**9), flag="--steps", **details)
+
+
+def _trains(values: Values) -> bool:
+    return bool(values["train"])
+
+
+def _has_network(values: Values) -> bool:
+    return preset_named(values["preset"])[0].recipe is not None
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    """How to train. `train` describes the fields."""
+class TrainingSettings(Settings):
+    """How to train. `train` describes the fields that are no options."""
 
-    preset: str = DEFAULT_PRESET
-    patch: int | None = None
-    neighbours: int | None = None
+    preset: str = option(
+        DEFAULT_PRESET,
+        "Method",
+        "The compact network trains fastest and is the best. The others reproduce published "
+        "methods, and are much slower.",
+        choices={name: preset.label for name, preset in presets().items()},
+    )
+    patch: int | None = option(
+        None,
+        "Patch size",
+        "The side of a patch, in pixels.",
+        choices={side: str(side) for side in range(1, LIMITS["patch"][1] + 1, 2)},
+        unset="The method's",
+    )
+    neighbours: int | None = option(
+        None,
+        "Similar patches",
+        "The number k that inform each patch.",
+        limits=LIMITS["neighbours"],
+        unset="The method's",
+    )
+    device: str = _device_option()
+    steps: int | None = _steps_option(applies=_has_network)
+    seed: int = seed_option(applies=_has_network)
+    from_scratch: bool = option(
+        False,
+        "Start from scratch",
+        "Start from random weights instead of the bundled prior, and so inherit no licence.",
+        applies=lambda values: values["preset"] == DEFAULT_PRESET,
+    )
+    checkpoints: Path | None = option(
+        None,
+        "Checkpoints",
+        "The folder in which the paper's networks save their state, to resume from it.",
+        unset="The user's cache",
+        is_folder=True,
+        changes_result=False,
+        applies=lambda values: preset_named(values["preset"])[0].is_slow_to_train,
+    )
     geometry: Geometry | None = None
     architecture: "BaseArchitecture | None" = None
-    steps: int | None = None
-    seed: int = 0
     noise: KnownNoise = None
-    device: str = "auto"
-    from_scratch: bool = False
-    checkpoints: Path | None = None
 
     def __post_init__(self) -> None:
-        set_whole_numbers(self, "patch", "neighbours", "steps", "seed")
+        super().__post_init__()
         if self.architecture:
             object.__setattr__(self, "architecture", self.architecture.trained_part())
         _check_noise(self.noise)
-        if self.steps is not None and self.steps < 1:
-            raise InputError("Training takes at least one step.")
-        if not 0 <= self.seed < 2**63:
-            raise InputError("The seed must be a whole number from 0 to 2⁶³ − 1.")
         if self.preset != DEFAULT_PRESET and self.kind is not preset_named(self.preset)[0]:
             raise InputError(f"The preset {self.preset} has another kind of architecture.")
         if not self.kind.presets:
@@ -66,37 +125,67 @@ class TrainingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenoiseSettings:
-    """How to denoise. `denoise` describes the fields."""
+class DenoiseSettings(Settings):
+    """How to denoise. `denoise` describes the noise."""
 
-    prior: "Prior | Path | None" = None
-    train: bool = False
-    training_steps: int | None = None
-    seed: int = 0
-    uncertainty: bool = False
-    keep_defects: bool = False
-    adjacent_planes: bool = True
+    prior: "Prior | Path | None" = option(
+        None, "Prior", "The file of a trained model. Without one, the bundled one.", kind=Path
+    )
+    train: bool = option(False, "Train first", "Adapt the bundled prior to the images.")
+    training_steps: int | None = _steps_option(applies=_trains)
+    seed: int = seed_option(applies=_trains)
+    # Error bars can be added to a result that is done.
+    uncertainty: bool = option(
+        False,
+        "Add error bars",
+        "Each pixel's standard deviation. Measuring does not need it.",
+        flag="--error-bars",
+        changes_result=False,
+    )
+    adjacent_planes: bool = option(
+        True,
+        "Use adjacent slices and frames",
+        "It gives a cleaner result. Without it, each plane has only its own photons.",
+        applies=lambda values: set((values.get("axes") or "T").upper()) & set("TZ"),
+    )
+    keep_defects: bool = option(
+        False, "Keep hot and dead pixels", "Otherwise they are filled in from their neighbours."
+    )
+    device: str = _device_option()
+    precision: str = option(
+        "auto",
+        "Precision",
+        "Of the network on the CPU. Automatic takes the faster one here.",
+        choices={"auto": "Automatic", "float32": "float32", "bfloat16": "bfloat16"},
+        applies=lambda values: values["device"] in ("auto", "cpu"),
+    )
     noise: KnownNoise = None
-    device: str = "auto"
-    precision: str = "auto"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _check_noise(self.noise)
-        if self.prior is not None and self.training:
+        if not (self.prior is None or isinstance(self.prior, Path) or hasattr(self.prior, "model")):
+            raise InputError(f"The prior must be a Prior or the path of one, not {self.prior!r}.")
+        if self.training_steps:
+            object.__setattr__(self, "train", True)
+        if self.prior is not None and self.train:
             raise InputError("Give a prior or ask to train one, not both.")
-        if self.precision not in PRECISIONS:
-            raise InputError(
-                f"The precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}."
-            )
 
     @property
     def training(self) -> TrainingSettings | None:
         """The settings for a prior that is trained on the spot, if one is."""
-        if not self.train and self.training_steps is None:
+        if not self.train:
             return None
         return TrainingSettings(
             steps=self.training_steps, seed=self.seed, noise=self.noise, device=self.device
         )
+
+
+def are_error_bars_of(record: Record, result: Record) -> bool:
+    """Compare what tells one run from another, and does not change as lazy planes are computed."""
+    options = (name for name, own in DenoiseSettings.options().items() if own.changes_result)
+    keys = "raw_fingerprints", "noise", *options
+    return is_error_bars(record) and all(record.get(key) == result.get(key) for key in keys)
 
 
 def _check_noise(noise: object) -> None:

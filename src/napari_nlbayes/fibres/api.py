@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_nlbayes.core.jobs import OnProgress, finish, reported
+from napari_nlbayes.core.options import takes
 from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
@@ -22,19 +23,16 @@ from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
 from napari_nlbayes.stack import Stack
 
 
+@takes(FrameSettings)
 def restore_frames(
     frames: Any,
     bundle: Bundle,
     axes: str | None = None,
     *,
-    readout: str = "spot",
-    interpolation: str = "linear",
-    align: bool = True,
     region: ArrayLike | None = None,
     control: Any = None,
-    false_per_frame: float | None = None,
     progress: OnProgress = None,
-    **sampler: Any,
+    **options: Any,
 ) -> Restored:
     """Restore a raw frame or video, and find, follow and count its objects.
 
@@ -47,25 +45,16 @@ def restore_frames(
         A stack's pixel size and frame interval give the tables their µm, mm² and seconds.
     bundle
         From `calibrate_bundle` or `load_bundle`.
-    readout
-        "spot" for a weighted mean over each core's spot, or "pixel" for its nearest pixel.
-    interpolation
-        "linear", or "natural" for natural neighbours, which takes seconds per frame.
-    align
-        Follow a shift of the bundle on the camera, of up to about one core spacing.
     region
         A mask of the frame's rows and columns, to which the tables are limited.
-    control, false_per_frame
+    control
         A frame or video of like tissue with no objects, through the same probe. The threshold
-        is then set so that such frames give this many objects each, by default 1.
+        is then set so that such frames give `false_per_frame` objects each.
     progress
         Called with a stage's name and the fraction of it that is done, or None if that is not
         known. An error that it raises stops the work.
-    **sampler
-        `model`, `seed`, `outliers`, `clustered`, `chains` and `sweeps`, as in `restore_cores`.
     """
-    settings = FrameSettings(SamplerSettings(**sampler), readout, interpolation, align)
-    settings = settings.allowing(false_per_frame, has_control=control is not None)
+    settings = FrameSettings.of(**options)
     mask = None if region is None else checked_mask(region, bundle.shape, "region")
     stack = Stack.of(frames, axes)
     if control is not None:
@@ -80,16 +69,13 @@ def _is_like(image: Any, stack: Stack) -> bool:
     return not isinstance(image, Stack) and np.ndim(image) == len(stack.shape)
 
 
+@takes(SamplerSettings)
 def restore_cores(
     centres: ArrayLike,
     values: ArrayLike,
     model: str = "adaptive",
     seed: int = 0,
-    *,
-    outliers: str = "both",
-    clustered: bool = False,
-    chains: int = SamplerSettings.chains,
-    sweeps: int | None = None,
+    **options: Any,
 ) -> Cores:
     """Separate irregularly placed samples into a scene, sparse outliers and noise.
 
@@ -108,16 +94,8 @@ def restore_cores(
         neighbours, which flags nothing.
     seed
         The same seed gives the same result on any number of threads.
-    outliers
-        "both", "bright", "dark", or "none" to smooth only.
-    clustered
-        Make the published model expect outliers that cover several adjacent cores, as the
-        adaptive one always does.
-    chains, sweeps
-        By default 125 sweeps, or 1,500 for the published model. The first fifth
-        of each chain's sweeps is discarded.
     """
-    settings = SamplerSettings(model, outliers, clustered, seed, chains, sweeps)
+    settings = SamplerSettings(model, seed=seed, **options)
     graph, given = CoreGraph.of(centres), as_array(values, "values", np.float64)
     if given.ndim not in (1, 2) or len(given) != len(graph):
         raise InputError(f"Values of shape {given.shape} do not fit {len(graph)} centres.")

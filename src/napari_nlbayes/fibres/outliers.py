@@ -18,11 +18,13 @@ from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.members import Members
 from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.fibres.settings import MIN_PROBABILITY, check_false_rate, check_threshold
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY, CountSettings, FrameSettings
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.tracks import UNTRACKED, Links
 
 _Floats = NDArray[np.float32]
+# "accepted" or "rejected", by frame and core.
+Decisions = dict[tuple[int, int], str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +51,9 @@ class OutlierResults:
     threshold: float = 0.5
     control: list[_Floats] = field(default_factory=list)
     region: NDArray[np.bool_] | None = None
-    decisions: dict[tuple[int, int], str] = field(default_factory=dict)
+    decisions: Decisions = field(default_factory=dict)
     links: Links | None = None
-    last_stored: dict[Path, dict[tuple[int, int], str]] = field(default_factory=dict, repr=False)
+    last_stored: dict[Path, Decisions] = field(default_factory=dict, repr=False)
 
     @property
     def motion(self) -> Motion:
@@ -88,9 +90,7 @@ class OutlierResults:
         Above the kth likeliest of the control's objects, as many new frames are expected to
         give k. It cannot promise fewer than one in all.
         """
-        check_false_rate(false_per_frame)
-        if not self.control:
-            raise InputError("A number of false objects needs a negative control.")
+        FrameSettings(false_per_frame=false_per_frame).check_control(self.control or None)
         chances = np.sort(np.concatenate(self.control))[::-1]
         rank = max(int(false_per_frame * len(self.control) + 1e-9), 1)
         return float(chances[rank - 1]) if rank <= len(chances) else MIN_PROBABILITY
@@ -114,7 +114,10 @@ class OutlierResults:
         self, threshold: float | None = None, *, frames: range | None = None, dead: bool = True
     ) -> pd.DataFrame:
         """Return one row for each flagged core and each dead core of each frame, or of these."""
-        (table,) = self.tables(threshold, [frames or range(len(self.found))], dead=dead)
+        frames = range(len(self.found)) if frames is None else frames
+        if len(frames) and not 0 <= min(frames) <= max(frames) < len(self.found):
+            raise InputError(f"The frames are numbered from 0 to {len(self.found) - 1}.")
+        (table,) = self.tables(threshold, [frames], dead=dead)
         return table
 
     def tables(
@@ -174,7 +177,7 @@ class OutlierResults:
         for same in np.flatnonzero(originals == originals[frame]).tolist():
             for other in covered.tolist():
                 self.decisions.pop((same, other), None)
-            self.decisions[same, core] = decision
+            self.decisions[same, int(core)] = decision
 
     def accept_at(self, frame: int, place: NDArray[np.float64]) -> None:
         """Accept the object on the live core nearest to a row and column, if one is near."""
@@ -184,7 +187,7 @@ class OutlierResults:
             if distances.min() < self.bundle.graph.spacing:
                 self.decide(frame, int(distances.argmin()), ACCEPTED)
 
-    def merge_decisions(self, stored: dict[tuple[int, int], str], folder: Path) -> None:
+    def merge_decisions(self, stored: Decisions, folder: Path) -> None:
         """Take in what was decided in a folder since it was last seen, unless decided here too."""
         before = self.last_stored.get(folder, {})
         own = {place: x for place, x in self.decisions.items() if before.get(place) != x}
@@ -193,14 +196,21 @@ class OutlierResults:
         self.decisions.update(item for item in stored.items() if item not in dropped)
         for place, decision in own.items():
             self.decide(*place, decision)
+        self.last_stored[folder] = dict(stored)
 
     def inherit_decisions(self, earlier: "OutlierResults") -> None:
         """Take over the decisions on an earlier run of the same frames, matching cores by place."""
-        tree = KDTree(self.bundle.centres)
-        for (frame, core), decision in earlier.decisions.items():
-            distance, own = tree.query(earlier.bundle.centres[core])
-            if frame < len(self.found) and distance < self.bundle.graph.spacing / 2:
-                self.decide(frame, int(own), decision)
+        for place, decision in self.matched(earlier.decisions, earlier.bundle).items():
+            self.decide(*place, decision)
+
+    def matched(self, decisions: Decisions, bundle: Bundle) -> Decisions:
+        """Move decisions from another calibration's cores to ours, where we have one there."""
+        distances, cores = KDTree(self.bundle.centres).query(bundle.centres)
+        return {
+            (frame, int(cores[core])): decision
+            for (frame, core), decision in decisions.items()
+            if frame < len(self.found) and distances[core] < self.bundle.graph.spacing / 2
+        }
 
     def scene_values(self, frame: int) -> _Floats:
         """Return (cores, channels) as observed, with only the bundle's defects repaired."""
@@ -238,6 +248,5 @@ class OutlierResults:
         return Members.of(self.measured, dict(enumerate(self.found)), self.decisions, self.links)
 
     def _chosen(self, threshold: float | None) -> np.float32:
-        threshold = self.threshold if threshold is None else threshold
-        check_threshold(threshold)
-        return np.float32(threshold)
+        given = CountSettings(threshold=threshold).threshold
+        return np.float32(self.threshold if given is None else given)

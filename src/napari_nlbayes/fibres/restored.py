@@ -15,7 +15,7 @@ from napari_nlbayes.fibres import tables, verdicts
 from napari_nlbayes.fibres.images import Frames, Picture
 from napari_nlbayes.fibres.outliers import OutlierResults
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
-from napari_nlbayes.fibres.settings import check_threshold
+from napari_nlbayes.fibres.settings import CountSettings
 from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
 from napari_nlbayes.fibres.video.store import FrameStore
 from napari_nlbayes.fibres.video.super_resolution import SuperResolved, super_resolution_job
@@ -115,8 +115,8 @@ class Restored:
 
     def counted(self, threshold: float | None, region: ArrayLike | None) -> "Restored":
         """Return the result with another region, and threshold. Decisions stay shared."""
-        threshold = self.findings.threshold if threshold is None else threshold
-        check_threshold(threshold)
+        given = CountSettings(threshold=threshold).threshold
+        threshold = self.findings.threshold if given is None else given
         findings = replace(self.findings.within(region), threshold=threshold)
         record = self.record | {"threshold": threshold, "in_region": region is not None}
         return replace(self, findings=findings, record=record)

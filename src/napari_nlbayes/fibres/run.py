@@ -1,6 +1,5 @@
 """The job that takes a video from raw frames to its result."""
 
-import hashlib
 import secrets
 from dataclasses import asdict, replace
 from functools import partial
@@ -46,6 +45,8 @@ def restore_job(
 
     A frame is not sampled again if `store` holds it from a run with these settings and bundle.
     """
+    settings.check_control(control)
+    false_per_frame = 1.0 if settings.false_per_frame is None else settings.false_per_frame
     prepare = partial(Video, stack, bundle, settings, store or FrameStore(), "frame")
     video, negative, colour = (yield from as_job(prepare, "Preparing")), None, None
     if control is not None:
@@ -70,7 +71,7 @@ def restore_job(
         fullest = int(np.argmax([own.objects.draws.sum() for own in video.seen]))
         yield from negative.sample("Measuring the control", colour, video.store.get(fullest).loads)
         findings = replace(findings, control=(yield from _chances(negative, settings, findings)))
-        findings = replace(findings, threshold=findings.threshold_for(settings.false_per_frame))
+        findings = replace(findings, threshold=findings.threshold_for(false_per_frame))
         faults = reading_faults(negative.readings, bundle.is_export)
         doubts += [f"In the control: {note}" for note in faults]
         remarks += [f"In the control: {note}" for note in shift_notes(negative.readings)]
@@ -86,7 +87,7 @@ def restore_job(
         "axes": stack.axes,
         **asdict(settings),
         # A short control cannot promise as few as were asked for.
-        "false_per_frame": max(settings.false_per_frame, 1 / (len(findings.control) or np.inf)),
+        "false_per_frame": max(false_per_frame, 1 / (len(findings.control) or np.inf)),
         "frames": len(video.frames),
         "fingerprint": video.fingerprint,
         "cores": len(bundle.graph),
@@ -204,11 +205,3 @@ def _video_notes(findings: OutlierResults) -> list[str]:
             "flickers, and not counted. If they are bacteria that dart about, film faster."
         )
     return notes
-
-
-def run_id(bundle: Bundle, settings: FrameSettings, *more: object) -> str:
-    """Identify the work on a frame, so that only a run that would do the same continues it."""
-    digest = hashlib.sha256(repr((__version__, settings, bundle.is_export, more)).encode())
-    for array in (bundle.centres, bundle.is_dead, bundle.flat, bundle.dark):
-        digest.update(b"" if array is None else array.tobytes())
-    return digest.hexdigest()

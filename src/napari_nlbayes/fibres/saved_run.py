@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from napari_nlbayes.fibres.bundle.calibration import load_bundle
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.fibres.measurements import Measurements
-from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.outliers import Decisions, OutlierResults
 from napari_nlbayes.fibres.restored import Restored
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.store import FrameStore, StoredCores, packed, unpacked
@@ -38,6 +39,7 @@ def frames_in(folder: Path) -> FrameStore:
 
 
 def save_run(folder: Path, restored: Restored) -> Job[None]:
+    """Store all but the review."""
     findings, stack, store = restored.findings, restored.frames.stack, frames_in(folder)
     measured, links = findings.measured, findings.links
     assert links is not None
@@ -60,7 +62,6 @@ def save_run(folder: Path, restored: Restored) -> Job[None]:
     }
     findings.bundle.save(folder / _BUNDLE_FILE)
     _RUN.write(folder / _RUN_FILE, arrays | _as_text("description", description), {})
-    save_review(folder, restored)
 
 
 def save_review(folder: Path, restored: Restored) -> None:
@@ -69,7 +70,7 @@ def save_review(folder: Path, restored: Restored) -> None:
     arrays: dict[str, Any] = {"decisions": np.array(rows, np.int64).reshape(-1, 3)}
     if findings.region is not None:
         arrays["region"] = np.packbits(findings.region)
-    changes = {key: record[key] for key in ("id", *_REVIEWED) if key in record}
+    changes = {key: record[key] for key in ("id", "fingerprint", *_REVIEWED) if key in record}
     _REVIEW.write(folder / _REVIEW_FILE, arrays | _as_text("record", changes), {})
 
 
@@ -77,8 +78,25 @@ def reviewed_run_id(folder: Path) -> str:
     return str(_from_text(_REVIEW.read(folder / _REVIEW_FILE)[0]["record"])["id"])
 
 
-def stored_decisions(folder: Path) -> dict[tuple[int, int], str]:
-    return _decisions(_REVIEW.read(folder / _REVIEW_FILE)[0])
+def decisions_for(folder: Path, restored: Restored) -> tuple[Decisions, int]:
+    """Return a folder's decisions on the cores of this run, and how many do not apply to it.
+
+    It reads no more of the folder than it must, as that may be only partly there.
+    """
+    if not (folder / _REVIEW_FILE).exists():
+        return {}, 0
+    review, _ = _REVIEW.read(folder / _REVIEW_FILE)
+    decisions, record = _decisions(review), _from_text(review["record"])
+    if not decisions or record["id"] == restored.record["id"]:
+        return decisions, 0
+    carried = {}
+    with suppress(InputError):
+        # Reviews that were saved by 0.4.0 do not name their video.
+        if "fingerprint" not in record:
+            record = _from_text(_RUN.read(folder / _RUN_FILE)[0]["description"])["record"]
+        if record["fingerprint"] == restored.fingerprint:
+            carried = restored.findings.matched(decisions, load_bundle(folder / _BUNDLE_FILE))
+    return carried, len(decisions) - len(carried)
 
 
 def load_run(folder: Path) -> Restored:
@@ -125,7 +143,7 @@ def load_run(folder: Path) -> Restored:
     return Restored(frames, findings, store, record)
 
 
-def _decisions(review: dict[str, Any]) -> dict[tuple[int, int], str]:
+def _decisions(review: dict[str, Any]) -> Decisions:
     return {(f, c): ACCEPTED if is_in else REJECTED for f, c, is_in in review["decisions"].tolist()}
 
 

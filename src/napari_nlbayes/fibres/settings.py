@@ -1,16 +1,12 @@
 """The choices that a user makes about a fibre run."""
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from napari_nlbayes.core.optional import require
-from napari_nlbayes.errors import InputError, set_whole_numbers
+from napari_nlbayes.core.options import Settings, Values, option, seed_option
+from napari_nlbayes.errors import InputError
 
-MODELS = ("adaptive", "published", "median")
 SIGNS = {"both": (1, -1), "bright": (1,), "dark": (-1,), "none": ()}
-OUTLIERS = tuple(SIGNS)
-READOUTS = ("spot", "pixel")
-INTERPOLATIONS = ("linear", "natural")
 
 # Objects that are less likely than this are not kept.
 MIN_PROBABILITY = 0.1
@@ -21,27 +17,50 @@ _SWEEPS = {"adaptive": 125, "published": 1500}
 _MAX_SWEEPS = 100_000
 
 
+def _samples(values: Values) -> bool:
+    return values["model"] in _SWEEPS
+
+
 @dataclass(frozen=True)
-class SamplerSettings:
-    """How to sample. `restore_cores` describes the fields."""
+class SamplerSettings(Settings):
+    """How to sample."""
 
-    model: str = "adaptive"
-    outliers: str = "both"
-    clustered: bool = False
-    seed: int = 0
-    chains: int = 4
-    sweeps: int | None = None
-
-    def __post_init__(self) -> None:
-        set_whole_numbers(self, "seed", "chains", "sweeps")
-        _check_choice("model", self.model, MODELS)
-        _check_choice("outliers", self.outliers, OUTLIERS)
-        if self.seed < 0:
-            raise InputError("The seed cannot be negative.")
-        if not 1 <= self.chains <= 64:
-            raise InputError("The number of chains must be from 1 to 64.")
-        if not 20 <= self.length <= _MAX_SWEEPS:
-            raise InputError(f"The number of sweeps must be from 20 to {_MAX_SWEEPS:,}.")
+    model: str = option(
+        "adaptive",
+        "Model",
+        "The adaptive one's network tells objects from tissue. The published model and the "
+        "median filter are for comparison.",
+        choices={"adaptive": "Adaptive", "published": "Published", "median": "Median"},
+    )
+    outliers: str = option(
+        "both",
+        "Look for",
+        "Stained bacteria are bright. Broken cores and dirt are dark.",
+        choices={
+            "both": "Bright and dark",
+            "bright": "Bright only",
+            "dark": "Dark only",
+            "none": "Nothing; just smooth",
+        },
+        applies=_samples,
+    )
+    clustered: bool = option(
+        False,
+        "Objects cover several cores",
+        "For the published model. The adaptive one always expects this.",
+        applies=lambda values: values["model"] == "published",
+    )
+    seed: int = seed_option(applies=_samples)
+    chains: int = option(
+        4, "Chains", "Independent runs of the sampler.", limits=(1, 64), applies=_samples
+    )
+    sweeps: int | None = option(
+        None,
+        "Sweeps",
+        "Of each chain: 125, or 1,500 for the published model. Raise it if you are told to.",
+        limits=(20, _MAX_SWEEPS),
+        applies=_samples,
+    )
 
     @property
     def length(self) -> int:
@@ -55,50 +74,80 @@ class SamplerSettings:
 
 
 @dataclass(frozen=True)
-class FrameSettings:
-    """How to get from frames to cores and back. `restore_frames` describes the fields."""
+class FrameSettings(Settings):
+    """How to get from frames to cores and back."""
 
     sampler: SamplerSettings = field(default_factory=SamplerSettings)
-    readout: str = "spot"
-    interpolation: str = "linear"
-    align: bool = True
-    false_per_frame: float = 1.0
+    readout: str = option(
+        "spot",
+        "Read",
+        "A core's whole spot is less noisy than one pixel of it.",
+        choices={"spot": "Each core's spot", "pixel": "Its nearest pixel"},
+    )
+    interpolation: str = option(
+        "linear",
+        "Interpolate",
+        "Natural neighbours are smoother, and take seconds for each frame.",
+        choices={"linear": "Linearly", "natural": "By natural neighbours"},
+    )
+    align: bool = option(
+        True,
+        "Follow a shifted bundle",
+        "Read the cores where they are, if they have moved by up to about one core spacing.",
+    )
+    false_per_frame: float | None = option(
+        None,
+        "False objects",
+        "Set the threshold so that frames like the control give this many.",
+        limits=(0, 1_000_000),
+        step=0.1,
+        unit="per frame",
+        unset="1 per frame",
+        applies=lambda values: values.get("control", True),
+    )
 
     def __post_init__(self) -> None:
-        _check_choice("readout", self.readout, READOUTS)
-        _check_choice("interpolation", self.interpolation, INTERPOLATIONS)
-        check_false_rate(self.false_per_frame)
+        super().__post_init__()
         if self.interpolation == "natural":
             require("startinpy", "Natural-neighbour interpolation")
 
-    def allowing(self, false_per_frame: float | None, *, has_control: bool) -> "FrameSettings":
-        if false_per_frame is None:
-            return self
-        check_false_rate(false_per_frame)
-        if not has_control:
+    def check_control(self, control: object) -> None:
+        if self.false_per_frame is not None and control is None:
             raise InputError("A number of false objects needs a negative control.")
-        return replace(self, false_per_frame=false_per_frame)
 
 
-def check_threshold(threshold: float) -> None:
-    if not 0 <= threshold <= 1:
-        raise InputError("The threshold is a probability, from 0 to 1.")
+@dataclass(frozen=True, kw_only=True)
+class CountSettings(Settings):
+    """Which of the objects that were found are counted."""
+
+    threshold: float | None = option(
+        None,
+        "Threshold",
+        "Count the objects whose probability is above this.",
+        limits=(0, 1),
+        step=0.01,
+        unset="0.5, or as reviewed",
+        applies=lambda values: not values.get("control"),
+    )
 
 
-def check_spacing(spacing: float, *, is_calibrated: bool) -> None:
-    if is_calibrated:
-        raise InputError(
-            "A core spacing is for an export, and goes with no flat field or calibration."
-        )
-    if not MIN_SPACING <= spacing < math.inf:
-        raise InputError(f"The core spacing must be {MIN_SPACING:g} pixels or more, not {spacing}.")
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """What the user knows of a vendor's export."""
 
+    spacing: float | None = option(
+        None,
+        "Core spacing",
+        "For a vendor's export, which shows no cores: how far apart they are.",
+        limits=(MIN_SPACING, 100),
+        step=0.1,
+        unit="pixels",
+        unset="Measure it",
+        applies=lambda values: not (values.get("flat") or values.get("bundle")),
+    )
 
-def check_false_rate(false_per_frame: float) -> None:
-    if not 0 <= false_per_frame < math.inf:
-        raise InputError("The number of false objects per frame must be 0 or more.")
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    def check_calibration(self, is_calibrated: bool) -> None:
+        if self.spacing is not None and is_calibrated:
+            raise InputError(
+                "A core spacing is for an export, and goes with no flat field or calibration."
+            )

@@ -110,7 +110,8 @@ def core_table(
     is_listed, numbers = members.listed(threshold, region)
     review = members.review[members.label]
     rows = is_listed[members.label] & ((members.probability > threshold) | (review != ""))
-    rows &= (frames.start <= members.frame) & (members.frame < frames.stop)
+    wanted = np.array(frames, np.intp)
+    rows &= np.isin(members.frame, wanted)
     label, review = members.label[rows], review[rows]
     flagged = _core_rows(
         measured,
@@ -123,7 +124,7 @@ def core_table(
         object=numbers[label] * (review != REJECTED),
         review=review,
     )
-    frame, core = np.repeat(frames, len(dead_cores)), np.tile(dead_cores, len(frames))
+    frame, core = np.repeat(wanted, len(dead_cores)), np.tile(dead_cores, len(frames))
     unknown = np.full(len(core), np.nan, np.float32)
     dead = _core_rows(measured, frame, core, np.full(len(core), DEAD), unknown)
     dead = dead.assign(persistent=True, object=0, review="")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import InputError, UnsupportedFile
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,13 @@ def format_of(path: Path) -> Format:
     """Go by the file's name, and refuse a file whose content is something else."""
     if is_zarr(path):
         return _ZARR
+    if ndtiff_in(path):
+        return _TIFF
     if path.is_dir():
-        raise InputError("it is not an OME-Zarr folder, despite its name")
+        raise UnsupportedFile("it is not an OME-Zarr folder, despite its name")
     if (named := _ALL.get(path.suffix.lower())) is None:
         advice = "" if path.suffix.lower() in _UNSUPPORTED else f"; it is not a {_NAMES} image"
-        raise InputError(why_unsupported(path) + advice)
+        raise UnsupportedFile(why_unsupported(path) + advice)
     if not path.is_file():
         raise InputError("it is not an ordinary file")
     with path.open("rb") as file:
@@ -83,7 +85,7 @@ def format_of(path: Path) -> Format:
             raise InputError("it is damaged or not fully copied, as it begins with zeros")
         real = [suffix for suffix, other in _ALL.items() if start.startswith(other.signatures)]
         advice = f"; it looks like {_ALL[real[0]].name}, so rename it to {real[0]}" if real else ""
-        raise InputError(f"it is not a {named.name} file, despite its name{advice}")
+        raise UnsupportedFile(f"it is not a {named.name} file, despite its name{advice}")
     return named
 
 
@@ -101,8 +103,18 @@ def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 
+def ndtiff_in(path: Path) -> Path | None:
+    """Return the first file of an NDTiff set whose top folder this is."""
+    if not (folder := path / "Full resolution").joinpath("NDTiff.index").is_file():
+        return None
+    return next(filter(is_image, entries_in(folder)), None)
+
+
 def is_plain_folder(path: Path) -> bool:
-    return path.is_dir() and not is_zarr(path) and path.suffix.lower() != ".zarr"
+    """Tell a folder of files from one that is an image itself."""
+    if not path.is_dir():
+        return False
+    return not (is_zarr(path) or path.suffix.lower() == ".zarr" or ndtiff_in(path))
 
 
 def is_image(path: Path) -> bool:
@@ -134,3 +146,9 @@ def natural_order(path: Path) -> str:
 def stem(path: Path) -> str:
     """Return a file's name without its extension, of which ".ome" is a part."""
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
+
+
+def without_extensions(name: str) -> str:
+    """Take the extension off each file's name in a stack's name."""
+    endings = "|".join(map(re.escape, [*_ALL, ".zarr"]))
+    return re.sub(rf"(?<=.)(\.ome)?({endings})(?=$|, | \+)", "", name, flags=re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.scene import LARGE_PLANE, TILE_SIDE
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 DESCRIPTION_KEY = "napari_nlbayes"
@@ -51,6 +52,21 @@ class Layout:
     def position(self) -> Mapping[str, float]:
         """For the formats that have one place for a translation or a stage position."""
         return self.stack.translation or self.stack.stage_position
+
+    @property
+    def level_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each level of a pyramid. Only large planes have more than one."""
+        sizes, shapes = self.sizes, [self.shape]
+        smallest = TILE_SIDE**2 if sizes["Y"] * sizes["X"] > LARGE_PLANE else math.inf
+        while sizes["Y"] * sizes["X"] > smallest and min(sizes["Y"], sizes["X"]) > 1:
+            sizes |= {axis: sizes[axis] // 2 for axis in "YX"}
+            shapes.append(tuple(sizes.values()))
+        return shapes
+
+    def channel_of(self, index: PlaneIndex) -> int:
+        """Return a plane's place in `channels`."""
+        samples = 1 if "S" in self.axes else self.stack.length("S")
+        return self.stack.position(index, "C") * samples + self.stack.position(index, "S") % samples
 
     def place(self, index: PlaneIndex, plane: NDArray[Any]) -> tuple[dict[str, int], NDArray[Any]]:
         """Return a plane's position along the file's other axes, and its pixels as stored."""
@@ -105,6 +121,18 @@ class Layout:
         return _groups(self.stack.axes, self.axes)
 
 
+def halvings(pixels: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield a plane, and then again and again the means of its 2×2 blocks."""
+    level, work = pixels, np.result_type(pixels.dtype, np.float32)
+    while True:
+        yield convert(level, pixels.dtype)
+        even = level[: len(level) // 2 * 2, : level.shape[1] // 2 * 2]
+        # Opposite infinities give NaN, which is as good as any value there.
+        with np.errstate(invalid="ignore", over="ignore"):
+            rows = np.add(even[::2], even[1::2], dtype=work)
+            level = (rows[:, ::2] + rows[:, 1::2]) / 4
+
+
 def convert(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Change the number type; for integers, by rounding and clipping."""
     if dtype.kind in "ui" and not np.can_cast(pixels.dtype, dtype):
@@ -125,10 +153,14 @@ def parse_description(text: str) -> dict[str, Any]:
         return {}
 
 
-def as_described(stack: Stack, description: Mapping[str, Any]) -> Stack:
+def as_described(stack: Stack, description: Mapping[str, Any], is_reduced: bool = False) -> Stack:
     """Restore a stack that this package wrote, as far as another program has not changed it."""
     if not description:
         return stack
+    if is_reduced:
+        sizes = zip(description["axes"], description["shape"], strict=True)
+        shape = [stack.length(axis) if axis in "YX" else size for axis, size in sizes]
+        description = {**description, "shape": shape}
     stack = replace(stack, record=description["record"])
     stated, names = stack.channel_names, tuple(description["channel_names"])
     if "stored_axes" in description:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from napari_nlbayes.core.storage import check_writable
+from napari_nlbayes.core.files import check_writable, real_path
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_zarr, stem
 
@@ -49,11 +49,6 @@ def still_free(target: Path, overwrite: bool = False) -> Path:
     ending = target.name.removeprefix(name)
     paths = (target.with_name(f"{name}_{n}{ending}") if n > 1 else target for n in count(1))
     return next(path for path in paths if not os.path.lexists(path))
-
-
-def real_path(path: Path) -> Path:
-    """Like `Path.resolve`, which before Python 3.13 raises an error for a link that loops."""
-    return Path(os.path.realpath(path))
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.core.blocks import BlockReader, select
+from napari_nlbayes.core.blocks import BlockReader, Tiles, select
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import Stack, guess_axes
 
 MAX_PLANE = 2**30
 MAX_PLANES = 2**24
+# Planes of more pixels than a usual camera's are read tile by tile, and written as a pyramid.
+LARGE_PLANE, TILE_SIDE = 12_000_000, 1024
 CUT_SHORT = "it is cut short, so some planes are missing"
 
 # Letters for the axes that a `Stack` lacks.
@@ -55,6 +57,10 @@ class Scene:
         are never read. They are left out where a stack can do without them, and are NaN elsewhere.
     read_all
         Returns all pixels, if that is quicker than block by block.
+    tiles
+        Reads a part of a block, if the file allows. Their shape is that of the file's own pieces.
+    smaller
+        Returns the other levels of a pyramid. Only their shapes and their readers count.
     """
 
     axes: str
@@ -77,6 +83,8 @@ class Scene:
     stage_positions: Sequence[Mapping[str, float]] = ()
     acquired: NDArray[np.bool_] | None = None
     read_all: Callable[[], NDArray[Any]] | None = None
+    tiles: Tiles | None = None
+    smaller: Callable[[], Sequence["Scene"]] = tuple
 
     def __post_init__(self) -> None:
         sizes = dict(zip(self.axes, self.shape, strict=True))
@@ -98,6 +106,28 @@ class Scene:
         if self.acquired is not None and not self.acquired[index]:
             return np.zeros(shape, self.dtype)
         return self.read(index).reshape(shape).astype(self.dtype, copy=False)
+
+    def tile_shape(self) -> tuple[int, ...] | None:
+        """Return the shape in which to read a large block: whole pieces of the file's."""
+        inner = self.shape[self.split :]
+        if self.tiles is None or math.prod(sorted(inner)[-2:]) <= LARGE_PLANE:
+            return None
+        pairs = zip(self.tiles.shape, inner, strict=True)
+        return tuple(min(step * math.ceil(TILE_SIDE / step), size) for step, size in pairs)
+
+    def part(self, index: tuple[int, ...], window: tuple[slice, ...]) -> NDArray[Any]:
+        """Read a part of a block, as `block` does the whole."""
+        assert self.tiles is not None
+        shape = tuple(own.stop - own.start for own in window)
+        if self.acquired is not None and not self.acquired[index]:
+            return np.zeros(shape, self.dtype)
+        return self.tiles.read(index, window).reshape(shape).astype(self.dtype, copy=False)
+
+    def levels(self) -> list["Scene"]:
+        """Return the smaller levels, each described as this one is."""
+        pixels = "shape", "read", "read_all", "tiles", "acquired"
+        alike = (own for own in self.smaller() if len(own.shape) == len(self.shape))
+        return [replace(self, **{name: getattr(own, name) for name in pixels}) for own in alike]
 
     def stacks(self, data: Any, guess: AxesGuess = guess_axes) -> list[Stack]:
         """Give the scene's pixels, loaded or lazy, a stack's axes: one stack a position."""

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.blocks import lazy_array, load
+from napari_nlbayes.core.files import real_path
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.numbering import Numbering, numberings
 from napari_nlbayes.io.opening import LAZY_ABOVE_BYTES, open_stacks
-from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.io.scene import POSITION, Scene
 from napari_nlbayes.stack import AXES, Stack
 

@@ -1,29 +1,69 @@
 """Result tables as CSV, and their numbers as they are shown."""
 
+import codecs
+import csv
+import io
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from napari_nlbayes.core.storage import atomic_file
+from napari_nlbayes.core.files import atomic_file
+
+Row = dict[str, Any]
+
+_FLOAT_FORMAT = "%.7g"
+_FORMULA_STARTS = tuple("=+-@\t\r")
+_MAX_TITLE_ROWS = 20
 
 
 def write_table(path: Path, table: Any) -> None:
     """Write a pandas table atomically."""
-    write_parts(path, [table])
-
-
-def write_parts(path: Path, parts: Iterable[Any]) -> None:
-    """Write tables with the same columns as one."""
     with atomic_file(path) as file:
-        for number, table in enumerate(parts):
-            file.write(as_csv(table, header=not number).encode())
+        file.writelines(as_csv([table]))
 
 
-def as_csv(table: Any, header: bool = True) -> str:
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    table = table.assign(**{name: column.map(_as_text) for name, column in texts.items()})
-    return str(table.to_csv(index=False, header=header, float_format="%.7g"))
+def as_csv(parts: Iterable[Any], verbatim: Collection[str] = ()) -> Iterator[bytes]:
+    """Encode tables with the same columns as one. The `verbatim` ones are from the user's CSV."""
+    for number, table in enumerate(parts):
+        texts = table.select_dtypes(exclude=["number", "bool"])
+        table = table.assign(**{n: texts[n].map(_as_text) for n in texts if n not in verbatim})
+        options = {"index": False, "header": not number, "float_format": _FLOAT_FORMAT}
+        # Before Python 3.13, a carriage return is quoted only if rows end in one too.
+        has_return = any("\r" in str(cell) for name in texts for cell in texts[name].unique())
+        text = table.to_csv(**options, lineterminator="\r\n" if has_return else None)
+        # Without this mark, Excel takes UTF-8 for the computer's own code page.
+        is_marked = not number and not text.encode(errors="ignore").isascii()
+        yield codecs.BOM_UTF8 * is_marked + text.encode(errors="surrogateescape")
+
+
+def read_rows(path: Path, headings: Collection[str]) -> Iterator[Row] | None:
+    """Read one of our tables, however it was saved since. Return None if it lacks a heading."""
+    # Bytes of another encoding are written back as they were.
+    text = path.read_bytes().decode("utf-8-sig", "surrogateescape")
+    for separator in ",;\t":
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+        try:
+            for cells in islice(rows, _MAX_TITLE_ROWS):
+                if {cell.strip().lower() for cell in cells} >= set(map(str.lower, headings)):
+                    names = _distinct(cells, headings)
+                    return (_row(names, cells) for cells in rows if any(cells))
+        except csv.Error:
+            continue
+    return None
+
+
+def cell_text(value: Any) -> str:
+    """Return a value as a table shows it, before it is protected from being run as a formula."""
+    if value is None or value != value:
+        return ""
+    return _FLOAT_FORMAT % value if isinstance(value, float) else str(value)
+
+
+def unprotected(cell: str) -> str:
+    """Take off the quote that keeps a spreadsheet from running a text."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
 def rounded(value: float, digits: int = 4) -> str:
@@ -34,6 +74,24 @@ def rounded(value: float, digits: int = 4) -> str:
     return f"{value:.{decimals}f}".rstrip("0").rstrip(".") if decimals else f"{value:.0f}"
 
 
+def storable(name: str) -> str:
+    """A file's name may hold bytes that are no text, which no table could store."""
+    return name.encode(errors="replace").decode()
+
+
 def _as_text(cell: Any) -> Any:
     """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _distinct(header: list[str], headings: Collection[str]) -> list[str]:
+    """Spell known headings as we do, and number those that are empty or repeated."""
+    spellings, names = {heading.lower(): heading for heading in headings}, list[str]()
+    for number, cell in enumerate(map(str.strip, header), 1):
+        name = spellings.get(cell.lower(), cell)
+        names.append(name if name and name not in names else f"{cell or 'column'} {number}")
+    return names
+
+
+def _row(names: list[str], cells: list[str]) -> Row:
+    return dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))

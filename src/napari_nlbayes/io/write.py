@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from napari_nlbayes.core.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.core.partial_output import PartialOutput
 from napari_nlbayes.core.records import is_denoised
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.partial_output import PartialOutput
+from napari_nlbayes.io.layout import Layout, convert
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.stack import PlaneIndex, Stack
@@ -36,12 +37,15 @@ _SECONDS_BETWEEN_CHECKPOINTS = 2.0
 
 
 class _Writer(Protocol):
+    layout: Layout
+
     def put(self, index: PlaneIndex, plane: NDArray[Any]) -> None: ...
 
     def sync(self) -> None:
         """Make the planes so far outlast the process."""
 
-    def finish(self, record: Mapping[str, Any]) -> None: ...
+    def finish(self, record: Mapping[str, Any], ranges: Sequence[tuple[float, float]]) -> None:
+        """`ranges` are the values at which each stored channel is shown black and white."""
 
     def close(self) -> None: ...
 
@@ -61,7 +65,10 @@ class Output:
         self, writer: _Writer, unfinished: PartialOutput, record: Mapping[str, Any]
     ) -> None:
         self._writer, self._unfinished, self.record = writer, unfinished, record
-        self.done, self.remarks = unfinished.planes_done, unfinished.remarks
+        # Each channel's least and greatest value so far.
+        extremes = [[math.inf, -math.inf] for _ in writer.layout.channels()]
+        self.done = unfinished.planes_done
+        self.remarks, self._extremes = unfinished.remarks or (None, extremes)
         self._checkpoint = time.monotonic()
         self._companion: Output | None = None
 
@@ -73,6 +80,11 @@ class Output:
 
     def put(self, index: PlaneIndex, plane: NDArray[Any], remarks: Any = None) -> None:
         self._writer.put(index, plane)
+        values = plane if (is_finite := np.isfinite(plane)).all() else plane[is_finite]
+        if values.size:
+            low, high = convert(np.array([values.min(), values.max()]), self._writer.layout.dtype)
+            known = self._extremes[self._writer.layout.channel_of(index)]
+            known[:] = min(known[0], float(low)), max(known[1], float(high))
         self.done, self.remarks = self.done + 1, remarks
         if time.monotonic() - self._checkpoint >= _SECONDS_BETWEEN_CHECKPOINTS:
             self.checkpoint()
@@ -86,8 +98,14 @@ class Output:
         if self._companion:
             self._companion.checkpoint()
         self._writer.sync()
-        self._unfinished.note_progress(self.done, self.remarks)
+        self._unfinished.note_progress(self.done, (self.remarks, self._extremes))
         self._checkpoint = time.monotonic()
+
+    def finish(self) -> None:
+        """A channel that is even, or has no values, still gets a range that is not empty."""
+        known = [(low, high) if low <= high else (0.0, 1.0) for low, high in self._extremes]
+        ranges = [(a, b) if a < b else (min(a, 0.0), max(b, 0.0) or 1.0) for a, b in known]
+        self._writer.finish(self.record, ranges)
 
 
 def write(
@@ -165,7 +183,7 @@ def open_output(
                 if job:
                     output.checkpoint()
                 raise
-            writer.finish(output.record)
+            output.finish()
 
 
 def format_named(path: Path) -> str | None:

@@ -1,19 +1,22 @@
 """Opening what is dropped on napari: an image file, a folder, results, a prior or a calibration."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from napari.utils.notifications import show_warning
+from napari.utils.notifications import show_info, show_warning
 
 from napari_nlbayes.core.lazy import is_lazy
+from napari_nlbayes.core.masks import is_mask
 from napari_nlbayes.core.records import split_with_records
-from napari_nlbayes.core.storage import DETECTOR_FORMAT, PRIOR_FORMAT
-from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.detection import images_in, is_plain_folder
+from napari_nlbayes.core.storage import DETECTOR_FORMAT, PRIOR_FORMAT, is_foreign
+from napari_nlbayes.errors import InputError, UnsupportedFile
+from napari_nlbayes.io.detection import images_in, is_plain_folder, is_zarr, without_extensions
+from napari_nlbayes.io.opening import open_pyramids
 from napari_nlbayes.io.read import read
 from napari_nlbayes.plugin.layers.stacks import (
     MAX_CHANNELS_SHOWN,
@@ -29,10 +32,12 @@ _LayerData = tuple[Any, dict[str, Any], str]
 # Beyond this many layers, like scenes and then channels go on a slider.
 _MAX_LAYERS = 40
 _MAX_NOTES = 3
+_SIDE_FOR_CONTRAST = 4096
 _COLOURS = ("magenta", "green", "blue", "yellow", "cyan", "red")
 
 
 def get_reader(path: str | list[str]) -> Callable[[Any], list[Any]] | None:
+    """Leave a file of a kind that we do not read to other plugins. A damaged one gets an error."""
     if isinstance(path, str) and is_plain_folder(Path(path)):
         if folders.holds_a_run(Path(path)):
             return _open_review
@@ -41,34 +46,68 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[Any]] | None:
         except InputError:
             # Opening it says why it cannot be reviewed.
             return _open_review if folders.holds_results(Path(path)) else None
-    return read_layers
+    try:
+        layers = read_layers(path)
+    except UnsupportedFile as error:
+        show_info(f"NL-Bayes: {error}")
+        return None
+    except (InputError, OSError):
+        return read_layers
+    return lambda _: layers
 
 
 def get_prior_reader(path: str | list[str]) -> Callable[[str], list[tuple[None]]] | None:
-    if not isinstance(path, str):
+    if not isinstance(path, str) or is_foreign(Path(path)):
         return None
     return _select_detector if DETECTOR_FORMAT.is_format_of(path) else _select_prior
 
 
 def read_layers(path: str | list[str]) -> list[_LayerData]:
     """Return one layer for each channel of each scene, with the first scene visible."""
-    stacks = read(path)
-    for note in list(dict.fromkeys(note for own in stacks for note in own.notes))[:_MAX_NOTES]:
+    file = Path(path) if isinstance(path, str) and not is_plain_folder(Path(path)) else None
+    pyramids = open_pyramids(file) if file else [[stack] for stack in read(path)]
+    notes = dict.fromkeys(note for full, *_ in pyramids for note in full.notes)
+    for note in list(notes)[:_MAX_NOTES]:
         show_warning(note)
-    if sum(stack.length("C") for stack in stacks) > _MAX_LAYERS:
-        stacks = [_on_a_slider(list(alike)) for _, alike in groupby(stacks, _likeness)]
-    layers = []
-    for stack in stacks:
-        channels = _channels(stack)
-        for number, channel in enumerate(channels):
-            is_chosen = len(channels) <= MAX_CHANNELS_SHOWN or number == len(channels) // 2
-            settings = calibration(channel) | _look(channel, number, len(channels))
-            if not (is_chosen and stack is stacks[0]):
-                settings["visible"] = False
-            elif is_lazy(channel.data):
-                settings["contrast_limits"] = _middle_range(channel)
-            layers.append((channel.data, settings, "image"))
+    if sum(full.length("C") for full, *_ in pyramids) > _MAX_LAYERS:
+        groups = groupby(pyramids, lambda levels: list(map(_likeness, levels)))
+        pyramids = [list(map(_on_a_slider, zip(*own, strict=True))) for _, own in groups]
+    layers = [x for own in pyramids for x in _layers_of(own, is_shown=own is pyramids[0])]
+    if file and is_zarr(file):
+        from napari_nlbayes.io.formats.ome_zarr import label_paths
+
+        for labels in label_paths(file)[:_MAX_LAYERS]:
+            layers += [x for own in read(labels) for x in _labels_of(own, len(pyramids) == 1)]
     return layers
+
+
+def _layers_of(levels: list[Stack], is_shown: bool) -> Iterator[_LayerData]:
+    # A hidden scene is not looked at, as a plate has thousands.
+    if is_shown and levels[0].data.dtype.kind in "ui" and is_mask(levels[0]):
+        yield from _labels_of(levels[0], is_shown)
+        return
+    channels = list(zip(*map(_channels, levels), strict=True))
+    for number, (full, *smaller) in enumerate(channels):
+        is_chosen = len(channels) <= MAX_CHANNELS_SHOWN or number == len(channels) // 2
+        settings = calibration(full) | _look(full, number, len(channels))
+        if not (is_chosen and is_shown):
+            settings["visible"] = False
+        elif is_lazy(full.data) or smaller:
+            settings["contrast_limits"] = _middle_range(smaller[-1] if smaller else full)
+        data = [own.data for own in (full, *smaller)] if smaller else full.data
+        yield data, settings | {"multiscale": bool(smaller)}, "image"
+
+
+def _labels_of(stack: Stack, is_shown: bool) -> Iterator[_LayerData]:
+    for channel in _channels(stack):
+        settings = calibration(channel) | {"name": _layer_name(stack.name), "visible": is_shown}
+        del settings["rgb"]
+        yield channel.data, settings, "labels"
+
+
+def _layer_name(name: str) -> str:
+    """Save All Layers makes file names of these, and takes what follows a dot for the format."""
+    return re.sub(r'[./\\:*?"<>|]', "_", without_extensions(name))
 
 
 def _likeness(stack: Stack) -> tuple[Any, ...]:
@@ -76,7 +115,7 @@ def _likeness(stack: Stack) -> tuple[Any, ...]:
     return stack.shape, stack.axes, stack.data.dtype, stack.channel_names, steps
 
 
-def _on_a_slider(scenes: list[Stack]) -> Stack:
+def _on_a_slider(scenes: Sequence[Stack]) -> Stack:
     first = scenes[0]
     if len(scenes) == 1:
         return first
@@ -103,8 +142,8 @@ def _look(stack: Stack, number: int, channels: int) -> dict[str, Any]:
     )
     label = names[0] if names else f"Channel {number + 1}" if channels > 1 else ""
     name = f"{label} · {stack.name}" if label else stack.name
-    origin = origin_of(stack, name) | {"channel": label}
-    settings: dict[str, Any] = {"name": name, "metadata": {ORIGIN_KEY: origin}}
+    origin = origin_of(stack, _layer_name(name), name) | {"channel": label}
+    settings: dict[str, Any] = {"name": origin["layer"], "metadata": {ORIGIN_KEY: origin}}
     if channels > 1:
         settings["blending"] = "additive"
     if "S" not in stack.axes and (colours or channels > 1):
@@ -120,11 +159,7 @@ def _colormap(colour: str) -> str:
 
 def _middle_range(stack: Stack) -> tuple[float, float] | None:
     """Judge the contrast by the middle plane, since a stack's first is often empty."""
-    middle = tuple(
-        slice(None) if axis in "YXS" else size // 2
-        for axis, size in zip(stack.axes, stack.shape, strict=True)
-    )
-    values = np.ma.masked_invalid(stack.read_plane(middle)).compressed()
+    values = np.ma.masked_invalid(stack.middle_of_plane(0.5, _SIDE_FOR_CONTRAST)).compressed()
     return (float(values.min()), float(values.max())) if values.size and np.ptp(values) else None
 
 

@@ -1,5 +1,7 @@
 """File > Save: the selected layers as the channels of one calibrated file."""
 
+import inspect
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,15 +9,24 @@ from typing import Any
 
 import napari
 from napari.utils.notifications import show_warning
+from npe2 import PluginManager
 
 from napari_nlbayes.core.jobs import Job, Progress, finish
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.write import format_named, suffix_of, write_job
-from napari_nlbayes.plugin.layers.stacks import can_join, join_channels, saved_stack, source_files
+from napari_nlbayes.plugin.layers.stacks import (
+    METADATA_KEY,
+    ORIGIN_KEY,
+    can_join,
+    join_channels,
+    saved_stack,
+    source_files,
+)
 
 _Layers = Sequence[tuple[Any, dict[str, Any], str]]
 
+_PLUGIN = "napari-nlbayes"
 _BAR_STEPS = 1000
 _MILLISECONDS_BEFORE_DIALOG = 300
 
@@ -33,6 +44,8 @@ def write_ome_zarr(path: str, layers: _Layers) -> list[str]:
 
 
 def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
+    if _is_automatic() and not any(_is_ours(state) for _, state, _ in layers):
+        return _write_without_us(path, layers)
     # The dialog has asked about replacing the name that was typed, but not about a longer one.
     target = path if format_named(path) else path.with_name(path.name + suffix_of(file_format))
     try:
@@ -44,7 +57,9 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
             )
         stack, viewer = join_channels(stacks), napari.current_viewer()
         # napari tells a writer nothing of the files that its own reader opened.
-        check_free(target, _source_files(viewer, {s.name for s in stacks}), overwrite=True)
+        check_free(
+            target, _source_files(viewer, {own["name"] for _, own, _ in layers}), overwrite=True
+        )
         _run(write_job(target, stack, None, overwrite=target == path))
     except InputError as error:
         # napari takes a ValueError for "no writer was found", and drops its message.
@@ -54,6 +69,38 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
     elif not stack.translation and any(layers[0][1].get("translate", ())):
         show_warning(f"{target.name} does not keep the layer's place, because that has no unit.")
     return [str(target)]
+
+
+def _is_automatic() -> bool:
+    """Tell whether npe2 picked this writer by the file's name, and nobody asked for it.
+
+    Writers are not told, so it is read from npe2's own call. The Save dialog makes no such call.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "npe2.io_utils" and "plugin_name" in frame.f_locals:
+            return bool(frame.f_locals["plugin_name"] != _PLUGIN)
+    return False
+
+
+def _is_ours(state: dict[str, Any]) -> bool:
+    return bool({METADATA_KEY, ORIGIN_KEY} & state.get("metadata", {}).keys())
+
+
+def _write_without_us(path: Path, layers: _Layers) -> list[str]:
+    """Hand the layers to the writer that napari would take if this plugin were not installed."""
+    writers = PluginManager.instance().iter_compatible_writers([kind for *_, kind in layers])
+    fitting = [
+        (len(ending), writer)
+        for writer in writers
+        for ending in writer.filename_extensions
+        if writer.plugin_name != _PLUGIN and path.name.lower().endswith(ending.lower())
+    ]
+    if not fitting:
+        raise InputError(f"No writer was found for {path.name}.")
+    _, writer = max(fitting, key=lambda own: own[0])
+    takes_one = sum(kind.max() for kind in writer.layer_type_constraints()) <= 1
+    written = writer.exec(args=(str(path), *(layers[0][:2] if takes_one else [layers])))
+    return [written] if isinstance(written, str) else list(written or ())
 
 
 def _source_files(viewer: Any, names: set[str]) -> list[Path]:

@@ -1,32 +1,24 @@
-"""A batch's report: one HTML file that needs no network, with the doubtful images first."""
+"""A run's report: its summary as one HTML file that needs no network, with the doubtful first."""
 
-import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from html import escape, unescape
-from itertools import count, zip_longest
 from pathlib import Path
-from typing import Any
 
 from napari_nlbayes import __version__
-from napari_nlbayes.core.storage import atomic_file
-from napari_nlbayes.denoising.run.verdict import FINE, VERDICTS
-from napari_nlbayes.io.tables import rounded
-from napari_nlbayes.runs.denoise.targets import REPORT, is_one_file
-from napari_nlbayes.runs.outcomes import FAILED, SKIPPED, Outcome, totals
+from napari_nlbayes.core.files import atomic_file
+from napari_nlbayes.io.tables import Row, rounded
+from napari_nlbayes.runs.sheets import EARLIER, FAILED, SKIPPED, Sheet
 
 _START = '<!DOCTYPE html>\n<html lang="en" data-made-by="napari-nlbayes">\n'
-_SECTION = re.compile(
-    r'<section data-result="(?P<result>[^"]+)" data-urgency="(?P<urgency>\d+)".*?</section>\n',
-    re.DOTALL,
-)
+_ILLUSTRATION = re.compile(r'<div data-result="([^"]+)">(.*?)</div>', re.DOTALL)
 _HEAD = """<meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width">
-<title>Denoising report</title>
+<title>TITLE</title>
 <style>
   :root { color-scheme: light dark; font: 15px/1.4 sans-serif }
   body { max-width: 62em; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
@@ -37,91 +29,75 @@ _HEAD = """<meta charset="utf-8">
   td, th { padding: 2px 10px 2px 0; text-align: left; vertical-align: top }
   img { width: 200px; height: 200px; object-fit: contain; image-rendering: pixelated }
 </style>
-<h1>Denoising report</h1>
+<h1>TITLE</h1>
 """
 
 
-def report_path(output: Path) -> Path | None:
-    """Name the report of a folder of results. It replaces only an earlier report."""
-    if is_one_file(output) or not output.is_dir():
-        return None
-    paths = (output / (REPORT if n == 1 else f"report_{n}.html") for n in count(1))
-    return next(path for path in paths if not path.exists() or is_report(path))
-
-
-def write_report(path: Path, outcomes: Sequence[Outcome], is_complete: bool) -> None:
+def write_report(
+    path: Path, sheet: Sheet, rows: Sequence[Row], html: Mapping[str, str], is_complete: bool
+) -> None:
+    """`html` illustrates results, by their paths. The others keep what the last report had."""
+    page = path.read_text("utf-8", "replace") if path.exists() else ""
+    html = {unescape(result): own for result, own in _ILLUSTRATION.findall(page)} | dict(html)
     made = f"napari-nlbayes {__version__}, {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
-    lines = [totals(outcomes), made]
+    lines = [sheet.totals(rows), made]
     if not is_complete:
         lines.insert(0, "This batch was stopped before its end. Run it again to finish it.")
-    ranked = [(_urgency(x), _section(x, path.parent)) for x in outcomes if x.status != SKIPPED]
-    skipped = [_paragraph(own.explanation) for own in outcomes if own.status == SKIPPED]
-    if skipped:
-        ranked.append((-1, f"<h3>Skipped files</h3>\n{''.join(skipped)}"))
-    if earlier := _other_results(path, outcomes):
-        lines.append(f"The {len(earlier)} other results in this folder are from earlier runs.")
-    sections = (text for _, text in sorted(ranked + earlier, key=lambda own: -own[0]))
+    if earlier := sum(row["status"] == EARLIER for row in rows):
+        lines.append(f"The {earlier} other results in this folder are from earlier runs.")
+    ranked = [_section(sheet, row, html) for row in rows if row["status"] != SKIPPED]
+    sections = [text for _, text in sorted(ranked, key=lambda own: -own[0])]
+    if skipped := [row for row in rows if row["status"] == SKIPPED]:
+        reasons = (f"{row[sheet.name]}: {row[sheet.notes]}" for row in skipped)
+        sections.append(f"<h3>Skipped files</h3>\n{_paragraphs(reasons)}")
+    head = _HEAD.replace("TITLE", sheet.title)
     with atomic_file(path) as file:
-        for text in (_START, _HEAD, *map(_paragraph, lines), *sections, "</html>\n"):
-            # A file's name may hold bytes that are no text.
+        for text in (_START, head, _paragraphs(lines), *sections, "</html>\n"):
             file.write(text.encode(errors="replace"))
 
 
-def _other_results(path: Path, outcomes: Sequence[Outcome]) -> list[tuple[int, str]]:
-    """Keep the last report's sections on results that are still there, and not of this run."""
-    page, own = path.read_text("utf-8") if path.exists() else "", {o.result for o in outcomes}
-    return [
-        (int(found["urgency"]), found[0])
-        for found in _SECTION.finditer(page)
-        if (result := path.parent / unescape(found["result"])) not in own and result.exists()
-    ]
-
-
-def is_report(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_START)) == _START.encode()
+def is_report(path: Path, sheet: Sheet) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(len(_START + _HEAD))
+            return start.startswith(_START.encode()) and sheet.title.encode() in start
     return False
 
 
-def _urgency(outcome: Outcome) -> int:
-    return len(VERDICTS) if outcome.status == FAILED else VERDICTS.index(outcome.verdict or FINE)
+def html_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The rows' cells are HTML already."""
+    lines = ["".join(f"<th>{escape(heading)}" for heading in headings)]
+    lines += ["".join(f"<td>{cell}" for cell in cells) for cells in rows]
+    return "<table>\n" + "".join(f"<tr>{line}\n" for line in lines) + "</table>\n"
 
 
-def _section(outcome: Outcome, folder: Path) -> str:
-    kind, advice = "fine", "Fine. There is nothing to do."
-    if outcome.status == FAILED:
-        kind, advice = "failed", "Failed. It has no result until you mend the cause."
-    elif outcome.is_doubtful:
-        kind, advice = "doubtful", f"{outcome.verdict.capitalize()}. Look at it before you use it."
-    lines = [advice, *outcome.details]
-    result = outcome.result.relative_to(folder).as_posix() if outcome.result else ""
-    lines += [f"Result: {result} ({outcome.status})."] if result else []
-    record = outcome.record
-    entries = outcome.channels, record.get("noise", ()), record.get("checks", ())
-    rows = "".join(_channel_row(*own) for own in zip_longest(*entries, outcome.thumbnails))
-    noise = "Entered noise" if record.get("noise_source") == "given" else "Noise fit"
-    heading = f"<tr><th>Channel<th>Verdict<th>{noise}<th>Raw<th>Denoised\n"
-    return (
-        f'<section data-result="{escape(result)}" data-urgency="{_urgency(outcome)}" '
-        f'class="{kind}">\n<h2>{escape(outcome.image)}</h2>\n'
-        + "".join(map(_paragraph, lines))
-        + (f"<table>\n{heading}{rows}</table>\n" if rows else "")
-        + "</section>\n"
-    )
+def _section(sheet: Sheet, row: Row, html: Mapping[str, str]) -> tuple[float, str]:
+    urgency: float
+    urgency, advice = sheet.doubt(row)
+    kind, result = "doubtful" if urgency else "fine", row.get(sheet.result or "", "")
+    if row["status"] == FAILED:
+        urgency, kind = float("inf"), "failed"
+        advice = "Failed. It has no result until you mend the cause."
+    lines = [
+        advice,
+        row[sheet.notes],
+        row["group"] and f"Group: {row['group']}.",
+        result and f"Result: {result} ({row['status']}).",
+    ]
+    figures = {heading: row[name] for name, heading in sheet.shown.items() if row.get(name)}
+    body = html_table(figures, [map(_figure, figures.values())]) if figures else ""
+    if result in html:
+        body = f'<div data-result="{escape(result)}">{html[result]}</div>\n'
+    heading = f'<section class="{kind}">\n<h2>{escape(row[sheet.name])}</h2>\n'
+    return urgency, f"{heading}{_paragraphs(lines)}{body}</section>\n"
 
 
-def _channel_row(name: Any, noise: Any, check: Any, pictures: Any) -> str:
-    fit = "none"
-    if noise:
-        figures = (rounded(noise[key]) for key in ("gain", "offset", "read_noise"))
-        fit = "gain {}<br>dark level {}<br>dark SD {}".format(*figures)
-    images = "".join(
-        f'<td><img alt="{role}" src="data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}">'
-        for role, jpeg in zip(("raw", "denoised"), pictures or (), strict=False)
-    )
-    verdict = check["verdict"] if check else "left as it is"
-    return f"<tr><td>{escape(name)}<td>{escape(verdict)}<td>{fit}{images}\n"
+def _figure(cell: str) -> str:
+    with suppress(ValueError):
+        return rounded(float(cell))
+    return escape(cell)
 
 
-def _paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>\n"
+def _paragraphs(texts: Iterable[str]) -> str:
+    return "".join(f"<p>{escape(text)}</p>\n" for text in texts if text)

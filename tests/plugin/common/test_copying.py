@@ -50,7 +50,11 @@ def test_all_channels_with_a_prior_trained_on_them(
 ):
     viewer.open(raw, plugin=PLUGIN)
     widget = dock("Denoise")
-    widget.prior.value, widget.options.steps.value, widget.axes.value = TRAIN, 10, "TYX"
+    widget.prior.value, widget.controls["training_steps"].value, widget.axes.value = (
+        TRAIN,
+        10,
+        "TYX",
+    )
     assert run(widget).startswith("Added 3 layers.")
     shown = np.stack([layer.data for layer in viewer.layers[3:]], axis=1)
     np.testing.assert_array_equal(as_python(widget)["result"].image, shown)
@@ -96,8 +100,8 @@ def test_an_edited_layer_is_not_taken_for_its_file(viewer, dock, run, raw, copy,
 def test_training(viewer, dock, run, raw, copy, as_python, as_command, source, tmp_path):
     viewer.open(raw, plugin=PLUGIN)
     widget = dock("Train prior")
-    widget.options.steps.value, widget.options.seed.value = 10, 7
-    widget.patch.value = 3
+    widget.controls["steps"].value, widget.controls["seed"].value = 10, 7
+    widget.controls["patch"].value = 3
     if source == "folder":
         widget.source.value, widget.folder.value = FOLDER, raw.parent
     run(widget)
@@ -112,8 +116,8 @@ def test_training(viewer, dock, run, raw, copy, as_python, as_command, source, t
 def test_a_command_would_train_on_unticked_channels_too(viewer, dock, run, raw, copy, as_python):
     layers = viewer.open(raw, plugin=PLUGIN)
     widget = dock("Train prior")
-    widget.layers.value, widget.options.steps.value = layers[::2], 10
-    widget.patch.value = 3
+    widget.layers.value, widget.controls["steps"].value = layers[::2], 10
+    widget.controls["patch"].value = 3
     run(widget)
     assert as_python(widget)["prior"].checksum == widget.prior.checksum
     assert not copy(widget, "command")
@@ -124,7 +128,7 @@ def test_training_with_a_calibration(viewer, dock, run, raw, copy, as_command, t
     nlb.Detector([nlb.NoiseModel(4.12345, 100, n) for n in (1, 2, 3)]).save("camera")
     viewer.open(raw, plugin=PLUGIN)
     widget = dock("Train prior")
-    widget.options.steps.value, widget.patch.value = 2, 3
+    widget.controls["steps"].value, widget.controls["patch"].value = 2, 3
     widget.options.noise.use_file(tmp_path / "camera")
     assert "Channel 3: gain 4.12345" in run(widget)
     assert "gain 4.12345, offset 100, read noise 3), from a calibration" in copy(widget, "methods")
@@ -134,8 +138,8 @@ def test_training_with_a_calibration(viewer, dock, run, raw, copy, as_command, t
 
 def test_a_batch(dock, run, raw, copy, as_python, as_command):
     widget = dock("Batch")
-    widget.images.value, widget.keep_type.value = raw.parent, True
-    widget.keep_defects.value = True
+    widget.images.value, widget.denoising.controls["keep_type"].value = raw.parent, True
+    widget.denoising.controls["keep_defects"].value = True
     run(widget)
     assert "--keep-defects" in copy(widget, "command")
     assert "estimated from each channel" in copy(widget, "methods")
@@ -153,7 +157,7 @@ def test_fibres(viewer, dock, run, video, copy, as_python, as_command):
     viewer.add_image(video.flat, name="flat")
     viewer.open("lung.tif", plugin=PLUGIN)
     widget = dock("Fibre outliers")
-    widget.options.seed.value, widget.options.align.value = 3, False
+    widget.controls["seed"].value, widget.controls["align"].value = 3, False
     run(widget)
     widget.review.threshold.value = 0.8
     names = as_python(widget)

@@ -31,7 +31,7 @@ def running(viewer, dock, click, qtbot, prior_file, tile_threads):
     viewer.add_image(np.broadcast_to(phantom((128, 128))[1], (2000, 128, 128)), name="long")
     widget = dock("Denoise")
     widget.prior.value, widget.prior.file.value = FROM_FILE, prior_file
-    widget.options.device.value = "cpu"
+    widget.controls["device"].value = "cpu"
     click(widget.run_button)
     qtbot.waitUntil(lambda: len(tile_threads) > 3, timeout=120_000)
     return widget
@@ -87,7 +87,7 @@ viewer = napari.Viewer()
 viewer.add_image(np.random.default_rng(0).poisson(9, (64, 64)))
 dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", {name!r})
 window = dock.parent()
-widget.options.steps.value = 1_000_000
+widget.controls["steps"].value = 1_000_000
 if {name!r} == "Denoise":
     widget.prior.value = "Train one on this data"
 

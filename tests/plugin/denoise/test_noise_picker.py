@@ -26,7 +26,7 @@ def test_each_channel_s_values_are_used_and_repeated_as_entered(viewer, dock, ru
     viewer.open(tmp_path / "a.tif", plugin=PLUGIN)
     widget = dock("Denoise")
     noise = enter(widget, "4.1234567 100.125 3", "5,5 99 1.5e-7")
-    widget.keep_defects.value = widget.previewing.value = True
+    widget.controls["keep_defects"].value = widget.previewing.value = True
     qtbot.waitUntil(lambda: len(viewer.layers) == 4, timeout=60_000)
     message, copied = run(widget), widget.copy_button._run
     assert noise.summary.isVisible()
@@ -45,7 +45,7 @@ def test_each_channel_s_values_are_used_and_repeated_as_entered(viewer, dock, ru
 
 def test_entered_values_end_with_their_images(viewer, dock, tmp_path):
     viewer.add_image(np.ones((8, 8)))
-    widgets = [dock(name) for name in ("Denoise", "Train prior", "Batch")]
+    widgets = [dock(name) for name in ("Denoise", "Train prior")] + [dock("Batch").denoising]
     widgets[2].images.value = tmp_path / "first"
     pickers = [enter(widget, "2 100 3") for widget in widgets]
     viewer.layers.clear()

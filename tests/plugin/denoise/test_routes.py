@@ -48,7 +48,7 @@ def test_training_on_channels_fits_each_once(viewer, dock, run, tmp_path, monkey
     fits, fit = [], channels.examine
     monkeypatch.setattr(channels, "examine", lambda *sample: fits.append(1) or fit(*sample))
     widget = dock("Denoise")
-    widget.prior.value, widget.options.steps.value = TRAIN, 1
+    widget.prior.value, widget.controls["training_steps"].value = TRAIN, 1
     assert (run(widget), len(fits)) == (
         "Added 2 layers.\nraw.tif is fine: what was removed looks like noise.",
         2,

@@ -26,7 +26,7 @@ def test_train_save_and_denoise(viewer, dock, run, click, tmp_path, monkeypatch)
     truth, noisy = phantom((6, 96, 96))
     viewer.add_image(noisy, name="<b>cells</b>")
     denoise, train = dock("Denoise"), dock("Train prior")
-    train.options.steps.value = 120
+    train.controls["steps"].value = 120
     assert "ready in Denoise" in run(train)
     steps, _ = train.plot.content.validation.getData()
     assert train.plot.isVisible()
@@ -59,7 +59,7 @@ def test_training_on_the_spot_shows_the_time_left_and_keeps_the_prior(viewer, do
     viewer.add_image(phantom((96, 96))[1])
     widget = dock("Denoise")
     assert widget.prior.value == BUNDLED
-    widget.prior.value, widget.options.steps.value = TRAIN, 400
+    widget.prior.value, widget.controls["training_steps"].value = TRAIN, 400
     click(widget.run_button)
     qtbot.waitUntil(lambda: "left" in widget.panel.message.text(), timeout=120_000)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=120_000)
@@ -141,7 +141,7 @@ def test_errors_are_one_sentence_and_the_widget_recovers(
 
     with monkeypatch.context() as patch:
         patch.setattr(ConvolutionalSolver, "solve", fail)
-        denoise.options.device.value = "cpu"
+        denoise.controls["device"].value = "cpu"
         assert run(denoise) == "Something unexpected went wrong (RuntimeError: no luck)."
     assert len(viewer.layers) == 1
     assert run(denoise).startswith("Added")
@@ -154,7 +154,7 @@ def test_train_on_a_folder_then_stop_and_keep(dock, run, click, qtbot, tmp_path)
     assert "holds no TIFF" in run(train)
     for seed in range(2):
         tifffile.imwrite(tmp_path / f"{seed}.tif", phantom((64, 64), seed=seed)[1])
-    train.options.steps.value = 1500
+    train.controls["steps"].value = 1500
     click(train.run_button)
     qtbot.waitUntil(lambda: train.stop_button.enabled, timeout=120_000)
     click(train.stop_button)
@@ -168,17 +168,18 @@ def test_the_paper_s_network_is_timed_before_it_starts(viewer, dock, run, qtbot)
     viewer.add_image(phantom((40, 40))[1], name="cells")
     train = dock("Train prior")
     assert not train.forecast.isVisible()
-    train.method.value = "nlbnn-local"
-    assert (train.patch.value, train.neighbours.value) == (5, 0)
+    train.controls["preset"].value = "nlbnn-local"
+    geometry = train.controls.settings().training.geometry_to_train()
+    assert (geometry.patch, geometry.neighbours) == (5, 0)
     assert not train.run_button.enabled
     qtbot.waitUntil(lambda: train.run_button.enabled, timeout=120_000)
     assert re.match(r"This takes about [\d.]+ (s|min) .* for 100 steps", train.forecast.text())
-    train.options.steps.value = 2
+    train.controls["steps"].value = 2
     qtbot.waitUntil(lambda: "for 2 steps" in train.forecast.text(), timeout=30_000)
     assert "ready in Denoise" in run(train)
     assert train.prior.architecture == nlb.PaperArchitecture()
 
-    train.method.value = "nl-bayes"
+    train.controls["preset"].value = "nl-bayes"
     assert run(train).startswith("Prior 2: NL-Bayes is ready")
     assert run(dock("Denoise")).startswith("Added cells denoised.")
     assert viewer.layers[-1].metadata["nlbayes"]["prior"]["architecture"] == {"kind": "classical"}

@@ -151,18 +151,18 @@ def test_a_study_in_the_batch_widget(viewer, dock, click, qtbot, video, tmp_path
     (tmp_path / "b.avi").write_bytes(b"no video")
     batch = dock("Batch")
     batch.job.setCurrentIndex(1)
-    study, batch.images.value = batch.study, tmp_path
-    study.flat.value, study.pixel_size.value = tmp_path / "flat.tif", 0.655
-    click(study.run_button)
+    study, batch.images.value = batch.study.controls, tmp_path
+    study["flat"].value, study["pixel_size"].value = tmp_path / "flat.tif", 0.655
+    click(batch.run_button)
     qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=120_000)
     assert batch.panel.message.text().startswith("1 counted, 0 done before, 1 failed.")
     assert pd.read_csv(tmp_path / "outliers/summary.csv")["video"].tolist() == ["a.tif", "b.avi"]
     with pytest.raises(ValueError, match="is a study; open one"):
         viewer.open(tmp_path / "outliers", plugin="napari-nlbayes")
-    study.table.selectRow(0)
-    click(study.review_button)
+    batch.table.selectRow(0)
+    click(batch.review_button)
     assert viewer.layers["a outliers"].scale[-1] == 0.655
-    assert len(viewer.layers["a outliers"].data) == 5 * study.rows[0]["bright_per_frame"]
+    assert len(viewer.layers["a outliers"].data) == 5 * batch.rows[0]["bright_per_frame"]
 
 
 def test_a_study_on_a_cluster(dock, qtbot, click, video, tmp_path):
@@ -174,8 +174,8 @@ def test_a_study_on_a_cluster(dock, qtbot, click, video, tmp_path):
     stages = set()
     batch.panel.progressed.connect(lambda progress: stages.add(progress.stage))
     with LocalCluster(n_workers=1, **options) as cluster:
-        batch.study.scheduler.value = f" {cluster.scheduler_address} "
-        click(batch.study.run_button)
+        batch.study.controls["scheduler"].value = f" {cluster.scheduler_address} "
+        click(batch.run_button)
         qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=180_000)
     assert batch.panel.message.text().startswith("1 counted")
-    assert "Counting on the cluster" in stages
+    assert "Working on the cluster" in stages

@@ -210,19 +210,19 @@ def test_importing_centres(widget, press, video, tmp_path, monkeypatch):
     np.savetxt(tmp_path / "c.csv", video.centres[:, ::-1] + 1, delimiter=",")
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *a, **k: (tmp_path / "c.csv", ""))
     assert "choose the axis order" in press(widget.import_button)
-    widget.options.csv_order.value, widget.options.csv_origin.value = "xy", 1.0
+    widget.probe["order"].value, widget.probe["origin"].value = "xy", 1.0
     assert press(widget.import_button).startswith("Imported")
     np.testing.assert_allclose(widget.centres.value.data, video.centres)
 
 
 def test_cancel_then_run_twice_and_delete_the_result(viewer, widget, run, click, qtbot):
-    widget.options.model.value, widget.options.sweeps.value = "published", 30_000
+    widget.controls["model"].value, widget.controls["sweeps"].value = "published", 30_000
     click(widget.run_button)
     qtbot.waitUntil(lambda: 0 < widget.panel.bar.value() < 200, timeout=120_000)
     click(widget.panel.cancel_button)
     qtbot.waitUntil(lambda: not widget.panel.is_busy, timeout=30_000)
     assert len(viewer.layers) == 2
-    widget.options.model.value, widget.options.sweeps.value = "adaptive", 0
+    widget.controls["model"].value, widget.controls["sweeps"].value = "adaptive", 125
     run(widget)
     run(widget)
     assert len(viewer.layers) == 8
@@ -269,7 +269,7 @@ def test_an_export_is_counted_with_one_click_and_the_first_line_follows_the_revi
     assert first.endswith("It passed every check.")
     assert "as measured from their grain" in note
 
-    widget.options.spacing.value = 3.6
+    widget.probe["spacing"].value = 3.6
     assert "3.6 pixels apart, as you gave" in run(widget)
     before = widget.panel.message.text()
     widget.review.layers.points.selected_data = set(range(8))

@@ -95,10 +95,10 @@ def test_slices_are_measured_as_chosen(denoised, dock, new_layer, run):
     denoised("ZYX", (5,))
     widget = dock("Measure")
     new_layer("points").add([[3, 20, 30]])
-    widget.fields.radius.value = 2
+    widget.fields.controls["radius"].value = 2
     found = []
-    for choice in widget.fields.slices.choices:
-        widget.fields.slices.value = choice
+    for choice in widget.fields.controls["slices"].choices:
+        widget.fields.controls["slices"].value = choice
         run(widget)
         found.append((widget.table.z.tolist(), set(widget.table.pixels)))
     assert found == [([0, 1, 2, 3, 4], {13}), ([2], {65}), ([3], {13})]
@@ -164,7 +164,7 @@ def test_a_table_goes_when_its_regions_change(viewer, dock, run, new_layer):
     widget, shapes = dock("Measure"), new_layer("shapes")
     assert "is empty" in run(widget)
     shapes.add([CORNERS, CORNERS + 5], shape_type="rectangle")
-    widget.fields.background.value, widget.fields.number.value = REGION, 2
+    widget.fields.background.value, widget.fields.controls["background_region"].value = REGION, 2
     run(widget)
     around = np.roll(MASK, (5, 5), (0, 1)) > MASK
     assert widget.table.raw_mean.tolist() == pytest.approx(
@@ -225,7 +225,7 @@ def test_shapes_may_overlap_and_be_kept_to_their_own_frame(viewer, dock, run):
     square = np.array([[1, 2, 2], [1, 2, 12], [1, 12, 12], [1, 12, 2]])
     viewer.add_shapes([square, square + np.array([0, 3, 3])], shape_type=["rectangle", "ellipse"])
     widget = dock("Measure")
-    widget.fields.own_frames.value = True
+    widget.fields.controls["all_frames"].value = False
     run(widget)
     table = widget.table
     assert table[["region", "T"]].to_numpy().tolist() == [[1, 1], [2, 1]]

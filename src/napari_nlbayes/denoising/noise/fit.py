@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.masks import is_painted
 from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
@@ -16,7 +17,6 @@ from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
 from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes
-from napari_nlbayes.denoising.noise.labels import refuse_labels
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.missing import with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
@@ -50,7 +50,10 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     """Undo a zoom, find the defects and, unless it is known, fit the noise of what is left."""
     fullest = max((run[0] for run in runs), key=lambda plane: np.count_nonzero(np.isfinite(plane)))
     zoom = None if maps else find_zoom(fullest)
-    refuse_labels(zoom.undo(fullest) if zoom else fullest)
+    if is_painted(zoom.undo(fullest) if zoom else fullest):
+        raise NoNoiseError(
+            "This is a mask or a label image: its areas are constant, so it has no noise to remove."
+        )
     excess = None
     if zoom:
         runs = [[zoom.undo(plane) for plane in run] for run in runs]

@@ -9,7 +9,7 @@ from napari_nlbayes.errors import InputError
 
 Offsets = NDArray[np.int64]
 
-_LIMITS = {
+LIMITS = {
     "patch": (1, 9),
     "gap": (0, 4),
     "ring": (3, 8),
@@ -54,7 +54,7 @@ class Geometry:
     surroundings: bool = True
 
     def __post_init__(self) -> None:
-        for name, (lowest, highest) in _LIMITS.items():
+        for name, (lowest, highest) in LIMITS.items():
             value = getattr(self, name)
             if not isinstance(value, int) or not lowest <= value <= highest:
                 raise InputError(f"{name} must be a whole number from {lowest} to {highest}.")

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from napari_nlbayes.core.jobs import finish
+from napari_nlbayes.core.options import takes
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import marks_of_labels
 from napari_nlbayes.denoising.regions.settings import OWN_SLICE, MeasureSettings
@@ -14,6 +15,7 @@ from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.errors import InputError
 
 
+@takes(MeasureSettings, without=("radius", "background_region"))
 def measure_regions(
     result: Denoised,
     labels: Any,
@@ -23,6 +25,7 @@ def measure_regions(
     baseline: int | None = None,
     all_frames: bool = False,
     slices: str = OWN_SLICE,
+    **options: Any,
 ) -> pd.DataFrame:
     """Return the intensity of each labelled region, with standard errors.
 
@@ -65,6 +68,7 @@ def measure_regions(
         background_region=background if is_label else None,
         ring=ring,
         baseline=baseline,
+        **options,
     )
     stack, noise = result.stack, input_of(result)
     behind = None if is_label or background is None else marks_of_labels(background, stack)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from napari_nlbayes.core.jobs import Job
-from napari_nlbayes.core.records import are_error_bars_of
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, FittedStack, NoisyStack
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import PlaneNoise
 from napari_nlbayes.denoising.pairing import is_raw_of
+from napari_nlbayes.denoising.settings import are_error_bars_of
 from napari_nlbayes.stack import Stack
 
 

@@ -24,8 +24,11 @@ from napari_nlbayes.denoising.run.verdict import PROCESSED
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 
+_PLACES = "image", "channel", "region", "N", "N'", "N''", "T", "time_s", "Z", "C", "S"
+# Those of them that a table has tell its rows apart.
+KEYS = tuple(name for name in _PLACES if name != "time_s")
 _ORDER = (
-    *("image", "channel", "region", "N", "N'", "N''", "T", "time_s", "Z", "C", "S"),
+    *_PLACES,
     *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
     *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
     *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),

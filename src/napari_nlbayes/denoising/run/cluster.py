@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 from napari_nlbayes import __version__
 from napari_nlbayes.core.cluster import (
     check_version,
-    client_at,
     connected,
     result_from,
     thread_count,
@@ -29,11 +27,9 @@ _MAX_BYTES_UNDER_WAY = 2**29
 _WAITING = Progress(STAGE, 0)
 
 
-@contextmanager
-def cluster_at(address: str) -> Iterator[Computer]:
-    """Connect to a scheduler. Planes go out and come back, so workers need no shared disk."""
-    with client_at(address) as client:
-        yield partial(_jobs, client)
+def on_cluster(client: Any) -> Computer:
+    """Planes go out and come back, so the workers need no shared disk."""
+    return partial(_jobs, client)
 
 
 def _jobs(

@@ -128,8 +128,7 @@ def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
             list(zoom.factors) if channel and (zoom := channel.overall.zoom) else None
             for channel in image.noise
         ],
-        "keep_defects": plan.settings.keep_defects,
-        "adjacent_planes": plan.settings.adjacent_planes,
+        **plan.settings.recorded(),
         "prior": plan.prior.summary(),
         **reported_entries(plan, reports),
     }

@@ -9,7 +9,8 @@ from typing import Protocol, runtime_checkable
 import platformdirs
 import torch
 
-from napari_nlbayes.core.storage import ArrayFormat, check_writable
+from napari_nlbayes.core.files import check_writable
+from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.denoising.priors.model import PriorModel
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.errors import InputError

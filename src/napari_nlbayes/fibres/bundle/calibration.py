@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from napari_nlbayes.core.digests import digest
 from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle import exports
@@ -20,7 +21,7 @@ from napari_nlbayes.fibres.bundle.interpolation import Interpolator
 from napari_nlbayes.fibres.bundle.pattern import band_pass, grey
 from napari_nlbayes.fibres.bundle.readout import find_shift, read_cores
 from napari_nlbayes.fibres.images import Picture, as_picture, checked_mask
-from napari_nlbayes.fibres.settings import check_spacing
+from napari_nlbayes.fibres.settings import ExportSettings
 
 _Floats = NDArray[np.float64]
 
@@ -67,6 +68,11 @@ class Bundle:
     def centres(self) -> _Floats:
         """(cores, 2): row and column, with the first pixel's centre at 0."""
         return self.graph.centres
+
+    @cached_property
+    def checksum(self) -> str:
+        """Identifies the calibration, within one version of the package."""
+        return digest(self.centres, self.is_dead, self.flat, self.dark, self.is_export)
 
     @cached_property
     def interpolator(self) -> Interpolator:
@@ -153,7 +159,7 @@ def calibrate_bundle(
     own_offset = None if offset is None else matched(offset, picture, "dark frame", role)
     mask = None if field is None else checked_mask(field, shape, "field")
     if spacing is not None:
-        check_spacing(spacing, is_calibrated=is_flat)
+        ExportSettings(spacing=spacing).check_calibration(is_flat)
     export = None if is_flat else exports.Export.of(flat, picture, mask, spacing)
     if centres is None:
         centres = (

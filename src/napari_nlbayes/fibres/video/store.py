@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.files import temporary_folder
 from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
@@ -58,7 +58,7 @@ class FrameStore:
     """A folder of frames' results. Without one, they are kept until the store is let go of."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder or Path(tempfile.mkdtemp(prefix="nlbayes-"))
+        self.folder = folder or temporary_folder()
         if folder is None:
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self._read = lru_cache(_CACHED_FRAMES)(_read)
@@ -143,9 +143,13 @@ class StoredCores:
         return [StoredArray(self, kind) for kind in range(3)]
 
     def at(self, frames: NDArray[np.intp], cores: NDArray[np.intp]) -> NDArray[np.float32]:
+        # One frame is read directly, so that its cost does not grow with the video's length.
+        if len(frames) and frames.min() == frames.max():
+            return self.store.get(frames[0]).cores[:, cores]
         keys = frames * self.shape[1] + cores
         with self._lock:
-            if len(new := np.setdiff1d(keys, self._keys)):
+            places = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
+            if len(new := np.unique(keys[self._keys[places] != keys])):
                 frame, core = np.divmod(new, self.shape[1])
                 numbers, starts = np.unique(frame, return_index=True)
                 parts = zip(numbers, np.split(core, starts[1:]), strict=True)

@@ -10,8 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from napari_nlbayes.core.blocks import Tiles
 from napari_nlbayes.core.optional import require
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.errors import UnsupportedFile
 from napari_nlbayes.io.chunks import SlabReader
 from napari_nlbayes.io.scene import UNLABELLED, Scene
 from napari_nlbayes.io.units import micrometres
@@ -26,7 +27,7 @@ _AXIS_ATTRIBUTES = ("DIMENSION_LABELS", "_ARRAY_DIMENSIONS", "axes")
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     file, arrays = open_hdf5(path, resources), list[h5py.Dataset]()
     if "s00/resolutions" in file:
-        raise InputError(
+        raise UnsupportedFile(
             "it is BigDataViewer's, which is not supported; export it from Fiji as TIFF"
         )
     file.visititems(lambda _, entry: arrays.append(entry) if _is_image(entry) else None)
@@ -35,20 +36,21 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
 
 def open_hdf5(path: Path, resources: ExitStack, kind: str = "an HDF5 file") -> h5py.File:
     if not h5py.is_hdf5(path):
-        raise InputError(f"it is not {kind}, and no other kind of {path.suffix} is supported")
-    # Network drives often cannot lock a file.
-    return resources.enter_context(h5py.File(path, "r", locking=False))
+        raise UnsupportedFile(f"it is not {kind}, and no other kind of {path.suffix} is supported")
+    # Given an open file, HDF5 takes no lock. Network drives often have none, and opening by name
+    # fails if h5py has the file open elsewhere with another choice of locking.
+    return resources.enter_context(h5py.File(resources.enter_context(path.open("rb")), "r"))
 
 
 def check_readable(array: h5py.Dataset) -> None:
     # HDF5 would read whichever files these name, and give zeros for those that are missing.
     if array.is_virtual or array.external:
-        raise InputError("its pixels lie in other files, which is not supported")
+        raise UnsupportedFile("its pixels lie in other files, which is not supported")
     options = array.id.get_create_plist()
     if not all(
         h5py.h5z.filter_avail(options.get_filter(n)[0]) for n in range(options.get_nfilters())
     ):
-        require("hdf5plugin", "its compression")
+        require("hdf5plugin", "its compression", UnsupportedFile)
         import_module("hdf5plugin")
 
 
@@ -75,7 +77,7 @@ def _scene(array: h5py.Dataset, resources: ExitStack) -> Scene:
         notes += [f"{array.name} names no axes, so check that they are {guessed}."] if plane else []
     split = min(map(axes.index, "YX"))
     block_bytes = math.prod(array.shape[split:]) * array.dtype.itemsize
-    depths = (array.chunks or (1,) * split)[:split]
+    chunks = array.chunks or (1,) * array.ndim
     # As Fiji's HDF5 plugin and ilastik write it.
     steps = np.ravel(array.attrs.get("element_size_um", ()))[::-1]
     return Scene(
@@ -83,11 +85,12 @@ def _scene(array: h5py.Dataset, resources: ExitStack) -> Scene:
         array.shape,
         array.dtype,
         split,
-        SlabReader(lambda at: array[at], depths, block_bytes, resources),
+        SlabReader(lambda at: array[at], chunks[:split], block_bytes, resources),
         sizes={axis: micrometres(step, "um") for axis, step in zip("XYZ", steps, strict=False)},
         name=text(array.name).lstrip("/"),
         notes=tuple(notes),
         read_all=lambda: np.asarray(array),
+        tiles=Tiles(lambda at, window: array[at + window], chunks[split:]),
     )
 
 

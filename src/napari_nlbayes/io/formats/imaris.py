@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.blocks import Tiles
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.chunks import SlabReader
 from napari_nlbayes.io.formats.hdf5 import check_readable, open_hdf5, text
@@ -25,13 +26,11 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     file = open_hdf5(path, resources, "a file of Imaris 5.5 or later")
     # A file of several images has DataSet, DataSet1 and so on.
     marks = takewhile(lambda mark: f"DataSet{mark}" in file, (n or "" for n in count()))
-    return [
-        _scene(file[f"DataSet{mark}/ResolutionLevel 0"], file[f"DataSetInfo{mark}"], resources)
-        for mark in marks
-    ]
+    return [_scene(file[f"DataSet{x}"], 0, file[f"DataSetInfo{x}"], resources) for x in marks]
 
 
-def _scene(level: h5py.Group, info: h5py.Group, resources: ExitStack) -> Scene:
+def _scene(levels: h5py.Group, number: int, info: h5py.Group, resources: ExitStack) -> Scene:
+    level = levels[f"ResolutionLevel {number}"]
     frames, channels = len(level), len(level["TimePoint 0"])
     first = level["TimePoint 0/Channel 0"]
     # The arrays are padded to whole chunks.
@@ -40,16 +39,19 @@ def _scene(level: h5py.Group, info: h5py.Group, resources: ExitStack) -> Scene:
     if np.greater(volume, array.shape).any():
         raise InputError("it is damaged: its header claims more pixels than it holds")
 
-    def read(at: tuple[slice, ...]) -> NDArray[Any]:
+    def read(at: tuple[slice, ...], window: tuple[slice, ...] = ()) -> NDArray[Any]:
         time, channel, slices = at
         own = level[f"TimePoint {time.start}/Channel {channel.start}/Data"]
         check_readable(own)
-        return np.asarray(own[slices, : volume[1], : volume[2]])[None, None]
+        return np.asarray(own[slices, *(window or map(slice, volume[1:]))])[None, None]
+
+    def read_part(index: tuple[int, ...], window: tuple[slice, ...]) -> NDArray[Any]:
+        return read(tuple(slice(n, n + 1) for n in index), window)
 
     check_readable(array)
     depths = 1, 1, array.chunks[0] if array.chunks else 1
     block_bytes = math.prod(volume[1:]) * array.dtype.itemsize
-    shown = [_attributes(info, f"Channel {number}") for number in range(channels)]
+    shown = [_attributes(info, f"Channel {n}") for n in range(channels)]
     stamps = _attributes(info, "TimeInfo")
     dates = pd.to_datetime(
         [stamps.get(f"TimePoint{n + 1}") for n in range(frames)], format="ISO8601", errors="coerce"
@@ -60,6 +62,8 @@ def _scene(level: h5py.Group, info: h5py.Group, resources: ExitStack) -> Scene:
         array.dtype,
         3,
         SlabReader(read, depths, block_bytes, resources),
+        tiles=Tiles(read_part, (array.chunks or (1, 1, 1))[1:]),
+        smaller=lambda: [_scene(levels, n, info, resources) for n in range(1, len(levels))],
         names=[own.get("Name", "").replace(_UNNAMED, "") for own in shown],
         colours=[_colour(own.get("Color", "")) for own in shown],
         **_extent(_attributes(info, "Image"), volume),

@@ -24,7 +24,7 @@ def of_stk(file: tifffile.TiffFile, scene: Scene) -> _Fields:
     times = stated["TimeCreated"].astype("m8[ms]") if dates is None else dates
     stamps = (times - times[0]) / np.timedelta64(1, "s")
     # Each plane has its distance from the one before it.
-    depths = np.cumsum(stated["ZDistance"])
+    depths = np.cumsum(_z_distances(file, len(stamps)))
     # tifffile reads these fractions without their sign, so they serve only to see a change.
     places = np.reshape(stated.get("StagePosition", ()), (-1, 2))
     return _along_the_stack(scene, sizes, stated.get("Wavelengths", ()), places, depths, stamps)
@@ -57,6 +57,13 @@ def of_tiff(series: tifffile.TiffPageSeries, scene: Scene) -> _Fields:
         "names": lights if "C" in axes else lights[:1],
         "stage_positions": stages if POSITION in axes else stages[:1],
     }
+
+
+def _z_distances(file: tifffile.TiffFile, planes: int) -> Any:
+    """Each plane's entry in the UIC2 tag starts with a fraction, which tifffile reads unsigned."""
+    offset = file.pages.first.tags["UIC2tag"].valueoffset
+    entries = file.filehandle.read_array("<i4", 6 * planes, offset).reshape(planes, 6)
+    return entries[:, 0] / np.where(entries[:, 1], entries[:, 1], np.nan)
 
 
 def _along_the_stack(

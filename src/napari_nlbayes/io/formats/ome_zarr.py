@@ -1,7 +1,7 @@
 """OME-Zarr. Images, bioformats2raw collections, wells and plates up to 0.6 are read."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import count, takewhile
 from pathlib import Path
@@ -11,25 +11,31 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.core.blocks import Tiles
+from napari_nlbayes.errors import UnsupportedFile
 from napari_nlbayes.io.chunks import SlabReader
-from napari_nlbayes.io.layout import DESCRIPTION_KEY, Layout
-from napari_nlbayes.io.scene import UNLABELLED, Scene
+from napari_nlbayes.io.layout import DESCRIPTION_KEY, Layout, halvings
+from napari_nlbayes.io.scene import TILE_SIDE, UNLABELLED, Scene
 from napari_nlbayes.io.units import coordinates, micrometres, seconds
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 _BY_TYPE = {"time": "T", "channel": "C"}
 _TYPES = {letter: kind for kind, letter in _BY_TYPE.items()}
-_CHUNK_SIDE = 1024
 
 
 def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     found = [_scene(group, path, resources) for group in _images(zarr.open(path, mode="r"))]
     if not found:
-        raise InputError(
+        raise UnsupportedFile(
             "it is Zarr with no OME image in it, which is not supported, or unfinished"
         )
     return found
+
+
+def label_paths(path: Path) -> list[Path]:
+    """List the label images of all of an OME-Zarr's images. Each can be opened as one itself."""
+    groups = (own["labels"] for own in _images(zarr.open(path, mode="r")) if "labels" in own)
+    return [path / own.path / name for own in groups for name in _metadata(own).get("labels", ())]
 
 
 def _metadata(group: Any) -> dict[str, Any]:
@@ -51,11 +57,11 @@ def _images(group: Any) -> Iterator[Any]:
         yield from _images(group[name])
 
 
-def _scene(group: Any, root: Path, resources: ExitStack) -> Scene:
+def _scene(group: Any, root: Path, resources: ExitStack, level: int = 0) -> Scene:
     metadata = _metadata(group)
     image = metadata["multiscales"][0]
-    finest = image["datasets"][0]
-    array = group[finest["path"]]
+    dataset, others = image["datasets"][level], range(1, len(image["datasets"]))
+    array = group[dataset["path"]]
     axes = _axes(image)
     letters = "".join(_letter(axis) for axis in axes)
     if not {"Y", "X"} <= set(letters):
@@ -63,7 +69,7 @@ def _scene(group: Any, root: Path, resources: ExitStack) -> Scene:
         spatial = sum(axis.get("type") == "space" for axis in axes) or 2
         letters = letters[:-spatial] + "ZYX"[-spatial:]
     # From version 0.6, the image's own transformations lead on to other coordinate systems.
-    owners = [finest] if "coordinateSystems" in image else [finest, image]
+    owners = [dataset] if "coordinateSystems" in image else [dataset, image]
     transforms = [own for owner in owners for own in owner.get("coordinateTransformations", [])]
     units = [axis.get("unit") for axis in axes]
     steps, starts = (
@@ -80,6 +86,8 @@ def _scene(group: Any, root: Path, resources: ExitStack) -> Scene:
         split,
         SlabReader(lambda at: array[at or ...], array.chunks[:split], block_bytes, resources),
         read_all=lambda: np.asarray(array[...]),
+        tiles=Tiles(lambda at, window: np.asarray(array[at + window]), array.chunks[split:]),
+        smaller=lambda: [_scene(group, root, resources, number) for number in others],
         translation=coordinates({axis: starts[axis] for axis in "TZYX" if axis in starts}),
         sizes={axis: micrometres(*steps[axis]) for axis in "ZYX" if axis in steps},
         interval=seconds(*steps["T"]) if "T" in steps else None,
@@ -121,56 +129,59 @@ class ZarrWriter:
 
     def __init__(self, path: Path, stack: Stack, dtype: np.dtype[Any]) -> None:
         present = stack.axes.replace("N", "T").replace("S", "C")
-        self._layout = layout = Layout(stack, "".join(a for a in "TCZYX" if a in present), dtype)
+        self.layout = layout = Layout(stack, "".join(a for a in "TCZYX" if a in present), dtype)
         self._group = zarr.open_group(path, mode="a", zarr_format=3)
-        self._array = self._group.require_array(
-            "0",
-            shape=layout.shape,
-            dtype=dtype,
-            chunks=tuple(min(n, _CHUNK_SIDE) if a in "YX" else 1 for a, n in layout.sizes.items()),
-            dimension_names=tuple(layout.axes.lower()),
-        )
+        self._levels = [
+            self._group.require_array(
+                str(number),
+                shape=shape,
+                dtype=dtype,
+                chunks=(*[1] * len(shape[:-2]), *(min(n, TILE_SIDE) for n in shape[-2:])),
+                dimension_names=tuple(layout.axes.lower()),
+            )
+            for number, shape in enumerate(layout.level_shapes)
+        ]
 
     def put(self, index: PlaneIndex, plane: NDArray[Any]) -> None:
-        position, pixels = self._layout.place(index, plane)
-        self._array[tuple(position.values()) or ...] = pixels
+        position, pixels = self.layout.place(index, plane)
+        for array, level in zip(self._levels, halvings(pixels), strict=False):
+            array[tuple(position.values()) or ...] = level
 
     def sync(self) -> None:
         """Do nothing: each chunk is a file, closed as it is written."""
 
-    def finish(self, record: Mapping[str, Any]) -> None:
-        layout = self._layout.with_record(record)
+    def finish(self, record: Mapping[str, Any], ranges: Sequence[tuple[float, float]]) -> None:
+        layout = self.layout.with_record(record)
         steps = {"T": layout.frame_interval, **layout.stack.pixel_size}
         axes = [
             {"name": axis.lower(), "type": _TYPES.get(axis, "space")}
             | ({"unit": "second" if axis == "T" else "micrometer"} if steps.get(axis) else {})
             for axis in layout.axes
         ]
-        scale = {"type": "scale", "scale": [float(steps.get(axis) or 1) for axis in layout.axes]}
         # Without a unit, a position would be taken for pixels.
-        starts = [float(layout.position.get(a, 0)) if steps.get(a) else 0 for a in layout.axes]
-        shift = {"type": "translation", "translation": starts}
-        transforms = [scale, shift] if any(starts) else [scale]
+        starts = np.array([layout.position.get(a, 0) if steps.get(a) else 0 for a in layout.axes])
+        finest, datasets = np.array([steps.get(axis) or 1 for axis in layout.axes], float), []
+        for number in range(len(self._levels)):
+            scale = finest * [2**number if axis in "YX" else 1 for axis in layout.axes]
+            transforms = [{"type": "scale", "scale": scale.tolist()}]
+            # A level's first pixel lies in the middle of those that it averages.
+            if (start := starts + (scale - finest) / 2).any():
+                transforms.append({"type": "translation", "translation": start.tolist()})
+            datasets.append({"path": str(number), "coordinateTransformations": transforms})
+        channels = [
+            {
+                "color": (colour or "#ffffff")[1:].upper(),
+                "window": {"min": low, "max": high, "start": low, "end": high},
+            }
+            | ({"label": name} if name else {})
+            for (name, colour), (low, high) in zip(layout.channels(), ranges, strict=True)
+        ]
         ome: Any = {
             "version": "0.5",
-            "multiscales": [
-                {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transforms}]}
-            ],
-            "omero": {
-                "channels": [self._channel(n, *shown) for n, shown in enumerate(layout.channels())]
-            },
+            "multiscales": [{"axes": axes, "datasets": datasets}],
+            "omero": {"channels": channels},
         }
         self._group.update_attributes({"ome": ome, DESCRIPTION_KEY: layout.description()})
 
     def close(self) -> None:
         self._group.store.close()
-
-    def _channel(self, number: int, name: str | None, colour: str | None) -> dict[str, Any]:
-        sizes = self._layout.sizes
-        middle = tuple(number if a == "C" else n // 2 for a, n in sizes.items() if a not in "YX")
-        plane = np.nan_to_num(self._array[middle or ...], posinf=0, neginf=0)
-        low, high = float(plane.min()), float(plane.max())
-        return {
-            "color": (colour or "#ffffff")[1:].upper(),
-            "window": {"min": low, "max": high, "start": low, "end": high},
-        } | ({"label": name} if name else {})

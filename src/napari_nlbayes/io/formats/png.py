@@ -7,7 +7,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 
-from napari_nlbayes.core.storage import atomic_file
+from napari_nlbayes.core.files import atomic_file
 from napari_nlbayes.io.scene import Scene, check_size
 from napari_nlbayes.stack import Stack
 

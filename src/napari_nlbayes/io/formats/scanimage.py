@@ -136,9 +136,13 @@ def scene(file: tifffile.TiffFile, path: Path) -> Scene:
     names = np.ravel(settings.get("hChannels.channelName", default=())).tolist()
     shape = (*numbers.shape, *first.shape)
     empty = Scene("TZCYX", shape, np.dtype(first.dtype), 3, lambda _: first.asarray())
+    sizes = _sizes(settings, depths := _depths(settings, scan), first.shape)
+    if _is_uneven(depths):
+        sizes["Z"], listed = None, ", ".join(f"{depth:g}" for depth in depths)
+        notes.append(f"The slices of {path.name} are unevenly spaced: they lie at {listed} µm.")
     return replace(
         by_page(empty, file, [stored[n] if n >= 0 else None for n in numbers.ravel().tolist()]),
-        sizes=_sizes(settings, scan, first.shape),
+        sizes=sizes,
         interval=_interval(settings, scan, int(volume.max()) + 1),
         names=[str(names[n - 1]) if n <= len(names) else f"Channel {n}" for n in channels],
         notes=tuple(notes),
@@ -206,16 +210,30 @@ def _pages(file: tifffile.TiffFile) -> list[Any]:
     ]
 
 
-def _sizes(settings: _Settings, scan: _Scan, shape: tuple[int, ...]) -> dict[str, float | None]:
-    depths = np.ravel(settings.get("hStackManager.zs", default=()))
+def _depths(settings: _Settings, scan: _Scan) -> list[float]:
+    """Return each slice's depth, if they are stated. Some versions list one for every frame."""
+    listed = np.ravel(settings.get("hStackManager.zs", default=())).tolist()
+    distinct = list(dict.fromkeys(listed))
+    return next((own for own in (listed, distinct) if len(own) == scan.slices > 1), [])
+
+
+def _is_uneven(depths: list[float]) -> bool:
+    """These are the depths that were asked for, so even ones differ by rounding alone."""
+    steps = np.diff(depths)
+    return len(steps) > 1 and bool(np.ptp(steps) > 0.05 * np.abs(steps).max())
+
+
+def _sizes(
+    settings: _Settings, depths: list[float], shape: tuple[int, ...]
+) -> dict[str, float | None]:
     step = settings.get(
         "hStackManager.actualStackZStepSize",
         "hStackManager.stackZStepSize",
         "stackZStepSize",
         "acq.zStepSize",
     )
-    if len(depths) == scan.slices:
-        step = even_step(depths.tolist())
+    if depths:
+        step = even_step(depths)
     sizes = {"Z": micrometres(step if np.ndim(step) == 0 else None, "um")}
     corners = np.array(settings.get("hRoiManager.imagingFovUm", default=()), float)
     # Several regions lie one below the other in a page, and the corners enclose them all.

@@ -5,12 +5,14 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tifffile
 
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import ndtiff_in
 from napari_nlbayes.io.formats import (
     micro_manager,
     ome_xml,
@@ -48,6 +50,8 @@ class _Mismatch(InputError):
 
 
 def scenes(path: Path, resources: ExitStack, companion: Path | None = None) -> list[Scene]:
+    path = ndtiff_in(path) or path
+
     def opened(**options: Any) -> tifffile.TiffFile:
         # tifffile finds a Micro-Manager set by a pattern, which brackets in the path would break.
         is_mmstack = False if glob.has_magic(str(path)) else None
@@ -89,7 +93,8 @@ def _as_described(file: tifffile.TiffFile, images: list[OmeImage]) -> list[Scene
         image = _image_of(series, at_hand) if kind == "ome" else None
         scene = _scene(file, series, image)
         stated = image.fields() if image else tiff_metadata.of_series(file, number, scene, images)
-        found.append(replace(scene, **stated))
+        smaller = partial(_smaller_levels, file, series, image)
+        found.append(replace(scene, smaller=smaller, **stated))
     if kind == "imagej" and file.series[0].dataoffset is not None:
         tiff_integrity.check_second_page(file)
     elif kind not in _INDEXED and (kind != "ome" or len(found) < len(images)):
@@ -125,6 +130,12 @@ def _as_stored(
         scene = Scene(axes, shape, scene.dtype, len(counts), scene.read, notes=notes, **stated)
         found.append(by_page(scene, file, list(series)))
     return found
+
+
+def _smaller_levels(
+    file: tifffile.TiffFile, series: tifffile.TiffPageSeries, image: OmeImage | None
+) -> list[Scene]:
+    return [_scene(file, level, image) for level in series.levels[1:]]
 
 
 def _without_thumbnails(file: tifffile.TiffFile) -> list[tuple[int, tifffile.TiffPageSeries]]:

@@ -29,6 +29,7 @@ _ANY_TITLE: dict[str, Any] = {"metadata_errors": "replace"} if _VERSION < 19 els
 _CONVERSION: dict[str, Any] = {"interpolation": "BICUBIC"} | (
     {"threads": 1} if _VERSION >= 17 else {}
 )
+_SQUARE_WITHIN = 0.01
 _NO_VIDEO = "it holds no video that can be decoded"
 # What FFmpeg puts in an AVI's header when it cannot go back to write the length.
 _UNKNOWN_LENGTH = 2**30
@@ -40,6 +41,8 @@ class _Index:
 
     Attributes
     ----------
+    aspect
+        A stored pixel's width over its height.
     stamps, keys
         Each frame's time stamp as the decoder gives it, and the numbers of the key frames.
     marks
@@ -49,6 +52,7 @@ class _Index:
     """
 
     is_mpeg: bool
+    aspect: float
     shape: tuple[int, ...] = ()
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.uint8))
     is_grey: bool = True
@@ -60,7 +64,7 @@ class _Index:
 
     def add(self, frame: av.VideoFrame) -> None:
         if not self.stamps:
-            first, self._size = _pixels(frame), (frame.height, frame.width)
+            first, self._size = _as_shown(frame, self.aspect), (frame.height, frame.width)
             self.shape, self.dtype = first.shape[:2], first.dtype
         elif (frame.height, frame.width) != self._size:
             raise InputError(f"its frames change their size at frame {len(self.stamps)}")
@@ -99,10 +103,15 @@ def scenes(path: Path, resources: ExitStack) -> list[Scene]:
     axes, samples = ("TYX", ()) if index.is_grey else ("TYXS", (3,))
     timed = timing(times if len(times) == count else (), stated)
     timed["interval"] = timed["interval"] or step or None
-    notes = (f"{path.name} lacks {lacking} of the frames that it lists.",) if lacking > 0 else ()
+    notes = [f"{path.name} lacks {lacking} of the frames that it lists."] if lacking > 0 else []
+    if abs(index.aspect - 1) > _SQUARE_WITHIN:
+        notes.append(
+            f"The pixels of {path.name} are not square, but {index.aspect:.3g} times as wide as "
+            "high. Its frames were stretched to square pixels, as a player shows them."
+        )
     player = _Player(path, index, resources.enter_context(ExitStack()))
     shape = count, *index.shape, *samples
-    return [Scene(axes, shape, index.dtype, 1, player.read, notes=notes, **timed)]
+    return [Scene(axes, shape, index.dtype, 1, player.read, notes=tuple(notes), **timed)]
 
 
 def _open(path: Path) -> Any:
@@ -120,7 +129,8 @@ def _open(path: Path) -> Any:
 
 
 def _indexed(container: Any, stream: Any) -> _Index:
-    index, ticks, end = _Index(container.format.name == "mpeg"), [], 0
+    aspect = float(stream.sample_aspect_ratio or 1)
+    index, ticks, end = _Index(container.format.name == "mpeg", aspect), [], 0
     with suppress(av.InvalidDataError, av.DecoderNotFoundError):
         for packet in container.demux(stream):
             decoded = packet.decode()
@@ -161,7 +171,7 @@ class _Player:
             if frame is None or (self._can_seek and index.mark(frame) != index.marks[number]):
                 self._last = len(self._index.stamps)
                 raise InputError("it has changed since it was opened")
-            self._last, self._pixels = number, _pixels(frame)
+            self._last, self._pixels = number, _as_shown(frame, index.aspect)
         return self._pixels[..., 0] if self._index.is_grey else self._pixels
 
     def _go_to(self, number: int, keys: list[int]) -> None:
@@ -195,8 +205,35 @@ def _promised_end(container: Any, stream: Any) -> float:
     return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0.0
 
 
+def _as_shown(frame: av.VideoFrame, aspect: float) -> NDArray[Any]:
+    """Return a frame with square pixels, and turned and mirrored as its display matrix says."""
+    pixels = _pixels(frame)
+    if abs(aspect - 1) > _SQUARE_WITHIN:
+        pixels = _stretched(pixels, int(aspect > 1), max(aspect, 1 / aspect))
+    stated = (own for own in frame.side_data if own.type.name == "DISPLAYMATRIX")
+    if (matrix := next(stated, None)) is None:
+        return pixels
+    # A stored (x, y) is shown at (a x + c y, b x + d y).
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _stretched(pixels: NDArray[Any], axis: int, factor: float) -> NDArray[Any]:
+    """Interpolate linearly along one axis."""
+    size = pixels.shape[axis]
+    length = round(size * factor)
+    places = ((np.arange(length) + 0.5) * size / length - 0.5).clip(0, size - 1)
+    before = places.astype(int)
+    share = np.expand_dims((places - before).astype(np.float32), (1 - axis, 2))
+    low, high = (pixels.take(own, axis, mode="clip") for own in (before, before + 1))
+    stretched: NDArray[Any] = np.rint(low * (1 - share) + high * share).astype(pixels.dtype)
+    return stretched
+
+
 def _pixels(frame: av.VideoFrame) -> NDArray[Any]:
-    """Return a frame upright and at its full depth, as (rows, columns, samples)."""
+    """Return a frame as it is stored and at its full depth, as (rows, columns, samples)."""
     if frame.format.components[0].bits <= 8:
         rgb = frame.to_ndarray(format="bgr24", **_CONVERSION)[..., ::-1]
     elif frame.format.name.startswith("gray") and frame.format.components[0].bits <= 16:
@@ -206,4 +243,4 @@ def _pixels(frame: av.VideoFrame) -> NDArray[Any]:
         rgb = rows[:, : frame.width, None].astype(np.uint16)
     else:
         rgb = frame.to_ndarray(format="rgb48le", **_CONVERSION)
-    return np.rot90(rgb, round(frame.rotation / 90))
+    return rgb

@@ -1,49 +1,38 @@
 """The Batch widget."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import CheckBox, ComboBox, FileEdit, LineEdit, PushButton
+from magicgui.widgets import FileEdit, PushButton
 from napari.components import ViewerModel
 from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QTabBar
 
 from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.core.options import Settings
 from napari_nlbayes.denoising.noise.detector import describe
-from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.plugin.batch.study import StudyPage
-from napari_nlbayes.plugin.common.controls import (
-    BUSY,
-    block,
-    button_row,
-    column,
-    form,
-    keep_narrow,
-    optional_axes,
-)
+from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.io.tables import Row, write_table
+from napari_nlbayes.plugin.batch.pages import CountingPage, DenoisingPage, Page
+from napari_nlbayes.plugin.batch.runs import BatchRun
+from napari_nlbayes.plugin.common.controls import BUSY, block, button_row, form
 from napari_nlbayes.plugin.common.dialogs import ask_and_save
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.memory import Choices
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
-from napari_nlbayes.plugin.denoise import jobs
-from napari_nlbayes.plugin.denoise.options import (
-    Options,
-    adjacent_planes_box,
-    keep_defects_box,
-    keep_type_box,
-)
-from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker
-from napari_nlbayes.plugin.denoise.runs import BatchRun
-from napari_nlbayes.runs.outcomes import FAILED, Outcome, as_table, totals
-from napari_nlbayes.runs.report import report_path
-from napari_nlbayes.runs.selection import Selection
+from napari_nlbayes.plugin.denoise.priors import PRIORS
+from napari_nlbayes.plugin.fibres.widget import open_review
+from napari_nlbayes.runs.settings import DenoiseBatch
+from napari_nlbayes.runs.sheets import COUNTING, Outcome
+from napari_nlbayes.runs.summary import Summary
 
-_FORMATS = [("ImageJ TIFF", "tiff"), ("OME-TIFF", "ome-tiff"), ("OME-Zarr", "ome-zarr")]
-# For each job.
-_DEFAULT_FOLDERS = ("denoised", "outliers")
+if TYPE_CHECKING:
+    from napari_nlbayes.runs.driver import Finished
+
 _TABLE_HEIGHT = 180
 _MAX_FAILURES_QUOTED = 3
 
@@ -53,10 +42,12 @@ class BatchWidget(JobWidget):
 
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
-        folder = FileDialogMode.EXISTING_DIRECTORY
+        self.denoising, self.study = DenoisingPage(self.viewer), CountingPage()
+        self._pages: tuple[Page, ...] = self.denoising, self.study
         self.job = QTabBar()
-        for title in ("Denoising", "Fibre videos"):
-            self.job.addTab(title)
+        for page in self._pages:
+            self.job.addTab(page.title)
+        folder = FileDialogMode.EXISTING_DIRECTORY
         self.images = FileEdit(
             label="Images", mode=folder, tooltip="A folder of raw images or videos."
         )
@@ -65,145 +56,135 @@ class BatchWidget(JobWidget):
             mode=folder,
             tooltip="Left empty, it is a folder of the name shown, inside the folder of images.",
         )
-        self.prior = PriorPicker()
-        self.format = ComboBox(
-            label="Save as", choices=_FORMATS, tooltip="Fiji opens both kinds of TIFF."
+        self.run_button = PushButton()
+        self.report_button = PushButton(
+            text="Open the report", tooltip="Every result, with the doubtful ones first."
         )
-        self.axes, self.keep_type = optional_axes(), keep_type_box()
-        self.series = CheckBox(
-            text="The files are one numbered series", tooltip="Read the folder as one stack."
-        )
-        self.overwrite = CheckBox(
-            text="Replace earlier results",
-            tooltip="Otherwise, images that were denoised with these settings are skipped.",
-        )
-        self.subfolders = CheckBox(
-            text="Include subfolders", tooltip="The results get the same subfolders."
-        )
-        self.match = LineEdit(
-            label="Names",
-            tooltip="Take only files whose names hold this text, or fit a pattern such as *.czi. "
-            "Put commas between several.",
-        )
-        self.channels = LineEdit(
-            label="Channels", tooltip="Their names, or their numbers from 1, with commas between."
-        )
-        for field in (self.match, self.channels):
-            field.native.setPlaceholderText("All")
-        self.uncertainty = CheckBox(
-            text="Save error bars", tooltip="Each pixel's standard deviation, in a file ending _sd."
-        )
-        self.keep_defects, self.adjacent_planes = keep_defects_box(), adjacent_planes_box()
-        advanced = (
-            *(self.subfolders, self.match, self.channels, self.series, self.axes),
-            *(self.format, self.uncertainty, self.keep_type, self.overwrite),
-            *(self.adjacent_planes, self.keep_defects),
-        )
-        self.options = Options(self.viewer, *advanced)
-        self.run_button = PushButton(
-            text="Denoise the folder", tooltip="Save a denoised copy of each image in it."
+        self.review_button = PushButton(
+            text="Review the selected video", tooltip="Open its results in Fibre outliers."
         )
         self.save_button = PushButton(text="Save table…", tooltip="As a CSV file.")
-        self.report_button = PushButton(
-            text="Open the report", tooltip="Each image before and after, the doubtful ones first."
-        )
-        self.table = TableView()
+        self.table = TableView(COUNTING.shown)
         self.table.setMinimumHeight(_TABLE_HEIGHT)
-        self.study = StudyPage(self.viewer, self.panel, self._folders)
         self._form = form(self.images, self.results)
-        self._prior_form = form(self.prior, self.prior.file)
-        keep_narrow(self.prior)
-        buttons = button_row(self.save_button, self.copy_button)
-        self._controls = column(
-            self._prior_form.native, self.options.noise.notice, self.options, self.run_button.native
-        )
-        self._outcome = column(self.report_button.native, self.table, buttons)
-        self.lay_out(self.job, self._form, self._controls, self.study.controls, self.panel)
-        self.lay_out(self._outcome, self.study.outcome)
+        self.lay_out(self.job, self._form, *(page.content for page in self._pages))
+        self.lay_out(self.run_button, self.panel, self.report_button, self.table)
+        self.lay_out(self.review_button, button_row(self.save_button, self.copy_button))
 
         self.outcomes: list[Outcome] = []
-        self._report: Path | None = None
-        self.prior.follow_registry(self)
-        lasting = self.images, self.results, *advanced, *self.options.lasting
+        self.rows: list[Row] = []
+        self._summary: Summary | None = None
+        self.denoising.prior.follow_registry(self)
+        lasting = (control for page in self._pages for control in page.lasting)
         self.choices += [
-            self.prior.remembered(self.viewer, "Batch"),
-            Choices(self.viewer, "Batch", *lasting, *self.study.lasting),
+            self.denoising.prior.remembered(self.viewer, "Batch"),
+            Choices(self.viewer, "Batch", self.images, self.results, *lasting),
         ]
-        self.report_button.changed.connect(self._open_report)
         self.run_button.changed.connect(lambda: self.panel.start(self._make_job, self._summarise))
-        self.images.changed.connect(self._update)
-        self.job.currentChanged.connect(self._show_job)
+        self.report_button.changed.connect(self._open_report)
+        self.review_button.changed.connect(self._review)
         self.save_button.changed.connect(self._save_table)
+        self.images.changed.connect(self._update)
+        self.job.currentChanged.connect(self._show_page)
         self.panel.busy_changed.connect(self._update)
-        self._show_job()
+        self._show_page()
 
-    def _show_job(self) -> None:
-        is_study = self.job.currentIndex() == 1
-        self.results.line_edit.native.setPlaceholderText(_DEFAULT_FOLDERS[self.job.currentIndex()])
-        for part in (self._controls, self._outcome, self.study.controls, self.study.outcome):
-            part.setVisible(is_study == (part in (self.study.controls, self.study.outcome)))
+    @property
+    def page(self) -> Page:
+        return self._pages[self.job.currentIndex()]
+
+    def _show_page(self) -> None:
+        self.results.line_edit.native.setPlaceholderText(self.page.folder)
+        self.run_button.text = self.page.action
+        self.run_button.native.setProperty("purpose", self.page.purpose)
+        for page in self._pages:
+            page.content.setVisible(page is self.page)
+            page.controls.refresh()
         self.panel.say("")
+        self._clear()
+
+    def _clear(self) -> None:
+        self.outcomes, self.rows, self._summary = [], [], None
+        self.copy_button.offer(None)
         self._update()
 
-    def _folders(self) -> tuple[Path, Path]:
+    def _update(self) -> None:
+        idle, sheet = not self.panel.is_busy, self.page.sheet
+        self.denoising.options.noise.follow(self.images.line_edit.value.strip())
+        for part in (self.job, self._form.native, self.page.content):
+            part.setEnabled(idle)
+        for button in (self.run_button, self.save_button):
+            block(button, "" if idle else BUSY)
+        self.table.setVisible(bool(self.rows))
+        self.save_button.visible = bool(self.rows)
+        self.review_button.visible = bool(self.rows) and self.page is self.study
+        self.report_button.visible = idle and self._summary is not None
+        if self.rows:
+            first = [sheet.name, *sheet.shown, "status", "group"]
+            self.table.show_table(led_by(sheet.table(self.rows), first))
+
+    def _make_job(self) -> "Job[Finished]":
         images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
         if not images:
             raise InputError("Choose a folder of images first.")
-        folder, default = Path(images).expanduser(), _DEFAULT_FOLDERS[self.job.currentIndex()]
-        return folder, Path(results).expanduser() if results else folder / default
-
-    def _update(self) -> None:
-        idle = not self.panel.is_busy
-        self.options.noise.follow(self.images.line_edit.value.strip())
-        self._form.enabled = self._prior_form.enabled = idle
-        for button in (self.run_button, self.save_button):
-            block(button, "" if idle else BUSY)
-        self.options.setEnabled(idle)
-        self.job.setEnabled(idle)
-        self.table.setVisible(bool(self.outcomes))
-        self.save_button.visible = bool(self.outcomes)
-        self.report_button.visible = idle and self._report is not None
-        if self.outcomes:
-            self.table.show_table(led_by(as_table(self.outcomes), ["image", "verdict", "status"]))
-
-    def _make_job(self) -> Job[list[Outcome]]:
-        request = jobs.FolderRequest(
-            *self._folders(),
-            self.axes.value.strip() or None,
-            self.format.value,
-            Selection(self.subfolders.value, self.match.value.strip(), self.series.value),
-            self.channels.value.strip(),
-            self.keep_type.value,
-            self.overwrite.value,
-            self.options.denoise_settings(
-                self.prior,
-                self.uncertainty.value,
-                keep_defects=self.keep_defects.value,
-                adjacent_planes=self.adjacent_planes.value,
-            ),
-        )
-        self._started, self.outcomes, self._report = request, [], None
-        return jobs.denoise_folder(request, self.panel.relay(self._add_outcome))
+        folder = Path(images).expanduser()
+        output = Path(results).expanduser() if results else folder / self.page.folder
+        self._started = folder, output, self.page.settings()
+        self._clear()
+        return _run(self.page, *self._started, self.panel.relay(self._add_outcome))
 
     def _add_outcome(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
+        self.rows.append(self.page.sheet.row(outcome))
         self._update()
 
-    def _summarise(self, outcomes: list[Outcome]) -> None:
-        self.outcomes, self._report = outcomes, report_path(self._started.results)
+    def _summarise(self, finished: "Finished") -> None:
+        (folder, output, settings), summary = self._started, finished.summary
+        self.outcomes, self.rows = finished.outcomes, finished.rows
+        self._summary = summary
         self._update()
-        finder = partial(PRIORS.file_of, self._started.settings, self)
-        self.copy_button.offer(BatchRun(self._started, outcomes, finder))
-        failures = [outcome.explanation for outcome in outcomes if outcome.status == FAILED]
-        known = [describe(noise)] if (noise := self._started.settings.noise) else []
-        self.panel.say("\n".join([totals(outcomes), *known, *failures[:_MAX_FAILURES_QUOTED]]))
+        values, copied = settings.values(), partial(self._with_prior_file, settings)
+        has_bars = values.get("uncertainty", False)
+        run = BatchRun(self.page.command, folder, output, copied, self.outcomes, has_bars)
+        self.copy_button.offer(run)
+        lines = [finished.sheet.totals(self.rows)]
+        lines += [describe(noise)] if (noise := values.get("noise")) else []
+        lines += [own.explanation for own in finished.failures[:_MAX_FAILURES_QUOTED]]
+        lines += [f"The table is {summary.table.name}, in {output.name}."] if summary else []
+        self.panel.say("\n".join(lines))
+
+    def _with_prior_file(self, settings: Settings) -> Settings:
+        if isinstance(settings, DenoiseBatch) and not settings.denoising.train:
+            return settings.but(prior=PRIORS.file_of(settings.denoising, self))
+        return settings
 
     def _open_report(self) -> None:
-        assert self._report is not None
-        if not QDesktopServices.openUrl(QUrl.fromLocalFile(str(self._report.absolute()))):
-            self.panel.say(f"No browser opened it. The report is {self._report}.")
+        assert self._summary is not None
+        report = self._summary.report.absolute()
+        if not QDesktopServices.openUrl(QUrl.fromLocalFile(str(report))):
+            self.panel.say(f"No browser opened it. The report is {report}.")
+
+    def _review(self) -> None:
+        chosen = (self.outcomes[number].result for number in sorted(self.table.selected_labels()))
+        try:
+            if not (folder := next(filter(None, chosen), None)):
+                raise InputError("First select the row of a video that was counted.")
+            open_review(self.viewer, folder)
+        except (InputError, OSError) as error:
+            self.panel.say(explain(error))
 
     def _save_table(self) -> None:
-        table = as_table(self.outcomes)
+        """The folder's summary has the figures after any review since the run."""
+        stored = self._summary.rows() if self._summary else self.rows
+        table = self.page.sheet.table(stored)
         if message := ask_and_save(self, "summary.csv", lambda path: write_table(path, table)):
             self.panel.say(message)
+
+
+def _run(
+    page: Page, folder: Path, output: Path, settings: Any, announce: Callable[[Outcome], None]
+) -> "Job[Finished]":
+    task = yield from page.task(output, settings)
+    from napari_nlbayes.runs.driver import drive
+
+    return (yield from drive(task, [folder], announce))

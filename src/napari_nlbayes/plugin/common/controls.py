@@ -6,7 +6,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, SpinBox, Widget
+from magicgui.widgets import ComboBox, Container, FileEdit, LineEdit, Widget
 from napari.components import ViewerModel
 from napari.layers import Image, Layer, Shapes
 from qtpy.QtCore import Qt
@@ -95,16 +95,6 @@ def column(*parts: QWidget | QLayout) -> QWidget:
     return holder
 
 
-def automatic_count(label: str, maximum: int, tooltip: str) -> SpinBox:
-    """Return a field for a length of run, in which zero leaves it to the method."""
-    return SpinBox(label=label, min=0, max=maximum, step=100, tooltip=f"0 is automatic. {tooltip}")
-
-
-def seed_field() -> SpinBox:
-    tooltip = "The method uses chance. The same number gives the same result."
-    return SpinBox(label="Seed", min=0, max=999_999, tooltip=tooltip)
-
-
 def by_name(layers: Iterable[Layer]) -> list[tuple[str, Any]]:
     return [(layer.name, layer) for layer in layers]
 
@@ -129,12 +119,6 @@ def keep_narrow(*boxes: ComboBox) -> None:
         policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
         box.native.setSizeAdjustPolicy(policy)
         box.native.setMinimumContentsLength(14)
-
-
-def optional_axes() -> LineEdit:
-    field = LineEdit(label="Axes", tooltip=f"Leave empty to use each image's own. {AXES_HELP}.")
-    field.native.setPlaceholderText("Automatic")
-    return field
 
 
 class Advanced(QCollapsible):

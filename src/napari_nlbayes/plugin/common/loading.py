@@ -18,7 +18,7 @@ def load_measuring() -> Job[object]:
 
 
 def load_fibres() -> Job[object]:
-    return _load("fibres.run", "runs.count.study")
+    return _load("fibres.run", "runs.count.task")
 
 
 def _load(*modules: str) -> Job[object]:

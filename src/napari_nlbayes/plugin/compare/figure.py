@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from qtpy.QtCore import QBuffer, QMarginsF, QRectF, QSizeF, Qt
 from qtpy.QtGui import QColor, QFont, QImage, QPageSize, QPainter, QPdfWriter
 
+from napari_nlbayes.core.files import atomic_file
 from napari_nlbayes.core.jobs import Job, as_job
-from napari_nlbayes.core.storage import atomic_file
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.tables import rounded
 from napari_nlbayes.plugin.compare.views import Pair

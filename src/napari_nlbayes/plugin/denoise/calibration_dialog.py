@@ -18,13 +18,14 @@ from napari_nlbayes.plugin.common.controls import (
     button_row,
     form,
     keep_narrow,
-    optional_axes,
     plain_label,
 )
 from napari_nlbayes.plugin.common.dialogs import ask_for_file
 from napari_nlbayes.plugin.common.job_panel import JobPanel
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, raw_layers, select_images
-from napari_nlbayes.runs.files import read_image
+from napari_nlbayes.runs.reading import read_image
+from napari_nlbayes.runs.settings import FileSettings
 from napari_nlbayes.stack import Stack
 
 FRAMES, MAPS = "Dark frames and a still movie", "A camera's three maps"
@@ -78,7 +79,7 @@ class CalibrationDialog(QDialog):
                 _ImageField("Variance map", "The variance with no light.", images),
             ],
         }
-        self.axes = optional_axes()
+        self.axes = OptionControls(FileSettings)["axes"]
         self.keep_maps = CheckBox(
             text="Keep the differences between pixels",
             value=True,

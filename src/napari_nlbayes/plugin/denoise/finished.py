@@ -15,6 +15,7 @@ from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.io.tables import rounded
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
+from napari_nlbayes.runs.settings import SavingSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class FinishedRun:
     results: dict[Image, LayerResult] = field(repr=False)
     settings: DenoiseSettings
     file: Path | None
-    keep_type: bool
+    saving: SavingSettings
 
     def summary(self) -> str:
         """Say first what the user must act on, and then what they need not."""

@@ -24,10 +24,9 @@ from napari_nlbayes.io.read import read
 from napari_nlbayes.plugin.common.loading import load_denoising
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
 from napari_nlbayes.runs.denoise.targets import for_error_bars
-from napari_nlbayes.runs.files import read_stacks
-from napari_nlbayes.runs.inputs import InputState
-from napari_nlbayes.runs.outcomes import Outcome
-from napari_nlbayes.runs.selection import Selection, comma_list
+from napari_nlbayes.runs.identity import InputState
+from napari_nlbayes.runs.reading import read_stacks
+from napari_nlbayes.runs.settings import SavingSettings
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ def denoise(
 
 def denoise_to(
     target: Path,
-    keep_type: bool,
+    saving: SavingSettings,
     image: SelectedImage,
     settings: DenoiseSettings,
     on_trained: "Callable[[Prior], object]",
@@ -96,7 +95,7 @@ def denoise_to(
 
     assert plan is not None
     reports = yield from denoise_to_file(
-        plan, target, keep_type, replaceable=replaceable, source=source
+        plan, target, saving, replaceable=replaceable, source=source
     )
     saved = [read(path)[0] for path in (target, bars)[: 1 + settings.uncertainty]]
     stacks, parts = [saved], [reports]
@@ -193,38 +192,6 @@ def check(results: Sequence[LayerResult]) -> "Job[list[Check]]":
     for result in results:
         checks.append((yield from check_job(result.denoised)))
     return checks
-
-
-@dataclass(frozen=True)
-class FolderRequest:
-    images: Path
-    results: Path
-    axes: str | None
-    file_format: str
-    selection: Selection
-    channels: str
-    keep_type: bool
-    overwrite: bool
-    settings: DenoiseSettings
-
-
-def denoise_folder(
-    request: FolderRequest, announce: Callable[[Outcome], None]
-) -> Job[list[Outcome]]:
-    files = request.selection.files(
-        [request.images], request.results, request.axes, request.overwrite
-    )
-    yield from load_denoising()
-    from napari_nlbayes.runs.denoise.task import BatchRequest, denoise_files
-
-    batch = BatchRequest(
-        files,
-        request.settings,
-        request.file_format,
-        request.keep_type,
-        channels=comma_list(request.channels),
-    )
-    return (yield from denoise_files(batch, announce))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from magicgui.widgets import ComboBox, FileEdit, PushButton
 from napari.components import ViewerModel
@@ -91,6 +91,9 @@ def save_prior_button() -> PushButton:
 class PriorPicker(ComboBox):
     """A choice of prior, with the `file` field that shows when it is needed."""
 
+    # It takes the place of these options' controls.
+    OPTIONS = "prior", "train"
+
     def __init__(self) -> None:
         super().__init__(
             label="Prior",
@@ -113,13 +116,15 @@ class PriorPicker(ComboBox):
         """A prior that arrives while the dock is closed is selected instead."""
         return Choices(viewer, f"{widget}'s prior", self, self.file, state=lambda: PRIORS.arrivals)
 
-    def chosen(self) -> "Prior | Path | None":
-        """Return None for the built-in prior, or for one that has yet to be trained."""
-        if self.value != FROM_FILE:
-            return PRIORS.priors.get(self.value)
-        if not (name := self.file.line_edit.value.strip()):
+    def facts(self) -> dict[str, Any]:
+        return {"train": self.value == TRAIN}
+
+    def chosen(self) -> dict[str, Any]:
+        name = self.file.line_edit.value.strip()
+        if self.value == FROM_FILE and not name:
             raise InputError("Choose a prior file first.")
-        return Path(name)
+        prior = Path(name) if self.value == FROM_FILE else PRIORS.priors.get(self.value)
+        return self.facts() | {"prior": prior}
 
     def _select_latest(self) -> None:
         self.reset_choices()

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import ComboBox, FileEdit, PushButton, RadioButtons, SpinBox
+from magicgui.widgets import FileEdit, PushButton, RadioButtons
 from napari.components import ViewerModel
 
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.noise.detector import describe
-from napari_nlbayes.denoising.priors.kinds import preset_named, presets
+from napari_nlbayes.denoising.priors.kinds import preset_named
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
@@ -17,18 +17,19 @@ from napari_nlbayes.plugin.common.controls import (
     block,
     button_row,
     form,
-    optional_axes,
     plain_label,
 )
 from napari_nlbayes.plugin.common.job_panel import duration
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.common.worker import JobRunner
 from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.options import Options
 from napari_nlbayes.plugin.denoise.priors import PRIORS, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import TrainRun
 from napari_nlbayes.plugin.layers.stacks import guess_layer_axes, select_images
+from napari_nlbayes.runs.settings import TrainingFiles
 
 if TYPE_CHECKING:
     from napari_nlbayes.denoising.priors.prior import Prior
@@ -55,20 +56,8 @@ class TrainWidget(JobWidget):
             mode=FileDialogMode.EXISTING_DIRECTORY,
             tooltip="The images in it are used.",
         )
-        self.axes = optional_axes()
-        self.method = ComboBox(
-            label="Method",
-            choices=[(preset.label, name) for name, preset in presets().items()],
-            tooltip="The compact network trains fastest and is the best. The others reproduce "
-            "published methods, and are much slower.",
-        )
-        self.patch = ComboBox(
-            label="Patch size", choices=[1, 3, 5, 7], tooltip="The side of a patch, in pixels."
-        )
-        self.neighbours = SpinBox(
-            label="Similar patches", min=0, max=128, tooltip="The number k that inform each patch."
-        )
-        self.options = Options(self.viewer, self.axes, self.method, self.patch, self.neighbours)
+        self.controls = OptionControls(TrainingFiles, ("series", "overwrite"))
+        self.options = Options(self.viewer, *self.controls.rest())
         self.forecast, self._forecaster = plain_label(), JobRunner(self)
         self.run_button = PushButton(
             text="Train",
@@ -93,24 +82,19 @@ class TrainWidget(JobWidget):
         self.prior: Prior | None = None
         self._losses: list[tuple[int, float, float]] = []
         self._best_so_far: Prior | None = None
-        self.method.changed.connect(self._take_preset)
         self.layers.changed.connect(self._forecast)
-        for field in (
-            self.source,
-            self.folder,
-            self.axes,
-            self.patch,
-            self.neighbours,
-            *self.options.shared,
-        ):
+        for field in (self.source, self.folder):
             field.changed.connect(self._forecast)
+        self.options.noise.changed.connect(self._forecast)
+        self.controls.connect(self._forecast)
         self._forecaster.busy_changed.connect(self._update)
         self._forecaster.failed.connect(self.forecast.setText)
         self.run_button.changed.connect(self._run)
         self.stop_button.changed.connect(self._stop_and_keep)
         self.save_button.changed.connect(self._save)
         self.panel.busy_changed.connect(self._update)
-        self._take_preset()
+        self.controls.refresh()
+        self._forecast()
 
     def refresh_layers(self) -> None:
         self._update()
@@ -119,17 +103,12 @@ class TrainWidget(JobWidget):
         super().stop_work()
         self._forecaster.cancel()
 
-    def _take_preset(self) -> None:
-        geometry = presets()[self.method.value].geometry
-        self.patch.value, self.neighbours.value = geometry.patch, geometry.neighbours
-        self._forecast()
-
     def _forecast(self) -> None:
         """Say how long a slow kind of prior will take, before it can be started."""
         if self.panel.is_busy:
             return
         self._forecaster.cancel()
-        is_long = preset_named(self.method.value)[0].is_slow_to_train
+        is_long = preset_named(self.controls["preset"].value)[0].is_slow_to_train
         self.forecast.setVisible(is_long)
         if is_long:
             try:
@@ -165,7 +144,8 @@ class TrainWidget(JobWidget):
         self.panel.start(self._make_job, self._keep)
 
     def _request(self) -> jobs.TrainingRequest:
-        axes = self.axes.value.strip() or None
+        files = self.controls.settings(noise=self.options.noise.chosen())
+        axes = files.axes
         self._inputs = self.layers.value if self.source.value == LAYERS else []
         images = select_images(
             self._inputs, [axes or guess_layer_axes(layer) for layer in self._inputs]
@@ -173,10 +153,7 @@ class TrainWidget(JobWidget):
         folder = self.folder.line_edit.value.strip() if self.source.value == FOLDER else ""
         if not images and not folder:
             raise InputError("Pick at least one image layer, or a folder, to train on.")
-        method = self.method.value, self.patch.value, self.neighbours.value
-        return jobs.TrainingRequest(
-            images or Path(folder).expanduser(), axes, self.options.training_settings(*method)
-        )
+        return jobs.TrainingRequest(images or Path(folder).expanduser(), axes, files.training)
 
     def _make_job(self) -> "Job[Prior]":
         self._started, self._best_so_far = self._request(), None

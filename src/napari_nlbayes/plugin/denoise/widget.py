@@ -26,24 +26,21 @@ from napari_nlbayes.plugin.common.dialogs import ask_where
 from napari_nlbayes.plugin.common.job_widget import JobWidget
 from napari_nlbayes.plugin.common.layer_picker import LayerPicker
 from napari_nlbayes.plugin.common.memory import Choices
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.compare.panel import ComparePanel
 from napari_nlbayes.plugin.denoise import jobs
 from napari_nlbayes.plugin.denoise.check_panel import CheckPanel
 from napari_nlbayes.plugin.denoise.finished import RUNS, FinishedRun, run_in_view
 from napari_nlbayes.plugin.denoise.jobs import LayerResult
 from napari_nlbayes.plugin.denoise.lazy_view import LazyView
-from napari_nlbayes.plugin.denoise.options import (
-    Options,
-    adjacent_planes_box,
-    keep_defects_box,
-    keep_type_box,
-)
+from napari_nlbayes.plugin.denoise.options import Options
 from napari_nlbayes.plugin.denoise.preview import Preview
 from napari_nlbayes.plugin.denoise.priors import PRIORS, PriorPicker, save_prior_button
 from napari_nlbayes.plugin.denoise.runs import DenoiseRun
 from napari_nlbayes.plugin.layers.pairs import link
 from napari_nlbayes.plugin.layers.results import add_result
 from napari_nlbayes.plugin.layers.stacks import SelectedImage, guess_layer_axes, select_images
+from napari_nlbayes.runs.settings import SavingSettings
 
 _IMAGE_FORMATS = {"OME-TIFF": ".ome.tif", "ImageJ TIFF": ".tif", "OME-Zarr": ".ome.zarr"}
 
@@ -56,9 +53,10 @@ class DenoiseWidget(JobWidget):
         self.layers = LayerPicker(self.viewer)
         self.axes = AxesField(guess_layer_axes)
         self.prior = PriorPicker()
-        self.uncertainty = CheckBox(
-            text="Add error bars",
-            tooltip="Each pixel's standard deviation, as a layer. Measuring does not need it.",
+        self.controls = OptionControls(DenoiseSettings, self.prior.OPTIONS, self._facts)
+        self.saving = OptionControls(SavingSettings)
+        self.uncertainty, self.adjacent_planes = self.controls.take(
+            "uncertainty", "adjacent_planes"
         )
         self.previewing = CheckBox(
             text="Preview",
@@ -66,13 +64,11 @@ class DenoiseWidget(JobWidget):
             "Press Denoise before you measure.",
         )
         self.preview, self.preview_status = Preview(self.viewer, self), plain_label()
-        self.adjacent_planes = adjacent_planes_box()
-        self.keep_type, self.keep_defects = keep_type_box(), keep_defects_box()
         self.file_button = PushButton(
             text="Denoise to a file…", tooltip="For stacks of any size: planes go straight to disk."
         )
         self.options = Options(
-            self.viewer, self.axes, last=(self.keep_defects, self.keep_type, self.file_button)
+            self.viewer, self.axes, *self.controls.rest(), *self.saving.rest(), self.file_button
         )
         self.run_button = PushButton(text="Denoise", tooltip="Add a denoised copy of each image.")
         self.save_button = save_prior_button()
@@ -103,7 +99,7 @@ class DenoiseWidget(JobWidget):
         )
 
         self.prior.follow_registry(self)
-        boxes = self.uncertainty, self.adjacent_planes, self.keep_defects, self.keep_type
+        boxes = *self.controls.all, *self.saving.all
         self.choices += [
             self.prior.remembered(self.viewer, "Denoise"),
             Choices(self.viewer, "Denoise", *boxes, *self.options.lasting),
@@ -114,11 +110,10 @@ class DenoiseWidget(JobWidget):
             self.prior,
             self.prior.file,
             self.previewing,
-            self.keep_defects,
-            self.adjacent_planes,
-            *self.options.for_denoising,
         ):
             field.changed.connect(self._on_changed)
+        self.options.noise.changed.connect(self._on_changed)
+        self.controls.connect(self._on_changed)
         self.preview.said.connect(self.preview_status.setText)
         self.preview.dismissed.connect(self._end_preview)
         self.run_button.changed.connect(lambda: self._run(None))
@@ -169,9 +164,7 @@ class DenoiseWidget(JobWidget):
         self.layers.setVisible(self.layers.count() > 0)
         self.save_button.visible = self.prior.value in PRIORS.priors
         self.preview_status.setVisible(self.previewing.value)
-        self.adjacent_planes.visible = (
-            bool(set(self.axes.value.upper()) & set("TZ")) or not self.adjacent_planes.value
-        )
+        self.controls.refresh()
         self._form.enabled = self.uncertainty.enabled = self.adjacent_planes.enabled = idle
         self.layers.setEnabled(idle)
         self.options.setEnabled(idle)
@@ -185,7 +178,7 @@ class DenoiseWidget(JobWidget):
             self._end_preview()
             return
         try:
-            images, settings = self._selected(), self._settings(uncertainty=False)
+            images, settings = self._selected(), self._settings().but(uncertainty=False)
             pairs = (zip(i.layers, i.channels, strict=True) for i in images)
             stacks = dict(pair for own in pairs for pair in own)
             self.preview.follow(stacks, settings, jobs.noise_by_layer(images, settings.noise))
@@ -200,13 +193,11 @@ class DenoiseWidget(JobWidget):
     def _selected(self) -> list[SelectedImage]:
         return select_images(self.layers.value, self.axes.of_each(self.layers.value))
 
-    def _settings(self, uncertainty: bool) -> DenoiseSettings:
-        return self.options.denoise_settings(
-            self.prior,
-            uncertainty,
-            keep_defects=self.keep_defects.value,
-            adjacent_planes=self.adjacent_planes.value,
-        )
+    def _facts(self) -> dict[str, Any]:
+        return self.prior.facts() | {"axes": self.axes.value}
+
+    def _settings(self) -> DenoiseSettings:
+        return self.controls.settings(**self.prior.chosen(), noise=self.options.noise.chosen())
 
     def _run_to_file(self) -> None:
         if target := ask_where(self, "denoised", _IMAGE_FORMATS):
@@ -218,24 +209,25 @@ class DenoiseWidget(JobWidget):
 
     def _make_job(self, target: Path | None) -> Job[list[LayerResult | None]]:
         self._inputs, images = self.layers.value, self._selected()
-        settings = self._settings(self.uncertainty.value)
-        self._started = images, settings
+        settings = self._settings()
+        saving = self.saving.settings() if target else SavingSettings()
+        self._started = images, settings, saving
         # As soon as training ends, so that cancelling the denoising does not lose the prior.
         keep_prior = self.panel.relay(PRIORS.add)
         if target is None:
             return jobs.denoise(images, settings, keep_prior)
         if len(images) > 1:
             raise InputError("A file holds one image; tick one, or use Batch for many.")
-        return jobs.denoise_to(target, self.keep_type.value, images[0], settings, keep_prior)
+        return jobs.denoise_to(target, saving, images[0], settings, keep_prior)
 
     def _show_results(
         self, target: Path | None, outcomes: list[LayerResult | None]
     ) -> Iterator[None]:
-        (images, settings), keep_type = self._started, bool(target) and self.keep_type.value
+        images, settings, saving = self._started
         del self._started
         sources = [layer for image in images for layer in image.layers]
         results = {s: result for s, result in zip(sources, outcomes, strict=True) if result}
-        run, layers = FinishedRun(images, results, settings, target, keep_type), []
+        run, layers = FinishedRun(images, results, settings, target, saving), []
         for source, result in results.items():
             layers.append(self._add(source, result))
             RUNS[layers[-1]] = run

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.digests import digest
 from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.plugin.common.loading import load_fibres
@@ -65,10 +66,10 @@ class Finder:
         on_frame: "OnFrame",
     ) -> "Job[Restored]":
         bundle = yield from calibrate(probe)
-        from napari_nlbayes.fibres.run import restore_job, run_id
+        from napari_nlbayes.fibres.run import restore_job
         from napari_nlbayes.fibres.video.store import FrameStore
 
-        job = run_id(bundle, settings, frames.name, frames.shape, frames.axes)
+        job = digest(bundle, settings, frames.name, frames.shape, frames.axes)
         self._unfinished = {job: (store := self._unfinished.get(job) or FrameStore())}
         restored = yield from restore_job(frames, bundle, settings, control, store, on_frame)
         self._unfinished = {}

@@ -150,10 +150,10 @@ class Review(QWidget):
         self.hide()
         self.deleteLater()
 
-    def keep_in(self, folder: Path) -> None:
+    def keep_in(self, folder: Path, trouble: str = "") -> None:
         """From now on, store each change in the folder that holds this run."""
         self.keeper.folder, self.criteria.is_saved = folder.absolute(), True
-        self._tell_saved("")
+        self._tell_saved(trouble)
 
     def refresh(self) -> None:
         from napari_nlbayes.fibres.verdicts import headline
@@ -212,10 +212,9 @@ class Review(QWidget):
         self._panel.start(lambda: job(self._frame()), lambda show: self._panel.say(show()))
 
     def _save(self) -> None:
-        from napari_nlbayes.runs.count.request import Pictures
         from napari_nlbayes.runs.count.results import save_results
 
-        name = f"{Path(self.layers.source.name).stem}_outliers"
+        name = f"{self.layers.source.name}_outliers"
         if self._panel.is_busy or not (folder := ask_where(self, name, {"Results": ""})):
             return
 
@@ -223,14 +222,14 @@ class Review(QWidget):
             self._panel.say(f"{folder.name} holds a saved run already; choose a new name.")
             return
 
-        def go_on(_: None) -> None:
+        def go_on(_: object) -> None:
             self.keep_in(folder)
             # The review may have gone on while it was saved.
             self._on_change()
             self._panel.say(f"{self.lead}\nDrop the folder on napari to go on with this review.")
 
         reviewed = as_it_stands(self.counted, self.layers.source)
-        self._panel.start(lambda: save_results(folder, reviewed, Pictures(False)), go_on)
+        self._panel.start(lambda: save_results(folder, reviewed), go_on)
 
     def _tell_saved(self, trouble: str) -> None:
         assert self.keeper.folder is not None

@@ -1,7 +1,7 @@
 """The runs of the Fibre outliers widget, kept so that they can be copied."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,13 +56,8 @@ class FibreRun(Run):
         return {name: value for name, value in units.items() if value}
 
     def _call(self, write: Callable[..., str]) -> Job[str]:
-        options = asdict(self.settings)
-        options = options.pop("sampler") | options
-        # The widget leaves the number of chains as it is, and the command has no such option.
-        del options["chains"]
         # A control is repeated as the threshold that it gave.
-        del options["false_per_frame"]
-        rest = self.bundle_file(), options, self.review.criteria.probability
+        rest = self.bundle_file(), self.settings, self.review.criteria.probability
         return with_inputs([self.frames], lambda inputs: write(*inputs, *rest))
 
 

@@ -3,13 +3,13 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.layers import Image
 from qtpy.QtCore import QObject, Signal
 
-from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.plugin.common.worker import one_shot
 from napari_nlbayes.plugin.layers.results import placement
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # One thread keeps the writes in order, and Python waits for it before it exits.
 _WRITER = ThreadPoolExecutor(1)
+_SECONDS_OF_PAUSE = 0.5
 
 
 class Keeper(QObject):
@@ -31,6 +32,7 @@ class Keeper(QObject):
         super().__init__(parent)
         self.folder: Path | None = None
         self._writing: Future[None] | None = None
+        self._is_outdated = Event()
         self._timer = one_shot(self, 200, self._look)
 
     @property
@@ -48,10 +50,10 @@ class Keeper(QObject):
         except (InputError, OSError) as error:
             self.told.emit(f"The review is not saved. {explain(error)}")
             return
-        if self._writing:
-            self._writing.cancel()
-        tables = results.update_tables(self.folder, as_it_stands(reviewed, source))
-        self._writing = _WRITER.submit(finish, tables)
+        self._is_outdated.set()
+        self._is_outdated = Event()
+        latest = self.folder, as_it_stands(reviewed, source), self._is_outdated
+        self._writing = _WRITER.submit(_refresh_views, *latest)
         self._timer.start()
 
     def _look(self) -> None:
@@ -62,6 +64,14 @@ class Keeper(QObject):
             self.told.emit(f"The review is saved, but its tables are not. {explain(error)}")
         else:
             self.told.emit("")
+
+
+def _refresh_views(folder: Path, reviewed: "Restored", is_outdated: Event) -> None:
+    """Wait for a pause, so that a run of quick decisions writes the tables once."""
+    from napari_nlbayes.runs.count import views
+
+    if not is_outdated.wait(_SECONDS_OF_PAUSE):
+        views.refresh(folder, reviewed)
 
 
 def as_it_stands(reviewed: "Restored", source: Image) -> "Restored":

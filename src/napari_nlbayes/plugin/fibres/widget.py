@@ -13,14 +13,16 @@ from napari.components import ViewerModel
 from napari.layers import Image, Points
 from qtpy.QtWidgets import QFileDialog
 
+from napari_nlbayes.core.files import real_path
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres.images import Frames, camera_axes
+from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.io.centres import read_centres
-from napari_nlbayes.io.protection import real_path
 from napari_nlbayes.plugin.common.controls import (
     BUSY,
     SAFETENSORS,
+    Advanced,
     AxesField,
     block,
     button_row,
@@ -32,12 +34,12 @@ from napari_nlbayes.plugin.common.controls import (
 )
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_for_file
 from napari_nlbayes.plugin.common.job_widget import JobWidget
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.common.runs import Run
 from napari_nlbayes.plugin.fibres import jobs
 from napari_nlbayes.plugin.fibres.centres import add_centres
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 from napari_nlbayes.plugin.fibres.live import LivePoints
-from napari_nlbayes.plugin.fibres.options import FibreOptions
 from napari_nlbayes.plugin.fibres.review import Review
 from napari_nlbayes.plugin.fibres.runs import FibreRun, SavedRun
 from napari_nlbayes.plugin.fibres.saving import stand_in
@@ -52,12 +54,14 @@ from napari_nlbayes.plugin.layers.stacks import (
     select_images,
     stack_of,
 )
+from napari_nlbayes.runs.settings import ProbeFiles
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.bundle.calibration import Bundle
     from napari_nlbayes.fibres.restored import Restored
 
+_FROM_LAYERS = "flat", "dark", "field", "centres", "bundle"
 _BUNDLE_NAME = "bundle.safetensors"
 SAVED = "From a saved calibration"
 
@@ -66,11 +70,11 @@ _guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
 
 def open_review(viewer: Viewer, folder: Path) -> None:
     """Show a folder of results, with its review."""
-    from napari_nlbayes.runs.count.results import load_results
+    from napari_nlbayes.runs.count.results import open_results
 
-    run = load_results(folder)
+    run, trouble = open_results(folder)
     dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", "Fibre outliers")
-    widget.show_saved(run, real_path(folder))
+    widget.show_saved(run, real_path(folder), trouble)
     dock.raise_()
 
 
@@ -124,7 +128,11 @@ class FibreWidget(JobWidget):
             value=True,
             tooltip="Colour tells a dye from the tissue's own glow. Untick to use one layer alone.",
         )
-        self.options = FibreOptions(self.axes, self.all_channels)
+        # The review sets the false objects, and the layers above take the place of the files.
+        self.controls = OptionControls(FrameSettings, ["false_per_frame"])
+        self.probe = OptionControls(ProbeFiles, _FROM_LAYERS, self._probe_facts)
+        self._advanced = form(self.axes, self.all_channels, *self.controls.all, *self.probe.all)
+        self.options = Advanced(self._advanced.native)
         self.run_button = PushButton(
             text="Run", tooltip="Find and count the objects, and restore the frames."
         )
@@ -143,6 +151,7 @@ class FibreWidget(JobWidget):
         self._suggested: WeakSet[Image] = WeakSet()
         self.frames.changed.connect(self._update)
         self.centres.changed.connect(self._update)
+        self.flat.changed.connect(self._update)
         self.options.toggled.connect(self._update)
         self.find_button.changed.connect(self._find_cores)
         self.import_button.changed.connect(self._import_centres)
@@ -194,6 +203,8 @@ class FibreWidget(JobWidget):
         self._form.enabled = idle
         self.options.setEnabled(idle)
         self.bundle_file.visible = is_saved
+        self.controls.refresh()
+        self.probe.refresh()
         is_advanced = self.options.isExpanded()
         self.flat.visible = not is_saved
         # A layer that is in use is never out of sight.
@@ -208,6 +219,11 @@ class FibreWidget(JobWidget):
         reason = BUSY if not idle else self.axes.summary.text() * (self.frames.value is None)
         for button in (*self._tools, self.run_button):
             block(button, reason)
+
+    def _probe_facts(self) -> dict[str, bool]:
+        """Centres can be imported at any time."""
+        is_saved = self.centres.value == SAVED
+        return {"flat": self.flat.value is not None, "bundle": is_saved, "centres": True}
 
     def _with_channels(self, layer: Image, axes: str) -> SelectedImage:
         """Join a layer with the other channels of its file."""
@@ -238,7 +254,7 @@ class FibreWidget(JobWidget):
         field = None if outline is None else shapes_mask(outline, self.frames.value, frames)
         given = points is not None and not find_afresh
         centres = centres_on(self.frames.value, frames.axes, points) if given else None
-        spacing = self.options.spacing.value or None
+        spacing = self.probe.settings().spacing
         return jobs.Probe(flat or image.stack, flat is not None, dark, centres, field, spacing)
 
     def _find_cores(self) -> None:
@@ -256,7 +272,7 @@ class FibreWidget(JobWidget):
             raise InputError("The frames cannot be their own flat field or dark frame.")
         if self.control.value in frames.layers:
             raise InputError("The frames cannot be their own control.")
-        self._started = frames, self._probe(), self.options.chosen()
+        self._started = frames, self._probe(), self.controls.settings()
         self._live = LivePoints(self.viewer, self.frames.value, Frames(self._frames()))
         control, on_frame = self._stack_in(self.control), self.panel.relay(self._live.add)
         return self._finder.find_outliers(frames.stack, *self._started[1:], control, on_frame)
@@ -271,14 +287,14 @@ class FibreWidget(JobWidget):
         if not name:
             return
         try:
-            frames, options = self._frames(), self.options
+            frames, options = self._frames(), self.probe.settings()
             sizes = [
                 frames.pixel_size[a] for a in frames.axes if a in "YX" and a in frames.pixel_size
             ]
             centres = read_centres(
                 name,
-                options.csv_order.value,
-                options.csv_origin.value,
+                options.order,
+                options.origin,
                 pixel_size=sizes if len(sizes) == 2 else None,
             )
         except (InputError, OSError) as error:
@@ -321,12 +337,12 @@ class FibreWidget(JobWidget):
         self._reviews[review] = FibreRun(frames, settings, run, review, finder)
         self._show_review(review)
 
-    def show_saved(self, run: "Restored", folder: Path) -> None:
+    def show_saved(self, run: "Restored", folder: Path, trouble: str) -> None:
         layers = OutlierLayers([stand_in(run, folder.name)], run, folder)
         for _ in self._add_review(run, layers):
             pass
         review = next(reversed(self._reviews))
-        review.keep_in(folder)
+        review.keep_in(folder, trouble)
         self._reviews[review] = SavedRun(folder, review)
         self._show_review(review)
 

@@ -42,14 +42,15 @@ def add_result(
     """
     inherited = display(source) | placement(source)
     guessed = guess_layer_axes(source)
-    origin = origin_of(stack_of(source, guessed), source.name)
+    stack = stack_of(source, guessed)
+    origin = origin_of(stack, source.name, stack.name)
     origin["scene"] = source.metadata.get(ORIGIN_KEY, {}).get("scene", source.name)
     if record.get("axes", guessed) != guessed and source.rgb == ("S" in record["axes"]):
         inherited["axis_labels"] = tuple(record["axes"].removesuffix("S"))
     layer = Image(
         pixels,
         name=f"{source.name} {suffix}",
-        metadata={METADATA_KEY: {**record, "source": source.name}, ORIGIN_KEY: origin},
+        metadata={METADATA_KEY: {**record, "source": stack.name}, ORIGIN_KEY: origin},
         rgb=source.rgb,
         multiscale=False,
         visible=False,

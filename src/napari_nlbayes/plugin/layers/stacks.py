@@ -96,13 +96,15 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
     if pixels.dtype == np.bool_:
         pixels = pixels.astype(np.uint8)
     axes = _guess_axes(data, state, guess_axes) if axes is None else axes
-    stack = Stack(pixels, axes.strip().upper(), name=state.get("name", ""))
+    name = state.get("name", "")
+    if keeps_name := bool(origin) and name.startswith(origin["layer"]):
+        name = origin["full_name"] + name.removeprefix(origin["layer"])
+    stack = Stack(pixels, axes.strip().upper(), name=name)
     steps = dict(zip(stack.axes, _steps(state), strict=False))
     starts = zip(state.get("translate", ()), state.get("units", ()), strict=False)
     translation = coordinates(dict(zip(stack.axes, starts, strict=False)))
     times = origin.get("frame_times", ())
     # A layer that was renamed gives its new name to its channel.
-    keeps_name = bool(origin) and stack.name.startswith(origin["layer"])
     numbered = [origin["channel"]] if origin.get("channel") else []
     names = (origin["channel_names"] or numbered) if keeps_name else [stack.name]
     is_one_channel = stack.length("C") == 1 and "S" not in stack.axes
@@ -120,9 +122,11 @@ def saved_stack(data: Any, state: Mapping[str, Any], axes: str | None = None) ->
     )
 
 
-def origin_of(stack: Stack, layer_name: str) -> dict[str, Any]:
+def origin_of(stack: Stack, layer_name: str, full_name: str) -> dict[str, Any]:
+    """`full_name` is the layer's with its file's extension, which records and messages use."""
     return {
         "layer": layer_name,
+        "full_name": full_name,
         "scene": stack.name,
         "channel_names": list(stack.channel_names),
         "files": [str(file) for file in stack.files],

@@ -2,33 +2,21 @@
 
 from typing import Any
 
-from magicgui.widgets import CheckBox, ComboBox, FloatSpinBox, SpinBox
+from magicgui.widgets import ComboBox
 from napari.components import ViewerModel
 from napari.layers import Labels, Points, Shapes
 
-from napari_nlbayes.denoising.regions.settings import (
-    ALL_SLICES,
-    DEFAULT_RADIUS,
-    EACH_SLICE,
-    MAX_RING,
-    OWN_SLICE,
-    RING_GAP,
-    MeasureSettings,
-)
+from napari_nlbayes.denoising.regions.settings import MeasureSettings
 from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices, shortened
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 from napari_nlbayes.plugin.measure.marks import RegionLayer
 
 NONE, RING, REGION = "None", "A ring around each", "One of the regions"
-_SLICES = [
-    ("Each slice apart", EACH_SLICE),
-    ("All slices together", ALL_SLICES),
-    ("Only its own slice", OWN_SLICE),
-]
 
 
 class RegionOptions:
-    """`form` shows only the fields that apply. The owner places `own_frames`."""
+    """`form` shows only the fields that apply. The owner places the rest of the `controls`."""
 
     def __init__(self, viewer: ViewerModel) -> None:
         self._viewer = viewer
@@ -37,50 +25,20 @@ class RegionOptions:
             choices=self._choices,
             tooltip="A Labels, Shapes or Points layer. Shapes and points are numbered from 1.",
         )
-        self.radius = FloatSpinBox(
-            label="Radius",
-            value=DEFAULT_RADIUS,
-            min=0.5,
-            max=500,
-            step=0.5,
-            tooltip="Of the disc around each point, in pixels.",
-        )
-        self.slices = ComboBox(
-            label="Measure in",
-            choices=_SLICES,
-            tooltip="For regions drawn in one slice. Labels that span slices are volumes.",
-        )
         self.background = ComboBox(
             label="Background",
             choices=self._backgrounds,
             tooltip="Its mean in the same plane is subtracted. It leaves out the regions.",
         )
-        self.ring = SpinBox(
-            label="Ring width",
-            value=3,
-            min=1,
-            max=MAX_RING,
-            tooltip=f"In pixels. The ring starts {RING_GAP} pixels from its region.",
-        )
-        self.number = SpinBox(
-            label="Its number", min=1, max=2**31 - 1, value=1, tooltip="As in the table."
-        )
-        self.own_frames = CheckBox(
-            text="Only in the frames where drawn",
-            tooltip="Otherwise, a region drawn in one frame is measured in all of them.",
-        )
-        self.lasting = (
-            self.radius,
-            self.slices,
-            self.background,
-            self.ring,
-            self.number,
-            self.own_frames,
-        )
-        keep_narrow(self.regions, self.slices, self.background)
-        self.form = form(
-            self.regions, self.radius, self.slices, self.background, self.ring, self.number
-        )
+        self._axes = ""
+        # The baseline is set beside the plot.
+        self.controls = OptionControls(MeasureSettings, ["baseline"], self._facts)
+        shape = self.controls.take("radius", "slices")
+        ring, number = self.controls.take("ring", "background_region")
+        ring.value, number.value = 3, 1
+        self.lasting = self.background, *self.controls.all
+        keep_narrow(self.regions, self.background)
+        self.form = form(self.regions, *shape, self.background, ring, number)
         self._known = self._layers()
         if self._known:
             selected = viewer.layers.selection.active
@@ -97,10 +55,8 @@ class RegionOptions:
 
     def show_for(self, axes: str) -> None:
         self.regions.visible = self.background.visible = bool(self._known)
-        self.radius.visible = any(isinstance(layer, Points) for layer in self.layers())
-        self.slices.visible = bool(self._known) and "Z" in axes.upper()
-        self.ring.visible = self.background.value == RING
-        self.number.visible = self.background.value == REGION
+        self._axes = axes if self._known else "YX"
+        self.controls.refresh()
 
     def layers(self) -> list[RegionLayer]:
         """Return that of the regions, and then that of the background if it has its own."""
@@ -108,12 +64,15 @@ class RegionOptions:
         return [layer for layer in chosen if isinstance(layer, RegionLayer)]
 
     def settings(self) -> MeasureSettings:
-        return MeasureSettings(
-            all_frames=not self.own_frames.value,
-            slices=self.slices.value,
-            background_region=self.number.value if self.background.value == REGION else None,
-            ring=self.ring.value if self.background.value == RING else None,
-        )
+        return self.controls.settings()
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "axes": self._axes,
+            "has_points": any(isinstance(layer, Points) for layer in self.layers()),
+            "has_ring": self.background.value == RING,
+            "has_background_region": self.background.value == REGION,
+        }
 
     def _layers(self) -> list[RegionLayer]:
         marking = (x for x in self._viewer.layers if isinstance(x, Labels | Shapes | Points))

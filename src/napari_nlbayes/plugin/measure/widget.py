@@ -52,7 +52,7 @@ class MeasureWidget(JobWidget):
         self.layers, self.axes = ResultPicker(self.viewer), AxesField(guess_layer_axes)
         self.fields, self.hint = RegionOptions(self.viewer), plain_label()
         self.hint.setText(f"{_NO_REGIONS} {_OPENED_MASK}")
-        self._advanced = form(self.axes, self.fields.own_frames)
+        self._advanced = form(self.axes, *self.fields.controls.rest())
         self.options = Advanced(self._advanced.native)
         self.run_button = PushButton(
             text="Measure", tooltip="Each region's intensity in every channel and time point."
@@ -136,7 +136,7 @@ class MeasureWidget(JobWidget):
         for layer, own in reversed(list(zip(layers, chosen, strict=True))):
             self._moved += [marks.name for marks in marking if put_over(marks, layer)]
             regions, *background = (
-                marks_of(marks, layer, own.image.stack, self.fields.radius.value)
+                marks_of(marks, layer, own.image.stack, self.fields.settings().radius)
                 for marks in marking
             )
             self._images.insert(0, jobs.MarkedImage(own, regions, next(iter(background), None)))
@@ -180,6 +180,6 @@ class MeasureWidget(JobWidget):
         stacks = [own.chosen.image.stack for own in self._images if own.chosen.image.denoised]
         images = [DenoisedImage.of(stack) for stack in stacks]
         settings = replace(self.fields.settings(), baseline=self.results.frames)
-        radius = self.fields.radius.value if isinstance(self.fields.regions.value, Points) else None
+        radius = settings.radius if isinstance(self.fields.regions.value, Points) else None
         copy_text(measuring_methods(images, settings, radius, self.fields.background.value != NONE))
         self.panel.say("Methods paragraph copied.")

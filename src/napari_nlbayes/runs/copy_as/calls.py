@@ -3,15 +3,18 @@
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from napari_nlbayes.core.options import Settings
 from napari_nlbayes.denoising.noise.detector import Detector, load_detector, models_of
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.runs.copy_as.sources import Source
+from napari_nlbayes.runs.settings import CountBatch, DenoiseBatch, SeriesSettings, TrainingFiles
 
 PRIOR_NAME = "prior.safetensors"
 _IMPORT = "import napari_nlbayes as nlb\n"
@@ -63,13 +66,11 @@ def denoise_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def denoise_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
-    is_by_channel = len(models_of(options.get("noise"))) > 1
-    sources = [image.file(exactly=is_by_channel) for image in inputs]
-    commands = (
-        command_line(words("denoise", [source], f"{stem(source.path)}_denoised.ome.tif", options))
-        for source in sources
-    )
+def denoise_command(inputs: Sequence[Input], settings: DenoiseBatch) -> str:
+    is_by_channel, commands = len(models_of(settings.denoising.noise)) > 1, []
+    for source in (image.file(exactly=is_by_channel) for image in inputs):
+        output, own = f"{stem(source.path)}_denoised.ome.tif", _reading(source, settings)
+        commands.append(command_line(words("denoise", [source.path], output, own)))
     return "\n".join(dict.fromkeys(commands))
 
 
@@ -79,17 +80,18 @@ def train_python(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
     return "\n".join([*_imports(inputs), f"images = [\n{images}]", call])
 
 
-def train_command(inputs: Sequence[Input], options: Mapping[str, Any]) -> str:
+def train_command(inputs: Sequence[Input], settings: TrainingFiles) -> str:
     sources = [image.file(exactly=True) for image in inputs]
     if len({(source.axes, is_plain_folder(source.path)) for source in sources}) > 1:
         raise InputError("One command cannot read these images alike. Copy the Python call.")
-    return command_line(words("train", sources, PRIOR_NAME, options))
+    paths = [source.path for source in sources]
+    return command_line(words("train", paths, PRIOR_NAME, _reading(sources[0], settings)))
 
 
 def fibres_python(
     frames: Input,
     bundle: Path,
-    options: Mapping[str, Any],
+    settings: FrameSettings,
     threshold: float,
     units: Mapping[str, Any],
 ) -> str:
@@ -102,7 +104,7 @@ def fibres_python(
             f"frames = {frames.python()}",
             *calibration,
             f"bundle = nlb.load_bundle({str(bundle)!r})",
-            f"restored = nlb.restore_frames({_arguments('frames, bundle', options)})",
+            f"restored = nlb.restore_frames({_arguments('frames, bundle', settings.chosen())})",
             f"objects = restored.findings.objects({threshold!r})",
             f"outliers = restored.findings.table({threshold!r})",
         ]
@@ -113,33 +115,30 @@ def saved_fibres_python(folder: Path) -> str:
     return f"{_IMPORT}\nrestored = nlb.load_restored({str(folder)!r})"
 
 
-def fibres_command(
-    frames: Input, bundle: Path, options: Mapping[str, Any], threshold: float
-) -> str:
-    source, flags = frames.file(exactly=True), {**options, "bundle": bundle, "threshold": threshold}
-    if is_plain_folder(source.path):
-        # The command joins a folder's frames along time, whatever their numbers say.
-        flags["axes"] = None
-    flags["no_align"] = not flags.pop("align")
-    return command_line(words("fibres", [source], f"{stem(source.path)}_outliers", flags))
+def fibres_command(frames: Input, bundle: Path, settings: FrameSettings, threshold: float) -> str:
+    source = frames.file(exactly=True)
+    # The command joins a folder's frames along time, whatever their numbers say.
+    axes = None if is_plain_folder(source.path) else source.axes
+    batch = CountBatch.of(**settings.values(), axes=axes, bundle=bundle, threshold=threshold)
+    return command_line(words("fibres", [source.path], f"{stem(source.path)}_outliers", batch))
 
 
-def words(
-    job: str, sources: Sequence[Source], output: str | Path, options: Mapping[str, Any]
-) -> list[str]:
-    """Return the arguments of `nlbayes` for sources that are read alike."""
-    is_series = job != "fibres" and is_plain_folder(sources[0].path)
-    flags = {"axes": sources[0].axes, "series": is_series, **options}
-    flags["no_adjacent_planes"] = flags.pop("adjacent_planes", None) is False
-    if isinstance(noise := flags.pop("noise", None), Detector):
-        flags["detector"] = _file_of(noise)
+def words(job: str, paths: Sequence[Path], output: str | Path, settings: Settings) -> list[str]:
+    """Return the arguments of `nlbayes`."""
+    arguments, chosen = [job, *map(str, paths), f"--output={output}"], settings.chosen()
+    if isinstance(noise := chosen.pop("noise", None), Detector):
+        arguments.append(f"--detector={_file_of(noise)}")
     elif noise:
         for name in ("gain", "offset", "read_noise"):
-            flags[name] = ",".join(f"{getattr(model, name):.15g}" for model in models_of(noise))
-    arguments = [job, *(str(source.path) for source in sources), f"--output={output}"]
-    for name, value in _given(flags).items():
-        flag = "--" + name.replace("_", "-")
-        arguments.append(flag if value is True else f"{flag}={value}")
+            values = ",".join(f"{getattr(model, name):.15g}" for model in models_of(noise))
+            arguments.append(f"--{name.replace('_', '-')}={values}")
+    for name, value in chosen.items():
+        option = settings.options()[name]
+        if option.kind is not bool:
+            text = value.absolute() if isinstance(value, Path) else value
+            arguments.append(f"{option.flag}={text}")
+        elif value or option.default:
+            arguments.append(option.flag)
     return arguments
 
 
@@ -167,8 +166,8 @@ def _arguments(first: str, options: Mapping[str, Any]) -> str:
     return ", ".join([first, *given])
 
 
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: v for name, v in options.items() if v is not None and v is not False}
+def _reading(source: Source, settings: SeriesSettings) -> SeriesSettings:
+    return replace(settings, axes=source.axes, series=is_plain_folder(source.path))
 
 
 def _file_of(detector: Detector) -> Path:

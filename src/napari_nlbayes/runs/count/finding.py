@@ -1,117 +1,52 @@
 """Telling the videos in a study's files and folders."""
 
-import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.io.detection import (
-    entries_in,
-    is_image,
-    is_plain_folder,
-    is_video,
-    stem,
-    why_unsupported,
-)
-from napari_nlbayes.io.protection import real_path
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.io.detection import is_image, is_plain_folder, is_video, why_unsupported
 from napari_nlbayes.runs.count import folders
-from napari_nlbayes.runs.files import is_one_frame, open_frames
+from napari_nlbayes.runs.finding import Finder, Source
+from napari_nlbayes.runs.reading import is_one_frame, open_frames
 
 
-@dataclass(frozen=True)
-class Source:
-    """A file or a folder of frames, with its files or with the reason why it is no video.
+class VideoFinder(Finder):
+    """Finds files of videos and folders of numbered frames, at any depth."""
 
-    `name` is its path within the study, and `results` that of its results within the study's.
-    """
+    def __init__(self, ignored: Iterable[Path], match: str = "") -> None:
+        super().__init__(ignored, match, subfolders=True)
 
-    path: Path
-    files: list[Path] = field(default_factory=list)
-    why_skipped: str = ""
-    name: str = ""
-    results: str = ""
+    def one_video(self, paths: Sequence[Path]) -> list[Path] | None:
+        """Return the files of the video that these paths are, or None if they are a study."""
+        if len(paths) == 1 and is_plain_folder(paths[0]):
+            entries = self._entries(paths[0])
+            if len(series := _numbered_frames(entries)) > 1:
+                return None
+            return list(filter(is_image, entries)) if series else _only_frames(entries) or None
+        return list(paths) if len(paths) == 1 or any(map(_is_frame, paths)) else None
 
+    def _is_left_out(self, path: Path) -> bool:
+        is_ours = folders.holds_results(path) if path.is_dir() else path.suffix == ".safetensors"
+        return is_ours or path.name == folders.RUN or super()._is_left_out(path)
 
-def one_video(paths: Sequence[Path], ignored: Collection[Path]) -> list[Path] | None:
-    """Return the files of the video that these paths are, or None if they are a study."""
-    if len(paths) == 1 and is_plain_folder(paths[0]):
-        entries = _entries(paths[0], set(map(real_path, ignored)))
-        if len(series := _numbered_frames(entries)) > 1:
-            return None
-        return list(filter(is_image, entries)) if series else _only_frames(entries) or None
-    if len(paths) == 1 or any(_is_frame(path) for path in paths):
-        return list(paths)
-    return None
+    def _named(self, path: Path) -> Source:
+        if path.exists() and not (is_image(path) or is_video(path)):
+            return Source(path, why_skipped=f"It was not read: {why_unsupported(path)}.")
+        if _is_frame(path):
+            return Source(path, why_skipped="It is a single frame, not a video.")
+        return Source(path, [path])
 
-
-def find_videos(paths: Sequence[Path], ignored: Collection[Path]) -> list[Source]:
-    """List what each path holds, in folders of any depth, but for the `ignored` ones."""
-    paths = [Path(os.path.normpath(path.absolute())) for path in paths]
-    left_out = set(map(real_path, ignored))
-    sources = [
-        source
-        for path in dict.fromkeys(paths)
-        for source in (_in_folder(path, left_out) if is_plain_folder(path) else [_file(path)])
-    ]
-    if not any(source.files for source in sources):
-        raise InputError(f"There are no videos in {', '.join(map(str, paths))}.")
-    # A folder that was given is the root, unless it is a video itself.
-    listed = {source.path for source in sources}
-    root = os.path.commonpath([path.parent if path in listed else path for path in paths])
-    names = [source.path.relative_to(root) for source in sources]
-    bare = [
-        name if is_plain_folder(source.path) else name.with_name(stem(name))
-        for source, name in zip(sources, names, strict=True)
-    ]
-    counts = Counter(str(own).casefold() for own, s in zip(bare, sources, strict=True) if s.files)
-    return [
-        replace(
-            source,
-            name=name.as_posix(),
-            results=(own if counts[str(own).casefold()] == 1 else name).as_posix(),
-        )
-        for source, name, own in zip(sources, names, bare, strict=True)
-    ]
-
-
-def _in_folder(folder: Path, ignored: set[Path]) -> Iterator[Source]:
-    entries = _entries(folder, ignored)
-    if series := _numbered_frames(entries):
+    def _sort_out(self, folder: Path, entries: list[Path]) -> Iterator[Source]:
+        series = _numbered_frames(entries)
         yield from (Source(own[0] if len(series) > 1 else folder, own) for own in series)
         frames = {path for own in series for path in own}
-        entries = [path for path in entries if path not in frames]
-    for path in entries:
-        if not is_plain_folder(path):
-            yield _file(path)
-        elif path.is_symlink():
-            yield Source(path, why_skipped="It is a link to a folder, which is not followed.")
-        else:
-            try:
-                yield from _in_folder(path, ignored)
-            except OSError as error:
-                yield Source(path, why_skipped=explain(error))
+        yield from (self._named(x) for x in entries if x not in frames and not is_plain_folder(x))
 
-
-def _file(path: Path) -> Source:
-    if path.exists() and not (is_image(path) or is_video(path)):
-        return Source(path, why_skipped=f"It was not read: {why_unsupported(path)}.")
-    if _is_frame(path):
-        return Source(path, why_skipped="It is a single frame, not a video.")
-    return Source(path, [path])
-
-
-def _entries(folder: Path, ignored: set[Path]) -> list[Path]:
-    return [p for p in entries_in(folder) if real_path(p) not in ignored and not _is_ours(p)]
-
-
-def _is_ours(path: Path) -> bool:
-    if not path.is_dir():
-        return path.suffix == ".safetensors"
-    return folders.holds_results(path) or path.name.startswith(folders.RUN)
+    def _check_root(self, root: Path, found: list[Source], chosen: list[Source]) -> None:
+        """Any one of a study's folders may hold no videos."""
 
 
 def _numbered_frames(entries: list[Path]) -> list[list[Path]]:

@@ -1,4 +1,8 @@
-"""A video's folder of results. Its files appear together, once all are complete."""
+"""A video's folder of results. Its truth is the run and its review, in the folder `nlbayes_run`.
+
+A new run takes the old one's place in one rename. Its pictures wait inside it, and are moved out
+after that, by whoever opens the folder next if the process dies. The tables are `views`.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,34 +13,48 @@ from pathlib import Path
 
 import numpy as np
 
+from napari_nlbayes.core.files import (
+    check_closed,
+    check_writable,
+    move,
+    real_path,
+    remove,
+    remove_leftovers,
+)
 from napari_nlbayes.core.jobs import Job, as_job, uninterrupted
-from napari_nlbayes.core.storage import check_writable
-from napari_nlbayes.errors import InputError
+from napari_nlbayes.core.partial_output import PartialOutput
+from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.fibres import saved_run
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.restored import Restored
-from napari_nlbayes.fibres.video.mosaic import Layout, mosaic_job
+from napari_nlbayes.fibres.video.mosaic import mosaic_job
 from napari_nlbayes.fibres.video.super_resolution import super_resolution_job
-from napari_nlbayes.io.partial_output import PartialOutput, remove
-from napari_nlbayes.io.protection import ProtectedFiles, real_path
-from napari_nlbayes.io.tables import write_parts
+from napari_nlbayes.io.protection import ProtectedFiles, still_free
+from napari_nlbayes.io.views import Views
 from napari_nlbayes.io.write import write_job
-from napari_nlbayes.runs.count import folders, summary
-from napari_nlbayes.runs.count.request import Pictures
+from napari_nlbayes.runs.count import folders, views
 from napari_nlbayes.stack import Stack
 
-_FRAMES_PER_PART = 100
-_SAVING = "Saving"
+# Within the run's folder. An empty file there stands for one of the old run's that must go.
+_WAITING = "out"
+_SET_ASIDE = "replaced_run"
 
 
 class ResultFolder:
     """Refuses at once a folder in which saving would fail, or destroy something unasked."""
 
     def __init__(
-        self, folder: Path, inputs: Sequence[Path], overwrite: bool, with_bundle: bool = True
+        self,
+        folder: Path,
+        inputs: Sequence[Path],
+        overwrite: bool,
+        with_bundle: bool = True,
+        with_study: bool = True,
     ) -> None:
         self.folder, self._overwrite, self._protected = folder, overwrite, ProtectedFiles(inputs)
-        self._names = [*folders.RESULTS, *([folders.BUNDLE] if with_bundle else [])]
+        self._files = [*folders.PICTURES, *([folders.BUNDLE] if with_bundle else [])]
+        self._with_study = with_study
+        _recover(folder)
         self._check()
 
     @contextmanager
@@ -49,23 +67,52 @@ class ResultFolder:
             with PartialOutput(self.folder / folders.RUN, job, self._overwrite) as output:
                 yield output
 
-    def fill(self, output: PartialOutput, restored: Restored, pictures: Pictures) -> Job[None]:
-        """Write everything out of sight, and then move it into place."""
-        remove(staged := output.path / "results")
-        staged.mkdir(parents=True)
-        restored.record["notes"] += yield from _write_pictures(staged, restored, pictures)
-        yield from _write_tables(staged, restored)
-        if folders.BUNDLE in self._names:
-            restored.findings.bundle.save(staged / folders.BUNDLE)
+    def fill(
+        self, output: PartialOutput, restored: Restored, pictures: bool | None, sharper: int | None
+    ) -> Job[list[str]]:
+        """Store a run, which first takes in the folder's decisions. Return the notes it gained."""
+        notes, folder = list[str](), self.folder
+        if not is_saved_in(folder, restored):
+            restored.findings.last_stored.pop(real_path(folder), None)
+        if lost := self._take_decisions(restored):
+            kept = still_free(folder / _SET_ASIDE)
+            copy = partial(shutil.copytree, folder / folders.RUN, kept / folders.RUN)
+            yield from as_job(copy, "Keeping the earlier review")
+            notes.append(
+                f"The earlier result has {lost} that could not be carried over to these frames, "
+                f"so its run and review are kept in the folder {kept.name}."
+            )
+        # The earlier tables tell which of their columns are the user's only once they are views.
+        with suppress(InputError):
+            earlier = load_results(folder)
+            yield from as_job(partial(views.refresh, folder, earlier, False), "Saving")
+        remove(waiting := output.path / _WAITING)
+        waiting.mkdir(parents=True)
+        notes += yield from _write_pictures(waiting, restored, bool(pictures), sharper)
+        restored.record["notes"] = [*restored.record["notes"], *notes]
+        if folders.BUNDLE in self._files:
+            restored.findings.bundle.save(waiting / folders.BUNDLE)
+        for name in self._files if folders.holds_a_run(folder) else ():
+            (waiting / name).touch()
         yield from saved_run.save_run(output.path, restored)
-        self._check()
-        with uninterrupted():
-            for name in self._names:
-                if (staged / name).exists():
-                    (staged / name).replace(self.folder / name)
-                elif folders.holds_a_run(self.folder):
-                    remove(self.folder / name)
-            shutil.rmtree(staged)
+        with Views(folder).lock("review"), uninterrupted():
+            self._check()
+            # The review may have gone on while the pictures were drawn.
+            self._take_decisions(restored)
+            saved_run.save_review(output.path, restored)
+            output.publish()
+            _move_out(folder)
+        _note_stored(folder, restored)
+        return notes
+
+    def _take_decisions(self, restored: Restored) -> str:
+        """Merge in the stored decisions. Describe those that do not fit the run, if any."""
+        try:
+            stored, lost = saved_run.decisions_for(self.folder / folders.RUN, restored)
+        except InputError:
+            return "a review, with any decisions in it,"
+        restored.findings.merge_decisions(stored, real_path(self.folder))
+        return f"{lost} decision{'s' * (lost > 1)}" if lost else ""
 
     def _check(self) -> None:
         folder = self.folder
@@ -79,22 +126,28 @@ class ResultFolder:
                 "overwrite it."
             )
         else:
-            for name in self._names:
+            for name in (*folders.TABLES, *self._files):
                 self._protected.check_free(folder / name, self._overwrite)
+            check_closed(folder / name for name in self._files)
+            views.check_views_closed(folder, self._with_study)
 
 
 def save_results(
-    folder: Path, restored: Restored, pictures: Pictures, overwrite: bool = False
-) -> Job[None]:
+    folder: Path, restored: Restored, pictures: bool = False, overwrite: bool = False
+) -> Job[list[str]]:
+    """Store a run with its views, and return the notes that it gained."""
     results = ResultFolder(folder, restored.frames.stack.files, overwrite)
     with results.unfinished() as output:
-        yield from results.fill(output, restored, pictures)
-    _note_stored(folder, restored)
+        notes = yield from results.fill(output, restored, pictures, None)
+    yield from as_job(partial(views.refresh, folder, restored), "Saving")
+    return notes
 
 
 def load_results(folder: Path) -> Restored:
+    """Read the run and its review. The views may be out of date until they are refreshed."""
+    _recover(folder)
     if not folders.holds_a_run(folder):
-        if folders.is_summary(folder / folders.SUMMARY):
+        if folders.is_study(folder):
             raise InputError(f"{folder.name} is a study; open one of the videos' folders in it.")
         raise InputError(
             f"The run in {folder} was interrupted; run it again to finish it."
@@ -106,7 +159,18 @@ def load_results(folder: Path) -> Restored:
     return restored
 
 
+def open_results(folder: Path) -> tuple[Restored, str]:
+    """Read the run and refresh its views. Also say why that was not possible, if so."""
+    restored = load_results(folder)
+    try:
+        views.refresh(folder, restored)
+    except (InputError, OSError) as error:
+        return restored, f"The tables of {folder.name} may be out of date. {explain(error)}"
+    return restored, ""
+
+
 def is_saved_in(folder: Path, restored: Restored) -> bool:
+    _recover(folder)
     with suppress(InputError):
         return bool(saved_run.reviewed_run_id(folder / folders.RUN) == restored.record["id"])
     return False
@@ -117,18 +181,38 @@ def save_review(folder: Path, restored: Restored) -> None:
 
     `restored` first takes in the decisions that another window or program has stored meanwhile.
     """
-    if not is_saved_in(folder, restored):
-        raise InputError(f"The results in {folder} were moved or replaced.")
-    stored = saved_run.stored_decisions(folder / folders.RUN)
-    restored.findings.merge_decisions(stored, real_path(folder))
-    saved_run.save_review(folder / folders.RUN, restored)
+    moved = InputError(f"The results in {folder} were moved or replaced.")
+    if not folders.holds_a_run(folder):
+        raise moved
+    with Views(folder).lock("review"):
+        if not is_saved_in(folder, restored):
+            raise moved
+        stored, _ = saved_run.decisions_for(folder / folders.RUN, restored)
+        restored.findings.merge_decisions(stored, real_path(folder))
+        saved_run.save_review(folder / folders.RUN, restored)
     _note_stored(folder, restored)
 
 
-def update_tables(folder: Path, restored: Restored) -> Job[None]:
-    """Bring a saved run's tables, and its row in a study's, in line with its review."""
-    yield from _write_tables(folder, restored)
-    yield from as_job(partial(summary.update_row, folder, restored), _SAVING)
+def _recover(folder: Path) -> None:
+    """Finish what a process left undone as it died. A folder that is read-only opens as it is."""
+    PartialOutput(folder / folders.RUN).recover()
+    remove_leftovers(folder)
+    remove_leftovers(folder / folders.RUN)
+    with suppress(InputError, OSError):
+        _move_out(folder)
+
+
+def _move_out(folder: Path) -> None:
+    if not (waiting := folder / folders.RUN / _WAITING).is_dir():
+        return
+    # Another process that opens the folder just now does the same.
+    with suppress(FileNotFoundError):
+        for path in list(waiting.iterdir()):
+            if path.stat().st_size:
+                move(path, folder / path.name)
+            else:
+                remove(folder / path.name)
+        remove(waiting)
 
 
 def _note_stored(folder: Path, restored: Restored) -> None:
@@ -140,27 +224,12 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _write_tables(folder: Path, restored: Restored) -> Job[None]:
-    findings, frames = restored.findings, range(len(restored.frames))
-    parts = [frames[start:][:_FRAMES_PER_PART] for start in frames[::_FRAMES_PER_PART]]
-    tables = {
-        folders.OBJECTS: lambda: [restored.objects],
-        folders.COUNTS: lambda: [restored.counts],
-        folders.CORES: lambda: findings.tables(None, parts),
-    }
-    if len(frames) > 1:
-        tracks = yield from as_job(findings.tracks, _SAVING)
-        tables[folders.TRACKS], tables[folders.MOTION] = lambda: [tracks], lambda: [restored.motion]
-        tables[folders.ON_MOSAIC] = lambda: [Layout.of(findings).placed(tracks)]
-    for name, make in tables.items():
-        made = yield from as_job(make, _SAVING)
-        yield from as_job(partial(write_parts, folder / name, made), _SAVING)
-
-
-def _write_pictures(folder: Path, restored: Restored, wanted: Pictures) -> Job[list[str]]:
+def _write_pictures(
+    folder: Path, restored: Restored, of_each_frame: bool, sharper: int | None
+) -> Job[list[str]]:
     frames, findings, notes = restored.frames, restored.findings, []
     pictures: dict[str, Stack] = {}
-    if wanted.of_each_frame:
+    if of_each_frame:
         blank = np.broadcast_to(np.float32(0), (len(frames), *findings.bundle.shape))
         grey = replace(frames.stack, data=blank, axes="TYX", channel_names=(), channel_colours=())
         stacks = (
@@ -172,10 +241,10 @@ def _write_pictures(folder: Path, restored: Restored, wanted: Pictures) -> Job[l
     if len(frames) > 1:
         mosaic = yield from mosaic_job(findings)
         pictures[folders.MOSAIC] = frames.still(mosaic.image, mosaic.origin, mosaic.step)
-    if wanted.super_resolved is not None:
+    if sharper is not None:
         try:
-            sharper = yield from super_resolution_job(findings, wanted.super_resolved)
-            pictures[folders.SUPER_RESOLVED] = frames.still(sharper.image)
+            drawn = yield from super_resolution_job(findings, sharper)
+            pictures[folders.SUPER_RESOLVED] = frames.still(drawn.image)
         except InputError as error:
             notes.append(str(error))
     for name, stack in pictures.items():

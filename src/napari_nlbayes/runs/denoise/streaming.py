@@ -1,41 +1,37 @@
 """Denoising one stack straight into a file, so that memory does not grow with its length."""
 
-import hashlib
-import json
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from napari_nlbayes import __version__
+from napari_nlbayes.core.digests import digest
 from napari_nlbayes.core.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.core.records import as_error_bars
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
-from napari_nlbayes.denoising.noise.detector import Detector
-from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.result import Reports, add_report, record_of
-from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.formats import png
 from napari_nlbayes.io.protection import check_free
 from napari_nlbayes.io.rounding import keeping_light
 from napari_nlbayes.io.write import open_output
 from napari_nlbayes.runs.denoise.targets import for_error_bars, is_png
-from napari_nlbayes.runs.inputs import InputState
-from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.runs.identity import InputState
+from napari_nlbayes.runs.settings import SavingSettings
+from napari_nlbayes.stack import PlaneIndex
 
 
 def denoise_to_file(
     plan: Plan,
     target: Path,
-    keep_type: bool,
+    saving: SavingSettings,
     *,
     replaceable: Collection[Path] = (),
     source: InputState | None = None,
@@ -44,8 +40,8 @@ def denoise_to_file(
 ) -> Job[Reports]:
     """Write the result with its record, and return the reports.
 
-    Error bars go to a file beside it. A `job_id` lets an interrupted file be continued.
-    `source` is the state of the stack's files when they were opened.
+    Error bars go to a file beside it. A `job`, which identifies the work, lets an interrupted
+    file be continued. `source` is the state of the stack's files when they were opened.
     """
     stack, planes = plan.stack, plan.planes()
     source = source or InputState(stack.files)
@@ -72,10 +68,10 @@ def denoise_to_file(
         output.put(index, pixels, [(number, vars(own)) for number, own in reports.items()])
 
     described, error_bars = replace(stack, record=record({})), None
-    dtype = stack.data.dtype if keep_type else np.float32
+    dtype = stack.data.dtype if saving.keep_type else np.float32
     # A prior that is trained again may differ, as when the inputs have changed. An input that
     # was touched may have been another file for some of the planes so far.
-    work = job and _digest([job, plan.prior.checksum, [own[1:] for own in source.stamps]])
+    work = job and digest(job, plan.prior, [own[1:] for own in source.stamps])
     with ExitStack() as files:
         if plan.settings.uncertainty:
             bars = replace(stack, record=as_error_bars(described.record))
@@ -100,23 +96,3 @@ def denoise_to_file(
         if error_bars:
             error_bars.record = as_error_bars(output.record)
     return reports
-
-
-def job_id(
-    stack: Stack, content: str, prior: Prior | None, settings: DenoiseSettings, keep_type: bool
-) -> str:
-    """Digest all that decides a result: the input's content, the version and the settings."""
-    identity: list[Any] = [
-        __version__,
-        content,
-        (stack.name, stack.axes, stack.channel_names, keep_type),
-        (prior.checksum, asdict(prior.geometry), prior.architecture.stored()) if prior else None,
-        settings.noise.checksum if isinstance(settings.noise, Detector) else repr(settings.noise),
-        (settings.keep_defects, settings.adjacent_planes),
-        settings.training and (settings.training_steps, settings.seed),
-    ]
-    return _digest(identity)
-
-
-def _digest(identity: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

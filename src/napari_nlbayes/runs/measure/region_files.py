@@ -18,8 +18,8 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_image, is_plain_folder, stem
 from napari_nlbayes.io.regions import SUFFIXES, read_regions
 from napari_nlbayes.runs.denoise.targets import MARK
-from napari_nlbayes.runs.files import read_image
 from napari_nlbayes.runs.measure.companions import by_stem
+from napari_nlbayes.runs.reading import read_image
 from napari_nlbayes.stack import Stack
 
 REGION_WORDS = (
@@ -32,13 +32,11 @@ BACKGROUND_WORDS = ("background", "bg")
 class RegionFiles:
     """A file that serves every image, or a folder with one for each, whose names end in `words`."""
 
-    def __init__(self, path: Path, words: Sequence[str], radius: float) -> None:
+    def __init__(self, path: Path, words: Sequence[str]) -> None:
         if not path.exists():
             raise InputError(f"There is no file or folder at {path}.")
-        self._path, self._radius = path.resolve(), radius
+        self._path = path.resolve()
         self._endings = tuple(gap + word for word in words for gap in "_-. ")
-        self._marks = lru_cache(1)(self._read)
-        self.warnings: list[str] = []
 
     def holds(self, path: Path) -> bool:
         """Recognise a mask that lies among the images."""
@@ -46,13 +44,13 @@ class RegionFiles:
         is_named = stem(path).casefold().endswith(self._endings)
         return path.resolve() == self._path or (is_within and is_named)
 
-    def marks(self, stack: Stack, name: str, subfolder: Path, own_files: Collection[Path]) -> Marks:
+    def file_for(self, name: str, subfolder: Path, own_files: Collection[Path]) -> Path:
         """`name` is the image's without an extension, and `own_files` hold its pixels."""
         path = self._path
         if is_plain_folder(path):
             beside = (file.parent for file in own_files if path in file.parents)
             path = self._named(name, dict.fromkeys([path / subfolder, *beside]), own_files)
-        return self._marks(path, stack.axes, stack.shape)
+        return path
 
     def _named(self, name: str, folders: Collection[Path], own_files: Collection[Path]) -> Path:
         stems = name.casefold(), name.casefold() + MARK
@@ -72,22 +70,27 @@ class RegionFiles:
                 return found[0]
         raise InputError(f"In {next(iter(folders))}, no file is named after {name}.")
 
-    def _read(self, path: Path, axes: str, shape: tuple[int, ...]) -> Marks:
-        stack = Stack(np.broadcast_to(0, shape), axes)
-        if path.suffix.lower() not in SUFFIXES:
-            return marks_of_labels(_whole_numbers(np.asarray(read_image(path).data)), stack)
-        drawn, numbers = read_regions(path), [n for n, axis in enumerate(axes) if axis != "S"]
-        if drawn.dimensions > len(numbers):
-            raise InputError(f"{path.name} has {drawn.dimensions} axes, and the image only {axes}.")
-        if drawn.unused:
-            self.warnings.append(
-                f"The column {drawn.unused[0]} of {path.name} is not used, so its points apply to "
-                "every plane. To place them, name all coordinates axis-0, axis-1 and so on."
-            )
-        last = numbers[-drawn.dimensions :]
-        if drawn.points is not None:
-            return marks_of_points(drawn.points, self._radius, last, stack)
-        return marks_of_shapes([Outline(*own) for own in drawn.shapes], last, stack)
+
+@lru_cache(2)
+def marks_in(
+    path: Path, content: str, axes: str, shape: tuple[int, ...], radius: float
+) -> tuple[Marks, tuple[str, ...]]:
+    """Return a file's marks on an image, and any warnings. `content` tells if it has changed."""
+    stack = Stack(np.broadcast_to(0, shape), axes)
+    if path.suffix.lower() not in SUFFIXES:
+        return marks_of_labels(_whole_numbers(np.asarray(read_image(path).data)), stack), ()
+    drawn, numbers = read_regions(path), [n for n, axis in enumerate(axes) if axis != "S"]
+    if drawn.dimensions > len(numbers):
+        raise InputError(f"{path.name} has {drawn.dimensions} axes, and the image only {axes}.")
+    warnings = tuple(
+        f"The column {unused} of {path.name} is not used, so its points apply to every plane. To "
+        "place them, name all coordinates axis-0, axis-1 and so on."
+        for unused in drawn.unused[:1]
+    )
+    last = numbers[-drawn.dimensions :]
+    if drawn.points is not None:
+        return marks_of_points(drawn.points, radius, last, stack), warnings
+    return marks_of_shapes([Outline(*own) for own in drawn.shapes], last, stack), warnings
 
 
 def _is_apart(path: Path, own_files: Collection[Path]) -> bool:

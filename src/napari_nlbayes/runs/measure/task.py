@@ -1,117 +1,141 @@
-"""Measuring regions in many files, carrying on past a bad one."""
+"""Measuring regions in files, into one table.
 
+Each file's measurement is stored in a hidden folder beside the table, which is a view of them.
+"""
+
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import takewhile
+from functools import cached_property
 from pathlib import Path
 
-from napari_nlbayes.core.jobs import Job, Progress, as_job, part_of
+import pandas as pd
+
+from napari_nlbayes.core.digests import digest
+from napari_nlbayes.core.files import atomic_file, check_closed, real_path, remove
+from napari_nlbayes.core.jobs import Job, as_job, part_of
+from napari_nlbayes.core.masks import is_mask
 from napari_nlbayes.core.records import is_from_denoising, looks_denoised, named_channels
-from napari_nlbayes.denoising.noise.detector import Detector
+from napari_nlbayes.denoising.noise.detector import load_detector
 from napari_nlbayes.denoising.regions.image import MeasuredImage
-from napari_nlbayes.denoising.regions.settings import DEFAULT_RADIUS, MeasureSettings
-from napari_nlbayes.denoising.regions.table import Measurement, measure_job
-from napari_nlbayes.errors import InputError, explain
+from napari_nlbayes.denoising.regions.settings import PUBLISH, MeasureSettings
+from napari_nlbayes.denoising.regions.table import KEYS, Measurement, measure_job
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import stem
+from napari_nlbayes.io.protection import check_free, still_free
+from napari_nlbayes.io.read import read
+from napari_nlbayes.io.tables import Row, storable
+from napari_nlbayes.io.views import HIDDEN, View, Views
+from napari_nlbayes.runs.channels import channel_places
 from napari_nlbayes.runs.denoise.targets import MARK, for_scenes
-from napari_nlbayes.runs.files import Files, read_stacks
+from napari_nlbayes.runs.driver import IS_A_MASK, Skipped, Task
+from napari_nlbayes.runs.finding import Finder, Source
+from napari_nlbayes.runs.identity import InputState, work_id
 from napari_nlbayes.runs.measure.companions import companions
-from napari_nlbayes.runs.measure.region_files import BACKGROUND_WORDS, REGION_WORDS, RegionFiles
-from napari_nlbayes.runs.selection import channel_places
+from napari_nlbayes.runs.measure.region_files import (
+    BACKGROUND_WORDS,
+    REGION_WORDS,
+    RegionFiles,
+    marks_in,
+)
+from napari_nlbayes.runs.reading import with_axes
+from napari_nlbayes.runs.settings import MeasureBatch
+from napari_nlbayes.runs.sheets import DONE_BEFORE, MEASURING, Outcome
+from napari_nlbayes.runs.summary import Summary
 from napari_nlbayes.stack import Stack
 
 _STAGE = "Measuring"
 
 
-@dataclass(frozen=True)
-class MeasureRequest:
-    """Results or raw images, and the table to write.
+class MeasureTask(Task[MeasureBatch]):
+    """`output` is the table. The same command may run again, and then brings it up to date."""
 
-    Attributes
-    ----------
-    regions, background
-        A file that serves every image, or a folder with one for each.
-    raw
-        Where the raw images are, if not beside the results or in the folder above them.
-    """
+    sheet, stage = MEASURING, _STAGE
 
-    files: Files
-    regions: Path
-    settings: MeasureSettings
-    radius: float = DEFAULT_RADIUS
-    background: Path | None = None
-    raw: Path | None = None
-    channels: Sequence[str] = ()
-    detectors: Sequence[Detector] = ()
+    def __init__(self, output: Path, settings: MeasureBatch) -> None:
+        super().__init__(output, settings)
+        self._parts = self.output.absolute().parent / HIDDEN / self.output.stem
+        self._views, self._measured = Views(self.output.parent), set[tuple[object, ...]]()
 
+    def find(self, paths: Sequence[Path]) -> list[Source]:
+        settings, output = self.settings, self.output
+        if settings.regions is None:
+            raise InputError("Give the regions to measure.")
+        if settings.raw and not settings.raw.exists():
+            raise InputError(f"There is no file or folder at {settings.raw}.")
+        if output.suffix.lower() != ".csv":
+            raise InputError(f"The table {output.name} must end in .csv.")
+        marks = {REGION_WORDS: settings.regions, BACKGROUND_WORDS: settings.background}
+        self._marking = [RegionFiles(path, words) for words, path in marks.items() if path]
+        self._detectors = [load_detector(settings.detector)] if settings.detector else []
+        sources = Finder([output], settings.match, settings.subfolders).find(paths)
+        inputs = [source.path for source in sources if source.files]
+        self._skips_masks = len(inputs) > 1
 
-def measure_files(request: MeasureRequest) -> Job[tuple[Measurement | None, list[str]]]:
-    """Return the table of all that could be measured, and why the others could not."""
-    if request.raw and not request.raw.exists():
-        raise InputError(f"There is no file or folder at {request.raw}.")
-    study, parts, failures = _Study(request), list[Measurement](), []
-    sources = yield from as_job(study.sources, "Checking the files")
-    for done, source in enumerate(sources):
-        span = done / len(sources), (done + 1) / len(sources)
-        try:
-            parts += yield from part_of(study.measure(source), _STAGE, *span)
-        except Exception as error:  # Whatever one file does, the rest are still wanted.
-            cause = explain(error)
-            failures.append(cause if cause.startswith(source.name) else f"{source.name}: {cause}")
-    if not parts:
-        return None, failures
-    joined = Measurement.joined(parts)
-    of_files = (text for files in study.marking for text in files.warnings)
-    return replace(joined, warnings=(*dict.fromkeys(of_files), *joined.warnings)), failures
+        choices = settings.but(overwrite=False, scheduler=None, group="").chosen()
+        self._command = digest(repr(choices), [str(real_path(path)) for path in paths])
+        check_free(output, [*inputs, *filter(None, marks.values())], self._may_replace())
+        check_closed([output])
+        # Results come first, so that no raw channel is measured again without its own.
+        return sorted(sources, key=lambda source: not _holds_a_result(source))
 
+    def name_of(self, source: Source) -> str:
+        return source.place.as_posix()
 
-class _Study:
-    """Results come first, so that no raw channel is measured again without its own."""
-
-    def __init__(self, request: MeasureRequest) -> None:
-        self._request, self._measured = request, set[tuple[object, ...]]()
-        self.marking = [RegionFiles(request.regions, REGION_WORDS, request.radius)]
-        if request.background:
-            self.marking.append(RegionFiles(request.background, BACKGROUND_WORDS, request.radius))
-        # Images of one name in several folders are told apart by these.
-        files = request.files
-        roots = (x.absolute().parents[len(files.subfolder(x).parts)].parts for x in files.inputs)
-        shared = takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))
-        self._shared_parts = len(list(shared))
-
-    def sources(self) -> list[Path]:
-        inputs = dict.fromkeys(self._request.files.inputs)
-        images = [path for path in inputs if not any(own.holds(path) for own in self.marking)]
-        return sorted(images, key=lambda path: not _holds_a_result(path))
-
-    def measure(self, source: Path) -> Job[list[Measurement]]:
-        subfolder, parts = Path(*source.absolute().parent.parts[self._shared_parts :]), []
-        found = partial(self._images_in, source, subfolder)
-        images = yield from as_job(lambda: list(found()), Progress(_STAGE, 0))
-        for done, (name, image) in enumerate(images):
-            own_files = [file for own in (image.denoised, image.raw) if own for file in own.files]
-            regions, *behind = (
-                x.marks(image.stack, name, subfolder, own_files) for x in self.marking
-            )
+    def work_on(self, source: Source) -> list["_File"]:
+        if any(own.holds(source.path) for own in self._marking):
+            raise Skipped("It holds regions.")
+        if not source.files:
+            raise Skipped(source.why_skipped)
+        images, subfolder = [], source.place.parent
+        for name, image in self._images_in(source.path, subfolder):
+            files = [file for own in (image.denoised, image.raw) if own for file in own.files]
+            marks = [own.file_for(name, subfolder, files) for own in self._marking]
             stack = replace(image.stack, name=(subfolder / image.stack.name).as_posix())
-            image = replace(image, stack=stack, detectors=self._request.detectors)
-            job = measure_job(image, regions, self._request.settings, next(iter(behind), None))
-            span = done / len(images), (done + 1) / len(images)
-            parts.append((yield from part_of(job, _STAGE, *span)))
-        return parts
+            images.append((replace(image, stack=stack, detectors=self._detectors), files, marks))
+        if not images:
+            raise Skipped("It goes with another file, and is measured with that.")
+        settings = self.settings
+        parts = self._parts, settings.overwrite
+        return [_File(self.name_of(source), images, settings.measuring, *parts)]
 
-    def _images_in(self, source: Path, subfolder: Path) -> Iterator[tuple[str, MeasuredImage]]:
+    def summary(self) -> Summary | None:
+        own = Summary(self.output.parent, self.sheet, f"{self.output.stem}_")
+        return own if self._parts.is_dir() else None
+
+    def finish(self, outcomes: Sequence[Outcome], rows: Sequence[Row]) -> list[str]:
+        groups = {own.result: row["group"] for own, row in zip(outcomes, rows, strict=True)}
+        if not (parts := {path: _load(path) for path in groups if path}):
+            return []
+        grouped = (replace(x, table=x.table.assign(group=groups[at])) for at, x in parts.items())
+        joined = Measurement.joined(list(grouped))
+        with self._views.lock():
+            target = still_free(self.output, self._may_replace())
+            view = View([joined.table], [key for key in KEYS if key in joined.table])
+            self._views.claim(target.name, self._command)
+            self._views.write({target.name: view}, self._command)
+        for path in set(self._parts.iterdir()) - set(parts):
+            remove(path)
+        advice = [PUBLISH] if joined.table.raw_mean.notna().any() else []
+        return [f"The table is {target}.", *joined.notes, *advice]
+
+    def _may_replace(self) -> bool:
+        return self.settings.overwrite or self._views.source_of(self.output.name) == self._command
+
+    def _images_in(self, path: Path, subfolder: Path) -> Iterator[tuple[str, MeasuredImage]]:
         """Yield each channel, with the name that its masks have."""
-        request = self._request
-        places = [request.raw / subfolder, request.raw] if request.raw else []
-        scenes = list(read_stacks([source], request.files.axes, lazy=True))
-        for scene, path in zip(scenes, for_scenes(source, scenes), strict=True):
-            name = stem(path).replace(MARK, "")
+        settings, scenes = self.settings, read(path, lazy=True)
+        if self._skips_masks and all(map(is_mask, scenes)):
+            raise Skipped(IS_A_MASK)
+        places = [settings.raw / subfolder, settings.raw] if settings.raw else []
+        scenes = [with_axes(scene, settings.axes, path) for scene in scenes]
+        for scene, numbered in zip(scenes, for_scenes(path, scenes), strict=True):
+            name = stem(numbered).replace(MARK, "")
             if _identity(scene) in self._measured:
                 continue
             channels = named_channels(scene)
-            chosen = [channels[n] for n in channel_places(scene, request.channels)]
+            chosen = [channels[n] for n in channel_places(scene, settings.channels)]
             # One file may hold a result together with its raw image and its error bars.
             results = [own for own in chosen if _is_result(own)]
             raws = (x for x in chosen if not (_is_result(x) or is_from_denoising(x.record)))
@@ -126,6 +150,67 @@ class _Study:
                     yield name, MeasuredImage.of_raw(raw)
 
 
+@dataclass(frozen=True)
+class _File:
+    """`images` has each channel with the files of its pixels, and those of its marks."""
+
+    name: str
+    images: Sequence[tuple[MeasuredImage, list[Path], list[Path]]]
+    settings: MeasureSettings
+    folder: Path
+    overwrite: bool
+
+    def done_before(self) -> Job[Outcome | None]:
+        part = yield from as_job(lambda: self._part, "Checking")
+        with suppress(OSError, ValueError):
+            return None if self.overwrite else self._outcome(DONE_BEFORE, _load(part))
+        return None
+
+    def run(self) -> Job[Outcome]:
+        parts, count = list[Measurement](), len(self.images)
+        for done, (image, _, files) in enumerate(self.images):
+            grid = image.stack.axes, image.stack.shape, self.settings.radius
+            (regions, *behind), warnings = zip(
+                *(marks_in(file, self._contents[file].digest, *grid) for file in files), strict=True
+            )
+            job = measure_job(image, regions, self.settings, next(iter(behind), None))
+            own = yield from part_of(job, _STAGE, done / count, (done + 1) / count)
+            parts.append(replace(own, warnings=(*sum(warnings, ()), *own.warnings)))
+        for state in self._contents.values():
+            state.check_unchanged()
+        measured = Measurement.joined(parts)
+        content = [measured.table.to_dict("list"), measured.warnings, measured.notes]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with atomic_file(self._part) as file:
+            file.write(json.dumps(content).encode())
+        return self._outcome(MEASURING.done, measured)
+
+    @cached_property
+    def _contents(self) -> dict[Path, InputState]:
+        files = (file for _, pixels, marks in self.images for file in (*pixels, *marks))
+        return {file: InputState([file]) for file in dict.fromkeys(files)}
+
+    @cached_property
+    def _part(self) -> Path:
+        described = [
+            (own.stack.name, own.stack.axes, own.stack.channel_names, own.std is None)
+            for own, *_ in self.images
+        ]
+        contents = [[self._contents[file].digest for file in (*a, *b)] for _, a, b in self.images]
+        identity = work_id(self.settings, described, contents, self.images[0][0].detectors)
+        return self.folder / f"{identity[:20]}.json"
+
+    def _outcome(self, status: str, measured: Measurement) -> Outcome:
+        figures = {"regions": measured.table.region.nunique(), "rows": len(measured.table)}
+        return Outcome(self.name, status, self._part, measured.warnings, figures)
+
+
+def _load(part: Path) -> Measurement:
+    columns, warnings, notes = json.loads(part.read_bytes())
+    columns["image"] = list(map(storable, columns["image"]))
+    return Measurement(pd.DataFrame(columns), tuple(warnings), tuple(notes))
+
+
 def _identity(stack: Stack) -> tuple[object, ...]:
     """Any file of an OME or Micro-Manager set opens the whole set, and gives the scene its name."""
     scene = stack.name.partition(", ")[2]
@@ -136,8 +221,7 @@ def _is_result(stack: Stack) -> bool:
     return looks_denoised(stack.record, stack.name)
 
 
-def _holds_a_result(path: Path) -> bool:
-    try:
-        return any(map(_is_result, read_stacks([path], lazy=True)))
-    except (InputError, OSError):
-        return False
+def _holds_a_result(source: Source) -> bool:
+    with suppress(InputError, OSError):
+        return bool(source.files) and any(map(_is_result, read(source.path, lazy=True)))
+    return False

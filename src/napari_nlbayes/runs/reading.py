@@ -1,9 +1,9 @@
-"""The files that a job reads, and the checks on those that it writes."""
+"""Reading the images and videos that a run was given."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -11,39 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.blocks import lazy_array
+from napari_nlbayes.core.files import real_path
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import camera_axes
 from napari_nlbayes.io.detection import images_in, is_plain_folder
 from napari_nlbayes.io.opening import open_stacks
-from napari_nlbayes.io.protection import ProtectedFiles, real_path
 from napari_nlbayes.io.read import read
 from napari_nlbayes.stack import Stack, guess_axes
-
-
-@dataclass(frozen=True)
-class Files:
-    """Images to read, where the result goes, and whether it may replace an earlier one.
-
-    `subfolders` says where each input lies within the folder that was searched, and `skipped`
-    why each other file there is no input.
-    """
-
-    inputs: Sequence[Path]
-    output: Path
-    axes: str | None = None
-    overwrite: bool = False
-    subfolders: Mapping[Path, Path] = field(default_factory=dict)
-    skipped: Mapping[Path, str] = field(default_factory=dict)
-
-    def subfolder(self, source: Path) -> Path:
-        return self.subfolders.get(source, Path())
-
-    def check_free(self, target: Path) -> None:
-        self._protected.check_free(target, self.overwrite)
-
-    @cached_property
-    def _protected(self) -> ProtectedFiles:
-        return ProtectedFiles(self.inputs)
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:
@@ -72,6 +46,13 @@ def read_image(path: Path, axes: str | None = None) -> Stack:
     return first
 
 
+def with_axes(stack: Stack, axes: str | None, path: Path) -> Stack:
+    try:
+        return Stack.of(stack, axes)
+    except InputError as error:
+        raise InputError(f"{path.name}: {error}") from error
+
+
 def _read_each(
     paths: Iterable[Path], axes: str | None, open_file: Callable[[Path], list[Stack]]
 ) -> Iterator[Stack]:
@@ -82,10 +63,7 @@ def _read_each(
             continue
         for stack in open_file(path):
             companions.update(stack.files[1:])
-            try:
-                yield Stack.of(stack, axes)
-            except InputError as error:
-                raise InputError(f"{path.name}: {error}") from error
+            yield with_axes(stack, axes, path)
 
 
 def read_video(paths: list[Path], axes: str | None = None) -> Stack:

@@ -1,12 +1,23 @@
-"""Recognising an input by its content, and noticing if it changes while it is read."""
+"""Recognising work by its settings and its files' content, and noticing if a file changes."""
 
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from napari_nlbayes.core.digests import digest
 from napari_nlbayes.core.lazy import computed_once
+from napari_nlbayes.core.options import Settings
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.runs.files import files_in
+from napari_nlbayes.runs.reading import files_in
+
+
+def work_id(settings: Settings, *more: object) -> str:
+    """Digest all that decides a result. A file among the settings counts by its content."""
+    identity = {
+        name: InputState([value]).digest if isinstance(value, Path) else value
+        for name, value in settings.identity().items()
+    }
+    return digest(identity, *more)
 
 
 class InputState:

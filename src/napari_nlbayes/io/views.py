@@ -1,0 +1,145 @@
+"""Tables that are views of something stored, and so can be made again at any time.
+
+A hidden folder beside them notes what each was made from, and its checksum. A table that differs
+from what we wrote was saved by the user. It is copied there before it is replaced, and the columns
+that the user added are put into every later version.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from itertools import chain, count, takewhile
+from pathlib import Path
+from typing import Any
+
+from napari_nlbayes.core.files import atomic_file, check_closed, locked, remove, remove_leftovers
+from napari_nlbayes.io.tables import as_csv, cell_text, read_rows, unprotected
+
+HIDDEN = ".nlbayes"
+_SECONDS_TO_WAIT = 120
+
+_Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """Pandas tables with the same columns, and the columns by which a row is recognised."""
+
+    parts: Iterable[Any]
+    keys: Sequence[str]
+
+
+class Views:
+    """The views in one folder. Hold its `lock` from reading a view until it has been written."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._notes_file = folder, folder / HIDDEN / "tables.json"
+
+    def lock(self, name: str = "tables") -> AbstractContextManager[None]:
+        self._notes_file.parent.mkdir(exist_ok=True)
+        busy = f"Another run is writing to {self._folder}."
+        return locked(self._notes_file.with_name(f"{name}.lock"), busy, _SECONDS_TO_WAIT)
+
+    def source_of(self, name: str) -> str | None:
+        """Return what a table was last made from, even if it has been changed since."""
+        source: str | None = self._notes().get(name, {}).get("source")
+        return source
+
+    def claim(self, name: str, source: str) -> None:
+        """Note a table's source before it is written, so that it is known as ours after a crash."""
+        notes = self._notes()
+        self._save(notes | {name: notes.get(name, {}) | {"source": source}})
+
+    def are_current(self, names: Iterable[str], source: str) -> bool:
+        """Tell whether all these tables are there, just as they were made from this source."""
+        return all(self.source_of(name) == source and self._is_as_written(name) for name in names)
+
+    def write(self, views: Mapping[str, View | None], source: str = "") -> None:
+        """Write tables, and remove those that are None. If one is open elsewhere, none changes."""
+        paths, notes = [self._folder / name for name in views], self._notes()
+        check_closed(paths)
+        remove_leftovers(self._notes_file.parent)
+        for name in views:
+            self._keep_if_edited(name)
+        # All are written before any is renamed, which leaves an interruption next to no time.
+        with ExitStack() as renames:
+            for name, view in views.items():
+                if view:
+                    ours = set(notes.get(name, {}).get("columns", ()))
+                    file = renames.enter_context(atomic_file(self._folder / name))
+                    checksum = hashlib.sha256()
+                    for text in self._encoded(name, view, ours):
+                        file.write(text)
+                        checksum.update(text)
+                    made = {"source": source, "checksum": checksum.hexdigest()}
+                    notes[name] = made | {"columns": sorted(ours)}
+            check_closed(paths)
+        for name in (name for name, view in views.items() if view is None):
+            remove(self._folder / name)
+        self._save(notes)
+
+    def _save(self, notes: Mapping[str, Any]) -> None:
+        with atomic_file(self._notes_file, is_durable=False) as file:
+            file.write(json.dumps(notes).encode())
+
+    def _encoded(self, name: str, view: View, ours: set[str]) -> Iterator[bytes]:
+        """`ours` are the columns that the table has ever had from us, and gains the view's."""
+        parts = iter(view.parts)
+        first = next(parts)
+        ours.update(first.columns)
+        columns, cells = self._added(name, view.keys, ours)
+
+        def completed(table: Any) -> Any:
+            keys = map(_key, zip(*(table[key].tolist() for key in view.keys), strict=True))
+            rows = [cells.get(key, {}) for key in keys] if columns else []
+            return table.assign(**{own: [row.get(own, "") for row in rows] for own in columns})
+
+        return as_csv(map(completed, chain([first], parts)), verbatim=columns)
+
+    def _added(
+        self, name: str, keys: Sequence[str], ours: Collection[str]
+    ) -> tuple[list[str], dict[_Key, dict[str, str]]]:
+        """Return the user's columns as last saved, and their cells by row.
+
+        Earlier copies hold the cells of rows that were gone for a while, as at another threshold.
+        """
+        columns, cells = list[str](), dict[_Key, dict[str, str]]()
+        known = {column.lower() for column in ours}
+        for copy in takewhile(Path.exists, self._copies(name)):
+            for number, row in enumerate(read_rows(copy, keys) or ()):
+                if not number and not (columns := [x for x in row if x.lower() not in known]):
+                    break
+                cells[_key(row[key] for key in keys)] = {own: row[own] for own in columns}
+        return columns, cells
+
+    def _keep_if_edited(self, name: str) -> None:
+        if (path := self._folder / name).is_file() and not self._is_as_written(name):
+            with atomic_file(next(x for x in self._copies(name) if not x.exists())) as file:
+                file.write(path.read_bytes())
+
+    def _copies(self, name: str) -> Iterator[Path]:
+        return (self._notes_file.with_name(f"{Path(name).stem}_{n}.csv") for n in count(1))
+
+    def _is_as_written(self, name: str) -> bool:
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+            return bool(checksum == self._notes().get(name, {}).get("checksum"))
+        return False
+
+    def _notes(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            return dict(json.loads(self._notes_file.read_bytes()))
+        return {}
+
+
+def _key(values: Iterable[Any]) -> _Key:
+    """Make equal what a spreadsheet only spells differently, such as 007 and 7, or 1.5 and 1,5."""
+
+    def spelling(text: str) -> str:
+        with suppress(ValueError):
+            return repr(float(text.replace(",", ".")))
+        return unprotected(text)
+
+    return tuple(spelling(cell_text(value)) for value in values)

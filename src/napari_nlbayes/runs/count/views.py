@@ -1,0 +1,104 @@
+"""The views of a stored run and its review: its tables, and its row in a study's summary."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from napari_nlbayes.core.digests import digest
+from napari_nlbayes.core.files import check_closed, real_path
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.kinds import BRIGHT, DARK
+from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.saved_run import load_run
+from napari_nlbayes.fibres.tables import lit, lone_note
+from napari_nlbayes.fibres.verdicts import limits
+from napari_nlbayes.fibres.video.mosaic import Layout
+from napari_nlbayes.io.tables import Row
+from napari_nlbayes.io.views import View, Views
+from napari_nlbayes.runs.count import folders
+from napari_nlbayes.runs.sheets import COUNTING, EARLIER
+from napari_nlbayes.runs.summary import Summary
+
+_FRAMES_PER_PART = 100
+# Objects and tracks are numbered afresh for each threshold, so their numbers cannot serve as keys.
+_TRACK_KEYS = "first_frame", "tissue_y", "tissue_x"
+
+
+def refresh(folder: Path, restored: Restored, with_study: bool = True) -> None:
+    """Make again whichever views are missing, or are not those of the review as it stands."""
+    findings, views = restored.findings, Views(folder)
+    review = findings.threshold, findings.region, sorted(findings.decisions.items())
+    source = digest(restored.record["id"], review)
+    names = folders.TABLES if len(restored.frames) > 1 else folders.TABLES[:3]
+    if not views.are_current(names, source):
+        with views.lock():
+            views.write(dict.fromkeys(folders.TABLES) | _tables(restored), source)
+    for summary in _studies(folder) if with_study else ():
+        list_results_again(summary)
+        summary.update(real_path(folder).relative_to(summary.folder).as_posix(), figures(restored))
+
+
+def check_views_closed(folder: Path, with_study: bool = True) -> None:
+    """Raise an `InputError` that names a view which is open in another program."""
+    check_closed(folder / name for name in folders.TABLES)
+    for summary in _studies(folder) if with_study else ():
+        summary.check_closed()
+
+
+def figures(restored: Restored) -> Row:
+    """The bounds are averaged too, as the same doubtful objects recur from frame to frame."""
+    all_counts, tracks, findings = restored.counts, restored.tracks, restored.findings
+    counts = lit(all_counts)
+    row: Row = {"frames": len(counts), "threshold": float(findings.threshold)}
+    row["in_region"] = findings.region is not None
+    for kind in (BRIGHT, DARK):
+        row[f"{kind}_per_frame"] = counts[f"{kind}_objects"].mean()
+        row |= {name: counts[name].mean() for name in (f"{kind}_low", f"{kind}_high")}
+        row[f"{kind}_tracks"] = (tracks["kind"] == kind).sum()
+        if "area_mm2" in counts:
+            row["area_mm2"] = counts["area_mm2"].mean()
+            row[f"{kind}_per_mm2"] = row[f"{kind}_per_frame"] / row["area_mm2"]
+    notes = *limits(restored.record, counts), *restored.notes, lone_note(counts, tracks)
+    return row | {"decisions": len(findings.decisions), "notes": " ".join(filter(None, notes))}
+
+
+def list_results_again(summary: Summary) -> None:
+    """If a study's summary is missing, make it from the results in its folder."""
+    if not summary.table.exists() and (rows := list(_rows_in(summary.folder, summary.folder))):
+        summary.write_run(rows, {}, keeps_groups=False, is_complete=True)
+
+
+def _rows_in(study: Path, parent: Path) -> Iterator[Row]:
+    for folder in sorted(p for p in parent.iterdir() if p.is_dir() and not p.is_symlink()):
+        if not folders.holds_a_run(folder):
+            yield from _rows_in(study, folder)
+            continue
+        place = folder.relative_to(study)
+        try:
+            restored = load_run(folder / folders.RUN)
+        except InputError:
+            continue
+        # A video of many files is named after its folder, and any other after its file.
+        source = restored.record["source"]
+        video = place.with_name(source) if source.startswith(f"{place.name}.") else place
+        names = {"video": video.as_posix(), "results": place.as_posix()}
+        yield figures(restored) | names | {"status": EARLIER, "group": "/".join(place.parts[:-1])}
+
+
+def _studies(folder: Path) -> list[Summary]:
+    return [Summary(own, COUNTING) for own in real_path(folder).parents if folders.is_study(own)]
+
+
+def _tables(restored: Restored) -> dict[str, View]:
+    findings, frames = restored.findings, range(len(restored.frames))
+    parts = [frames[start:][:_FRAMES_PER_PART] for start in frames[::_FRAMES_PER_PART]]
+    tables = {
+        folders.OBJECTS: View([restored.objects], ["frame", "brightest_core"]),
+        folders.COUNTS: View([restored.counts], ["frame"]),
+        folders.CORES: View(findings.tables(None, parts), ["frame", "core"]),
+    }
+    if len(frames) > 1:
+        tracks = findings.tracks()
+        tables[folders.TRACKS] = View([tracks], _TRACK_KEYS)
+        tables[folders.MOTION] = View([restored.motion], ["frame"])
+        tables[folders.ON_MOSAIC] = View([Layout.of(findings).placed(tracks)], _TRACK_KEYS)
+    return tables

@@ -1,0 +1,228 @@
+"""What a user decides about a run from files to files. Nothing here is slow to import."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from napari_nlbayes.core.options import Settings, Values, option
+from napari_nlbayes.denoising.regions.settings import MeasureSettings
+from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
+from napari_nlbayes.errors import InputError
+from napari_nlbayes.fibres.settings import CountSettings, ExportSettings, FrameSettings
+from napari_nlbayes.io.coordinates import ORIGINS
+from napari_nlbayes.stack import AXES_HELP
+
+if TYPE_CHECKING:
+    from napari_nlbayes.fibres.bundle.calibration import Bundle
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings(Settings):
+    """For every job that reads and writes files."""
+
+    axes: str | None = option(
+        None,
+        "Axes",
+        f"One letter for each dimension, such as ZYX: {AXES_HELP}.",
+        unset="Each image's own",
+    )
+    overwrite: bool = option(
+        False,
+        "Replace earlier results",
+        "Otherwise they are kept, and count as done if they were made with these settings.",
+        changes_result=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesSettings(FileSettings):
+    series: bool = option(
+        False,
+        "The files are one numbered series",
+        "Read each folder's images as one stack.",
+        changes_result=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFiles(SeriesSettings):
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(FileSettings):
+    """What the driver does for every task."""
+
+    match: str = option(
+        "",
+        "Names",
+        "Of a folder's files, take only those whose names hold this text, or fit a pattern such "
+        "as *.czi. Put commas between several.",
+        unset="All",
+        changes_result=False,
+    )
+    group: str = option(
+        "",
+        "Group",
+        "What to call these files in the summary, such as control.",
+        unset="Each one's subfolder",
+        changes_result=False,
+    )
+    scheduler: str | None = option(
+        None,
+        "Cluster",
+        "The address of a dask scheduler, whose workers then do the work.",
+        unset="This computer",
+        changes_result=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageBatch(BatchSettings):
+    subfolders: bool = option(
+        False,
+        "Include subfolders",
+        "Also take the images in each folder's folders.",
+        changes_result=False,
+    )
+    channels: str = option(
+        "", "Channels", "Their names, or their numbers from 1, such as GFP,3.", unset="All"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavingSettings(Settings):
+    """How a denoised image is stored."""
+
+    keep_type: bool = option(
+        False,
+        "Save in the input's number type",
+        "Files are smaller, but rounding can bring grain back. Otherwise, float32.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiseBatch(SavingSettings, SeriesSettings, ImageBatch):
+    """Denoising files. If `denoising` asks for training, that is on all of them."""
+
+    format: str | None = option(
+        None,
+        "Save as",
+        "Automatic is ImageJ TIFF, or OME-Zarr on a cluster. Fiji opens both kinds of TIFF.",
+        choices={"tiff": "ImageJ TIFF", "ome-tiff": "OME-TIFF", "ome-zarr": "OME-Zarr"},
+        changes_result=False,
+    )
+    summary: Path | None = option(
+        None, "Summary", "Also save this run's summary in this CSV file.", changes_result=False
+    )
+    denoising: DenoiseSettings = field(default_factory=DenoiseSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureBatch(ImageBatch):
+    """Measuring regions in results or raw images."""
+
+    regions: Path | None = option(
+        None,
+        "Regions",
+        "A label image, a CSV file of shapes or points, or a folder with one for each image.",
+    )
+    background: Path | None = option(
+        None, "Background", "Regions in the same form, whose mean is subtracted."
+    )
+    raw: Path | None = option(
+        None, "Raw images", "A file or a folder, if they are not found near the results."
+    )
+    detector: Path | None = option(
+        None, "Detector", "The calibration whose maps the results were made with."
+    )
+    measuring: MeasureSettings = field(default_factory=MeasureSettings)
+
+
+def _probe_option(label: str, help: str) -> Any:
+    return option(None, label, help, applies=lambda values: not values["bundle"])
+
+
+def _has_centres(values: Values) -> bool:
+    return bool(values["centres"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeFiles(ExportSettings):
+    """What calibrates a bundle. With none of it, the cores are found in each video."""
+
+    flat: Path | None = _probe_option("Flat field", "An evenly lit field, for all videos.")
+    dark: Path | None = _probe_option("Dark frame", "A frame taken with no light.")
+    field: Path | None = _probe_option("Field", "An image that is not 0 where the bundle is.")
+    centres: Path | None = _probe_option("Centres", "A CSV file of the cores' centres.")
+    order: str | None = option(
+        None,
+        "CSV order",
+        "The order of the two columns in a file of centres that has no header.",
+        choices={"xy": "x, y", "yx": "y, x (row, column)"},
+        unset="From the header",
+        applies=_has_centres,
+    )
+    origin: float | None = option(
+        None,
+        "CSV origin",
+        "The first pixel's coordinate in a file of centres. Automatic goes by what saved it.",
+        choices={value: f"{value:g} ({program})" for program, value in ORIGINS.items()},
+        allows_others=True,
+        applies=_has_centres,
+    )
+    bundle: "Path | Bundle | None" = option(
+        None, "Calibration", "A saved one, which holds the corrections and the centres.", kind=Path
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_calibration(bool(self.bundle or self.flat))
+        if self.bundle and (self.flat or self.dark or self.field or self.centres):
+            raise InputError(
+                "A saved bundle holds its own flat field, dark frame, field and centres."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountBatch(CountSettings, BatchSettings):
+    """Counting the objects in fibre videos."""
+
+    probe: ProbeFiles = field(default_factory=ProbeFiles)
+    pixel_size: float | None = option(
+        None,
+        "Pixel size",
+        "At the tissue. Densities need it, and most videos do not state it.",
+        limits=(0.001, 1000),
+        step=0.001,
+        unit="µm",
+        unset="From the files",
+    )
+    control: Path | None = option(
+        None, "Control", "Frames of like tissue with no bacteria. They set the threshold."
+    )
+    region: Path | None = option(None, "Count in", "An image that is not 0 where to count.")
+    pictures: bool | None = option(
+        None,
+        "Save pictures of each frame",
+        "They take 12 bytes per pixel. The command saves them for one video, but not for a study.",
+    )
+    super_resolve: int | None = option(
+        None,
+        "Super-resolve",
+        "Also save this frame, counted from 0, drawn more sharply.",
+        limits=(0, 10**9),
+        unset="No frame",
+    )
+    frames: FrameSettings = field(default_factory=FrameSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.frames.check_control(self.control)
+        if self.threshold is not None and self.control:
+            raise InputError("A control sets the threshold, so give only one of the two.")
+
+    @property
+    def references(self) -> list[Path]:
+        """The files that serve the videos, and are none themselves."""
+        return [value for value in self.values().values() if isinstance(value, Path)]
