@@ -11,14 +11,14 @@ import numpy as np
 import tifffile
 import zarr
 from common import timed
-from napari_nlbayes.runs.selection import Selection
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
 from napari_nlbayes.core.jobs import finish
-from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.runs import denoise as batch
+from napari_nlbayes.runs.denoise.task import ConfirmedStack, DenoiseTask
+from napari_nlbayes.runs.driver import drive
+from napari_nlbayes.runs.settings import DenoiseBatch
 
 REPEATS = 5
 
@@ -81,10 +81,8 @@ def checking(folder, count):
             tifffile.imwrite(path, np.zeros((16, 16), np.uint16))
 
     def run():
-        files = Selection().files([raw], out, None, overwrite=True)
-        request = batch.BatchRequest(files, DenoiseSettings())
-        outcomes = finish(batch.denoise_files(request, lambda _: None))
-        assert [own.details for own in outcomes] == [("checked",)] * count
+        finished = finish(drive(DenoiseTask(out, DenoiseBatch(overwrite=True)), [raw]))
+        assert [own.notes for own in finished.outcomes] == [("checked",)] * count
 
     return np.median([timed(run)[1] for _ in range(3)])
 
@@ -97,6 +95,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         for shape in ((256, 256, 256), (256, 512, 512)):
             chunks(Path(temporary), shape)
-        batch.ConfirmedStack.fit_job = stop_at_the_fit
+        ConfirmedStack.fit_job = stop_at_the_fit
         few, many = (checking(Path(temporary), count) for count in (200, 2000))
         print(f"Checking 200 files: {few:.2f} s; 2,000: {many:.2f} s; {many / few:.1f}×")

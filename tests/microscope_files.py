@@ -28,7 +28,7 @@ def write_stk(path, planes, *, z_step=0, milliseconds=100, stage_step=0, size=0.
         struct.pack("<II", round(size * 1000), 1000),
         struct.pack("<I4s", 3, b"um"),
         b"".join(
-            struct.pack("<6I", round(z_step * 100), 100, 2460000, n * milliseconds, 2460000, 0)
+            struct.pack("<6i", round(z_step * 100), 100, 2460000, n * milliseconds, 2460000, 0)
             for n in range(count)
         ),
         struct.pack("<H", 28)

@@ -29,8 +29,8 @@ def test_train_then_denoise_a_folder(truth, capsys):
     assert main(["train", "raw", "-o", "p.safetensors", "--steps", "100"]) == 0
     assert main(["denoise", "raw", "-o", "out", "--prior", "p.safetensors"]) == 0
     assert "Training" in capsys.readouterr().err
-    names = sorted(path.name for path in Path("out").iterdir())
-    assert names == ["plane_denoised.tif", "report.html", "stack_denoised.tif"]
+    names = sorted(path.name for path in Path("out").glob("[!.]*"))
+    assert names == ["plane_denoised.tif", "report.html", "stack_denoised.tif", "summary.csv"]
     (raw,), (restored,) = nlb.read("raw/stack.tif"), nlb.read("out/stack_denoised.tif")
     np.testing.assert_array_equal(restored.data, nlb.denoise(raw, prior="p.safetensors").image)
     assert decibels_gained(restored.data, raw.data, truth) > 6
@@ -65,7 +65,7 @@ def test_png_output_is_rounded_and_says_so(prior_file, capsys):
         ("train raw -o nowhere/p.safetensors", "does not exist"),
         ("denoise raw -o out.tif", "need a folder"),
         ("denoise raw/plane.png -o out.jpg", "must be a TIFF"),
-        ("denoise raw/plane.png raw/plane.png -o out", "both be saved"),
+        ("denoise raw/*.czi -o out", "No file has a name that fits"),
         ("denoise raw/plane.png -o out --axes ZYX", "plane.png: The axes"),
         ("denoise raw -o out --prior raw/stack.tif", "not a prior"),
         ("denoise raw/stack.tif -o a.tif --format ome-zarr", "does not fit"),

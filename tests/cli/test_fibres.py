@@ -74,8 +74,11 @@ def test_imported_centres_and_no_flat(video):
         ("video.tif -o out --threshold 50", "from 0 to 1"),
         ("video.tif -o out --threshold 0.9 --control flat.tif", "only one of the two"),
         ("video.tif -o out --flat video.tif", "their own flat field"),
-        ("video.tif -o out --false-per-frame 2", "needs a --control"),
-        ("video.tif -o out --control flat.tif --false-per-frame -1", "0 or more"),
+        ("video.tif -o out --false-per-frame 2", "needs a negative control"),
+        (
+            "video.tif -o out --control flat.tif --false-per-frame -1",
+            "(--false-per-frame) must be from 0",
+        ),
         ("video.tif -o out --control small.tif", "The control cannot be used"),
         ("video.tif -o out --region small.tif", "region must be a mask of the frame's 256×256"),
         ("video.tif -o out --flat flat.tif --bundle b", "holds its own"),

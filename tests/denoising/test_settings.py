@@ -23,8 +23,8 @@ def test_a_prior_and_training_are_refused_together(options, flag, prior_file, tm
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"precision": "half"}, "precision must be"),
-        ({"training_steps": 0}, "at least one step"),
+        ({"precision": "half"}, r"\(precision\) must be"),
+        ({"training_steps": 0}, "must be from 1 to"),
         ({"train": True, "seed": -1}, "seed"),
         ({"device": "abacus"}, "no device"),
         ({"device": "abacus", "lazy": True}, "no device"),

@@ -137,7 +137,7 @@ def test_a_control_full_of_objects_is_named(video, bundle):
         ({"region": np.zeros((256, 256), bool)}, "region is empty"),
         ({"control": np.ones((9, 9))}, "control cannot be used"),
         ({"control": np.ones((256, 256, 3))}, "control has 3 channels"),
-        ({"false_per_frame": np.nan}, "0 or more"),
+        ({"false_per_frame": np.nan}, "must be from 0 to"),
         ({"false_per_frame": 2}, "needs a negative control"),
     ],
 )
@@ -166,3 +166,13 @@ def test_an_added_object_is_bright_unless_clearly_dark(findings):
     assert findings.objects()["kind"].tolist()[-2:] == ["bright", "dark"]
     with pytest.raises(ValueError, match="not 'reject'"):
         findings.decide(1, 10, "reject")
+
+
+@pytest.mark.parametrize("frames", [range(0, 5, 2), range(4, 0, -3), range(2, 2)])
+def test_a_table_has_just_the_frames_asked_for(video, bundle, frames):
+    findings = nlb.restore_frames(video.frames, bundle, "TYX").findings
+    whole = findings.table()
+    expected = whole[whole["frame"].isin(frames)]
+    assert findings.table(frames=frames)[["frame", "core"]].values.tolist() == (
+        expected[["frame", "core"]].values.tolist()
+    )

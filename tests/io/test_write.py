@@ -180,7 +180,7 @@ def test_an_ome_tiff_does_not_name_the_computer(tmp_path):
 def test_a_record_that_grows_takes_no_room_after_the_pixels(tmp_path, suffix):
     """In a large ImageJ file, that room could not be addressed."""
     with open_output(tmp_path / f"a{suffix}", CELLS, np.uint16) as output:
-        size = (tmp_path / f"a{suffix}.partial/unfinished").stat().st_size
+        size = (tmp_path / f"a{suffix}.partial/new").stat().st_size
         output.record = {**CELLS.record, "notes": ["A device failed. " * 100]}
     assert (tmp_path / f"a{suffix}").stat().st_size == size
     assert nlb.read(tmp_path / f"a{suffix}")[0].record["notes"] == output.record["notes"]

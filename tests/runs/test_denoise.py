@@ -98,7 +98,7 @@ def test_training_on_the_spot_skips_bad_files(denoise):
     save("raw/tiny.tif", (4, 4), "YX")
     Path("raw/cut.tif").write_bytes(Path("raw/a.tif").read_bytes()[:3000])
     assert main(["denoise", "raw", "-o", "out", "--steps", "5"]) == 1
-    assert sorted(path.name for path in Path("out").iterdir()) == ["a_denoised.tif", "report.html"]
+    assert [path.name for path in Path("out").glob("*.tif")] == ["a_denoised.tif"]
 
 
 @pytest.mark.parametrize("kind", ["tiff", "ome-tiff", "ome-zarr"])

@@ -61,7 +61,7 @@ def test_a_file_that_appears_under_the_result_s_name_stays(meanwhile, capsys, na
     assert denoise(f"raw/a.tif -o {name.replace('_sd', '')} --error-bars") == 1
     assert Path(name).read_text() == "mine"
     assert f"{name} appeared while" in capsys.readouterr().err
-    assert Path(f"{name}.partial/unfinished").exists()
+    assert Path(f"{name}.partial/new").exists()
 
 
 def test_a_table_goes_beside_a_file_that_took_its_name(meanwhile):
@@ -74,7 +74,7 @@ def test_an_input_that_is_replaced_midway_gives_no_result(meanwhile, capsys):
     meanwhile(lambda: replace_unseen("raw/a.tif"))
     assert denoise("raw -o out") == 1
     assert "a.tif changed while it was being read" in capsys.readouterr().err
-    assert [path.name for path in Path("out").iterdir()] == ["report.html"]
+    assert {path.name for path in Path("out").glob("[!.]*")} == {"report.html", "summary.csv"}
     assert denoise("raw -o out") == 0
     expected = nlb.denoise(nlb.read("raw/a.tif")[0]).image
     np.testing.assert_array_equal(nlb.read("out/a_denoised.tif")[0].data, expected)
@@ -136,3 +136,28 @@ def test_error_bars_go_with_the_result_that_is_replaced():
     save("raw/a.tif", seed=1)
     assert denoise("raw/a.tif -o b.tif --overwrite") == 0
     assert not Path("b_sd.tif").exists()
+
+
+def test_two_inputs_never_share_a_result(capsys):
+    Path("more").mkdir()
+    save("more/A.tif", seed=1)
+    assert denoise("raw more -o out") == 1
+    assert "both be saved" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_another_precision_is_not_done_before(capsys):
+    assert denoise("raw -o out --precision bfloat16") == 0
+    assert denoise("raw -o out --precision float32") == 1
+    assert "already exists" in capsys.readouterr().err
+
+
+def test_a_result_that_is_open_here_is_replaced_and_never_read_as_the_new_one():
+    assert denoise("raw -o out") == 0
+    (shown,) = nlb.read("out/a_denoised.tif", lazy=True)
+    before = np.asarray(shown.data)
+    save("raw/a.tif", seed=1)
+    assert denoise("raw -o out --overwrite") == 0
+    assert not np.array_equal(nlb.read("out/a_denoised.tif")[0].data, before)
+    with pytest.raises(nlb.InputError, match="has been replaced"):
+        np.asarray(shown.data)

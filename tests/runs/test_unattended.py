@@ -32,7 +32,8 @@ def denoise(words):
 
 
 def files_in(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.*"))
+    names = (path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.*"))
+    return sorted(name for name in names if not name.startswith((".nlbayes", "summary.csv")))
 
 
 def test_subfolders_are_mirrored_and_names_filtered():
@@ -78,7 +79,7 @@ def test_error_bars_are_whole_after_an_interruption(monkeypatch, is_lost):
         patch.setattr(Plan, "task", fail_late)
         assert denoise("raw -o raw --error-bars") == 1
     if is_lost:
-        Path("raw/a_denoised_sd.tif.partial/unfinished").unlink()
+        Path("raw/a_denoised_sd.tif.partial/new").unlink()
     assert denoise("raw -o raw --error-bars") == denoise("raw -o raw --error-bars") == 0
     expected = nlb.denoise(nlb.read("raw/a.tif")[0], uncertainty=True)
     assert files_in("raw") == ["a.tif", "a_denoised.tif", "a_denoised_sd.tif", "report.html"]

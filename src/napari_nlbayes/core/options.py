@@ -186,8 +186,11 @@ class Settings:
         return {name: value for name, value in self.identity().items() if name in plain}
 
     def _applying(self) -> dict[str, Any]:
-        values, options = self.values(), self.options()
-        return {n: v for n, v in values.items() if n not in options or options[n].applies(values)}
+        """Return the values, with the default in place of each that has no effect."""
+        values = self.values()
+        return values | {
+            n: own.default for n, own in self.options().items() if not own.applies(values)
+        }
 
 
 def takes(

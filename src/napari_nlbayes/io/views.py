@@ -42,6 +42,11 @@ class Views:
         busy = f"Another run is writing to {self._folder}."
         return locked(self._notes_file.with_name(f"{name}.lock"), busy, _SECONDS_TO_WAIT)
 
+    def tidy(self) -> None:
+        """Remove what a process left here as it died."""
+        remove_leftovers(self._folder)
+        remove_leftovers(self._notes_file.parent)
+
     def source_of(self, name: str) -> str | None:
         """Return what a table was last made from, even if it has been changed since."""
         source: str | None = self._notes().get(name, {}).get("source")
@@ -60,7 +65,7 @@ class Views:
         """Write tables, and remove those that are None. If one is open elsewhere, none changes."""
         paths, notes = [self._folder / name for name in views], self._notes()
         check_closed(paths)
-        remove_leftovers(self._notes_file.parent)
+        self.tidy()
         for name in views:
             self._keep_if_edited(name)
         # All are written before any is renamed, which leaves an interruption next to no time.

@@ -68,7 +68,8 @@ class Output:
         # Each channel's least and greatest value so far.
         extremes = [[math.inf, -math.inf] for _ in writer.layout.channels()]
         self.done = unfinished.planes_done
-        self.remarks, self._extremes = unfinished.remarks or (None, extremes)
+        earlier: Any = unfinished.remarks or (None, extremes)
+        self.remarks, self._extremes = earlier
         self._checkpoint = time.monotonic()
         self._companion: Output | None = None
 

@@ -96,8 +96,7 @@ class Sheet:
     def table(self, rows: Sequence[Row]) -> Any:
         import pandas as pd
 
-        table = pd.DataFrame(rows, columns=list(self.columns))
-        return table.fillna({"verdict": ""}) if "verdict" in table else table
+        return pd.DataFrame(rows, columns=list(self.columns))
 
     def totals(self, rows: Sequence[Row]) -> str:
         counts = Counter(row["status"] for row in rows)

@@ -67,6 +67,7 @@ class Summary:
         def updated(rows: list[Row]) -> list[Row]:
             return [row | blank | texts if row[column] == result else row for row in rows]
 
+        Views(self.folder).tidy()
         # Looking needs no lock, and so no right to write.
         if updated(rows := self.rows()) != rows or not self.report.exists():
             with Views(self.folder).lock():

@@ -117,3 +117,19 @@ def test_a_damaged_neighbour_costs_only_its_own_frames(tmp_path, length):
     (stack,) = nlb.read(good)
     np.testing.assert_array_equal(stack.data, VOLUMES[:2, :3])
     assert stack.notes[0].startswith(bad.name)
+
+
+@pytest.mark.parametrize(
+    ("depths", "step"),
+    [
+        ("[10 10 30 30 50 50]", 20),
+        ("[50 30 10]", 20),
+        ("[10 30 54]", None),
+        ("[0 0 5 5 50 50]", None),
+    ],
+)
+def test_the_step_comes_from_the_listed_depths(tmp_path, depths, step):
+    settings = FAST | {"hStackManager.zs": depths, "hStackManager.stackZStepSize": 1}
+    (stack,) = nlb.read(write_scanimage(tmp_path / "a.tif", PAGES, settings))
+    assert stack.pixel_size.get("Z") == step
+    assert any("unevenly spaced" in note for note in stack.notes) == (step is None)

@@ -118,7 +118,11 @@ def test_imagej_leaves_a_step_of_one_unstated(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "axes", "z_step", "interval"),
-    [({"z_step": 0.5}, "ZYX", 0.5, None), ({}, "TYX", None, 0.1)],
+    [
+        ({"z_step": 0.5}, "ZYX", 0.5, None),
+        ({"z_step": -0.5}, "ZYX", 0.5, None),
+        ({}, "TYX", None, 0.1),
+    ],
 )
 def test_stk(tmp_path, options, axes, z_step, interval):
     (stack,) = nlb.read(write_stk(tmp_path / "a.stk", PAGES, **options))
@@ -130,6 +134,13 @@ def test_stk(tmp_path, options, axes, z_step, interval):
 def test_stage_positions_in_an_stk_are_not_frames(tmp_path):
     stacks = nlb.read(write_stk(tmp_path / "a.stk", PAGES, stage_step=500))
     assert [stack.axes for stack in stacks] == ["YX"] * 12
+
+
+def test_ndtiff_opens_from_its_top_folder(real_data, tmp_path):
+    shutil.copytree(real_data / "more_formats/ndtiff", tmp_path / "run_1/Full resolution")
+    (top,), (inner,) = nlb.read(tmp_path / "run_1"), nlb.read(real_data / "more_formats/ndtiff")
+    np.testing.assert_array_equal(top.data, inner.data)
+    assert (top.axes, top.channel_names, top.name) == ("TCYX", ("DAPI", "FITC"), "run_1")
 
 
 def test_ndtiff_needs_its_index(real_data, tmp_path):

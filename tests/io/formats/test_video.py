@@ -55,17 +55,41 @@ def test_a_cut_frame_is_left_out_and_many_are_refused(tmp_path, codec):
         nlb.read(path)
 
 
-def test_a_video_is_turned_as_its_header_says(tmp_path):
-    path = tmp_path / "a.mp4"
-    write_video(path, NOISE, "mpeg4", "yuv420p")
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), lambda video: np.rot90(video, -1, axes=(1, 2))),
+        ((0, -1, 1, 0), lambda video: np.rot90(video, 1, axes=(1, 2))),
+        ((-1, 0, 0, -1), lambda video: video[:, ::-1, ::-1]),
+        ((-1, 0, 0, 1), lambda video: video[:, :, ::-1]),
+        ((1, 0, 0, -1), lambda video: video[:, ::-1]),
+        ((0, 1, 1, 0), lambda video: video.swapaxes(1, 2)),
+    ],
+)
+def test_a_video_is_turned_and_mirrored_as_its_header_says(tmp_path, matrix, shown):
+    path = write_video(tmp_path / "a.mp4", NOISE, "mpeg4", "yuv420p")
     stored = nlb.read(path)[0].data
-    upright, clockwise = (
-        struct.pack(">9i", *(n << 16 for n in (a, b, 0, -b, a, 0, 0, 0)), 1 << 30)
-        for a, b in ((1, 0), (0, 1))
+    upright, stated = (
+        struct.pack(">9i", *(n << 16 for n in (a, b, 0, c, d, 0, 0, 0)), 1 << 30)
+        for a, b, c, d in ((1, 0, 0, 1), matrix)
     )
     start, track = path.read_bytes().split(b"tkhd")
-    path.write_bytes(start + b"tkhd" + track.replace(upright, clockwise))
-    np.testing.assert_array_equal(nlb.read(path)[0].data, np.rot90(stored, -1, axes=(1, 2)))
+    path.write_bytes(start + b"tkhd" + track.replace(upright, stated))
+    np.testing.assert_array_equal(nlb.read(path)[0].data, shown(stored))
+
+
+@pytest.mark.parametrize(("aspect", "shape"), [((2, 1), (64, 128)), ((1, 2), (128, 64))])
+def test_a_disc_on_pixels_that_are_not_square_is_round(tmp_path, aspect, shape):
+    rows, columns = np.indices((64, 64)) - 31.5
+    disc = (200 * (np.hypot(rows * aspect[1], columns * aspect[0]) < 24)).astype(np.uint8)
+    coding = {"aspect": "{}/{}".format(*aspect)}
+    path = write_video(
+        tmp_path / "a.mp4", disc[None], "mpeg4", "yuv420p", source="gray", coding=coding
+    )
+    (stack,) = nlb.read(path)
+    is_lit = stack.data > 100
+    assert (stack.shape, "not square" in stack.notes[0]) == (shape, True)
+    assert [is_lit.any(axis).sum() for axis in (0, 1)] == pytest.approx([48, 48], abs=2)
 
 
 def test_a_title_in_another_encoding_does_no_harm(tmp_path):

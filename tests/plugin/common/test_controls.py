@@ -32,8 +32,9 @@ def test_few_controls_at_first_and_all_with_tooltips(viewer, dock, name, qtbot):
     widget = dock(name)
     qtbot.waitUntil(widget.isVisible)
     at_first = len(controls(widget))
-    widget.options.toggleButton().click()
-    assert at_first <= 7 < len(controls(widget))
+    getattr(widget, "denoising", widget).options.toggleButton().click()
+    assert at_first <= 7
+    assert at_first < len(controls(widget))
     assert [each for each in controls(widget) if not tooltip(each)] == []
 
 
@@ -124,3 +125,15 @@ def test_a_deleted_result_frees_its_memory(viewer, dock, run, qtbot):
     pixels = weakref.ref(viewer.layers[1].data)
     viewer.layers.pop(1)
     qtbot.waitUntil(lambda: gc.collect() >= 0 and pixels() is None)
+
+
+def test_a_control_shows_only_when_it_applies_and_has_no_effect_otherwise(viewer, dock, qtbot):
+    widget = dock("Fibre outliers")
+    widget.options.expand(animate=False)
+    qtbot.waitUntil(widget.isVisible)
+    model, clustered, sweeps = (widget.controls[name] for name in ("model", "clustered", "sweeps"))
+    model.value, clustered.value = "published", True
+    assert (clustered.visible, widget.controls.settings().sampler.clustered) == (True, True)
+    model.value = "median"
+    assert (clustered.visible, sweeps.visible) == (False, False)
+    assert widget.controls.settings().chosen() == {"model": "median"}

@@ -87,7 +87,7 @@ viewer = napari.Viewer()
 viewer.add_image(np.random.default_rng(0).poisson(9, (64, 64)))
 dock, widget = viewer.window.add_plugin_dock_widget("napari-nlbayes", {name!r})
 window = dock.parent()
-widget.controls["steps"].value = 1_000_000
+widget.controls["training_steps" if hasattr(widget, "previewing") else "steps"].value = 1_000_000
 if {name!r} == "Denoise":
     widget.prior.value = "Train one on this data"
 

@@ -45,12 +45,13 @@ def test_each_channel_s_values_are_used_and_repeated_as_entered(viewer, dock, ru
 
 def test_entered_values_end_with_their_images(viewer, dock, tmp_path):
     viewer.add_image(np.ones((8, 8)))
-    widgets = [dock(name) for name in ("Denoise", "Train prior")] + [dock("Batch").denoising]
-    widgets[2].images.value = tmp_path / "first"
+    batch = dock("Batch")
+    widgets = dock("Denoise"), dock("Train prior"), batch.denoising
+    batch.images.value = tmp_path / "first"
     pickers = [enter(widget, "2 100 3") for widget in widgets]
     viewer.layers.clear()
     viewer.add_image(np.ones((8, 8)))
-    widgets[2].images.value = tmp_path / "second"
+    batch.images.value = tmp_path / "second"
     for noise in pickers:
         assert noise.chosen() is None
         assert "for other images" in noise.summary.text()
@@ -86,4 +87,4 @@ def test_measure_save_use_and_drop(viewer, dock, run, click, saves_to, tmp_path)
 
     viewer.open(saves_to.rename(tmp_path / "dropped.safetensors"), plugin=PLUGIN)
     assert noise.summary.text() == "Calibration “dropped”: gain 7, offset 0, read noise 0."
-    assert widget.prior.chosen() is None
+    assert widget.prior.chosen()["prior"] is None

@@ -124,7 +124,7 @@ def test_memory_does_not_follow_the_length(video):
 
 def test_format_1_opens():
     folder = shutil.copytree(Path(__file__).parents[2] / "fixtures/fibre_run_1", "old")
-    opened, stored = nlb.load_restored(folder), pd.read_csv("old/objects.csv").fillna("")
+    stored, opened = pd.read_csv("old/objects.csv").fillna(""), nlb.load_restored(folder)
     assert opened.objects["review"].tolist() == stored["review"].tolist()
     assert "rejected" in stored["review"].tolist()
     for name in ("track", "y", "x_um", "amplitude", "probability"):

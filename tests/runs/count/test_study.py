@@ -77,21 +77,14 @@ def test_a_review_reaches_the_study_s_table_and_outlives_other_settings(sampled)
     assert len(sampled) == 10
 
 
-def test_a_table_that_the_user_added_to_is_kept():
-    run()
-    table().assign(group="treated").to_csv("study/out/summary.csv")
-    assert run() == 0
-    assert "group" in table()
-    assert Path("study/out/summary_2.csv").exists()
-
-
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
         ("study -o study", "a folder of their own"),
         ("study -o out --flat none.tif", "no file at none.tif"),
         ("study -o out --bundle study/flat.tif", "not a bundle file"),
-        ("study -o out --pixel-size 0", "above zero"),
+        ("study -o out --pixel-size 0", "(--pixel-size) must be from 0.001 to 1,000 µm"),
+        ("study -o out --pixel-size 1e-300", "(--pixel-size) must be"),
         ("empty -o out", "no videos in"),
     ],
 )

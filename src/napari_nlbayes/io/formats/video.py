@@ -12,6 +12,7 @@ from typing import Any
 import av
 import numpy as np
 import pandas as pd
+from av.sidedata.sidedata import Type
 from numpy.typing import NDArray
 
 from napari_nlbayes.errors import InputError
@@ -210,8 +211,8 @@ def _as_shown(frame: av.VideoFrame, aspect: float) -> NDArray[Any]:
     pixels = _pixels(frame)
     if abs(aspect - 1) > _SQUARE_WITHIN:
         pixels = _stretched(pixels, int(aspect > 1), max(aspect, 1 / aspect))
-    stated = (own for own in frame.side_data if own.type.name == "DISPLAYMATRIX")
-    if (matrix := next(stated, None)) is None:
+    matrix: Any = frame.side_data.get(Type.DISPLAYMATRIX)
+    if matrix is None:
         return pixels
     # A stored (x, y) is shown at (a x + c y, b x + d y).
     (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import CheckBox, ComboBox, FileEdit, FloatSpinBox, LineEdit, SpinBox
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, FloatSpinBox, LineEdit
 
 from napari_nlbayes.core.options import Option, Settings, Values
 from napari_nlbayes.plugin.common.controls import keep_narrow
 
 S = TypeVar("S", bound=Settings)
 
-# Qt's spin boxes hold 32 bits.
-_LARGEST = 2**31 - 1
+_LARGEST = 10**9
 
 
 class OptionControls(Generic[S]):
@@ -92,11 +91,10 @@ def _spin_box(option: Option, described: dict[str, Any]) -> Any:
     """If the option can be None, the step below its least value stands for that."""
     low, high = option.limits or (-_LARGEST, _LARGEST)
     low -= option.step if option.default is None else 0
-    kind: Any = SpinBox if option.kind is int else FloatSpinBox
     value = low if option.default is None else option.default
-    box = kind(value=value, min=low, max=min(high, _LARGEST), step=option.step, **described)
-    if option.kind is float:
-        box.native.setDecimals(4 if option.step < 0.01 else 2)
+    # magicgui's box for whole numbers can show neither a unit nor a word for None.
+    box = FloatSpinBox(value=value, min=low, max=min(high, _LARGEST), step=option.step, **described)
+    box.native.setDecimals(0 if option.kind is int else 4 if option.step < 0.01 else 2)
     box.native.setSuffix(option.unit and f" {option.unit}")
     box.native.setSpecialValueText(option.unset if option.default is None else "")
     # The widest number that it could hold would otherwise widen the dock.
@@ -109,6 +107,7 @@ def _value(option: Option, control: Any) -> Any:
         return control.line_edit.value.strip() or option.default
     if isinstance(control, LineEdit):
         return control.value.strip() or option.default
-    is_number = isinstance(control, SpinBox | FloatSpinBox)
-    is_unset = is_number and option.default is None and control.value == control.min
-    return None if is_unset else control.value
+    if isinstance(control, FloatSpinBox):
+        is_unset = option.default is None and control.value == control.min
+        return None if is_unset else option.kind(control.value)
+    return control.value

@@ -55,7 +55,7 @@ class _Model(QAbstractTableModel):
             return f"<p>{escape(value)}</p>"
         if role != Qt.ItemDataRole.DisplayRole:
             return None
-        if isinstance(value, np.floating):
+        if isinstance(value, float | np.floating):
             return "" if np.isnan(value) else rounded(float(value))
         return ("yes" if value else "") if isinstance(value, np.bool_) else str(value)
 

@@ -196,7 +196,7 @@ def save_review(folder: Path, restored: Restored) -> None:
 def _recover(folder: Path) -> None:
     """Finish what a process left undone as it died. A folder that is read-only opens as it is."""
     PartialOutput(folder / folders.RUN).recover()
-    remove_leftovers(folder)
+    Views(folder).tidy()
     remove_leftovers(folder / folders.RUN)
     with suppress(InputError, OSError):
         _move_out(folder)

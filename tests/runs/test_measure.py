@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from distributed import LocalCluster
 from napari_builtins.io import napari_write_points, napari_write_shapes
 from phantoms import phantom
 
@@ -189,3 +190,43 @@ def test_what_is_left_out_or_saturated_is_said(measure, capsys):
     assert measure("s.tif --regions p.csv").saturated_pixels.tolist() == [29, 0]
     errors = capsys.readouterr().err
     assert [cause in errors for cause in ("column z", "outside s.tif", "saturated")] == [True] * 3
+
+
+def statuses():
+    table = pd.read_csv("t_summary.csv")
+    return dict(zip(table.image, table.status, strict=True))
+
+
+def test_the_same_command_measures_only_what_is_new_and_keeps_the_user_s_columns(measure, capsys):
+    words = "measure raw/denoised --subfolders --regions mask.tif -o t.csv"
+    Path("raw/denoised/day 2").rename("later")
+    assert main(words.split()) == 0
+    first = pd.read_csv("t.csv")
+    first.assign(cell=first.region.map({1: "left", 2: "right"})).to_csv("t.csv", index=False)
+    Path("later").rename("raw/denoised/day 2")
+    assert main(words.split()) == 0
+    assert statuses()["'=a_denoised.tif"] == "done before"
+    assert statuses()["day 2/b_denoised.tif"] == "measured"
+    table = pd.read_csv("t.csv").fillna({"group": "", "cell": ""})
+    assert table.groupby("group").cell.agg(set).to_dict() == {"": {"left", "right"}, "day 2": {""}}
+    assert main([*words.split(), "--ring", "3"]) == 1
+    assert "already exists" in capsys.readouterr().err
+    assert table[VALUES].equals(measure("raw/denoised --subfolders --regions mask.tif")[VALUES])
+
+
+def test_a_mask_that_was_redrawn_is_measured_again(measure):
+    words = ["measure", "raw/denoised", "--regions", "mask.tif", "-o", "t.csv"]
+    assert main(words) == 0
+    tifffile.imwrite("mask.tif", (LABELS == 2).astype(np.uint8))
+    assert main(words) == 0
+    assert set(pd.read_csv("t.csv").pixels) == {16}
+
+
+def test_a_cluster_gives_the_same_table(measure):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, **options) as cluster:
+        there = measure(
+            f"raw --subfolders --regions mask.tif --scheduler {cluster.scheduler_address}"
+        )
+    assert len(there) == 24
+    pd.testing.assert_frame_equal(there, measure("raw --subfolders --regions mask.tif"))
