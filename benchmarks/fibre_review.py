@@ -60,6 +60,5 @@ if __name__ == "__main__":
         window = napari.Viewer()
         short, long = (timings(window, folder) for folder in folders)
     for name in short:
-        print(
-            f"| {name} | {short[name]:.1f} ms | {long[name]:.1f} ms | {long[name] / short[name]:.2f} |"
-        )
+        before, after = short[name], long[name]
+        print(f"| {name} | {before:.1f} ms | {after:.1f} ms | {after / before:.2f} |")

@@ -1,6 +1,7 @@
 """The tables: units, regions, intervals, decisions and the negative control."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import napari_nlbayes as nlb
@@ -8,6 +9,7 @@ from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.measurements import Measurements
 from napari_nlbayes.fibres.outliers import OutlierResults
 from napari_nlbayes.fibres.sampler.posterior import Objects
+from napari_nlbayes.fibres.tally import Tally
 
 GRID = np.indices((4, 8)).reshape(2, -1).T * 2.0
 
@@ -176,3 +178,22 @@ def test_a_table_has_just_the_frames_asked_for(video, bundle, frames):
     assert findings.table(frames=frames)[["frame", "core"]].values.tolist() == (
         expected[["frame", "core"]].values.tolist()
     )
+
+
+@pytest.mark.filterwarnings("ignore:A frame that repeats")
+def test_a_tally_that_follows_decisions_equals_a_new_one(video, bundle):
+    stack = nlb.Stack(video.frames[[0, 1, 1, 2, 3]], "TYX", {"Y": 1, "X": 1})
+    findings, rng = nlb.restore_frames(stack, bundle).findings, np.random.default_rng(0)
+    tally = Tally(findings)
+    for step in range(12):
+        before = dict(findings.decisions)
+        place = tally.objects.loc[rng.integers(len(tally.objects)), ["frame", "brightest_core"]]
+        decide = findings.decide_track if step % 2 else findings.decide
+        decide(*place, "accepted" if step % 3 == 2 else "rejected")
+        frames = {frame for (frame, _), _ in findings.decisions.items() ^ before.items()}
+        assert not frames or tally.follow(frames)
+        for name in ("objects", "counts", "tracks"):
+            pd.testing.assert_frame_equal(getattr(tally, name), getattr(Tally(findings), name))
+    pd.testing.assert_frame_equal(tally.cores(range(2, 4)), findings.table(frames=range(2, 4)))
+    findings.decide(4, int(np.argmin(findings.probability[4])), "accepted")
+    assert not tally.follow({4})

@@ -98,7 +98,7 @@ class OutlierResults:
     def objects(self, threshold: float | None = None) -> pd.DataFrame:
         """Return one row for each object of each frame."""
         return tables.object_table(
-            self.measured, self._members(), self._chosen(threshold), self.region
+            self.measured, self.members(), self._chosen(threshold), self.region
         )
 
     def tracks(self, threshold: float | None = None) -> pd.DataFrame:
@@ -124,14 +124,17 @@ class OutlierResults:
         self, threshold: float | None, parts: Iterable[range], *, dead: bool = True
     ) -> Iterator[pd.DataFrame]:
         """Yield `table` in parts: a long video has a great many rows of dead cores."""
-        chosen = self.measured, self._members(), self._chosen(threshold), self.region
+        chosen = self.measured, self.members(), self._chosen(threshold), self.region
         dead_cores = np.flatnonzero(self.bundle.is_dead & dead)
         return (tables.core_table(*chosen, frames, dead_cores) for frames in parts)
 
     def counts(self, table: pd.DataFrame | None = None) -> pd.DataFrame:
         """Count the objects and defects of each frame, in a result of `table`."""
-        table = self.table(dead=False) if table is None else table
-        return tables.count_table(self.measured, self._members(), table, self.region)
+        members = self.members()
+        if table is None:
+            chosen = self._chosen(None), self.region, range(len(self.found)), np.zeros(0, np.intp)
+            table = tables.core_table(self.measured, members, *chosen)
+        return tables.count_table(self.measured, members, table, self.region)
 
     def summary(self, counts: pd.DataFrame, tracks: pd.DataFrame | None = None) -> str:
         """Describe a result of `counts`, and of `tracks` at the same threshold, in a sentence."""
@@ -161,7 +164,9 @@ class OutlierResults:
         labels = self.found[frame].labels[self.found[frame].cores == core]
         tracks = self.links.tracks if self.links and len(labels) else []
         if tracks and (track := tracks[frame][labels[0]]) != UNTRACKED:
-            for other, objects in enumerate(self.found):
+            frames = np.repeat(np.arange(len(tracks)), list(map(len, tracks)))
+            for other in np.unique(frames[np.concatenate(tracks) == track]).tolist():
+                objects = self.found[other]
                 for label in np.flatnonzero(tracks[other] == track):
                     self.decide(other, int(objects.cores[objects.labels == label][0]), decision)
 
@@ -244,8 +249,11 @@ class OutlierResults:
         members = Members.of(self.measured, {frame: self.found[frame]}, self.decisions)
         return members.core, members.review[members.label], members.is_defect[members.label]
 
-    def _members(self) -> Members:
-        return Members.of(self.measured, dict(enumerate(self.found)), self.decisions, self.links)
+    def members(self, frames: Iterable[int] | None = None) -> Members:
+        """Return the cores of the objects in these frames, by default in all."""
+        wanted = range(len(self.found)) if frames is None else frames
+        found = {frame: self.found[frame] for frame in wanted}
+        return Members.of(self.measured, found, self.decisions, self.links)
 
     def _chosen(self, threshold: float | None) -> np.float32:
         given = CountSettings(threshold=threshold).threshold

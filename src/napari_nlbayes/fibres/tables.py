@@ -1,5 +1,7 @@
 """The tables of objects, tracks, cores and counts. docs/file-formats.md has their columns."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -104,7 +106,7 @@ def core_table(
     members: Members,
     threshold: np.float32,
     region: _Flags | None,
-    frames: range,
+    frames: Sequence[int],
     dead_cores: _Indices,
 ) -> pd.DataFrame:
     is_listed, numbers = members.listed(threshold, region)
@@ -155,7 +157,9 @@ def _core_rows(
 def count_table(
     measured: Measurements, members: Members, cores: pd.DataFrame, region: _Flags | None
 ) -> pd.DataFrame:
-    kept, frames = cores[cores["review"] != REJECTED], range(len(measured.values))
+    """Return a row for each of the members' frames."""
+    kept, frames = cores[cores["review"] != REJECTED], np.array(list(members.draws))
+    total = len(measured.values)
     objects, is_dead = kept[kept["object"] > 0].drop_duplicates("object"), kept["kind"] == DEAD
     groups = {
         "bright_objects": objects[objects["kind"] == BRIGHT],
@@ -164,7 +168,7 @@ def count_table(
     }
     table = pd.DataFrame({"frame": frames})
     for name, rows in groups.items():
-        table[name] = np.bincount(rows["frame"].to_numpy(int), minlength=len(frames))
+        table[name] = np.bincount(rows["frame"].to_numpy(int), minlength=total)[frames]
     dead = np.flatnonzero(measured.bundle.is_dead)
     table["dead_cores"] = [inside(region, measured.places(n, dead)).sum() for n in frames]
     is_possible = inside(region, members.centroids) & ~members.is_defect
@@ -172,14 +176,15 @@ def count_table(
         low, high = _intervals(members, is_possible & (members.kinds == kind)).T
         table[f"{kind}_low"] = np.minimum(low, table[f"{kind}_objects"])
         table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
-    table = table.assign(**_crowding(measured, kept[(kept["object"] > 0) & (kept["kind"] != DARK)]))
+    crowding = _crowding(measured, kept[(kept["object"] > 0) & (kept["kind"] != DARK)])
+    table = table.assign(**{name: column[frames] for name, column in crowding.items()})
     if size := measured.pixel_size:
         cell = measured.bundle.graph.cell_area * size[0] * size[1] / 1e6
         table["area_mm2"] = [cell * measured.cores_seen(n, region) for n in frames]
         for kind in (BRIGHT, DARK):
             table[f"{kind}_per_mm2"] = table[f"{kind}_objects"] / table["area_mm2"]
-    left_out = {"blank": measured.blank_frames, "repeated": measured.is_repeat}
-    return table.assign(**measured.times(np.array(frames)), **(left_out if len(frames) > 1 else {}))
+    left_out = {"blank": measured.blank_frames[frames], "repeated": measured.is_repeat[frames]}
+    return table.assign(**measured.times(frames), **(left_out if total > 1 else {}))
 
 
 def _crowding(measured: Measurements, cores: pd.DataFrame) -> dict[str, Any]:
@@ -217,7 +222,8 @@ def _intervals(members: Members, is_wanted: _Flags) -> NDArray[np.intp]:
     for start, draws in members.draws.values():
         own = slice(start, start + len(draws))
         counts = draws[is_open[own]].sum(axis=0) + is_accepted[own].sum()
-        bounds.append(np.quantile(counts, [0.025, 0.975], method="inverted_cdf"))
+        ranks = [max(math.ceil(share * len(counts) - 1e-9) - 1, 0) for share in (0.025, 0.975)]
+        bounds.append(np.sort(counts)[ranks])
     return np.array(bounds, np.intp)
 
 

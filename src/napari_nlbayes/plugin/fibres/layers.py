@@ -126,6 +126,16 @@ class OutlierLayers:
         if len(objects):
             string = "{kind} {object}" if self._time_axis is None else "{kind} {track}"
             self.points.text = LABEL | {"string": string}
+        self._show_tracks(objects)
+
+    def show_reviews(self, objects: Any) -> None:
+        """Do as `show_objects` for the rows that are shown, of which only the reviews changed."""
+        self.points.features["review"] = objects["review"].to_numpy()
+        self.points.events.features()
+        self.points.border_color = _review_colours(objects)
+        self._show_tracks(objects)
+
+    def _show_tracks(self, objects: Any) -> None:
         if self.tracks is not None:
             kept = objects[(objects["track"] > 0) & (objects["review"] != REJECTED)]
             data = np.column_stack([kept["track"], self.points.data[kept.index]])
@@ -172,9 +182,7 @@ class OutlierLayers:
         )
         points.features = table.drop(columns=["y", "x"])
         if len(table):
-            points.border_color = colours(
-                table["kind"].where(table["review"] != REJECTED, REJECTED)
-            )
+            points.border_color = _review_colours(table)
             points.size = self._spacing * spacings
 
     def _probability_layer(self) -> Image:
@@ -209,6 +217,10 @@ def rings(name: str, size: float, record: Any, ndim: int, placed: dict[str, Any]
     # Without this, thick slices would show the neighbouring frames' points too.
     points.projection_mode = "none"
     return points
+
+
+def _review_colours(table: Any) -> NDArray[np.float32]:
+    return colours(table["kind"].where(table["review"] != REJECTED, REJECTED))
 
 
 def colours(kinds: Any) -> NDArray[np.float32]:

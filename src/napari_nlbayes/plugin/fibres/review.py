@@ -102,7 +102,7 @@ class Review(QWidget):
         self.export_button = self._exporter("objects.csv", lambda: self.table)
         self.export_tracks_button = self._exporter("tracks.csv", lambda: self.counted.tracks)
         self.export_cores_button = self._exporter("outliers.csv", lambda: self.counted.outliers)
-        self.export_counts_button = self._exporter("counts.csv", lambda: self._counts)
+        self.export_counts_button = self._exporter("counts.csv", lambda: self._tally.counts)
         self.mosaic_button = _button(
             "Mosaic",
             "Join the frames that lead on from the one on screen, with the objects on them.",
@@ -155,38 +155,65 @@ class Review(QWidget):
         self.keeper.folder, self.criteria.is_saved = folder.absolute(), True
         self._tell_saved(trouble)
 
+    @property
+    def table(self) -> Any:
+        return self._tally.objects
+
     def refresh(self) -> None:
-        from napari_nlbayes.fibres.verdicts import headline
+        from napari_nlbayes.fibres.tally import Tally
 
         try:
-            self.counted, remark = self.criteria.counted(), ""
+            self.counted, self._remark = self.criteria.counted(), ""
         except InputError as error:
             self.counted = self.criteria.counted(in_region=False)
-            remark = f"\n{error} The whole field is counted."
+            self._remark = f"\n{error} The whole field is counted."
         findings = self.counted.findings
-        self.table, self._counts = findings.objects(), findings.counts()
-        self._tracks = findings.tracks_of(self.table)
-        tracks = self._tracks[self._tracks["review"] != REJECTED]
-        self.outliers.show_table(led_by(self.table, _OBJECT_COLUMNS))
-        self.tracks.show_table(led_by(self._tracks, _TRACK_COLUMNS))
-        self.counts.show_table(led_by(self._counts, _COUNT_COLUMNS))
         if self.criteria.false_per_frame is not None:
-            remark += f"\nThe control sets the threshold to {findings.threshold:.7g}."
-        self.summary.setText(findings.summary(self._counts, tracks) + remark)
-        self.lead = "\n".join([headline(self.run.record, self._counts), *self.run.notes])
+            self._remark += f"\nThe control sets the threshold to {findings.threshold:.7g}."
+        self._tally, self._decisions = Tally(findings), dict(findings.decisions)
         self._is_refreshing = True
         self.layers.show_objects(self.table)
         self._is_refreshing = False
+        self._show_tally()
+        self._declutter()
+
+    def _follow_decisions(self) -> None:
+        """Only the frames that have new decisions are counted again."""
+        decisions = dict(self.run.findings.decisions)
+        frames = {frame for (frame, _), _ in decisions.items() ^ self._decisions.items()}
+        if frames and self._tally.follow(frames):
+            self._decisions = decisions
+            self.layers.show_reviews(self.table)
+            self._show_tally()
+        elif frames:
+            self.refresh()
+
+    def _show_tally(self) -> None:
+        from napari_nlbayes.fibres.verdicts import headline
+
+        tally = self._tally
+        tracks = tally.tracks[tally.tracks["review"] != REJECTED]
+        self.outliers.show_table(led_by(tally.objects, _OBJECT_COLUMNS))
+        self.tracks.show_table(led_by(tally.tracks, _TRACK_COLUMNS))
+        self.counts.show_table(led_by(tally.counts, _COUNT_COLUMNS))
+        self.summary.setText(self.counted.findings.summary(tally.counts, tracks) + self._remark)
+        self.lead = "\n".join([headline(self.run.record, tally.counts), *self.run.notes])
         self._views.show_tracks(tracks)
         self._show_cores()
-        self._declutter()
 
     def _on_change(self) -> None:
         self.refresh()
-        shown = dict(self.run.findings.decisions)
+        self._store()
+
+    def _on_decision(self) -> None:
+        self._follow_decisions()
+        self._store()
+
+    def _store(self) -> None:
         self.keeper.keep(self.counted, self.layers.source)
-        if self.run.findings.decisions != shown:
-            self.refresh()
+        # It may have brought in another window's decisions.
+        if self.run.findings.decisions != self._decisions:
+            self._follow_decisions()
             self.layers.redraw()
         if not self._panel.is_busy:
             self._panel.say(self.lead)
@@ -204,7 +231,7 @@ class Review(QWidget):
     def _show_cores(self) -> None:
         start = self._frame() // _FRAMES_OF_CORES * _FRAMES_OF_CORES
         self._frames_of_cores = range(len(self.run.frames))[start:][:_FRAMES_OF_CORES]
-        cores = self.counted.findings.table(frames=self._frames_of_cores)
+        cores = self._tally.cores(self._frames_of_cores)
         self.cores.show_table(led_by(cores, _CORE_COLUMNS))
         self.layers.show_cores(cores)
 
@@ -246,7 +273,7 @@ class Review(QWidget):
     def _declutter(self, _: Any = None) -> None:
         """Hide the labels while they would cover the picture; zooming in brings them back."""
         frame_area = np.prod(self.run.findings.bundle.shape) * self._on_screen(1) ** 2
-        room = frame_area * len(self._counts) / max(len(self.table), 1)
+        room = frame_area * len(self.run.frames) / max(len(self.table), 1)
         self.layers.points.text.visible = bool(room > _SCREEN_AREA_PER_LABEL)
 
     def _on_screen(self, pixels: float) -> float:
@@ -262,7 +289,7 @@ class Review(QWidget):
 
     def _first_rows(self, track_rows: set[int]) -> list[int]:
         """Return each track's first object."""
-        is_chosen = self.table["track"].isin(self._tracks["track"][list(track_rows)])
+        is_chosen = self.table["track"].isin(self._tally.tracks["track"][list(track_rows)])
         return list(self.table[is_chosen].drop_duplicates("track").index)
 
     def _centre_on(self, points: Points, row: int) -> None:
@@ -282,7 +309,7 @@ class Review(QWidget):
             self.summary.setText("First select rows of the table, or points in the viewer.")
             return
         self._decide(rows, decision, self.whole_track.isChecked())
-        self._on_change()
+        self._on_decision()
         self.outliers.select_labels(rows)
 
     def _decide_tracks(self, decision: str) -> None:
@@ -290,7 +317,7 @@ class Review(QWidget):
             self.summary.setText("First select rows of the table.")
             return
         self._decide(self._first_rows(chosen), decision, whole_track=True)
-        self._on_change()
+        self._on_decision()
         self.tracks.select_labels(chosen)
 
     def _decide(self, rows: Any, decision: str, whole_track: bool) -> None:
