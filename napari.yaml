@@ -68,6 +68,14 @@ contributions:
       display_name: OME-Zarr
       layer_types: ["image+"]
       filename_extensions: [".ome.zarr", ".zarr"]
+    - command: napari-nlbayes.write_imagej_tiff
+      display_name: ImageJ TIFF
+      layer_types: ["labels+"]
+      filename_extensions: [".tif", ".tiff"]
+    - command: napari-nlbayes.write_ome_tiff
+      display_name: OME-TIFF
+      layer_types: ["labels+"]
+      filename_extensions: [".ome.tif", ".ome.tiff"]
   widgets:
     - command: napari-nlbayes.denoise
       display_name: Denoise

@@ -72,7 +72,11 @@ def test_masks_are_labels_and_sparse_photons_are_not(model):
         x for name in ("nuclei.tif", "mask.tif", "a.zarr") for x in model.open(name, plugin=PLUGIN)
     ]
     assert [type(layer).__name__ for layer in layers] == ["Labels", "Image", "Image", "Labels"]
-    assert (layers[3].name, list(layers[3].scale)) == ("cells", [2, 2])
+    assert (layers[3].name, list(layers[3].scale)) == ("a, labels cells", [2, 2])
+    for name in ("b.tif", "b.ome.tif"):
+        (again,) = model.open(layers[3].save(name)[0], plugin=PLUGIN)
+        assert (type(again).__name__, list(again.scale)) == ("Labels", [2, 2])
+    assert tifffile.imread(model.add_labels(MASK).save("drawn.tif")[0]).dtype == np.uint32
 
 
 def test_a_pyramid_is_a_multiscale_layer_and_is_denoised_in_full(viewer, dock, run, tmp_path):

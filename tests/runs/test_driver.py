@@ -3,6 +3,7 @@
 import csv
 import errno
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import tifffile
 from phantoms import phantom
 
 from napari_nlbayes.cli import main
+from napari_nlbayes.runs import driver
 
 MASK = np.kron([[0, 1], [2, 0]], np.ones((24, 24))).astype(np.uint16)
 
@@ -105,3 +107,44 @@ def test_a_drive_with_no_locks_a_busy_scanner_and_a_mac_s_icon(run, monkeypatch)
     rows = run("in")
     assert (list(rows.index), rows.status.iloc[2]) == (["a.tif", "b.tif", "Icon\r"], "skipped")
     assert not list(Path("out").rglob("*.partial"))
+
+
+def test_groups_outlast_a_stop_and_a_lost_summary(run, monkeypatch):
+    run("in").assign(group=["wt", "ko"]).to_csv(run.summary, index=False)
+    conclude = driver._Run._conclude
+
+    def stop_after_one(*arguments):
+        conclude(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver._Run, "_conclude", stop_after_one)
+        run("in", status=130)
+    run.summary.unlink()
+    assert run("in").group.tolist() == ["wt", "ko"]
+
+
+def test_other_files_of_the_same_names_inherit_no_groups_and_no_cells(run, capsys):
+    run("in", "--group", "control").assign(mouse=[1, 2]).to_csv(run.summary, index=False)
+    Path("in").rename("moved")
+    assert run("moved", "--overwrite").mouse.tolist() == [1, 2]
+    for path in Path("moved").rglob("*.tif"):
+        (other := Path("other", *path.parts[1:])).parent.mkdir(parents=True)
+        tifffile.imwrite(other, tifffile.imread(path) + 1)
+    rows = run("other", "--overwrite")
+    assert (rows.group.tolist(), "mouse" in rows) == (["control", "drug [2]"], False)
+    assert "were about other files" in capsys.readouterr().out
+
+
+def test_a_pattern_keeps_its_subfolders_when_another_is_added(run):
+    Path("in/drug [2]").rename("later")
+    shutil.copy("in/control/a.tif", "in/control/c.tif")
+    assert run("in/*/*.tif").group.tolist() == ["control"] * 2
+    Path("later").rename("in/drug [2]")
+    tifffile.imwrite("in/control/a_mask.tif", MASK)
+    rows = run("in/*/*.tif")
+    assert (rows.status.iloc[0], rows.status["a_mask.tif"], len(rows)) == (
+        "done before",
+        "skipped",
+        4,
+    )

@@ -230,3 +230,19 @@ def test_a_cluster_gives_the_same_table(measure):
         )
     assert len(there) == 24
     pd.testing.assert_frame_equal(there, measure("raw --subfolders --regions mask.tif"))
+
+
+def test_a_column_outlasts_a_new_axis_and_another_table_is_never_replaced(measure, capsys):
+    Path("flat").mkdir()
+    tifffile.imwrite("flat/a.tif", phantom((64, 64))[1])
+    words = ["measure", "flat", "--regions", "mask.tif", "-o", "t.csv"]
+    assert main(words) == 0
+    pd.read_csv("t.csv").assign(mouse=7).to_csv("t.csv", index=False)
+    shutil.copy("raw/day 2/b.tif", "flat")
+    assert main(words) == 0
+    assert pd.read_csv("t.csv").dropna(subset="mouse").image.tolist() == ["a.tif"] * 2
+    tifffile.imwrite("mask.tif", LABELS[:50])
+    assert main(words) == 1
+    assert "t.csv is still an earlier run's" in capsys.readouterr().err
+    Path("t.csv").write_text("mine")
+    assert (main(words), Path("t.csv").read_text()) == (1, "mine")

@@ -10,6 +10,7 @@ from napari_nlbayes.cli.arguments import parser
 from napari_nlbayes.cli.bars import ProgressBars, report
 from napari_nlbayes.cli.batches import run_batch
 from napari_nlbayes.cli.flags import settings_from
+from napari_nlbayes.core.files import with_home
 from napari_nlbayes.errors import InputError, explain, is_interruption
 from napari_nlbayes.io.protection import check_free, still_free
 from napari_nlbayes.runs.finding import Finder, expanded
@@ -73,17 +74,17 @@ def _fibres(options: argparse.Namespace) -> None:
     from napari_nlbayes.runs.count.task import CountTask
     from napari_nlbayes.runs.count.video import VideoWork
 
-    settings, paths = settings_from(options, CountBatch), expanded(options.inputs)
-    output = options.output.expanduser()
+    settings, paths = settings_from(options, CountBatch), list(expanded(options.inputs))
+    output = with_home(options.output)
     files = VideoFinder([output, *settings.references]).one_video(paths)
-    if files is None or settings.scheduler:
-        run_batch(CountTask(output, settings), paths)
+    if files is None or settings.scheduler or settings.group:
+        run_batch(CountTask(output, settings), options.inputs)
         return
     settings = replace(settings, pictures=settings.pictures is not False)
     work, bars = VideoWork("", files, output, settings, is_in_study=False), ProgressBars()
     outcome = bars.watch(work.done_before()) or bars.watch(work.run())
     restored = load_results(output)
-    report(output, restored.notes, outcome.status)
+    report(output, [*restored.notes, *outcome.notes[1:]], outcome.status)
     chosen = f" The control sets the threshold to {restored.findings.threshold:.7g}."
     print(restored.headline)
     print(f"{restored.findings.summary(restored.counts)}{chosen if settings.control else ''}")

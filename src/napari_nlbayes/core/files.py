@@ -47,7 +47,7 @@ def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
     One that `is_durable` is also on the disk by then, and outlasts a power cut.
     """
     check_writable(path)
-    # The others come by the thousand, and their writer clears their folder once.
+    # A video's frames are not durable. Listing their folder for each would take too long.
     if is_durable:
         remove_leftovers(path.parent)
     temporary = path.with_name(f".nlb{_owner()}{secrets.token_hex(3)}")
@@ -122,6 +122,11 @@ def remove_leftovers(folder: Path) -> None:
                     shutil.rmtree(entry, ignore_errors=True)
                 else:
                     Path(entry).unlink(missing_ok=True)
+
+
+def with_home(path: str | os.PathLike[str]) -> Path:
+    """Like `Path.expanduser`, which raises an error for a name such as Excel's ~$table.csv."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def real_path(path: Path) -> Path:

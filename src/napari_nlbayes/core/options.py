@@ -16,6 +16,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
 
+from napari_nlbayes.core.files import with_home
 from napari_nlbayes.errors import InputError
 
 Values = Mapping[str, Any]
@@ -76,7 +77,7 @@ class Option:
         if value is None and self.default is None:
             return None
         if self.kind is Path:
-            return Path(value).expanduser() if isinstance(value, str | os.PathLike) else value
+            return with_home(value) if isinstance(value, str | os.PathLike) else value
         number = {int: Integral, float: Real}.get(self.kind)
         if number and not isinstance(value, number):
             raise OptionError(self, "a whole number" if self.kind is int else "a number", value)

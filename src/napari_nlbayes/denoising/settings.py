@@ -67,14 +67,12 @@ class TrainingSettings(Settings):
         "Patch size",
         "The side of a patch, in pixels.",
         choices={side: str(side) for side in range(1, LIMITS["patch"][1] + 1, 2)},
-        unset="The method's",
     )
     neighbours: int | None = option(
         None,
         "Similar patches",
         "The number k that inform each patch.",
         limits=LIMITS["neighbours"],
-        unset="The method's",
     )
     device: str = _device_option()
     steps: int | None = _steps_option(applies=_has_network)

@@ -100,9 +100,8 @@ class FrameSettings(Settings):
         "False objects",
         "Set the threshold so that frames like the control give this many.",
         limits=(0, 1_000_000),
-        step=0.1,
         unit="per frame",
-        unset="1 per frame",
+        unset="1",
         applies=lambda values: values.get("control", True),
     )
 
@@ -125,7 +124,6 @@ class CountSettings(Settings):
         "Threshold",
         "Count the objects whose probability is above this.",
         limits=(0, 1),
-        step=0.01,
         unset="0.5, or as reviewed",
         applies=lambda values: not values.get("control"),
     )
@@ -140,7 +138,6 @@ class ExportSettings(Settings):
         "Core spacing",
         "For a vendor's export, which shows no cores: how far apart they are.",
         limits=(MIN_SPACING, 100),
-        step=0.1,
         unit="pixels",
         unset="Measure it",
         applies=lambda values: not (values.get("flat") or values.get("bundle")),

@@ -77,7 +77,9 @@ def read_layers(path: str | list[str]) -> list[_LayerData]:
         from napari_nlbayes.io.formats.ome_zarr import label_paths
 
         for labels in label_paths(file)[:_MAX_LAYERS]:
-            layers += [x for own in read(labels) for x in _labels_of(own, len(pyramids) == 1)]
+            name = f"{file.name}, {labels.relative_to(file).as_posix().replace('/', ' ')}"
+            named = (replace(stack, name=name) for stack in read(labels))
+            layers += [x for own in named for x in _labels_of(own, len(pyramids) == 1)]
     return layers
 
 
@@ -100,7 +102,9 @@ def _layers_of(levels: list[Stack], is_shown: bool) -> Iterator[_LayerData]:
 
 def _labels_of(stack: Stack, is_shown: bool) -> Iterator[_LayerData]:
     for channel in _channels(stack):
-        settings = calibration(channel) | {"name": _layer_name(stack.name), "visible": is_shown}
+        origin = origin_of(channel, name := _layer_name(stack.name), stack.name)
+        settings = calibration(channel) | {"name": name, "visible": is_shown}
+        settings["metadata"] = {ORIGIN_KEY: origin}
         del settings["rgb"]
         yield channel.data, settings, "labels"
 
@@ -142,6 +146,8 @@ def _look(stack: Stack, number: int, channels: int) -> dict[str, Any]:
     )
     label = names[0] if names else f"Channel {number + 1}" if channels > 1 else ""
     name = f"{label} · {stack.name}" if label else stack.name
+    # A layer that was saved by itself has its channel in its file's name.
+    name = stack.name if stack.name.startswith(f"{label} · ") else name
     origin = origin_of(stack, _layer_name(name), name) | {"channel": label}
     settings: dict[str, Any] = {"name": origin["layer"], "metadata": {ORIGIN_KEY: origin}}
     if channels > 1:

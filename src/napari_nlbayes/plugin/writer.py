@@ -4,6 +4,7 @@ import inspect
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from napari_nlbayes.plugin.layers.stacks import (
     saved_stack,
     source_files,
 )
+from napari_nlbayes.stack import Stack
 
 _Layers = Sequence[tuple[Any, dict[str, Any], str]]
 
@@ -49,7 +51,7 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
     # The dialog has asked about replacing the name that was typed, but not about a longer one.
     target = path if format_named(path) else path.with_name(path.name + suffix_of(file_format))
     try:
-        stacks = [saved_stack(data, state) for data, state, _ in layers]
+        stacks = [_stack_of(*layer) for layer in layers]
         if not can_join(stacks):
             raise InputError(
                 "Layers are saved as the channels of one image, so they need the same shape, axes, "
@@ -69,6 +71,16 @@ def _write(path: Path, layers: _Layers, file_format: str) -> list[str]:
     elif not stack.translation and any(layers[0][1].get("translate", ())):
         show_warning(f"{target.name} does not keep the layer's place, because that has no unit.")
     return [str(target)]
+
+
+def _stack_of(data: Any, state: dict[str, Any], kind: str) -> Stack:
+    if kind != "labels":
+        return saved_stack(data, state)
+    stack = saved_stack(data, state | {"colormap": {}})
+    # TIFF would store 64-bit integers as floats. Labels that seem to have channels have slices.
+    pixels = stack.data.astype("u4") if stack.data.dtype.itemsize > 4 else stack.data
+    axes = stack.axes if "Z" in stack.axes else stack.axes.replace("C", "Z")
+    return replace(stack, data=pixels, axes=axes, channel_names=())
 
 
 def _is_automatic() -> bool:

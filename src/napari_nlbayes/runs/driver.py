@@ -10,16 +10,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from napari_nlbayes.core import cluster
+from napari_nlbayes.core.files import with_home
 from napari_nlbayes.core.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.errors import InputError, explain, is_interruption
 from napari_nlbayes.io.tables import Row
 from napari_nlbayes.runs.finding import Source
+from napari_nlbayes.runs.identity import signature
 from napari_nlbayes.runs.reading import files_in
 from napari_nlbayes.runs.settings import BatchSettings
 from napari_nlbayes.runs.sheets import FAILED, SKIPPED, Outcome, Sheet
@@ -65,7 +67,7 @@ class Task(ABC, Generic[S]):
     sends_files: ClassVar[bool] = True
 
     def __init__(self, output: Path, settings: S) -> None:
-        self.output, self.settings = output.expanduser(), settings
+        self.output, self.settings = with_home(output), settings
 
     @abstractmethod
     def find(self, paths: Sequence[Path]) -> list[Source]:
@@ -76,11 +78,14 @@ class Task(ABC, Generic[S]):
 
     @abstractmethod
     def work_on(self, source: Source) -> Sequence[Work]:
-        """Open an input when its turn comes. Those with no files come last, and raise `Skipped`."""
+        """Open an input when its turn comes. Raise `Skipped` if there is nothing to do.
+
+        Files that are no inputs are given last, as they may turn out to be a part of one.
+        """
 
     @abstractmethod
     def summary(self) -> Summary | None:
-        """Return where the summary goes, if there is a place for it yet."""
+        """Return where the summary goes, unless the output is a single image."""
 
     def get_ready(self, connect: Callable[[], Any]) -> Job[None]:
         """Do what need not be done if all results are there. An error here ends the run."""
@@ -121,9 +126,9 @@ def drive(
         with suppress(InputError, OSError):
             run.summarise(is_complete=False)
         raise
-    rows = yield from as_job(partial(run.summarise, is_complete=True), "Saving")
-    notes = yield from as_job(partial(task.finish, run.outcomes, rows), "Saving")
-    return Finished(task.sheet, run.outcomes, rows[: len(run.outcomes)], task.summary(), notes)
+    rows, notes = yield from as_job(partial(run.summarise, is_complete=True), "Saving")
+    notes += yield from as_job(partial(task.finish, run.outcomes, rows), "Saving")
+    return Finished(task.sheet, run.outcomes, rows[: len(run.outcomes)], run.summary(), notes)
 
 
 def _attempt(
@@ -147,7 +152,7 @@ class _Run:
         self.resources, self._is_ready = ExitStack(), False
         # By the numbers of the input and of its piece of work.
         self._outcomes: dict[tuple[int, int], Outcome] = {}
-        self._connect = cache(self._new_client)
+        self._client: Any = None
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -178,17 +183,25 @@ class _Run:
             died = Outcome(name, FAILED, notes=("Each worker that tried it died.",))
             self._conclude(place, result or died)
 
-    def summarise(self, is_complete: bool) -> list[Row]:
-        task, outcomes = self._task, self.outcomes
-        summary = task.summary() if outcomes else None
-        rows = [
-            task.sheet.row(outcome, summary.folder if summary else None) for outcome in outcomes
-        ]
+    def summary(self) -> Summary | None:
+        """No folder is made for just one failure."""
+        summary = self._task.summary()
+        least = 1 if summary and summary.folder.is_dir() else 2
+        return summary if len(self._outcomes) >= least else None
+
+    def summarise(self, is_complete: bool) -> tuple[list[Row], list[str]]:
+        sheet, outcomes, summary = self._task.sheet, self.outcomes, self.summary()
+        rows = [sheet.row(outcome, summary.folder if summary else None) for outcome in outcomes]
         if summary is None:
-            return rows
-        pairs = zip(rows, outcomes, strict=True)
-        html = {row[str(task.sheet.result)]: outcome.html for row, outcome in pairs if outcome.html}
-        return summary.write_run(rows, html, not task.settings.group, is_complete)
+            return rows, []
+        html, signatures = {}, {}
+        for row, (place, outcome) in zip(rows, sorted(self._outcomes.items()), strict=True):
+            if outcome.html:
+                html[row[str(sheet.result)]] = outcome.html
+            if outcome.result:
+                signatures[row[sheet.name]] = signature(self._sources[place[0]].files[0])
+        is_group_given = bool(self._task.settings.group)
+        return summary.write_run(rows, html, signatures, is_group_given, is_complete)
 
     def _conclude(self, place: tuple[int, int], outcome: Outcome) -> None:
         group = self._task.settings.group or self._sources[place[0]].group
@@ -201,8 +214,10 @@ class _Run:
             yield from self._task.get_ready(self._connect)
         self._is_ready = True
 
-    def _new_client(self) -> Any:
-        return self.resources.enter_context(cluster.client_at(self._task.settings.scheduler))
+    def _connect(self) -> Any:
+        address = self._task.settings.scheduler
+        self._client = self._client or self.resources.enter_context(cluster.client_at(address))
+        return self._client
 
 
 def _attempt_elsewhere(work: Work, folder: Path) -> Job[Outcome]:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from napari_nlbayes.core.files import real_path
+from napari_nlbayes.core.files import real_path, with_home
 from napari_nlbayes.errors import InputError, explain
 from napari_nlbayes.io.detection import (
     entries_in,
@@ -67,12 +67,19 @@ class Finder:
         self._subfolders, self._is_series = subfolders, is_series
 
     def find(self, paths: Sequence[Path]) -> list[Source]:
-        sources, roots = dict[Path, Source](), []
-        for path in expanded(paths):
+        sources, roots, given = dict[Path, Source](), [], expanded(paths)
+        for path, searched in given.items():
+            # A shell's pattern matches our own files too.
+            if len(given) > 1 and (real_path(path) in self._ignored or self._is_left_out(path)):
+                continue
             found = self._in_root(path) if is_plain_folder(path) else [self._named(path)]
+            if searched:
+                found = [replace(x, subfolder=x.path.parent.relative_to(searched)) for x in found]
             sources |= {Path(*_parts(source.path)): source for source in found}
             is_an_input = any(source.path == path for source in found)
-            roots.append(_parts(path)[: -1 if is_an_input else None])
+            roots.append(
+                _parts(searched) if searched else _parts(path)[: -1 if is_an_input else None]
+            )
         shared = takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))
         depth = len(list(shared))
         return [replace(own, place=Path(*whole.parts[depth:])) for whole, own in sources.items()]
@@ -102,8 +109,13 @@ class Finder:
 
     def _check_root(self, root: Path, found: list[Source], chosen: list[Source]) -> None:
         if not any(source.files for source in found):
-            # Listing the folder says what it should hold.
-            images_in(root)
+            try:
+                # Listing the folder says what it should hold.
+                images_in(root)
+            except InputError as error:
+                if self._subfolders or not any(map(is_plain_folder, self._entries(root))):
+                    raise
+                raise InputError(f"{error} Its subfolders are searched only if you ask.") from None
         if not any(source.files for source in chosen):
             raise InputError(f"No image in {root} has a name that matches {self._match!r}.")
 
@@ -133,19 +145,23 @@ class Finder:
         return not patterns or any(own in name or fnmatchcase(name, own) for own in patterns)
 
 
-def expanded(paths: Iterable[Path]) -> list[Path]:
-    """Replace ~, and patterns with * or ?, as Windows' shells pass them on."""
-    found: list[Path] = []
-    for path in map(Path.expanduser, paths):
-        if os.path.lexists(path) or not set("*?") & set(str(path)):
-            found.append(path)
+def expanded(paths: Iterable[Path]) -> dict[Path, Path | None]:
+    """Replace ~, and patterns with * or ?, as Windows' shells pass them on.
+
+    Each match comes with the folder that was searched for it, and any other path with None.
+    """
+    found: dict[Path, Path | None] = {}
+    for path in map(with_home, paths):
+        fixed = Path(*takewhile(lambda part: not set("*?") & set(part), path.parts))
+        if fixed == path or os.path.lexists(path):
+            found[path] = None
             continue
         # Brackets are far more often a part of a name than a pattern.
         names = glob.glob(str(path).replace("[", "[[]"), recursive=True)  # noqa: PTH207
-        if not names:
+        if not (matches := [own for own in map(Path, names) if own != fixed]):
             raise InputError(f"No file has a name that fits {path}.")
-        found += sorted(map(Path, names), key=lambda own: (own.parent, natural_order(own)))
-    return list(dict.fromkeys(found))
+        found |= dict.fromkeys(sorted(matches, key=lambda x: (x.parent, natural_order(x))), fixed)
+    return found
 
 
 def _parts(path: Path) -> tuple[str, ...]:

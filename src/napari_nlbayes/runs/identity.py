@@ -2,13 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from napari_nlbayes.core.digests import digest
+from napari_nlbayes.core.files import real_path
 from napari_nlbayes.core.lazy import computed_once
 from napari_nlbayes.core.options import Settings
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.runs.reading import files_in
+
+_SAMPLE_BYTES = 2**16
 
 
 def work_id(settings: Settings, *more: object) -> str:
@@ -18,6 +22,18 @@ def work_id(settings: Settings, *more: object) -> str:
         for name, value in settings.identity().items()
     }
     return digest(identity, *more)
+
+
+def signature(path: Path) -> tuple[str, str]:
+    """Return short digests of where an input lies, and of a sample from the middle of it."""
+    sample = b""
+    with suppress(OSError, ValueError):
+        largest = max(files_in(path), key=lambda file: file.stat().st_size)
+        with largest.open("rb") as file:
+            file.seek(max(largest.stat().st_size - _SAMPLE_BYTES, 0) // 2)
+            sample = file.read(_SAMPLE_BYTES)
+    place, content = (hashlib.sha256(x).hexdigest()[:16] for x in (bytes(real_path(path)), sample))
+    return place, content
 
 
 class InputState:

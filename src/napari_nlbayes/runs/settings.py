@@ -194,7 +194,6 @@ class CountBatch(CountSettings, BatchSettings):
         "Pixel size",
         "At the tissue. Densities need it, and most videos do not state it.",
         limits=(0.001, 1000),
-        step=0.001,
         unit="µm",
         unset="From the files",
     )

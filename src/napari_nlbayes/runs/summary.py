@@ -1,12 +1,14 @@
 """A run's summary and its report, which list all the results in their folder."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from napari_nlbayes.core.files import check_closed
+from napari_nlbayes.core.files import atomic_file, check_closed
 from napari_nlbayes.io.tables import Row, cell_text, read_rows, storable, unprotected
 from napari_nlbayes.io.views import View, Views
 from napari_nlbayes.runs.report import is_report, write_report
@@ -39,46 +41,90 @@ class Summary:
         columns = self.sheet.columns
         return [{name: unprotected(row.get(name, "")) for name in columns} for row in rows]
 
-    def write_run(
-        self, rows: Sequence[Row], html: Mapping[str, str], keeps_groups: bool, is_complete: bool
-    ) -> list[Row]:
-        """Store a run's rows before those on other results that are still there, and return all.
+    @property
+    def subject(self) -> str:
+        """It changes when inputs have taken the names of other ones, as from another experiment."""
+        return str(self._inputs()["subject"])
 
-        With `keeps_groups`, a row keeps the group that it has in the table, where it can be edited.
+    def write_run(
+        self,
+        rows: Sequence[Row],
+        html: Mapping[str, str],
+        signatures: Mapping[str, Sequence[str]],
+        is_group_given: bool,
+        is_complete: bool,
+    ) -> tuple[list[Row], list[str]]:
+        """Store a run's rows before those on other results that are still there.
+
+        A row keeps the group that it had, unless one is given. `signatures` has each input's place
+        and content by its name. It returns all the rows, and notes for the user.
         """
         name, result = self.sheet.name, self.sheet.result
+        self.folder.mkdir(parents=True, exist_ok=True)
         with Views(self.folder).lock():
-            stored = self.rows()
-            groups = {row[name]: row["group"] for row in stored if keeps_groups and row["group"]}
+            stored, known = self.rows(), self._inputs()
+            known["groups"] |= {row[name]: row["group"] for row in stored if row["group"]}
+            # An input that was moved keeps its content, and one that was changed its place.
+            before = known["signatures"]
+            if others := [
+                x for x, own in signatures.items() if set(before.get(x, own)).isdisjoint(own)
+            ]:
+                known["subject"] += 1
+                known["groups"] = {x: own for x, own in known["groups"].items() if x not in others}
+            before.update(signatures)
+            groups = {} if is_group_given else known["groups"]
             rows = [row | {"group": groups.get(row[name], row["group"])} for row in rows]
             if result:
                 covered = {"", *(row[result] for row in rows)}
-                others = (row for row in stored if row[result] not in covered)
-                kept = (row for row in others if (self.folder / row[result]).exists())
-                rows += [row | {"status": EARLIER} for row in kept]
-            self._write(rows, html, is_complete)
-        return rows
+                earlier = (row for row in self._present(stored) if row[result] not in covered)
+                rows += [row | {"status": EARLIER} for row in earlier]
+            return rows, self._write(rows, html, known, is_complete)
 
-    def update(self, result: str, figures: Row) -> None:
-        """Bring the row on one result up to date, if there is one."""
-        column, texts = str(self.sheet.result), _as_texts(figures)
-        blank = {name: "" for name in self.sheet.columns[2:] if name not in (column, "group")}
+    def update(self, row: Row, is_added: bool) -> None:
+        """Bring the row on one result up to date, and drop those whose results are gone.
+
+        If it has no row, it gets one if it `is_added`.
+        """
+        name, result, texts = self.sheet.name, str(self.sheet.result), _as_texts(row)
+        figures = {key: texts.get(key, "") for key in self.sheet.columns[2:-1]}
 
         def updated(rows: list[Row]) -> list[Row]:
-            return [row | blank | texts if row[column] == result else row for row in rows]
+            is_new = is_added and all(own[result] != texts[result] for own in rows)
+            groups = self._inputs()["groups"] | {own[name]: own["group"] for own in rows}
+            new = texts | {"status": EARLIER, "group": groups.get(texts[name], texts["group"])}
+            kept = [*self._present(rows), *([new] if is_new else [])]
+            return [own | figures if own[result] == texts[result] else own for own in kept]
 
         Views(self.folder).tidy()
         # Looking needs no lock, and so no right to write.
         if updated(rows := self.rows()) != rows or not self.report.exists():
             with Views(self.folder).lock():
-                self._write(updated(self.rows()), {}, is_complete=True)
+                self._write(updated(self.rows()), {}, self._inputs(), is_complete=True)
 
-    def _write(self, rows: Sequence[Row], html: Mapping[str, str], is_complete: bool) -> None:
+    def _present(self, rows: Sequence[Row]) -> list[Row]:
+        return [row for row in rows if (self.folder / row[str(self.sheet.result)]).exists()]
+
+    def _write(
+        self, rows: Sequence[Row], html: Mapping[str, str], known: dict[str, Any], is_complete: bool
+    ) -> list[str]:
         self.check_closed()
         texts = list(map(_as_texts, rows))
+        known["groups"] |= {row[self.sheet.name]: row["group"] for row in texts if row["group"]}
+        with atomic_file(self._inputs_file) as file:
+            file.write(json.dumps(known).encode())
         # The report goes first, as it is the table that shows whether both are up to date.
         write_report(self.report, self.sheet, texts, html, is_complete)
-        write_rows(self.table, self.sheet, texts)
+        return write_rows(self.table, self.sheet, texts, self.subject)
+
+    @property
+    def _inputs_file(self) -> Path:
+        return Views(self.folder).file(f"{self.prefix}{self.sheet.done}.json")
+
+    def _inputs(self) -> dict[str, Any]:
+        """Return what is known of the inputs by their names, even if the table is lost."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads(self._inputs_file.read_bytes()))
+        return {"subject": 0, "groups": {}, "signatures": {}}
 
     def _path(self, word: str, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
         names = (f"{self.prefix}{word}{f'_{n}' if n > 1 else ''}{suffix}" for n in count(1))
@@ -86,10 +132,10 @@ class Summary:
         return next(path for path in paths if not path.exists() or is_ours(path))
 
 
-def write_rows(path: Path, sheet: Sheet, rows: Sequence[Row]) -> None:
+def write_rows(path: Path, sheet: Sheet, rows: Sequence[Row], subject: str = "") -> list[str]:
     """Write a summary table, with any columns that the user has added to it. Hold the lock."""
     table = sheet.table(list(map(_as_texts, rows)))
-    Views(path.parent).write({path.name: View([table], [sheet.name])})
+    return Views(path.parent).write({path.name: View([table], [sheet.name])}, subject=subject)
 
 
 def is_summary(path: Path, sheet: Sheet) -> bool:

@@ -137,3 +137,14 @@ def test_a_control_shows_only_when_it_applies_and_has_no_effect_otherwise(viewer
     model.value = "median"
     assert (clustered.visible, sweeps.visible) == (False, False)
     assert widget.controls.settings().chosen() == {"model": "median"}
+
+
+def test_an_empty_field_is_automatic_and_a_wrong_number_is_named(dock):
+    controls = dock("Batch").study.controls
+    for text, value in ((" 0,65 ", 0.65), ("", None)):
+        controls["pixel_size"].value = text
+        assert controls.settings().pixel_size == value
+    for text in ("1e-300", "small"):
+        controls["pixel_size"].value = text
+        with pytest.raises(nlb.InputError, match="Pixel size"):
+            controls.settings()

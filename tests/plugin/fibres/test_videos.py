@@ -162,7 +162,13 @@ def test_a_study_in_the_batch_widget(viewer, dock, click, qtbot, video, tmp_path
     batch.table.selectRow(0)
     click(batch.review_button)
     assert viewer.layers["a outliers"].scale[-1] == 0.655
-    assert len(viewer.layers["a outliers"].data) == 5 * batch.rows[0]["bright_per_frame"]
+    assert len(viewer.layers["a outliers"].data) == 5 * (
+        before := batch.rows[0]["bright_per_frame"]
+    )
+    reject_a_track(own := dock("Fibre outliers").review)
+    qtbot.waitUntil(lambda: not own.keeper.is_writing, timeout=30_000)
+    batch.hide(), batch.show()
+    assert batch.rows[0]["bright_per_frame"] < before
 
 
 def test_a_study_on_a_cluster(dock, qtbot, click, video, tmp_path):

@@ -127,3 +127,16 @@ def test_paths_stay_short(monkeypatch):
     monkeypatch.setattr(files.os, "replace", lambda a, b: longest.append(str(a)) or replace(a, b))
     assert main([*ONE.split(), "--pictures", "--super-resolve", "1"]) == 0
     assert 30 < max(len(path.partition("out/a/")[2]) for path in longest) <= 60
+
+
+def test_the_summary_follows_renamed_and_new_folders_but_lists_no_copy():
+    def listed():
+        return pd.read_csv("out/summary.csv")[["video", "results"]].to_numpy().tolist()
+
+    nlb.load_restored(shutil.copytree("out/a", "out/a copy"))
+    assert listed() == [["a.tif", "a"]]
+    nlb.load_restored(Path("out/a").rename("out/mouse 1"))
+    assert listed() == [["a.tif", "mouse 1"]]
+    shutil.copy("study/a.tif", "b.tif")
+    assert main(["fibres", "b.tif", "-o", "out/b", "--no-pictures"]) == 0
+    assert listed() == [["a.tif", "mouse 1"], ["b.tif", "b"]]

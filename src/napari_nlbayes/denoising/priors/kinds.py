@@ -75,7 +75,7 @@ KINDS = {
         "priors.compact.model:CompactModel",
         "training.compact:RECIPE",
         "a compact network",
-        {DEFAULT_PRESET: Preset("Compact (recommended)", Geometry())},
+        {DEFAULT_PRESET: Preset("Compact (default)", Geometry())},
     ),
     "dncnn": PriorKind(
         "priors.paper.model:PaperModel",

@@ -47,7 +47,7 @@ class DenoisingPage:
         self.prior = PriorPicker()
         without = *self.prior.OPTIONS, "summary"
         self.controls = OptionControls(DenoiseBatch, without, self.prior.facts)
-        self.options = Options(viewer, *self.controls.rest())
+        self.options = Options(viewer, *self.controls.take("subfolders"), *self.controls.rest())
         self.lasting: Sequence[Any] = *self.controls.all, *self.options.lasting
         self._form = form(self.prior, self.prior.file)
         keep_narrow(self.prior)

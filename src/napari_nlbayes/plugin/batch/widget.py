@@ -1,6 +1,7 @@
 """The Batch widget."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,6 +94,17 @@ class BatchWidget(JobWidget):
     def page(self) -> Page:
         return self._pages[self.job.currentIndex()]
 
+    def showEvent(self, event: Any) -> None:
+        self._take_reviews()
+        super().showEvent(event)
+
+    def _take_reviews(self) -> None:
+        """The folder's summary has the figures after any review since the run."""
+        if self._summary is not None and self.page is self.study:
+            stored = {row["results"]: _with_numbers(row) for row in self._summary.rows()}
+            self.rows = [stored.get(row["results"] or None, row) for row in self.rows]
+            self._update()
+
     def _show_page(self) -> None:
         self.results.line_edit.native.setPlaceholderText(self.page.folder)
         self.run_button.text = self.page.action
@@ -170,15 +182,24 @@ class BatchWidget(JobWidget):
             if not (folder := next(filter(None, chosen), None)):
                 raise InputError("First select the row of a video that was counted.")
             open_review(self.viewer, folder)
+            self.panel.say("")
         except (InputError, OSError) as error:
             self.panel.say(explain(error))
 
     def _save_table(self) -> None:
-        """The folder's summary has the figures after any review since the run."""
-        stored = self._summary.rows() if self._summary else self.rows
-        table = self.page.sheet.table(stored)
+        self._take_reviews()
+        table = self.page.sheet.table(self.rows)
         if message := ask_and_save(self, "summary.csv", lambda path: write_table(path, table)):
             self.panel.say(message)
+
+
+def _with_numbers(row: Row) -> Row:
+    """Make the figures of a stored row numbers again, so that they sort and are rounded."""
+    figures = {}
+    for name in COUNTING.shown:
+        with suppress(ValueError):
+            figures[name] = float(row[name] or "nan")
+    return row | figures
 
 
 def _run(

@@ -1,18 +1,19 @@
 """Controls that are made from declared options, and show only where they apply."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from magicgui.types import FileDialogMode
-from magicgui.widgets import CheckBox, ComboBox, FileEdit, FloatSpinBox, LineEdit
+from magicgui.widgets import CheckBox, ComboBox, FileEdit, FloatSpinBox, LineEdit, SpinBox
 
 from napari_nlbayes.core.options import Option, Settings, Values
 from napari_nlbayes.plugin.common.controls import keep_narrow
 
 S = TypeVar("S", bound=Settings)
 
-_LARGEST = 10**9
+_LARGEST = 999_999
 
 
 class OptionControls(Generic[S]):
@@ -80,34 +81,26 @@ def _control(option: Option) -> Any:
     if option.kind is Path:
         modes = FileDialogMode.EXISTING_FILE, FileDialogMode.EXISTING_DIRECTORY
         return FileEdit(mode=modes[option.is_folder], **described)
-    if option.kind is str:
+    if option.unit:
+        described["label"] = f"{option.label}, {option.unit}"
+    # A spin box cannot be left empty.
+    if option.kind is str or option.default is None:
         field = LineEdit(value=option.default or "", **described)
         field.native.setPlaceholderText(option.unset)
         return field
-    return _spin_box(option, described)
-
-
-def _spin_box(option: Option, described: dict[str, Any]) -> Any:
-    """If the option can be None, the step below its least value stands for that."""
     low, high = option.limits or (-_LARGEST, _LARGEST)
-    low -= option.step if option.default is None else 0
-    value = low if option.default is None else option.default
-    # magicgui's box for whole numbers can show neither a unit nor a word for None.
-    box = FloatSpinBox(value=value, min=low, max=min(high, _LARGEST), step=option.step, **described)
-    box.native.setDecimals(0 if option.kind is int else 4 if option.step < 0.01 else 2)
-    box.native.setSuffix(option.unit and f" {option.unit}")
-    box.native.setSpecialValueText(option.unset if option.default is None else "")
-    # The widest number that it could hold would otherwise widen the dock.
-    box.native.setMinimumWidth(100)
-    return box
+    spin_box: Any = SpinBox if option.kind is int else FloatSpinBox
+    limits = {"min": low, "max": min(high, _LARGEST), "step": option.step}
+    return spin_box(value=option.default, **limits, **described)
 
 
 def _value(option: Option, control: Any) -> Any:
-    if isinstance(control, FileEdit):
-        return control.line_edit.value.strip() or option.default
-    if isinstance(control, LineEdit):
-        return control.value.strip() or option.default
-    if isinstance(control, FloatSpinBox):
-        is_unset = option.default is None and control.value == control.min
-        return None if is_unset else option.kind(control.value)
-    return control.value
+    field = control.line_edit if isinstance(control, FileEdit) else control
+    if not isinstance(field, LineEdit):
+        return control.value
+    text = field.value.strip()
+    # A text that is no number is refused when the settings are made, by the option's name.
+    if option.kind in (int, float):
+        with suppress(ValueError):
+            return option.kind(text.replace(",", "."))
+    return text or option.default

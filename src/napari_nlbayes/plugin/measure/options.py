@@ -35,7 +35,7 @@ class RegionOptions:
         self.controls = OptionControls(MeasureSettings, ["baseline"], self._facts)
         shape = self.controls.take("radius", "slices")
         ring, number = self.controls.take("ring", "background_region")
-        ring.value, number.value = 3, 1
+        ring.value, number.value = "3", "1"
         self.lasting = self.background, *self.controls.all
         keep_narrow(self.regions, self.background)
         self.form = form(self.regions, *shape, self.background, ring, number)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from napari_nlbayes.core.files import real_path
+from napari_nlbayes.core.masks import is_mask
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_image, is_plain_folder, is_video, why_unsupported
 from napari_nlbayes.runs.count import folders
@@ -21,12 +23,17 @@ class VideoFinder(Finder):
 
     def one_video(self, paths: Sequence[Path]) -> list[Path] | None:
         """Return the files of the video that these paths are, or None if they are a study."""
-        if len(paths) == 1 and is_plain_folder(paths[0]):
-            entries = self._entries(paths[0])
-            if len(series := _numbered_frames(entries)) > 1:
-                return None
-            return list(filter(is_image, entries)) if series else _only_frames(entries) or None
-        return list(paths) if len(paths) == 1 or any(map(_is_frame, paths)) else None
+        if len(paths) == 1 and not is_plain_folder(paths[0]):
+            return list(paths)
+        given = [path for path in paths if real_path(path) not in self._ignored]
+        entries = self._entries(paths[0]) if len(paths) == 1 else given
+        if len(series := _numbered_frames(entries)) > 1 and len(paths) == 1:
+            return None
+        others = set(entries) - {path for own in series for path in own}
+        entries = [path for path in entries if not (path in others and holds_a_mask(path))]
+        if len(paths) > 1:
+            return entries if any(map(_is_frame, entries)) else None
+        return list(filter(is_image, entries)) if series else _only_frames(entries) or None
 
     def _is_left_out(self, path: Path) -> bool:
         is_ours = folders.holds_results(path) if path.is_dir() else path.suffix == ".safetensors"
@@ -47,6 +54,13 @@ class VideoFinder(Finder):
 
     def _check_root(self, root: Path, found: list[Source], chosen: list[Source]) -> None:
         """Any one of a study's folders may hold no videos."""
+
+
+def holds_a_mask(path: Path) -> bool:
+    """A video file takes long to open, and its codec would have spoilt a mask anyway."""
+    with suppress(InputError, OSError):
+        return is_image(path) and all(map(is_mask, open_frames(path)))
+    return False
 
 
 def _numbered_frames(entries: list[Path]) -> list[list[Path]]:

@@ -139,8 +139,7 @@ def save_results(
     results = ResultFolder(folder, restored.frames.stack.files, overwrite)
     with results.unfinished() as output:
         notes = yield from results.fill(output, restored, pictures, None)
-    yield from as_job(partial(views.refresh, folder, restored), "Saving")
-    return notes
+    return notes + (yield from as_job(partial(views.refresh, folder, restored), "Saving"))
 
 
 def load_results(folder: Path) -> Restored:

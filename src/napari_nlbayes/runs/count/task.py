@@ -8,18 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from napari_nlbayes.core.files import real_path
-from napari_nlbayes.core.masks import is_mask
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.io.detection import is_plain_folder, is_video, stem
+from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.tables import Row
 from napari_nlbayes.runs.count import views
-from napari_nlbayes.runs.count.finding import VideoFinder
+from napari_nlbayes.runs.count.finding import VideoFinder, holds_a_mask
 from napari_nlbayes.runs.count.inputs import calibrate, open_video
 from napari_nlbayes.runs.count.results import load_results
 from napari_nlbayes.runs.count.video import VideoWork
 from napari_nlbayes.runs.driver import IS_A_MASK, Skipped, Task
 from napari_nlbayes.runs.finding import Source
-from napari_nlbayes.runs.reading import open_frames
 from napari_nlbayes.runs.settings import CountBatch, ProbeFiles
 from napari_nlbayes.runs.sheets import COUNTING, Outcome
 from napari_nlbayes.runs.summary import Summary
@@ -60,7 +58,7 @@ class CountTask(Task[CountBatch]):
     def work_on(self, source: Source) -> list[VideoWork]:
         if not source.files:
             raise Skipped(source.why_skipped)
-        if len(source.files) == 1 and _is_a_mask(source.path):
+        if len(source.files) == 1 and holds_a_mask(source.path):
             raise Skipped(IS_A_MASK)
         # The extension stays in the name where a.avi lies beside a.tif.
         bare = _without_extension(source)
@@ -88,8 +86,3 @@ class CountTask(Task[CountBatch]):
 def _without_extension(source: Source) -> Path:
     place = source.place
     return place if is_plain_folder(source.path) else place.with_name(stem(place))
-
-
-def _is_a_mask(path: Path) -> bool:
-    """A video file takes long to open, and its codec would have spoilt a mask anyway."""
-    return not is_video(path) and all(map(is_mask, open_frames(path)))

@@ -128,9 +128,9 @@ class VideoWork:
         return restored.counted(threshold, new.region if "region" in given else old.region)
 
     def _outcome(self, status: str, restored: Restored) -> Outcome:
-        views.refresh(self.folder, restored, with_study=not self.is_in_study)
+        notes = views.refresh(self.folder, restored, with_study=not self.is_in_study)
         figures = views.figures(restored)
-        return Outcome(self.name, status, self.folder, (figures.pop("notes"),), figures)
+        return Outcome(self.name, status, self.folder, (figures.pop("notes"), *notes), figures)
 
     def _earlier(self) -> Job[Restored | None]:
         with suppress(InputError):

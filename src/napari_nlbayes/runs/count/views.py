@@ -1,6 +1,7 @@
 """The views of a stored run and its review: its tables, and its row in a study's summary."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from napari_nlbayes.core.digests import digest
@@ -8,14 +9,15 @@ from napari_nlbayes.core.files import check_closed, real_path
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.fibres.restored import Restored
-from napari_nlbayes.fibres.saved_run import load_run
+from napari_nlbayes.fibres.saved_run import load_run, reviewed_run_id
 from napari_nlbayes.fibres.tables import lit, lone_note
 from napari_nlbayes.fibres.verdicts import limits
 from napari_nlbayes.fibres.video.mosaic import Layout
+from napari_nlbayes.io.detection import without_extensions
 from napari_nlbayes.io.tables import Row
 from napari_nlbayes.io.views import View, Views
 from napari_nlbayes.runs.count import folders
-from napari_nlbayes.runs.sheets import COUNTING, EARLIER
+from napari_nlbayes.runs.sheets import COUNTING
 from napari_nlbayes.runs.summary import Summary
 
 _FRAMES_PER_PART = 100
@@ -23,18 +25,21 @@ _FRAMES_PER_PART = 100
 _TRACK_KEYS = "first_frame", "tissue_y", "tissue_x"
 
 
-def refresh(folder: Path, restored: Restored, with_study: bool = True) -> None:
-    """Make again whichever views are missing, or are not those of the review as it stands."""
-    findings, views = restored.findings, Views(folder)
+def refresh(folder: Path, restored: Restored, with_study: bool = True) -> list[str]:
+    """Make again the views that are missing or not of the review as it stands. Return notes."""
+    findings, views, notes = restored.findings, Views(folder), []
     review = findings.threshold, findings.region, sorted(findings.decisions.items())
     source = digest(restored.record["id"], review)
     names = folders.TABLES if len(restored.frames) > 1 else folders.TABLES[:3]
     if not views.are_current(names, source):
         with views.lock():
-            views.write(dict.fromkeys(folders.TABLES) | _tables(restored), source)
+            tables = dict.fromkeys(folders.TABLES) | _tables(restored)
+            notes = views.write(tables, source, restored.fingerprint)
     for summary in _studies(folder) if with_study else ():
         list_results_again(summary)
-        summary.update(real_path(folder).relative_to(summary.folder).as_posix(), figures(restored))
+        row = _row(real_path(folder).relative_to(summary.folder), restored)
+        summary.update(row, is_added=_is_another_run(summary, row["results"], restored))
+    return notes
 
 
 def check_views_closed(folder: Path, with_study: bool = True) -> None:
@@ -63,25 +68,36 @@ def figures(restored: Restored) -> Row:
 
 def list_results_again(summary: Summary) -> None:
     """If a study's summary is missing, make it from the results in its folder."""
-    if not summary.table.exists() and (rows := list(_rows_in(summary.folder, summary.folder))):
-        summary.write_run(rows, {}, keeps_groups=False, is_complete=True)
+    for folder in () if summary.table.exists() else _results_in(summary.folder):
+        with suppress(InputError):
+            row = _row(folder.relative_to(summary.folder), load_run(folder / folders.RUN))
+            summary.update(row, is_added=True)
 
 
-def _rows_in(study: Path, parent: Path) -> Iterator[Row]:
+def _results_in(parent: Path) -> Iterator[Path]:
     for folder in sorted(p for p in parent.iterdir() if p.is_dir() and not p.is_symlink()):
-        if not folders.holds_a_run(folder):
-            yield from _rows_in(study, folder)
-            continue
-        place = folder.relative_to(study)
-        try:
-            restored = load_run(folder / folders.RUN)
-        except InputError:
-            continue
-        # A video of many files is named after its folder, and any other after its file.
-        source = restored.record["source"]
-        video = place.with_name(source) if source.startswith(f"{place.name}.") else place
-        names = {"video": video.as_posix(), "results": place.as_posix()}
-        yield figures(restored) | names | {"status": EARLIER, "group": "/".join(place.parts[:-1])}
+        yield from [folder] if folders.holds_a_run(folder) else _results_in(folder)
+
+
+def _row(place: Path, restored: Restored) -> Row:
+    """A video in one file is named after that, and one of many files after its results."""
+    source = restored.record["source"]
+    is_a_file = without_extensions(source) != source
+    video = place.parent / source if is_a_file else place
+    names = {"video": video.as_posix(), "results": place.as_posix()}
+    return figures(restored) | names | {"group": "/".join(place.parts[:-1])}
+
+
+def _is_another_run(summary: Summary, results: str, restored: Restored) -> bool:
+    """A copy of a listed run, or one that was set aside, must not count as a further video."""
+    listed = [row["results"] for row in summary.rows() if row["results"]]
+    if any(Path(results).is_relative_to(own) for own in listed):
+        return False
+    for own in listed:
+        with suppress(InputError):
+            if reviewed_run_id(summary.folder / own / folders.RUN) == restored.record["id"]:
+                return False
+    return True
 
 
 def _studies(folder: Path) -> list[Summary]:

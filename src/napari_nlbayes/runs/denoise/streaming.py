@@ -69,8 +69,8 @@ def denoise_to_file(
 
     described, error_bars = replace(stack, record=record({})), None
     dtype = stack.data.dtype if saving.keep_type else np.float32
-    # A prior that is trained again may differ, as when the inputs have changed. An input that
-    # was touched may have been another file for some of the planes so far.
+    # A prior that is trained again may differ, as when the inputs have changed. If an input was
+    # modified meanwhile, even back to the same content, the planes so far may be of other pixels.
     work = job and digest(job, plan.prior, [own[1:] for own in source.stamps])
     with ExitStack() as files:
         if plan.settings.uncertainty:

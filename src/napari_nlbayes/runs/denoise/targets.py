@@ -10,9 +10,11 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.write import format_named, suffix_of
 from napari_nlbayes.runs.finding import Source
+from napari_nlbayes.runs.sheets import DENOISING
+from napari_nlbayes.runs.summary import Summary
 from napari_nlbayes.stack import Stack
 
-MARK, _REPORT, _ERROR_BARS = "_denoised", "report.html", "_sd"
+MARK, _ERROR_BARS = "_denoised", "_sd"
 
 
 def name_targets(
@@ -97,7 +99,7 @@ def _is_result(source: Source, output: Path, origins: set[str]) -> bool:
     if not mark:
         return False
     subfolders = path.parents[: len(source.subfolder.parts)]
-    return any((folder / _REPORT).exists() for folder in subfolders) or (
+    return any(Summary(folder, DENOISING).report.exists() for folder in subfolders) or (
         bool(re.fullmatch(rf"(_scene\d+)?({_ERROR_BARS})?", scene))
         and origin in origins
         and real_path(path.parent) == real_path(output / source.subfolder)

@@ -75,10 +75,11 @@ class DenoiseTask(Task[DenoiseBatch]):
 
     def find(self, paths: Sequence[Path]) -> list[Source]:
         settings = self.settings
-        # The output is not searched, unless it is one of the folders that were given.
-        ignored = [self.output] if is_plain_folder(self.output) else []
+        is_given = real_path(self.output) in map(real_path, paths)
+        ignored = [self.output] if is_plain_folder(self.output) and not is_given else []
         sources = Finder(ignored, settings.match, settings.subfolders, settings.series).find(paths)
-        inputs = [source for source in sources if source.files]
+        if not (inputs := [source for source in sources if source.files]):
+            raise InputError("None of these files is an image.")
         default_format = "ome-zarr" if settings.scheduler else "tiff"
         self._targets = name_targets(inputs, self.output, settings.format, default_format)
         self._inputs = [source for source in inputs if source.path in self._targets]
@@ -125,8 +126,7 @@ class DenoiseTask(Task[DenoiseBatch]):
         self.prior = self.prior or (yield from self._prior_job())
 
     def summary(self) -> Summary | None:
-        is_a_folder = self.output.is_dir() and not is_one_file(self.output)
-        return Summary(self.output, self.sheet) if is_a_folder else None
+        return None if is_one_file(self.output) else Summary(self.output, self.sheet)
 
     def finish(self, outcomes: Sequence[Outcome], rows: Sequence[Row]) -> list[str]:
         table, own = self.settings.summary, self.summary()

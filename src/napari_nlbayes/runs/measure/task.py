@@ -25,8 +25,8 @@ from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import stem
 from napari_nlbayes.io.protection import check_free, still_free
 from napari_nlbayes.io.read import read
-from napari_nlbayes.io.tables import Row, storable
-from napari_nlbayes.io.views import HIDDEN, View, Views
+from napari_nlbayes.io.tables import Row, read_rows, storable
+from napari_nlbayes.io.views import View, Views
 from napari_nlbayes.runs.channels import channel_places
 from napari_nlbayes.runs.denoise.targets import MARK, for_scenes
 from napari_nlbayes.runs.driver import IS_A_MASK, Skipped, Task
@@ -41,7 +41,7 @@ from napari_nlbayes.runs.measure.region_files import (
 )
 from napari_nlbayes.runs.reading import with_axes
 from napari_nlbayes.runs.settings import MeasureBatch
-from napari_nlbayes.runs.sheets import DONE_BEFORE, MEASURING, Outcome
+from napari_nlbayes.runs.sheets import DONE_BEFORE, FAILED, MEASURING, Outcome
 from napari_nlbayes.runs.summary import Summary
 from napari_nlbayes.stack import Stack
 
@@ -55,8 +55,8 @@ class MeasureTask(Task[MeasureBatch]):
 
     def __init__(self, output: Path, settings: MeasureBatch) -> None:
         super().__init__(output, settings)
-        self._parts = self.output.absolute().parent / HIDDEN / self.output.stem
         self._views, self._measured = Views(self.output.parent), set[tuple[object, ...]]()
+        self._parts = self._views.file(f"{self.output.stem}_parts").absolute()
 
     def find(self, paths: Sequence[Path]) -> list[Source]:
         settings, output = self.settings, self.output
@@ -74,7 +74,7 @@ class MeasureTask(Task[MeasureBatch]):
         self._skips_masks = len(inputs) > 1
 
         choices = settings.but(overwrite=False, scheduler=None, group="").chosen()
-        self._command = digest(repr(choices), [str(real_path(path)) for path in paths])
+        self._command = digest(repr(choices)), *(digest(str(real_path(x)))[:16] for x in paths)
         check_free(output, [*inputs, *filter(None, marks.values())], self._may_replace())
         check_closed([output])
         # Results come first, so that no raw channel is measured again without its own.
@@ -100,28 +100,34 @@ class MeasureTask(Task[MeasureBatch]):
         parts = self._parts, settings.overwrite
         return [_File(self.name_of(source), images, settings.measuring, *parts)]
 
-    def summary(self) -> Summary | None:
-        own = Summary(self.output.parent, self.sheet, f"{self.output.stem}_")
-        return own if self._parts.is_dir() else None
+    def summary(self) -> Summary:
+        return Summary(self.output.parent, self.sheet, f"{self.output.stem}_")
 
     def finish(self, outcomes: Sequence[Outcome], rows: Sequence[Row]) -> list[str]:
         groups = {own.result: row["group"] for own, row in zip(outcomes, rows, strict=True)}
         if not (parts := {path: _load(path) for path in groups if path}):
-            return []
+            left = f", so {self.output.name} is still an earlier run's" * self.output.exists()
+            raise InputError(f"Nothing was measured{left}.")
         grouped = (replace(x, table=x.table.assign(group=groups[at])) for at, x in parts.items())
-        joined = Measurement.joined(list(grouped))
+        joined, source = Measurement.joined(list(grouped)), " ".join(self._command)
         with self._views.lock():
             target = still_free(self.output, self._may_replace())
             view = View([joined.table], [key for key in KEYS if key in joined.table])
-            self._views.claim(target.name, self._command)
-            self._views.write({target.name: view}, self._command)
-        for path in set(self._parts.iterdir()) - set(parts):
+            self._views.claim(target.name, source)
+            notes = self._views.write({target.name: view}, source, self.summary().subject)
+        for path in set(self._parts.glob("*.json")) - set(parts):
             remove(path)
+        if failed := sum(outcome.status == FAILED for outcome in outcomes):
+            notes.append(f"The table lacks {failed} of the files.")
         advice = [PUBLISH] if joined.table.raw_mean.notna().any() else []
-        return [f"The table is {target}.", *joined.notes, *advice]
+        return [f"The table is {target}.", *notes, *joined.notes, *advice]
 
     def _may_replace(self) -> bool:
-        return self.settings.overwrite or self._views.source_of(self.output.name) == self._command
+        """The table may be that of these settings, and of these inputs or some of them."""
+        if self.settings.overwrite or not self.output.is_file():
+            return self.settings.overwrite
+        earlier = (self._views.source_of(self.output.name) or "unknown").split()
+        return set(earlier) <= set(self._command) and read_rows(self.output, KEYS[:3]) is not None
 
     def _images_in(self, path: Path, subfolder: Path) -> Iterator[tuple[str, MeasuredImage]]:
         """Yield each channel, with the name that its masks have."""
