@@ -13,6 +13,8 @@ from napari_nlbayes.core.files import atomic_file
 
 Row = dict[str, Any]
 
+# What a column with no heading is called, before its number.
+UNNAMED = "column"
 _FLOAT_FORMAT = "%.7g"
 _FORMULA_STARTS = tuple("=+-@\t\r")
 _MAX_TITLE_ROWS = 20
@@ -89,7 +91,7 @@ def _distinct(header: list[str], headings: Collection[str]) -> list[str]:
     spellings, names = {heading.lower(): heading for heading in headings}, list[str]()
     for number, cell in enumerate(map(str.strip, header), 1):
         name = spellings.get(cell.lower(), cell)
-        names.append(name if name and name not in names else f"{cell or 'column'} {number}")
+        names.append(name if name and name not in names else f"{cell or UNNAMED} {number}")
     return names
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_nlbayes.core.files import atomic_file, check_closed, locked, remove, remove_leftovers
-from napari_nlbayes.io.tables import as_csv, cell_text, read_rows, unprotected
+from napari_nlbayes.io.tables import UNNAMED, as_csv, cell_text, read_rows, unprotected
 
 _HIDDEN = ".nlbayes"
 _SECONDS_TO_WAIT = 120
@@ -158,7 +158,9 @@ def _added(
             by_name = {name.lower(): cell for name, cell in row.items()} | row
             place = _key(by_name.get(key, "") for key in keys)
             cells[place] = {own: row[own] for own in columns}
-    return columns, cells
+    # A separator at the end of each line makes a column with no heading and no cells.
+    filled = {column for row in cells.values() for column, cell in row.items() if cell}
+    return [x for x in columns if x in filled or not x.startswith(UNNAMED)], cells
 
 
 def _key(values: Iterable[Any]) -> _Key:
