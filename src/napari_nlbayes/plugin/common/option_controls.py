@@ -81,16 +81,17 @@ def _control(option: Option) -> Any:
     if option.kind is Path:
         modes = FileDialogMode.EXISTING_FILE, FileDialogMode.EXISTING_DIRECTORY
         return FileEdit(mode=modes[option.is_folder], **described)
-    if option.unit:
-        described["label"] = f"{option.label}, {option.unit}"
     # A spin box cannot be left empty.
     if option.kind is str or option.default is None:
         field = LineEdit(value=option.default or "", **described)
-        field.native.setPlaceholderText(option.unset)
+        unit = f" ({option.unit})" if option.unit else ""
+        field.native.setPlaceholderText(option.unset + unit)
         return field
     low, high = option.limits or (-_LARGEST, _LARGEST)
     spin_box: Any = SpinBox if option.kind is int else FloatSpinBox
     limits = {"min": low, "max": min(high, _LARGEST), "step": option.step}
+    if option.unit:
+        described["label"] = f"{option.label}, {option.unit}"
     return spin_box(value=option.default, **limits, **described)
 
 
