@@ -18,6 +18,7 @@ from napari_nlbayes.denoising.inference.light import lost_light
 from napari_nlbayes.denoising.priors import kinds
 from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel
+from napari_nlbayes.denoising.settings import TrainingSettings
 from napari_nlbayes.denoising.training.loop import TrainingRecipe, TrainingStage
 from napari_nlbayes.denoising.training.sampling import Quota
 from napari_nlbayes.runs.copy_as.methods import DenoisedImage, denoising_methods
@@ -83,6 +84,8 @@ def test_a_new_kind_trains_saves_denoises_and_is_described(monkeypatch, tmp_path
     preset = kinds.Preset("Blur", nlb.Geometry(patch=1, group=0))
     row = kinds.PriorKind("blur:Model", "blur:RECIPE", "a blur of {side} pixels", {"blur": preset})
     monkeypatch.setitem(kinds.KINDS, "blur", row)
+    # The choices are read from the table when the settings' module is imported.
+    monkeypatch.setitem(TrainingSettings.options()["preset"].choices, "blur", "Blur")
     monkeypatch.chdir(tmp_path)
     truth, noisy = phantom((70, 70), 5)
     nlb.write("raw.tif", nlb.Stack(noisy, "YX"))

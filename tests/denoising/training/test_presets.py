@@ -215,9 +215,9 @@ def test_other_data_or_settings_start_afresh(checkpoints, steps_taken):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"preset": "paper"}, "no preset 'paper'; choose from compact, nlbnn-p"),
+        ({"preset": "paper"}, "must be one of compact, nlbnn-p, .*not 'paper'"),
         ({"preset": "nlbnn-p", "patch": 9}, "patch of 7 or less"),
-        ({"preset": "nlbnn-p", "patch": 4}, "must be odd"),
+        ({"preset": "nlbnn-p", "patch": 4}, "one of 1, 3, 5, 7, 9, not 4"),
         ({"preset": "nlbnn-p", "geometry": nlb.Geometry()}, "ring of 7"),
         ({"preset": "nlbnn-p", "neighbours": 17}, "at most 16 neighbours"),
         ({"preset": "nl-bayes", "neighbours": 1}, "at least 2 neighbours"),

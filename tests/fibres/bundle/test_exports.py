@@ -101,9 +101,9 @@ def test_given_centres_on_an_export_are_neither_shifted_nor_missed(export):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"spacing": 0.1}, "1.5 pixels or more"),
-        ({"spacing": np.nan}, "1.5 pixels or more"),
-        ({"spacing": 200}, "too small for cores"),
+        ({"spacing": 0.1}, "from 1.5 to 100 pixels"),
+        ({"spacing": np.nan}, "from 1.5 to 100 pixels"),
+        ({"spacing": 100}, "too small for cores"),
         ({"spacing": 3, "is_flat": True}, "no flat field"),
     ],
 )
