@@ -22,7 +22,7 @@ from .fibres.bundle.calibration import Bundle as Bundle
 from .fibres.bundle.calibration import calibrate_bundle as calibrate_bundle
 from .fibres.bundle.calibration import load_bundle as load_bundle
 from .fibres.bundle.finding import find_cores as find_cores
-from .fibres.restored import Restored as Restored
+from .fibres.results.restored import Restored as Restored
 from .fibres.sampler.posterior import Cores as Cores
 from .fibres.video.mosaic import Mosaic as Mosaic
 from .fibres.video.super_resolution import SuperResolved as SuperResolved

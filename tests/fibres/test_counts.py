@@ -7,9 +7,9 @@ import pytest
 import napari_nlbayes as nlb
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.measurements import Measurements
-from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.results.findings import Findings
 from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.fibres.tally import Tally
+from napari_nlbayes.fibres.results.tally import Tally
 
 GRID = np.indices((4, 8)).reshape(2, -1).T * 2.0
 
@@ -34,7 +34,7 @@ def findings():
     measured = Measurements(
         bundle, values + amplitudes, values, amplitudes, np.zeros((2, 2)), np.zeros(32, bool)
     )
-    return OutlierResults(measured, found)
+    return Findings(measured, found)
 
 
 def counted(findings, threshold=0.5, columns=("bright_objects", "dark_objects")):

@@ -24,7 +24,7 @@ def run_batch(task: Task[Any], paths: Sequence[Path]) -> None:
             print(outcome.explanation, file=sys.stderr)
 
     finished = bars.watch(drive(task, paths, announce))
-    table = sheet.table(finished.rows)[[sheet.name, "status", *sheet.shown, "group"]]
+    table = sheet.table(finished.rows)[[sheet.name, "status", *sheet.shown, *sheet.labels]]
     table = table.loc[:, (table.notna() & (table != "")).any()]
     text = table.to_string(index=False, na_rep="", float_format="{:.4g}".format)
     print(f"\n{text}\n{sheet.totals(finished.rows)}")

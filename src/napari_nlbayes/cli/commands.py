@@ -69,6 +69,7 @@ def _measure(options: argparse.Namespace) -> None:
 
 def _fibres(options: argparse.Namespace) -> None:
     """One video's results go directly into the output, and a study's into folders within it."""
+    from napari_nlbayes.fibres.results.notes import summary
     from napari_nlbayes.runs.count.finding import VideoFinder
     from napari_nlbayes.runs.count.results import load_results
     from napari_nlbayes.runs.count.task import CountTask
@@ -77,7 +78,7 @@ def _fibres(options: argparse.Namespace) -> None:
     settings, paths = settings_from(options, CountBatch), list(expanded(options.inputs))
     output = with_home(options.output)
     files = VideoFinder([output, *settings.references]).one_video(paths)
-    if files is None or settings.scheduler or settings.group:
+    if files is None or settings.scheduler or settings.group or settings.single_frames:
         run_batch(CountTask(output, settings), options.inputs)
         return
     settings = replace(settings, pictures=settings.pictures is not False)
@@ -87,7 +88,8 @@ def _fibres(options: argparse.Namespace) -> None:
     report(output, [*restored.notes, *outcome.notes[1:]], outcome.status)
     chosen = f" The control sets the threshold to {restored.findings.threshold:.7g}."
     print(restored.headline)
-    print(f"{restored.findings.summary(restored.counts)}{chosen if settings.control else ''}")
+    described = summary(restored.findings, restored.counts, restored.tracks)
+    print(described + chosen * bool(settings.control))
 
 
 def _train(options: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from napari_nlbayes.errors import InputError, as_array
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
 from napari_nlbayes.fibres.images import as_frames, checked_mask
-from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.results.restored import Restored
 from napari_nlbayes.fibres.run import restore_job
 from napari_nlbayes.fibres.sampler.adaptive import Known
 from napari_nlbayes.fibres.sampler.chains import Schedule

@@ -1,6 +1,8 @@
 """The choices that a user makes about a fibre run."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from napari_nlbayes.core.optional import require
 from napari_nlbayes.core.options import Settings, Values, option, seed_option
@@ -115,10 +117,48 @@ class FrameSettings(Settings):
             raise InputError("A number of false objects needs a negative control.")
 
 
+def _limit(label: str, help: str) -> Any:
+    return option(None, label, help, limits=(0, 10**12), unset="No limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(Settings):
+    """How large and how bright a counted object may be, by the median over its track."""
+
+    min_cores: int | None = _limit("Fewest cores", "Smaller objects are not counted.")
+    max_cores: int | None = _limit(
+        "Most cores", "Larger objects are not counted. A cell of 8 µm covers about 5 cores or more."
+    )
+    min_amplitude: float | None = _limit(
+        "Least amplitude", "Fainter objects are not counted. See that column of the objects' table."
+    )
+    max_amplitude: float | None = _limit("Most amplitude", "Brighter objects are not counted.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, (low, high) in self.ranges.items():
+            if low > high:
+                raise InputError(
+                    f"The lower limit on {name}, {low:g}, is above the upper, {high:g}."
+                )
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The limits by the column of the objects' table that they apply to."""
+        pairs = {
+            "cores": (self.min_cores, self.max_cores),
+            "amplitude": (self.min_amplitude, self.max_amplitude),
+        }
+        return {
+            x: (low or 0, math.inf if high is None else high) for x, (low, high) in pairs.items()
+        }
+
+
 @dataclass(frozen=True, kw_only=True)
 class CountSettings(Settings):
     """Which of the objects that were found are counted."""
 
+    limits: Limits = field(default_factory=Limits)
     threshold: float | None = option(
         None,
         "Threshold",

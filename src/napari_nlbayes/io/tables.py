@@ -5,6 +5,7 @@ import csv
 import io
 import math
 from collections.abc import Collection, Iterable, Iterator
+from html import escape
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -97,3 +98,10 @@ def _distinct(header: list[str], headings: Collection[str]) -> list[str]:
 
 def _row(names: list[str], cells: list[str]) -> Row:
     return dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+
+
+def html_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The rows' cells are HTML already."""
+    lines = ["".join(f"<th>{escape(heading)}" for heading in headings)]
+    lines += ["".join(f"<td>{cell}" for cell in cells) for cells in rows]
+    return "<table>\n" + "".join(f"<tr>{line}\n" for line in lines) + "</table>\n"

@@ -87,6 +87,9 @@ class Task(ABC, Generic[S]):
     def summary(self) -> Summary | None:
         """Return where the summary goes, unless the output is a single image."""
 
+    def labels_of(self, source: Source) -> dict[str, str]:
+        return {"group": self.settings.group or source.group}
+
     def get_ready(self, connect: Callable[[], Any]) -> Job[None]:
         """Do what need not be done if all results are there. An error here ends the run."""
         yield from ()
@@ -204,8 +207,8 @@ class _Run:
         return summary.write_run(rows, html, signatures, is_group_given, is_complete)
 
     def _conclude(self, place: tuple[int, int], outcome: Outcome) -> None:
-        group = self._task.settings.group or self._sources[place[0]].group
-        self._outcomes[place] = outcome = replace(outcome, group=group)
+        labels = self._task.labels_of(self._sources[place[0]])
+        self._outcomes[place] = outcome = replace(outcome, labels=labels)
         if self._announce:
             self._announce(outcome)
 

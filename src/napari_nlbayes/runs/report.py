@@ -9,7 +9,8 @@ from pathlib import Path
 
 from napari_nlbayes import __version__
 from napari_nlbayes.core.files import atomic_file
-from napari_nlbayes.io.tables import Row, rounded
+from napari_nlbayes.io.tables import Row, html_table, rounded
+from napari_nlbayes.runs.groups import comparison
 from napari_nlbayes.runs.sheets import EARLIER, FAILED, SKIPPED, Sheet
 
 _START = '<!DOCTYPE html>\n<html lang="en" data-made-by="napari-nlbayes">\n'
@@ -50,6 +51,8 @@ def write_report(
     if skipped := [row for row in rows if row["status"] == SKIPPED]:
         reasons = (f"{row[sheet.name]}: {row[sheet.notes]}" for row in skipped)
         sections.append(f"<h3>Skipped files</h3>\n{_paragraphs(reasons)}")
+    if "animal" in sheet.labels:
+        sections.insert(0, comparison(rows))
     head = _HEAD.replace("TITLE", sheet.title)
     with atomic_file(path) as file:
         for text in (_START, head, _paragraphs(lines), *sections, "</html>\n"):
@@ -65,13 +68,6 @@ def is_report(path: Path, sheet: Sheet) -> bool:
     return False
 
 
-def html_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The rows' cells are HTML already."""
-    lines = ["".join(f"<th>{escape(heading)}" for heading in headings)]
-    lines += ["".join(f"<td>{cell}" for cell in cells) for cells in rows]
-    return "<table>\n" + "".join(f"<tr>{line}\n" for line in lines) + "</table>\n"
-
-
 def _section(sheet: Sheet, row: Row, html: Mapping[str, str]) -> tuple[float, str]:
     urgency: float
     urgency, advice = sheet.doubt(row)
@@ -82,7 +78,7 @@ def _section(sheet: Sheet, row: Row, html: Mapping[str, str]) -> tuple[float, st
     lines = [
         advice,
         row[sheet.notes],
-        row["group"] and f"Group: {row['group']}.",
+        " ".join(f"{label.capitalize()}: {row[label]}." for label in sheet.labels if row[label]),
         result and f"Result: {result} ({row['status']}).",
     ]
     figures = {heading: row[name] for name, heading in sheet.shown.items() if row.get(name)}

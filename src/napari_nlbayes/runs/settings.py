@@ -189,6 +189,12 @@ class CountBatch(CountSettings, BatchSettings):
     """Counting the objects in fibre videos."""
 
     probe: ProbeFiles = field(default_factory=ProbeFiles)
+    single_frames: bool = option(
+        False,
+        "Each image is a sample of its own",
+        "Otherwise a folder of numbered images is one video.",
+        changes_result=False,
+    )
     pixel_size: float | None = option(
         None,
         "Pixel size",
@@ -198,7 +204,7 @@ class CountBatch(CountSettings, BatchSettings):
         unset="From the files",
     )
     control: Path | None = option(
-        None, "Control", "Frames of like tissue with no bacteria. They set the threshold."
+        None, "Control", "Frames of like tissue with no bacteria. They set one threshold for all."
     )
     region: Path | None = option(None, "Count in", "An image that is not 0 where to count.")
     pictures: bool | None = option(

@@ -8,10 +8,11 @@ from typing import Any
 
 from napari_nlbayes.core.records import Record
 from napari_nlbayes.denoising.run.verdict import FINE, VERDICTS
-from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.io.tables import Row, storable
 
 DONE_BEFORE, FAILED, SKIPPED, EARLIER = "done before", "failed", "skipped", "earlier run"
+# A count's verdicts, besides "fine".
+LOWER_BOUND, DOUBTFUL = "lower bound", "doubtful"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Outcome:
         On the result, or on why there is none.
     figures
         The task's own columns.
+    labels
+        Its group, and in a study its animal.
     record, channels, html
         For a denoised image: how it was made, its channels' names, and its part of the report.
     """
@@ -33,7 +36,7 @@ class Outcome:
     result: Path | None = None
     notes: tuple[str, ...] = ()
     figures: Mapping[str, Any] = field(default_factory=dict)
-    group: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     record: Record = field(default_factory=dict, repr=False)
     channels: tuple[str, ...] = ()
@@ -79,6 +82,11 @@ class Sheet:
         return self.columns[0]
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns that the user may change."""
+        return tuple(name for name in self.columns if name in ("group", "animal"))
+
+    @property
     def headings(self) -> tuple[str, ...]:
         """Those by which a summary is recognised, in whatever release wrote it."""
         return self.name, "status", self.notes, next(iter(self.shown))
@@ -90,7 +98,7 @@ class Sheet:
             path = outcome.result
             texts[self.result] = path.relative_to(folder or path.parent).as_posix() if path else ""
         row = {"status": outcome.status, "seconds": round(outcome.seconds, 1), **outcome.figures}
-        row |= {name: storable(text) for name, text in (texts | {"group": outcome.group}).items()}
+        row |= {name: storable(text) for name, text in (texts | dict(outcome.labels)).items()}
         return {name: row[name] for name in self.columns if name in row}
 
     def table(self, rows: Sequence[Row]) -> Any:
@@ -115,8 +123,16 @@ def _by_verdict(row: Row) -> tuple[int, str]:
     return VERDICTS.index(verdict), f"{verdict.capitalize()}. Look at it before you use it."
 
 
-def _by_notes(column: str) -> Callable[[Row], tuple[int, str]]:
-    return lambda row: (1, "Read its notes.") if row.get(column) else (0, "It has no notes.")
+def _by_details(row: Row) -> tuple[int, str]:
+    return (1, "Read its notes.") if row.get("details") else (0, "It has no notes.")
+
+
+def _by_count_verdict(row: Row) -> tuple[int, str]:
+    advice = {
+        DOUBTFUL: (2, "Doubtful. Read its notes before you use its count."),
+        LOWER_BOUND: (1, "Its count is a lower bound."),
+    }
+    return advice.get(row.get("verdict", ""), (0, "It passed every check."))
 
 
 DENOISING = Sheet(
@@ -136,17 +152,17 @@ MEASURING = Sheet(
     notes="details",
     result=None,
     shown={"regions": "regions", "rows": "rows"},
-    doubt=_by_notes("details"),
+    doubt=_by_details,
     warning="Read the notes on {} of them.",
 )
-_FIGURES = ("per_frame", "low", "high", "tracks", "per_mm2")
 COUNTING = Sheet(
     "Counting report",
     "counted",
     (
-        *("video", "status", "frames"),
-        *(f"{kind}_{figure}" for kind in (BRIGHT, DARK) for figure in _FIGURES),
-        *("area_mm2", "threshold", "in_region", "decisions", "notes", "results", "group"),
+        *("video", "status", "group", "animal", "bright_per_frame", "bright_low", "bright_high"),
+        *("verdict", "notes", "frames", "frames_left_out", "bright_tracks", "bright_per_mm2"),
+        *(f"dark_{figure}" for figure in ("per_frame", "low", "high", "tracks", "per_mm2")),
+        *("area_mm2", "threshold", "in_region", "limits", "decisions", "results"),
     ),
     notes="notes",
     result="results",
@@ -158,7 +174,7 @@ COUNTING = Sheet(
         "bright_per_mm2": "per mm²",
         "frames": "frames",
     },
-    doubt=_by_notes("notes"),
+    doubt=_by_count_verdict,
     warning="Read the notes on {} of the counted ones.",
 )
 SHEETS = DENOISING, MEASURING, COUNTING

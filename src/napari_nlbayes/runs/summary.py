@@ -1,7 +1,7 @@
 """A run's summary and its report, which list all the results in their folder."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -56,24 +56,25 @@ class Summary:
     ) -> tuple[list[Row], list[str]]:
         """Store a run's rows before those on other results that are still there.
 
-        A row keeps the group that it had, unless one is given. `signatures` has each input's place
+        A row keeps its labels, unless a group is given. `signatures` has each input's place
         and content by its name. It returns all the rows, and notes for the user.
         """
         name, result = self.sheet.name, self.sheet.result
         self.folder.mkdir(parents=True, exist_ok=True)
         with Views(self.folder).lock():
-            stored, known = self.rows(), self._inputs()
-            known["groups"] |= {row[name]: row["group"] for row in stored if row["group"]}
+            stored = self.rows()
+            known = self._with_labels(self._inputs(), stored)
             # An input that was moved keeps its content, and one that was changed its place.
             before = known["signatures"]
             if others := [
                 x for x, own in signatures.items() if set(before.get(x, own)).isdisjoint(own)
             ]:
                 known["subject"] += 1
-                known["groups"] = {x: own for x, own in known["groups"].items() if x not in others}
+                known["labels"] = {x: own for x, own in known["labels"].items() if x not in others}
             before.update(signatures)
-            groups = {} if is_group_given else known["groups"]
-            rows = [row | {"group": groups.get(row[name], row["group"])} for row in rows]
+            given = [{"group": row["group"]} if is_group_given else {} for row in rows]
+            labelled = (row | known["labels"].get(row[name], {}) for row in rows)
+            rows = [row | group for row, group in zip(labelled, given, strict=True)]
             if result:
                 covered = {"", *(row[result] for row in rows)}
                 earlier = (row for row in self._present(stored) if row[result] not in covered)
@@ -86,12 +87,13 @@ class Summary:
         If it has no row, it gets one if it `is_added`.
         """
         name, result, texts = self.sheet.name, str(self.sheet.result), _as_texts(row)
-        figures = {key: texts.get(key, "") for key in self.sheet.columns[2:-1]}
+        kept_columns = name, "status", *self.sheet.labels
+        figures = {key: texts.get(key, "") for key in self.sheet.columns if key not in kept_columns}
 
         def updated(rows: list[Row]) -> list[Row]:
             is_new = is_added and all(own[result] != texts[result] for own in rows)
-            groups = self._inputs()["groups"] | {own[name]: own["group"] for own in rows}
-            new = texts | {"status": EARLIER, "group": groups.get(texts[name], texts["group"])}
+            labels = self._with_labels(self._inputs(), rows)["labels"].get(texts[name], {})
+            new = texts | labels | {"status": EARLIER}
             kept = [*self._present(rows), *([new] if is_new else [])]
             return [own | figures if own[result] == texts[result] else own for own in kept]
 
@@ -101,6 +103,19 @@ class Summary:
             with Views(self.folder).lock():
                 self._write(updated(self.rows()), {}, self._inputs(), is_complete=True)
 
+    def relabel(self, names: Collection[str], label: str, text: str) -> None:
+        """Give the rows of these inputs another group or animal."""
+        with Views(self.folder).lock():
+            name, rows = self.sheet.name, self.rows()
+            rows = [row | {label: text} if row[name] in names else row for row in rows]
+            self._write(rows, {}, self._inputs(), is_complete=True)
+
+    def _with_labels(self, known: dict[str, Any], rows: Sequence[Row]) -> dict[str, Any]:
+        for row in rows:
+            labels = {label: row[label] for label in self.sheet.labels if row[label]}
+            known["labels"][row[self.sheet.name]] = labels
+        return known
+
     def _present(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if (self.folder / row[str(self.sheet.result)]).exists()]
 
@@ -109,9 +124,8 @@ class Summary:
     ) -> list[str]:
         self.check_closed()
         texts = list(map(_as_texts, rows))
-        known["groups"] |= {row[self.sheet.name]: row["group"] for row in texts if row["group"]}
         with atomic_file(self._inputs_file) as file:
-            file.write(json.dumps(known).encode())
+            file.write(json.dumps(self._with_labels(known, texts)).encode())
         # The report goes first, as it is the table that shows whether both are up to date.
         write_report(self.report, self.sheet, texts, html, is_complete)
         return write_rows(self.table, self.sheet, texts, self.subject)
@@ -122,9 +136,10 @@ class Summary:
 
     def _inputs(self) -> dict[str, Any]:
         """Return what is known of the inputs by their names, even if the table is lost."""
+        known: dict[str, Any] = {"subject": 0, "labels": {}, "signatures": {}}
         with suppress(OSError, ValueError):
-            return dict(json.loads(self._inputs_file.read_bytes()))
-        return {"subject": 0, "groups": {}, "signatures": {}}
+            known |= json.loads(self._inputs_file.read_bytes())
+        return known
 
     def _path(self, word: str, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
         names = (f"{self.prefix}{word}{f'_{n}' if n > 1 else ''}{suffix}" for n in count(1))

@@ -45,8 +45,9 @@ class Known:
         True for a colour picture, which may be only a tinted grey one.
     control_colour
         The light in each channel of the objects in a negative control, at any scale.
-    loads
-        The indices of the bright and the dark load, if they are not to be sampled.
+    is_controlled
+        True if a negative control sets the threshold. The loads are then held at the network's
+        own, so that a speck has the same probability in the control and in every sample.
     zero
         The value of no light in each channel. Only an export shows it.
     """
@@ -55,7 +56,7 @@ class Known:
     seeks_bacteria: bool = False
     is_rgb: bool = False
     control_colour: _Floats | None = None
-    loads: NDArray[np.intp] | None = None
+    is_controlled: bool = False
     zero: _Floats | None = None
 
 
@@ -67,7 +68,7 @@ def sample_adaptive(
     frame = yield from as_job(partial(_Frame, graph, values, known, settings), "Finding objects")
     _, is_bright, log_odds = frame.candidates
     chains = [
-        Chain(log_odds, is_bright, int(frame.is_observed.sum()), settings, rng, known.loads)
+        Chain(log_odds, is_bright, int(frame.is_observed.sum()), settings, rng, known.is_controlled)
         for rng in schedule.streams()
     ]
     yield from schedule.run(chains, len(log_odds))
@@ -151,7 +152,6 @@ class _Frame:
         around[objects.cores] = under[objects.cores]
         sizes = (candidates.cores >= 0).sum(axis=1)
         counts, covered = draws.sum(axis=2), np.einsum("csi,i->cs", draws, sizes)
-        loads = np.concatenate([chain.loads[burn_in:] for chain in chains]).mean(axis=0)
         return Cores(
             intensity,
             probability,
@@ -159,7 +159,6 @@ class _Frame:
             objects,
             Convergence.of(counts[:, burn_in:], covered[:, burn_in:, None]),
             {"objects": counts.astype(np.float64), "outliers": covered.astype(np.float64)},
-            np.rint(loads).astype(np.intp),
             self._wrong_colour,
             self._colours,
         )

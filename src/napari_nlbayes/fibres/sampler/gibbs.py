@@ -44,16 +44,16 @@ class Chain:
         cores: int,
         settings: SamplerSettings,
         rng: Generator,
-        known_loads: NDArray[np.intp] | None = None,
+        holds_loads: bool = False,
     ) -> None:
-        """`known_loads` holds both loads at these indices."""
+        """`holds_loads` keeps both loads at the one nearest to λ₀."""
         self._odds, self._kinds = np.exp(log_odds.clip(max=30)), (~is_bright).astype(np.intp)
         self._rng, self._burn_in = rng, settings.burn_in
         self._log_prior = np.tile(-cores * LOADS, (2, 1))
         self._current = rng.integers(len(LOADS), size=2)
-        if known_loads is not None:
-            self._log_prior[np.arange(len(LOADS)) != known_loads[:, None]] = -np.inf
-            self._current = known_loads.astype(np.int64)
+        if holds_loads:
+            self._current[:] = np.abs(np.log(LOADS / REFERENCE_LOAD)).argmin()
+            self._log_prior[:, np.arange(len(LOADS)) != self._current[0]] = -np.inf
         self.draws = np.zeros((settings.length, len(log_odds)), bool)
         self.loads = np.zeros((settings.length, 2), np.intp)
 

@@ -94,12 +94,6 @@ class Objects:
         kept = self.cores[rows], labels[self.labels[rows]], self.probability[rows]
         return Objects(*kept, self.is_bright[is_kept], self.draws[is_kept], self.is_clump[is_kept])
 
-    def with_single_core(self, core: int, is_bright: bool) -> "Objects":
-        cores, labels = np.array([[core], [0]])
-        return self.joined(
-            Objects.of(cores, labels, np.zeros(1), np.array([is_bright]), self.draws[:0])
-        )
-
     def with_clump(self, cores: NDArray[np.intp]) -> "Objects":
         """Add a sure clump, in place of any objects on its cores."""
         is_apart = np.ones(len(self.is_bright), bool)
@@ -143,8 +137,6 @@ class Cores:
         None where nothing was sampled.
     traces
         (chains, sweeps) by name, with the burn-in.
-    loads
-        The default model's mean bright and dark load, as indices in `gibbs.LOADS`.
     wrong_colour
         How many clear dots are no objects, as they have the tissue's or a control's colour.
     colours
@@ -157,7 +149,6 @@ class Cores:
     objects: Objects = field(default_factory=Objects.none, repr=False)
     convergence: Convergence | None = None
     traces: dict[str, _Floats] = field(default_factory=dict, repr=False)
-    loads: NDArray[np.intp] | None = field(default=None, repr=False)
     wrong_colour: int = 0
     colours: Colours | None = field(default=None, repr=False)
 

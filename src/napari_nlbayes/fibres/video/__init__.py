@@ -1,1 +1,1 @@
-"""What takes more than one frame."""
+"""Analysis of videos: motion, contact, tracks, mosaics and super-resolution."""

@@ -1,6 +1,9 @@
 """What is in one frame and not at the same place of the tissue in the frames around it.
 
-The tissue's texture hides a faint object from the sampler, but cancels between frames.
+The tissue's texture hides a faint object from the sampler, but cancels between frames. A rise of
+z SDs gets a likelihood ratio, of an object against noise and errors of registration. Above the
+least rise z₀, objects' rises are taken to have the density z₀ / z², and errors m k z₀ᵏ / zᵏ⁺¹ for
+each core. Errors go both ways, so their number m comes from how many cores of the frame fell.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,8 @@ from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
 from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.fibres.video.motion import Follower, Look
+from napari_nlbayes.fibres.video.motion import Look
+from napari_nlbayes.fibres.video.registration import Registrar, mapped
 
 _Values = NDArray[np.float32]
 
@@ -22,11 +26,14 @@ _Values = NDArray[np.float32]
 REACH, _REFERENCES, _MIN_REFERENCES = 12, 8, 3
 # Of the field's width.
 _MAX_DISTANCE = 0.25
-_MAD_TO_SD = 1.48
-# In SDs.
-MIN_CHANGE = 4.5
-# Beyond this share of the cores, the frames do not show the same tissue.
-_MAX_SHARE = 0.02
+MAD_TO_SD = 1.48
+# z₀ and k.
+_MIN_CHANGE, _TAIL = 4.5, 5
+# Errors rise this many times as often as they fall, as photon noise and specks are skewed. A frame
+# is taken to have this many errors in any case.
+_RISES_PER_FALL, _LEAST_ERRORS = 3, 3
+# Beyond this share of the cores, or under this match, the frames do not show the same tissue.
+_MAX_SHARE, _MIN_MATCH = 0.02, 0.93
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +45,18 @@ class Change:
 
     @classmethod
     def of(
-        cls, bundle: Bundle, follower: Follower, own: Look, others: Sequence[Look], step: float
+        cls, bundle: Bundle, registrar: Registrar, own: Look, others: Sequence[Look], step: float
     ) -> "Change | None":
         """`step` is the size of one count. It returns None if too few frames match this one."""
-        values, (position, stretch, _), graph = own.view.values, own.placement, bundle.graph
-        near = [
-            other
-            for other in others
-            if other.placement.stretch == stretch
-            and np.hypot(*(position - other.placement.position)) < _MAX_DISTANCE * graph.width
-        ]
-        # Spread out in time, so that a slow object has left its place in most.
-        chosen = np.unique(np.linspace(0, len(near) - 1, _REFERENCES).round().astype(int))
-        alike = [near[n] for n in chosen if near and follower.are_alike(own, near[n])]
-        if len(alike) < _MIN_REFERENCES:
+        values, graph = own.view.values, bundle.graph
+        references = _references(bundle, registrar, own, others)
+        if len(references) < _MIN_REFERENCES:
             return None
-        places = (bundle.centres + (position - look.placement.position) for look in alike)
-        seen = map(bundle.interpolator.at, (look.view.values for look in alike), places)
-        tissue, spread = _median_and_deviation(np.array([_as_bright_as(values, x) for x in seen]))
+        seen = (
+            bundle.interpolator.at(other, mapped(onto_other, bundle.centres))
+            for other, onto_other in references
+        )
+        tissue, spread = _median_and_deviation(np.array([as_bright_as(values, x) for x in seen]))
         rise = (values - tissue)[:, None]
         if np.isnan(rise).all():
             return None
@@ -66,16 +67,16 @@ class Change:
             np.fmax(pooled, spread[:, None]), local_median(np.abs(rise), graph.nearest)
         )
         floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
-        score = rise / np.maximum(_MAD_TO_SD * deviation / np.sqrt(2), floor)
+        score = rise / np.maximum(MAD_TO_SD * deviation / np.sqrt(2), floor)
         return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
 
-    def peaks(self, bundle: Bundle, taken: NDArray[np.intp], sign: int) -> Objects:
-        """Return the changes of one sign that touch none of these cores, with no probability."""
-        links, score, rise = bundle.graph.links, sign * self.score, np.append(sign * self.rise, 0)
+    def peaks(self, bundle: Bundle, taken: NDArray[np.intp]) -> Objects:
+        """Return the rises that touch none of these cores, with no probability."""
+        links, score, rise = bundle.graph.links, self.score, np.append(self.rise, 0)
         is_free = np.ones(len(rise), bool)
         is_free[taken] = False
         cores, labels = list[int](), list[int]()
-        tops = np.flatnonzero(score > MIN_CHANGE)
+        tops = np.flatnonzero(score > _MIN_CHANGE)
         tops = tops[rise[tops] >= rise[links[tops]].max(axis=1)]
         for top in tops[np.argsort(-score[tops])] if len(tops) < _MAX_SHARE * len(score) else ():
             ring = links[top][links[top] >= 0]
@@ -87,7 +88,7 @@ class Change:
         count = labels[-1] + 1 if labels else 0
         indices = np.array(cores, np.intp), np.array(labels, np.intp)
         return Objects.of(
-            *indices, np.zeros(len(cores)), np.full(count, sign > 0), np.zeros((count, 1), bool)
+            *indices, np.zeros(len(cores)), np.ones(count, bool), np.zeros((count, 1), bool)
         )
 
     def amplitudes(self, bundle: Bundle, peaks: Objects, values: _Values) -> NDArray[np.float64]:
@@ -101,15 +102,42 @@ class Change:
         amplitudes: NDArray[np.float64] = np.nan_to_num((values - under)[peaks.cores])
         return amplitudes
 
-    def of_objects(self, objects: Objects) -> NDArray[np.float32]:
-        """Return how many SDs each object's clearest core has changed, in its own direction."""
-        scores = np.zeros(len(objects.is_bright), np.float32)
-        signs = np.where(objects.is_bright, 1, -1)[objects.labels]
-        np.maximum.at(scores, objects.labels, signs * self.score[objects.cores])
-        return scores
+    def ratios(self, objects: Objects) -> NDArray[np.float32]:
+        """Return each bright object's likelihood ratio, by its clearest core. Under z₀ it is 0."""
+        scores = np.zeros(len(objects.is_bright))
+        np.maximum.at(scores, objects.labels, self.score[objects.cores])
+        errors = _RISES_PER_FALL * np.sum(self.score < -_MIN_CHANGE) + _LEAST_ERRORS
+        ratios = (scores / _MIN_CHANGE) ** (_TAIL - 1) / _TAIL / (errors / len(self.score))
+        is_change = objects.is_bright & (scores > _MIN_CHANGE)
+        return np.where(is_change, ratios.clip(max=1e12), 0).astype(np.float32)
 
 
-def _as_bright_as(values: _Values, other: _Values) -> _Values:
+def _references(
+    bundle: Bundle, registrar: Registrar, own: Look, others: Sequence[Look]
+) -> list[tuple[_Values, NDArray[np.float64]]]:
+    """Return the values of frames that show the same tissue, each with the map onto it.
+
+    Where the map misses some of the motion, the tissue's own specks would pass for moving objects.
+    Frames with no detail have no specks, and are taken to lie still.
+    """
+    (onto_tissue, stretch, fit), middle, near = own.placement, bundle.centres.mean(axis=0), []
+    for placement, view in others:
+        onto_other = np.linalg.solve(placement.onto_tissue, onto_tissue).astype(np.float64)
+        is_near = (
+            np.hypot(*mapped(onto_other, middle) - middle) < _MAX_DISTANCE * bundle.graph.width
+        )
+        if is_near and placement.stretch == stretch and np.isnan(placement.fit) == np.isnan(fit):
+            near.append((view, onto_other))
+    # Spread out in time, so that a slow object has left its place in most.
+    chosen = np.unique(np.linspace(0, len(near) - 1, _REFERENCES).round().astype(int))
+    return [
+        (view.values, onto_other)
+        for view, onto_other in (near[n] for n in chosen if near)
+        if np.isnan(fit) or registrar.match(view, own.view, onto_other) > _MIN_MATCH
+    ]
+
+
+def as_bright_as(values: _Values, other: _Values) -> _Values:
     """Allow for a light that flickers or a dye that fades."""
     own, theirs = values[::7], other[::7]
     is_shared = np.isfinite(own + theirs)

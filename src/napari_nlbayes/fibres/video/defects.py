@@ -1,41 +1,85 @@
-"""Telling the bundle's defects, which stay while the scene moves, from objects that lie still."""
+"""Finding what is on the probe: it stays on its cores while the tissue under it moves.
 
-from collections.abc import Sequence
+For each sighting, take a few frames in which its place on the bundle shows other tissue. Dust or
+a broken core is seen there again, and an object on the tissue only by chance. That gives the odds
+
+    prior × ∏ (p / q if it is seen again, else (1 − p) / (1 − q)),
+
+where p is the chance that a defect is sighted in a frame, and q that any object is sighted there.
+Each piece of tissue counts once, so a long pause cannot make a defect of a bacterium.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
+from napari_nlbayes.core.jit import short_loop_kernel
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
-from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.fibres.settings import MIN_PROBABILITY
-from napari_nlbayes.fibres.video.motion import Motion
+from napari_nlbayes.fibres.video.sightings import Sightings
 
-_MIN_FRAMES = 3
-# In core spacings: the motion that begins a new view, and more than any object's length.
-_VIEW, MIN_TRAVEL = 2.5, 4.5
-_MIN_SHARE_OF_VIEWS = 0.75
+_Floats = NDArray[np.float64]
+_Indices = NDArray[np.intp]
+
+# In core spacings: how far a defect's centre of light wanders, and how far other tissue lies. An
+# object on the tissue can keep its centre on one core while it moves by a little over one spacing.
+_SAME_PLACE, OTHER_TISSUE = 0.6, 1.7
+_PRIOR_ODDS, _SIGHTED, _LEAST_CHANCE = 0.05, 0.8, 0.003
+# The most frames that are compared with each, and the least in which a defect is sighted.
+_COMPARED, _MIN_FRAMES = 6, 3
+# How far they are sought, before and after.
+_REACH = 200
 
 
-def find_defects(graph: CoreGraph, found: Sequence[Objects], motion: Motion) -> NDArray[np.bool_]:
-    """Mark the cores that stand out in most views of a scene that moves.
+def find_defects(
+    graph: CoreGraph, sightings: Sightings, frames: _Indices, maps: _Floats, stretches: _Indices
+) -> NDArray[np.bool_]:
+    """Mark the cores of defects. `maps` and `stretches` say where each of these frames lies."""
+    seen = sightings.take(sightings.rows_in(frames))
+    times, peaks = frames.searchsorted(seen["frame"]), seen["brightest_core"]
+    is_defect = np.zeros(len(graph), bool)
+    rows = np.flatnonzero(np.bincount(peaks, minlength=len(graph))[peaks] >= _MIN_FRAMES)
+    others = _with_other_tissue(seen.places[rows], times[rows], maps, stretches, graph.spacing)
+    compared, other_times = rows[np.nonzero(others >= 0)[0]], others[others >= 0]
+    if not len(compared):
+        return is_defect
+    # Other frames and the other sign lie out of reach.
+    points = np.column_stack([seen.places / graph.spacing, seen["is_bright"], times])
+    sought = np.column_stack([points[compared, :3], other_times])
+    is_seen_again = np.isfinite(KDTree(points).query(sought, distance_upper_bound=_SAME_PLACE)[0])
+    density = np.bincount(times, minlength=len(frames))[other_times] / len(graph)
+    chance = (density * np.pi * _SAME_PLACE**2).clip(_LEAST_CHANCE, _SIGHTED)
+    ratios = np.log(np.where(is_seen_again, _SIGHTED / chance, (1 - _SIGHTED) / (1 - chance)))
+    # A core gets the mean log odds of the sightings that peak on it.
+    judged = np.bincount(peaks[np.unique(compared)], minlength=len(graph))
+    log_odds = np.bincount(peaks[compared], ratios, len(graph)) + judged * np.log(_PRIOR_ODDS)
+    (on_probe,) = np.nonzero(((log_odds > 0) & (judged >= _MIN_FRAMES))[peaks])
+    # A defect has the cores that most of its sightings cover.
+    members = seen.member_rows(on_probe)
+    shares = 1 / np.bincount(peaks)[peaks[seen.labels[members]]]
+    return np.bincount(seen.members["core"].to_numpy()[members], shares, len(graph)) > 0.5
 
-    A long pause is one view, so it cannot make a defect of a bacterium. Blank frames say nothing.
-    """
-    frames, places = np.flatnonzero(motion.is_measured), motion.positions / graph.spacing
-    shares, views = np.zeros(len(graph)), list[list[int]]()
-    if len(frames) < _MIN_FRAMES:
-        return shares > 0
-    if np.ptp(motion.stretches[frames]) == 0 and np.hypot(*np.ptp(places, axis=0)) < MIN_TRAVEL:
-        return shares > 0
-    latest: dict[int, list[int]] = {}
-    for frame in frames.tolist():
-        view = latest.get(stretch := motion.stretches[frame])
-        if view is None or np.hypot(*(places[frame] - places[view[0]])) > _VIEW:
-            views.append(view := [])
-            latest[stretch] = view
-        view.append(frame)
-    for view in views:
-        for frame in view:
-            # Being faint in some frames does not save a core that stands out in all.
-            shares[found[frame].cores[found[frame].probability > MIN_PROBABILITY]] += 1 / len(view)
-    return shares >= _MIN_SHARE_OF_VIEWS * max(len(views), 2)
+
+@short_loop_kernel
+def _with_other_tissue(
+    places: _Floats, times: _Indices, maps: _Floats, stretches: _Indices, spacing: float
+) -> _Indices:
+    """For each place, return the nearest frames that each show other tissue there, and then −1."""
+    others, shown = np.full((len(places), _COMPARED), -1), np.empty((_COMPARED + 1, 3))
+    for n in range(len(places)):
+        y, x, count = places[n, 0], places[n, 1], 0
+        for step in range(2 * min(_REACH, len(maps))):
+            time = times[n] + (step + 1) // 2 * (1 if step % 2 else -1)
+            if count > _COMPARED or not 0 <= time < len(maps):
+                continue
+            row = (maps[time, 0, 0] * y + maps[time, 0, 1] * x + maps[time, 0, 2]) / spacing
+            column = (maps[time, 1, 0] * y + maps[time, 1, 1] * x + maps[time, 1, 2]) / spacing
+            is_new = True
+            for k in range(count):
+                square = (shown[k, 0] - row) ** 2 + (shown[k, 1] - column) ** 2
+                is_new &= shown[k, 2] != stretches[time] or square > OTHER_TISSUE**2
+            if is_new:
+                shown[count, 0], shown[count, 1], shown[count, 2] = row, column, stretches[time]
+                if count:
+                    others[n, count - 1] = time
+                count += 1
+    return others

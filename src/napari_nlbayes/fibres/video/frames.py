@@ -11,6 +11,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job, as_job, side_by_side
@@ -24,11 +25,14 @@ from napari_nlbayes.fibres.sampler.chains import Schedule
 from napari_nlbayes.fibres.sampler.colour import Colours
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.models import sample
+from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
-from napari_nlbayes.fibres.video.motion import Follower, Look, Motion, Placement, View
+from napari_nlbayes.fibres.video.contact import in_contact
+from napari_nlbayes.fibres.video.motion import UNPLACED, Follower, Look, Motion, Placement
+from napari_nlbayes.fibres.video.registration import Registrar, View
+from napari_nlbayes.fibres.video.sightings import Found, Sightings
 from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
-from napari_nlbayes.fibres.video.tracks import Sightings
 from napari_nlbayes.stack import Stack
 
 _NOTHING = np.zeros((0, 0))
@@ -56,57 +60,86 @@ class _Read(NamedTuple):
     look: Look | None
 
 
-class Video:
-    """Keeps only the small part of each frame's result. `role` names a frame in messages.
+class _Done(NamedTuple):
+    """The small part of a frame's result, which stays in memory."""
 
-    Attributes
-    ----------
-    originals
-        For each frame that has been read: its own number, or that of the frame which it repeats.
-    """
+    found: Found
+    change_ratios: NDArray[np.float32]
+    convergence: Convergence | None
+    wrong_colour: int
+
+
+class Video:
+    """Samples each frame, and then tabulates them all. `role` names a frame in messages."""
 
     def __init__(
         self, stack: Stack, bundle: Bundle, settings: FrameSettings, store: FrameStore, role: str
     ) -> None:
         self.frames, self.store, self.bundle = Frames(stack), store, bundle
-        self._settings, self._role = settings, role
+        self.settings, self._role = settings, role
         first = self.frames.read(0)
         self._reader = FrameReader(bundle, first, settings.readout, settings.align)
-        self.shape = len(self.frames), len(bundle.graph), first.shape[2]
-        self.fingerprint = _fingerprint(self.frames, first)
-        self._follower = Follower(bundle) if len(self.frames) > 1 else None
+        self.channels, self.fingerprint = first.shape[2], _fingerprint(self.frames, first)
+        self._registrar = Registrar(bundle.graph) if len(self.frames) > 1 else None
+        self._known = Known(self._reader.step, True, "S" in stack.axes)
         self.readings, self._placements = list[Reading](), list[Placement]()
-        self.originals: list[int] = []
-        self._seen: dict[int, tuple[Sightings, Convergence | None, int]] = {}
+        self._originals, self._clarities = list[int](), list[tuple[float, bool]]()
+        self._done: dict[int, _Done] = {}
         self._storing, self._is_over = Lock(), False
 
     @property
-    def seen(self) -> list[Sightings]:
-        return [self._seen[frame][0] for frame in self.originals]
-
-    @property
     def convergence(self) -> list[Convergence | None]:
-        return [self._seen[frame][1] for frame in self.originals]
+        return [self._done[frame].convergence for frame in self._originals]
 
     @property
     def wrong_colour(self) -> float:
         """The mean number of clear dots in a frame that their colour ruled out."""
-        return float(np.mean([count for _, _, count in self._seen.values()]))
+        return float(np.mean([done.wrong_colour for done in self._done.values()]))
 
     @property
     def motion(self) -> Motion:
         return Motion.of(self._placements)
 
+    def sightings(self) -> Sightings:
+        """Tabulate the objects of the frames that are no repeats."""
+        done = dict(sorted(self._done.items()))
+        table = Sightings.of(self.bundle.centres, {n: own.found for n, own in done.items()})
+        return table.assign(change_ratio=np.concatenate([x.change_ratios for x in done.values()]))
+
+    def states(self) -> pd.DataFrame:
+        """Return the table of frames; see `Findings`."""
+        is_patternless = np.array([reading.is_patternless for reading in self.readings])
+        chances = (self._done[frame].found[0].probability for frame in self._originals)
+        is_empty = np.array([own.max(initial=0) <= 0.5 for own in chances])
+        shift_y, shift_x = np.transpose([reading.shift for reading in self.readings])
+        columns = {
+            "shift_y": shift_y,
+            "shift_x": shift_x,
+            "original": self._originals,
+            "is_gapless": [not reading.has_gaps for reading in self.readings],
+            # A video with no pattern at all is not raw, and has its note.
+            "is_blank": is_patternless & is_empty & ~is_patternless.all(),
+            "in_contact": in_contact(*map(np.array, zip(*self._clarities, strict=True))),
+        }
+        return pd.DataFrame(columns)
+
+    def count_mean(self, mean: NDArray[np.float64], frames: NDArray[np.intp]) -> Job[Cores]:
+        """Sample the mean of these frames as if it were one."""
+        zero = self.readings[frames[0]].offset if self.bundle.is_export else None
+        known = replace(self._known, step=self._known.step / len(frames) ** 0.5, zero=zero)
+        schedule = Schedule(self.settings.sampler, len(self.frames) + int(frames[0]))
+        return sample(self.bundle.graph, mean, schedule, known)
+
     def sample(
         self,
         stage: str,
+        is_controlled: bool = False,
         control_colour: NDArray[np.float64] | None = None,
-        loads: NDArray[np.intp] | None = None,
         on_frame: OnFrame = None,
     ) -> Job[None]:
         """Share out the frames. A single one has all cores, and its own progress."""
-        count, is_rgb = len(self.frames), "S" in self.frames.stack.axes
-        known = Known(self._reader.step, True, is_rgb, control_colour, loads)
+        known = replace(self._known, is_controlled=is_controlled, control_colour=control_colour)
+        count, self._known = len(self.frames), known
         jobs = self._jobs(known, on_frame)
         first = yield from as_job(partial(next, jobs), "Preparing")
         try:
@@ -115,7 +148,7 @@ class Video:
             # A frame that is still under way must not write to a folder that was cleared away.
             with self._storing:
                 self._is_over = True
-        yield from self.store.repeat(self.originals)
+        yield from self.store.repeat(self._originals)
 
     def _jobs(self, known: Known, on_frame: OnFrame) -> Iterator[Job[None]]:
         """Yield a job for each frame, which for a repeat is empty.
@@ -137,23 +170,25 @@ class Video:
 
     def _read(self) -> Iterator[_Read]:
         pictures, last = map(self.frames.read, range(len(self.frames))), None
+        follower = self._registrar and Follower(self.bundle.graph, self._registrar)
         futures = in_order(self._read_cores, pictures, min(2 * core_count(), REACH))
         for frame, future in enumerate(futures):
             reading, view = future.result()
             if last is None or not self._reader.is_repeat(reading, last.reading):
-                look = self._follower.look(view) if self._follower and view else None
+                look = Look(follower.place(view), view) if follower and view else None
                 last = _Read(frame, last.observation + 1 if last else 0, reading, look)
-            self.originals.append(last.frame)
+            self._originals.append(last.frame)
             self.readings.append(replace(last.reading, values=_NOTHING))
-            placement = last.look.placement if last.look else Placement(np.zeros(2), 0, False)
+            placement, view = last.look or (UNPLACED, None)
             self._placements.append(placement)
+            self._clarities.append((view.clarity, view.shows_tissue) if view else (0, False))
             if last.frame == frame:
                 yield last
 
     def _read_cores(self, picture: Picture) -> tuple[Reading, View | None]:
         reading = self._reader.read(picture)
         grey = np.where(self.bundle.is_dead, np.nan, reading.values.mean(axis=1)).astype(np.float32)
-        return reading, self._follower.view(grey) if self._follower else None
+        return reading, self._registrar.view(grey) if self._registrar else None
 
     def _frame(self, read: _Read, others: list[Look], known: Known, on_frame: OnFrame) -> Job[None]:
         frame, _, reading, look = read
@@ -165,28 +200,31 @@ class Video:
                 if self._is_over:
                     return
                 self.store.put(frame, result)
-        objects = result.objects
-        light = np.abs(result.cores[2, objects.cores]).sum(axis=1, dtype=np.float64) + 1e-30
-        moments = light * np.vstack([self.bundle.centres[objects.cores].T, np.ones(len(light))])
-        *sums, total = (np.bincount(objects.labels, own, len(result.changes)) for own in moments)
-        places = np.column_stack(sums) / total[:, None]
-        sightings = Sightings(objects, places, result.changes)
-        self._seen[frame] = sightings, result.convergence, result.wrong_colour
+        assert result.change_ratios is not None
+        found = result.objects, result.cores[:, result.objects.cores]
+        done = _Done(found, result.change_ratios, result.convergence, result.wrong_colour)
+        self._done[frame] = done
         if on_frame:
-            is_likely = objects.chances > 0.5
-            shown = places[is_likely] + reading.shift, objects.is_bright[is_likely]
+            table = Sightings.of(self.bundle.centres, {frame: found})
+            is_likely = table["probability"] > 0.5
+            shown = table.places[is_likely] + reading.shift, table["is_bright"][is_likely]
             on_frame(FrameNews(frame, *shown, self.bundle.graph.spacing))
 
     def _done_before(self, frame: int, reading: Reading, known: Known) -> FrameResult | None:
         with suppress(InputError):
             result, values = self.store.get(frame), reading.values.astype(np.float32)
             colours: Any = result.control_colour, known.control_colour
-            if np.array_equal(result.cores[0], values, equal_nan=True) and np.array_equal(*colours):
+            if (
+                result.change_ratios is not None
+                and result.is_controlled == known.is_controlled
+                and np.array_equal(*colours)
+                and np.array_equal(result.cores[0], values, equal_nan=True)
+            ):
                 return result
         return None
 
     def _sampled(self, read: _Read, known: Known) -> Job[tuple[FrameResult, Colours | None]]:
-        (frame, observation, reading, _), bundle, settings = read, self.bundle, self._settings
+        (frame, observation, reading, _), bundle, settings = read, self.bundle, self.settings
         values = np.where(bundle.is_dead[:, None], np.nan, reading.values)
         schedule = Schedule(settings.sampler, observation)
         known = replace(known, zero=reading.offset if bundle.is_export else None)
@@ -207,8 +245,8 @@ class Video:
             np.zeros(len(cores.objects.is_bright), np.float32),
             cores.convergence,
             cores.traces,
-            cores.loads,
             cores.wrong_colour,
+            known.is_controlled,
             known.control_colour,
             picture,
         )
@@ -218,19 +256,18 @@ class Video:
         self, result: FrameResult, look: Look | None, others: list[Look], colours: Colours | None
     ) -> FrameResult:
         """Add what only the comparison with other frames shows. This needs the default model."""
-        if not (colours and self._follower and look):
+        seeks_bright = 1 in SIGNS[self.settings.sampler.outliers]
+        if not (colours and self._registrar and look and seeks_bright):
             return result
-        change = Change.of(self.bundle, self._follower, look, others, self._reader.step)
+        change = Change.of(self.bundle, self._registrar, look, others, self._reader.step)
         if change is None:
             return result
         objects, (values, _, amplitudes) = result.objects, result.cores
-        for sign in SIGNS[self._settings.sampler.outliers]:
-            peaks = change.peaks(self.bundle, objects.cores, sign)
-            if len(peaks.cores):
-                amplitudes[peaks.cores] = change.amplitudes(self.bundle, peaks, values)
-                is_foreign = colours.is_foreign(peaks.summed(amplitudes), result.control_colour)
-                objects = objects.joined(peaks.take(is_foreign | ~peaks.is_bright))
-        return replace(result, objects=objects, changes=change.of_objects(objects))
+        if len((peaks := change.peaks(self.bundle, objects.cores)).cores):
+            amplitudes[peaks.cores] = change.amplitudes(self.bundle, peaks, values)
+            is_foreign = colours.is_foreign(peaks.summed(amplitudes), result.control_colour)
+            objects = objects.joined(peaks.take(is_foreign))
+        return replace(result, objects=objects, change_ratios=change.ratios(objects))
 
 
 def _nothing_to_do() -> Job[None]:

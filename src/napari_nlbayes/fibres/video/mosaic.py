@@ -8,11 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import ndimage
+from scipy.spatial import ConvexHull
 
 from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.video.motion import MIN_FIT
+from napari_nlbayes.fibres.video.registration import mapped
 
 _STAGE = "Joining the frames"
 _MAX_PIXELS = 2**24
@@ -35,8 +38,9 @@ class Mosaic:
         The step is over 1 only if the picture would pass 16 million pixels.
     objects
         One row for each track, at its `y` and `x` in the picture.
-    frames
-        The numbers of those in its stretch.
+    frames, left_out
+        The numbers of those that made it, and of the others in its stretch: they were out of
+        contact or left out by the user, or do not fit the tissue's motion.
     """
 
     image: Picture = field(repr=False)
@@ -44,6 +48,7 @@ class Mosaic:
     step: int
     objects: pd.DataFrame = field(repr=False)
     frames: NDArray[np.intp] = field(repr=False)
+    left_out: NDArray[np.intp] = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,26 +57,31 @@ class Layout:
 
     stretch: int
     frames: NDArray[np.intp]
+    left_out: NDArray[np.intp]
     origin: NDArray[np.float64]
     step: int
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, findings: OutlierResults, frame: int | None = None) -> "Layout":
+    def of(cls, findings: Findings, frame: int | None = None) -> "Layout":
         """Take the stretch that holds this frame, or else the longest."""
-        centres, motion = findings.bundle.centres, findings.motion
+        motion = findings.motion
         if frame is None:
-            stretch = int(np.bincount(motion.stretches).argmax())
+            stretch = int(np.bincount(motion.stretches, findings.states["in_contact"]).argmax())
         else:
             check_frame(findings, frame)
             stretch = int(motion.stretches[frame])
-        frames = np.flatnonzero((motion.stretches == stretch) & ~findings.measured.is_repeat)
-        # A blank frame has no place of its own.
-        frames = frames[motion.is_measured[frames]] if motion.is_measured[frames].any() else frames
-        origin = np.floor(centres.min(axis=0) + motion.positions[frames].min(axis=0))
-        extent = centres.max(axis=0) + motion.positions[frames].max(axis=0) - origin
+        (numbers,) = np.nonzero((motion.stretches == stretch) & ~findings.is_repeat)
+        fits = (motion.fits[numbers] >= MIN_FIT) & ~findings.is_left_out[numbers]
+        # Frames that show no tissue at all are taken to lie still.
+        frames = numbers[fits] if fits.any() else numbers
+        # The pixels do not depend on the review, so that the table fits a picture saved before.
+        low, high = _bounds(findings, numbers)
+        origin = np.floor(low.min(axis=0))
+        extent = high.max(axis=0) - origin
         step = math.ceil(math.sqrt(extent.prod() / _MAX_PIXELS))
-        return cls(stretch, frames, origin, step, tuple((extent // step).astype(int) + 3))
+        shape = tuple((extent // step).astype(int) + 3)
+        return cls(stretch, frames, np.setdiff1d(numbers, frames), origin, step, shape)
 
     def placed(self, tracks: pd.DataFrame) -> pd.DataFrame:
         """Return the stretch's tracks, with their `y` and `x` in these pixels."""
@@ -80,35 +90,52 @@ class Layout:
         return own.assign(y=y, x=x)
 
 
-def mosaic_job(findings: OutlierResults, frame: int | None = None) -> Job[Mosaic]:
+def mosaic_job(findings: Findings, frame: int | None = None) -> Job[Mosaic]:
     bundle, motion, layout = findings.bundle, findings.motion, Layout.of(findings, frame)
     frames, origin, step, shape = layout.frames, layout.origin, layout.step, layout.shape
-    low, high = bundle.centres.min(axis=0), bundle.centres.max(axis=0)
-    window = np.indices(tuple(((high - low) // step).astype(int) + 2))
-    offsets, inward = step * window.reshape(2, -1).T.astype(np.float64), _feathering(findings)
-
-    sums = np.zeros((findings.measured.values.shape[2] + 1, *shape), np.float32)
+    inward, middle = _feathering(findings), bundle.centres.mean(axis=0)
+    sums = np.zeros((findings.sightings.light.shape[1] + 1, *shape), np.float32)
+    starts, stops = (((edge - origin) // step).astype(int) for edge in _bounds(findings, frames))
     visits = Counter[tuple[int, ...]]()
     for done, number in enumerate(frames.tolist()):
         yield Progress(_STAGE, done / len(frames))
-        position = motion.positions[number]
+        position = motion.on_tissue(number, middle) - middle
         visits[place := tuple(np.rint(position / (_PLACE * bundle.graph.spacing)))] += 1
         if visits[place] <= _FRAMES_PER_PLACE:
-            corner = ((low + position - origin) // step).astype(int)
-            places = offsets + (origin + step * corner - position)
+            window = tuple(map(slice, starts[done], stops[done] + 2))
+            pixels = np.mgrid[window]
+            on_tissue = origin + step * pixels.reshape(2, -1).T
+            places = mapped(np.linalg.inv(motion.maps[number]).astype(np.float64), on_tissue)
             weights = np.nan_to_num(bundle.interpolator.at(inward, places)).clip(0)
-            rows, columns = map(slice, corner, corner + window.shape[1:])
             for total, values in zip(sums, findings.scene_values(number).T, strict=False):
                 seen = np.nan_to_num(bundle.interpolator.at(values.copy(), places))
-                total[rows, columns] += (weights * seen).reshape(window.shape[1:])
-            sums[-1, rows, columns] += weights.reshape(window.shape[1:])
+                total[window] += (weights * seen).reshape(pixels.shape[1:])
+            sums[-1][window] += weights.reshape(pixels.shape[1:])
     with np.errstate(invalid="ignore"):
         image = np.moveaxis(sums[:-1] / sums[-1], 0, -1)
-    return Mosaic(as_shown(image), origin, step, layout.placed(findings.tracks()), frames)
+    tracks = layout.placed(findings.tracks())
+    return Mosaic(as_shown(image), origin, step, tracks, frames, layout.left_out)
 
 
-def check_frame(findings: OutlierResults, frame: int) -> None:
-    if frame not in range(count := len(findings.found)):
+def left_out_note(picture: str, frames: NDArray[np.intp]) -> str:
+    if not len(frames):
+        return ""
+    listed = ", ".join(map(str, frames[:5])) + ", ..." * (len(frames) > 5)
+    return (
+        f"The {picture} leaves out {len(frames):,} frame{'s' * (len(frames) > 1)} ({listed}), for "
+        "not fitting the tissue's motion or not being counted."
+    )
+
+
+def _bounds(findings: Findings, frames: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Return (2, frames, 2): the least and the greatest place on the tissue that each shows."""
+    rim = findings.bundle.centres[ConvexHull(findings.bundle.centres).vertices]
+    places = mapped(findings.motion.maps[frames, None], rim)
+    return np.array([places.min(axis=1), places.max(axis=1)])
+
+
+def check_frame(findings: Findings, frame: int) -> None:
+    if frame not in range(count := len(findings.states)):
         raise InputError(f"There is no frame {frame}; the frames count from 0 to {count - 1}.")
 
 
@@ -116,7 +143,7 @@ def as_shown(picture: Picture) -> Picture:
     return picture[..., 0] if picture.shape[2] == 1 else picture
 
 
-def _feathering(findings: OutlierResults) -> NDArray[np.float32]:
+def _feathering(findings: Findings) -> NDArray[np.float32]:
     """Return each core's weight, which falls towards the rim."""
     bundle = findings.bundle
     field = np.pad(bundle.interpolator.nearest(np.ones(len(bundle.graph), np.float32)), 1)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,10 @@ from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 from napari_nlbayes.fibres.sampler.posterior import Objects
 
-_FORMAT = ArrayFormat("fibre frame", 2, checked_from=1)
+_FORMAT = ArrayFormat("fibre frame", 3, checked_from=1)
 _Arrays = dict[str, NDArray[Any]]
 _TRACE = "trace."
+_OPTIONAL = "change_ratios", "control_colour", "picture"
 _CACHED_FRAMES = 4
 
 
@@ -33,23 +33,23 @@ class FrameResult:
     ----------
     cores
         (3, cores, channels): observed, restored, and the amplitude if it is an outlier.
-    changes
-        For each object; see `Sightings`.
-    convergence, traces, loads, wrong_colour
+    change_ratios
+        For each object; see `changes`. Formats 1 and 2 have none.
+    convergence, traces, wrong_colour
         As in `Cores`.
-    control_colour
-        The colour that the objects were told from; see `Known`.
+    control_colour, is_controlled
+        The colour that the objects were told from, and whether the loads were held; see `Known`.
     picture
         The restored frame, if it is too slow to draw when it is needed.
     """
 
     cores: NDArray[np.float32]
     objects: Objects
-    changes: NDArray[np.float32]
+    change_ratios: NDArray[np.float32] | None
     convergence: Convergence | None = None
     traces: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
-    loads: NDArray[np.intp] | None = None
     wrong_colour: int = 0
+    is_controlled: bool = False
     control_colour: NDArray[np.float64] | None = None
     picture: NDArray[np.float32] | None = None
 
@@ -84,11 +84,11 @@ class FrameStore:
         self._read.cache_clear()
 
     def put(self, frame: int, result: FrameResult) -> None:
-        arrays = {"values": result.cores, "changes": result.changes, **packed(result.objects)}
+        arrays = {"values": result.cores, **_packed(result.objects)}
         arrays |= {_TRACE + name: trace for name, trace in result.traces.items()}
-        optional = {name: getattr(result, name) for name in ("loads", "control_colour", "picture")}
+        optional = {name: getattr(result, name) for name in _OPTIONAL}
         arrays |= {name: array for name, array in optional.items() if array is not None}
-        arrays["wrong_colour"] = np.array(result.wrong_colour)
+        arrays |= {x: np.array(getattr(result, x)) for x in ("wrong_colour", "is_controlled")}
         convergence = json.dumps(result.convergence and asdict(result.convergence))
         metadata = {"convergence": convergence, "traces": json.dumps(list(result.traces))}
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -103,17 +103,17 @@ def _read(path: Path) -> FrameResult:
     return FrameResult(
         arrays["values"],
         unpacked(arrays),
-        arrays["changes"],
+        arrays.get("change_ratios"),
         convergence and Convergence(**convergence),
         {name: arrays[_TRACE + name] for name in json.loads(metadata["traces"])},
-        arrays.get("loads"),
         int(arrays.get("wrong_colour", 0)),
+        bool(arrays.get("is_controlled", False)),
         arrays.get("control_colour"),
         arrays.get("picture"),
     )
 
 
-def packed(objects: Objects) -> _Arrays:
+def _packed(objects: Objects) -> _Arrays:
     draws = {
         "draws": np.packbits(objects.draws, axis=1),
         "draw_count": np.array(objects.draws.shape[1]),
@@ -127,58 +127,3 @@ def unpacked(arrays: _Arrays) -> Objects:
     is_clump = arrays.get("is_clump", np.zeros(len(draws), bool))
     members = arrays["cores"], arrays["labels"], arrays["probability"]
     return Objects(*members, arrays["is_bright"], draws, is_clump)
-
-
-class StoredCores:
-    """The three (frames, cores, channels) arrays of a store.
-
-    Single cores are kept once they have been asked for, as the tables ask for them again and again.
-    """
-
-    def __init__(self, store: FrameStore, shape: tuple[int, ...]) -> None:
-        self.store, self.shape, self._lock = store, shape, Lock()
-        self._keys, self._rows = np.array([-1]), np.zeros((3, 1, shape[2]), np.float32)
-
-    def arrays(self) -> list["StoredArray"]:
-        return [StoredArray(self, kind) for kind in range(3)]
-
-    def at(self, frames: NDArray[np.intp], cores: NDArray[np.intp]) -> NDArray[np.float32]:
-        # One frame is read directly, so that its cost does not grow with the video's length.
-        if len(frames) and frames.min() == frames.max():
-            return self.store.get(frames[0]).cores[:, cores]
-        keys = frames * self.shape[1] + cores
-        with self._lock:
-            places = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
-            if len(new := np.unique(keys[self._keys[places] != keys])):
-                frame, core = np.divmod(new, self.shape[1])
-                numbers, starts = np.unique(frame, return_index=True)
-                parts = zip(numbers, np.split(core, starts[1:]), strict=True)
-                rows = [self.store.get(n).cores[:, own] for n, own in parts]
-                order = np.argsort(merged := np.append(self._keys, new))
-                self._keys, self._rows = merged[order], np.hstack([self._rows, *rows])[:, order]
-            found: NDArray[np.float32] = self._rows[:, self._keys.searchsorted(keys)]
-        return found
-
-
-@dataclass(frozen=True, eq=False)
-class StoredArray:
-    """One of `StoredCores`, indexed by a frame, or by arrays of frames and cores."""
-
-    stored: StoredCores
-    kind: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> NDArray[np.float32]:
-        frame, *rest = index if isinstance(index, tuple) else (index,)
-        if np.ndim(frame):
-            return np.asarray(self.stored.at(frame, *rest)[self.kind])
-        return np.asarray(self.stored.store.get(range(len(self))[frame]).cores[self.kind, *rest])
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array([self[frame] for frame in range(len(self))], dtype)

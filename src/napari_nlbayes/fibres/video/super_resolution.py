@@ -2,22 +2,25 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from napari_nlbayes.core.jobs import Job, Progress, part_of
+from napari_nlbayes.core.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.results.findings import Findings
 from napari_nlbayes.fibres.video.grid import bilinear
 from napari_nlbayes.fibres.video.mosaic import as_shown, check_frame
+from napari_nlbayes.fibres.video.registration import Registrar, mapped
 
 _Floats = NDArray[np.float64]
 
 _STAGE = "Resolving the frames"
-_MAX_FRAMES = 16
+# The most frames that are used and that are tried, and the match that one needs.
+_MAX_FRAMES, _MAX_TRIED, _MIN_MATCH = 16, 48, 0.97
 # In core spacings: a pixel of the fit, the SD of a core's aperture, and the least useful motion.
 _PITCH, _APERTURE, _MIN_SHIFT = 0.25, 0.25, 0.1
 # Of the field's width.
@@ -31,11 +34,13 @@ _ITERATIONS = 30
 class SuperResolved:
     """A picture in the frames' pixels, with NaN outside the bundle, and the frames that made it.
 
-    `image` is (rows, columns) or (rows, columns, channels).
+    `image` is (rows, columns) or (rows, columns, channels). `left_out` has the frames that overlap
+    it, but in which the tissue has bent or changed too much.
     """
 
     image: Picture = field(repr=False)
     frames: NDArray[np.intp]
+    left_out: NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,15 @@ class _Samples:
         return _Samples(*(column[rows] for column in vars(self).values()))
 
 
-def super_resolution_job(findings: OutlierResults, frame: int) -> Job[SuperResolved]:
+def super_resolution_job(findings: Findings, frame: int) -> Job[SuperResolved]:
     check_frame(findings, frame)
-    bundle, frames = findings.bundle, _overlapping(findings, frame)
+    bundle = findings.bundle
+    maps, left_out = yield from as_job(partial(_fitting, findings, frame), _STAGE)
     pitch = _PITCH * bundle.graph.spacing
     corner = bundle.centres.min(axis=0) - bundle.graph.spacing
     size = np.ceil((bundle.centres.max(axis=0) + bundle.graph.spacing - corner) / pitch)
     shape = tuple(fft.next_fast_len(int(own), True) for own in size)
-    samples = _gathered(findings, frames, frame, corner, pitch)
+    samples = _gathered(findings, maps, frame, corner, pitch)
     samples = samples.take(((samples.places >= 0) & (samples.places < size - 1)).all(axis=1))
 
     smoothness = yield from part_of(_cross_validated(samples), _STAGE, 0, 0.3)
@@ -70,41 +76,48 @@ def super_resolution_job(findings: OutlierResults, frame: int) -> Job[SuperResol
         plane = np.full(len(pixels), np.nan, np.float32)
         plane[is_inside] = ndimage.map_coordinates(scene, ((pixels[is_inside] - corner) / pitch).T)
         planes.append(plane.reshape(bundle.shape))
-    return SuperResolved(as_shown(np.dstack(planes)), frames)
+    return SuperResolved(as_shown(np.dstack(planes)), np.sort(list(maps)), np.sort(left_out))
 
 
-def _overlapping(findings: OutlierResults, frame: int) -> NDArray[np.intp]:
-    """Choose the frames nearest in time that show this one's place."""
-    motion, bundle = findings.motion, findings.bundle
+def _fitting(findings: Findings, frame: int) -> tuple[dict[int, _Floats], NDArray[np.intp]]:
+    """Return the maps onto this frame of the nearest in time that fit it, and those that do not."""
+    motion, graph = findings.motion, findings.bundle.graph
     if not motion.is_measured[frame] and len(motion.stretches) > 1:
         raise InputError(f"Frame {frame} shows too little to be matched; choose another frame.")
-    distances = np.hypot(*(motion.positions - motion.positions[frame]).T)
-    is_near = (distances < _MAX_DISTANCE * bundle.graph.width) & ~findings.measured.is_repeat
-    frames = np.flatnonzero(
-        is_near & motion.is_measured & (motion.stretches == motion.stretches[frame])
-    )
-    frames = np.sort(frames[np.argsort(np.abs(frames - frame), kind="stable")[:_MAX_FRAMES]])
-    if distances[frames].max(initial=0) < _MIN_SHIFT * bundle.graph.spacing:
+    numbers = np.arange(len(motion.maps))
+    middles = motion.on_tissue(numbers, graph.centres.mean(axis=0))
+    is_near = np.hypot(*(middles - middles[frame]).T) < _MAX_DISTANCE * graph.width
+    is_near &= motion.is_measured & (motion.stretches == motion.stretches[frame])
+    near = numbers[is_near & ~findings.is_repeat & ~findings.is_left_out]
+    registrar, maps, left_out = Registrar(graph), dict[int, _Floats](), []
+    target = registrar.view(findings.scene_values(frame).mean(axis=1))
+    for other in near[np.argsort(np.abs(near - frame), kind="stable")][:_MAX_TRIED].tolist():
+        if len(maps) < _MAX_FRAMES:
+            view = registrar.view(findings.scene_values(other).mean(axis=1))
+            onto_target, match = registrar.aligned(target, view, motion.between(other, frame))
+            if match >= _MIN_MATCH:
+                maps[other] = onto_target
+            else:
+                left_out.append(other)
+    moves = (np.abs(mapped(own, graph.centres) - graph.centres).max() for own in maps.values())
+    if max(moves, default=0) < _MIN_SHIFT * graph.spacing:
+        unfit = f" In {len(left_out)} the tissue has bent or changed too much." if left_out else ""
         raise InputError(
             f"Super-resolution needs frames that overlap frame {frame} and are shifted against it, "
-            "and there are none."
+            f"and there are none.{unfit}"
         )
-    return frames
+    return maps, np.array(left_out, np.intp)
 
 
 def _gathered(
-    findings: OutlierResults, frames: NDArray[np.intp], own: int, corner: _Floats, pitch: float
+    findings: Findings, maps: dict[int, _Floats], own: int, corner: _Floats, pitch: float
 ) -> _Samples:
     """Leave out dead cores and defects, and make every frame as bright as the one that is drawn."""
-    bundle, measured, positions = findings.bundle, findings.measured, findings.motion.positions
-    reference, parts = findings.scene_values(own), []
-    for frame in frames:
-        values = measured.values[frame]
-        is_live = ~(bundle.is_dead | measured.is_defect) & np.isfinite(values).all(axis=1)
-        places, values = (
-            bundle.centres[is_live] + positions[frame] - positions[own],
-            values[is_live],
-        )
+    bundle, reference, parts = findings.bundle, findings.scene_values(own), []
+    for frame, onto_own in maps.items():
+        values = findings.store.get(frame).cores[0]
+        is_live = ~(bundle.is_dead | findings.is_defect) & np.isfinite(values).all(axis=1)
+        places, values = mapped(onto_own, bundle.centres[is_live]), values[is_live]
         for channel in range(values.shape[1]):
             there = bundle.interpolator.at(reference[:, channel].copy(), places)
             total = values[np.isfinite(there), channel].sum()

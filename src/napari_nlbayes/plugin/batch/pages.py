@@ -70,7 +70,8 @@ class CountingPage:
 
     def __init__(self) -> None:
         self.controls = OptionControls(CountBatch)
-        self._forms = form(*self.controls.take("flat", "pixel_size")), form(*self.controls.rest())
+        first = self.controls.take("flat", "control", "pixel_size")
+        self._forms = form(*first), form(*self.controls.rest())
         self.options = Advanced(self._forms[1].native)
         self.lasting: Sequence[Any] = self.controls.all
         self.content = column(self._forms[0].native, self.options)

@@ -85,6 +85,7 @@ class BatchWidget(JobWidget):
         self.report_button.changed.connect(self._open_report)
         self.review_button.changed.connect(self._review)
         self.save_button.changed.connect(self._save_table)
+        self.table.edited.connect(self._relabel)
         self.images.changed.connect(self._update)
         self.job.currentChanged.connect(self._show_page)
         self.panel.busy_changed.connect(self._update)
@@ -132,8 +133,24 @@ class BatchWidget(JobWidget):
         self.review_button.visible = bool(self.rows) and self.page is self.study
         self.report_button.visible = idle and self._summary is not None
         if self.rows:
-            first = [sheet.name, *sheet.shown, "status", "group"]
-            self.table.show_table(led_by(sheet.table(self.rows), first))
+            figure, *others = sheet.shown
+            first = dict.fromkeys(
+                [sheet.name, figure, "verdict", *sheet.labels, sheet.notes, *others]
+            )
+            editable = sheet.labels if idle and self._summary and self.page is self.study else ()
+            self.table.show_table(led_by(sheet.table(self.rows), list(first)), editable)
+
+    def _relabel(self, row: int, label: str, text: str) -> None:
+        """A group or an animal that is typed into one row goes into all the selected ones."""
+        assert self._summary is not None
+        numbers = {row, *self.table.selected_labels()}
+        try:
+            self._summary.relabel({self.rows[n]["video"] for n in numbers}, label, text)
+        except (InputError, OSError) as error:
+            self.panel.say(explain(error))
+            return
+        self.rows = [x | {label: text} if n in numbers else x for n, x in enumerate(self.rows)]
+        self._update()
 
     def _make_job(self) -> "Job[Finished]":
         images, results = (f.line_edit.value.strip() for f in (self.images, self.results))
@@ -163,6 +180,8 @@ class BatchWidget(JobWidget):
         lines += [describe(noise)] if (noise := values.get("noise")) else []
         lines += [own.explanation for own in finished.failures[:_MAX_FAILURES_QUOTED]]
         lines += [f"The table is {summary.table.name}, in {output.name}."] if summary else []
+        if summary and self.page is self.study:
+            lines.append("Double-click a group or an animal to type another; the report follows.")
         self.panel.say("\n".join(lines))
 
     def _with_prior_file(self, settings: Settings) -> Settings:

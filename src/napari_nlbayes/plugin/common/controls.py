@@ -124,8 +124,8 @@ def keep_narrow(*boxes: ComboBox) -> None:
 class Advanced(QCollapsible):
     """Controls that stay hidden until the user asks for them."""
 
-    def __init__(self, *parts: QWidget) -> None:
-        super().__init__("Advanced")
+    def __init__(self, *parts: QWidget, title: str = "Advanced") -> None:
+        super().__init__(title)
         heading = self.toggleButton()
         heading.setToolTip("Settings that a first run does not need.")
         # The arrows are drawn once, in the heading's colour. This grey suits any theme.

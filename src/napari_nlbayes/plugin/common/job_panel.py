@@ -42,7 +42,8 @@ class JobPanel(QWidget):
         self.relay = self._runner.relay
         self.progressed.connect(self._show_progress)
         self.busy_changed.connect(self._show_controls)
-        self._runner.failed.connect(self.say)
+        self._runner.failed.connect(self.refuse)
+        self.shows_error = False
         self._stage: tuple[str, float, float] | None = None
         self._shown = "", 0.0
         self._show_controls(False)
@@ -58,7 +59,7 @@ class JobPanel(QWidget):
         try:
             job = make_job()
         except Exception as error:
-            self.say(explain(error))
+            self.refuse(explain(error))
             return
         self._stage, self._shown = None, ("", 0.0)
         self._show_progress(Progress("Starting"))
@@ -71,6 +72,11 @@ class JobPanel(QWidget):
 
     def say(self, message: str) -> None:
         self.message.setText(message)
+        self.shows_error = False
+
+    def refuse(self, error: str) -> None:
+        self.say(error)
+        self.shows_error = True
 
     def _show_controls(self, shown: bool) -> None:
         self.bar.setVisible(shown)

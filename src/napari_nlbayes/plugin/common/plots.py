@@ -1,12 +1,13 @@
-"""The training loss, the noise against brightness, regions' intensities and chains' traces."""
+"""The training loss, the noise against brightness, intensities, counts and chains' traces."""
 
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyqtgraph
 from numpy.typing import NDArray
+from qtpy.QtCore import Signal
 
 from napari_nlbayes.plugin.common.controls import shortened
 
@@ -100,6 +101,37 @@ class IntensityPlot(_Plot):
             pen = pyqtgraph.mkPen(colour, width=2)
             line = self.plot(places, values, pen=pen, connect="finite")
             self.legend.addItem(line, escape(shortened(name, 17)))
+
+
+class CountPlot(_Plot):
+    picked = Signal(int)
+
+    def __init__(self) -> None:
+        super().__init__("frame", None)
+        self.setFixedHeight(_HEIGHT - 40)
+        self.setToolTip(
+            "Objects in each frame. Shaded frames are left out. Click to go to a frame."
+        )
+        self._shaded = pyqtgraph.BarGraphItem(
+            x=[], width=1, height=1, pen=None, brush=f"{_LINES[1]}60"
+        )
+        self._cursor = pyqtgraph.InfiniteLine(pen=_AXES)
+        self.addItem(self._shaded)
+        self.addItem(self._cursor)
+        self._line = self.plot(pen=pyqtgraph.mkPen(_LINES[0], width=2))
+        self.scene().sigMouseClicked.connect(self._on_click)
+
+    def show_counts(self, counts: NDArray[np.intp], is_left_out: NDArray[np.bool_]) -> None:
+        top = 1.1 * max(counts.max(), 1)
+        self._line.setData(np.arange(len(counts) + 1) - 0.5, counts, stepMode="center")
+        self._shaded.setOpts(x=np.flatnonzero(is_left_out), height=top)
+        self.setRange(xRange=(-0.5, len(counts) - 0.5), yRange=(0, top), padding=0.02)
+
+    def show_frame(self, frame: int) -> None:
+        self._cursor.setValue(frame)
+
+    def _on_click(self, event: Any) -> None:
+        self.picked.emit(round(self.getPlotItem().vb.mapSceneToView(event.scenePos()).x()))
 
 
 class TracePlot(_Plot):

@@ -1,6 +1,6 @@
 """A sortable view of a pandas table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +22,12 @@ _MAX_WIDTH = 125
 class _Model(QAbstractTableModel):
     """Sorts in pandas, as Qt's own sorting would call into Python for every comparison."""
 
+    edited = Signal(int, str, str)
+
     def __init__(self, headings: Mapping[str, str]) -> None:
         super().__init__()
         self._headings = headings
+        self.editable: Collection[str] = ()
         self.table: Any = None
         self._sorting = (-1, Qt.SortOrder.AscendingOrder)
 
@@ -53,11 +56,21 @@ class _Model(QAbstractTableModel):
         if role == Qt.ItemDataRole.ToolTipRole and isinstance(value, str) and value:
             # Qt would take a name that looks like markup for it.
             return f"<p>{escape(value)}</p>"
-        if role != Qt.ItemDataRole.DisplayRole:
+        if role not in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole):
             return None
         if isinstance(value, float | np.floating):
             return "" if np.isnan(value) else rounded(float(value))
         return ("yes" if value else "") if isinstance(value, np.bool_) else str(value)
+
+    def flags(self, index: QModelIndex) -> Any:
+        is_editable = index.isValid() and self.table.columns[index.column()] in self.editable
+        flags = super().flags(index)
+        return flags | Qt.ItemFlag.ItemIsEditable if is_editable else flags
+
+    def setData(self, index: QModelIndex, value: Any, role: int = Qt.ItemDataRole.EditRole) -> bool:
+        row, column = self.table.index[index.row()], self.table.columns[index.column()]
+        self.edited.emit(int(row), column, str(value).strip())
+        return True
 
     def headerData(
         self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole
@@ -69,14 +82,19 @@ class _Model(QAbstractTableModel):
 
 
 class TableView(QTableView):
-    """Rows keep their pandas index however they are sorted. `headings` renames columns."""
+    """Rows keep their pandas index however they are sorted. `headings` renames columns.
 
-    selection_changed = Signal()
+    `edited` gives a row's index, a column and the text that was typed. The table is not changed.
+    """
+
+    selection_changed, edited = Signal(), Signal(int, str, str)
 
     def __init__(self, headings: Mapping[str, str] | None = None) -> None:
         super().__init__()
         self._model = _Model(headings or {})
         self.setModel(self._model)
+        # The receiver replaces the table, which must wait until the editor has closed.
+        self._model.edited.connect(self.edited, Qt.ConnectionType.QueuedConnection)
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.sortByColumn(-1, Qt.SortOrder.AscendingOrder)
         self.setSortingEnabled(True)
@@ -91,7 +109,8 @@ class TableView(QTableView):
         rows.hide()
         rows.setDefaultSectionSize(20)
 
-    def show_table(self, table: "pd.DataFrame") -> None:
+    def show_table(self, table: "pd.DataFrame", editable: Collection[str] = ()) -> None:
+        self._model.editable = editable
         self._model.replace(table)
         # Qt's own sizes leave room for a sorting arrow in every heading, and fill a narrow dock.
         for column in range(table.shape[1]):

@@ -1,4 +1,4 @@
-"""The controls that say which objects are counted: the threshold, the control and the region."""
+"""The controls that say which objects are counted: the threshold, control, region and limits."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,13 +9,21 @@ from napari.layers import Image, Shapes
 from qtpy.QtCore import QObject, Signal
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.settings import MIN_PROBABILITY
-from napari_nlbayes.plugin.common.controls import form, keep_narrow, refresh_choices, shapes_choices
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY, Limits
+from napari_nlbayes.plugin.common.controls import (
+    Advanced,
+    column,
+    form,
+    keep_narrow,
+    refresh_choices,
+    shapes_choices,
+)
+from napari_nlbayes.plugin.common.option_controls import OptionControls
 from napari_nlbayes.plugin.layers.shapes import shapes_mask
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
 
 _SAVED_REGION = "The saved region"
 # A longer video is counted again only when the slider is let go.
@@ -26,6 +34,7 @@ class Choices(NamedTuple):
     probability: float
     false_per_frame: float | None
     region: Shapes | str | None
+    limits: Limits
 
 
 class Criteria(QObject):
@@ -34,7 +43,7 @@ class Criteria(QObject):
     `false_per_frame` is None unless the threshold comes from a control.
     """
 
-    changed = Signal()
+    changed, refused = Signal(), Signal(str)
 
     def __init__(self, viewer: ViewerModel, run: "Restored", source: Image, stack: Stack) -> None:
         super().__init__()
@@ -70,7 +79,13 @@ class Criteria(QObject):
         self.region.value = None if findings.region is None else _SAVED_REGION
         keep_narrow(self.region)
         with_control = [self.false_objects] if findings.control else []
-        self.form = form(self.threshold, *with_control, self.region)
+        self.limits, self._limits = OptionControls(Limits), findings.limits
+        self._forms = form(self.threshold, *with_control, self.region), form(*self.limits.all)
+        self._limits_box = Advanced(self._forms[1].native, title="Size and brightness")
+        self.content = column(self._forms[0].native, self._limits_box)
+        self._show_limits()
+        for control in self.limits.all:
+            control.native.editingFinished.connect(self._on_limits)
         self._followed: Shapes | str | None = self.region.value
         self.threshold.changed.connect(self._on_threshold)
         self.false_objects.changed.connect(self._on_false_objects)
@@ -82,15 +97,19 @@ class Criteria(QObject):
         mask = self._saved_region if region == _SAVED_REGION else None
         if isinstance(region, Shapes):
             mask = shapes_mask(region, self._source, self._stack)
-        counted = run.counted(self.probability, mask)
+        counted = run.counted(self.probability, mask, **self._limits.values())
         counted.record["false_per_frame"] = self.false_per_frame or run.record["false_per_frame"]
         return counted
 
     def chosen(self) -> Choices:
-        return Choices(self.probability, self.false_per_frame, self._followed)
+        return Choices(self.probability, self.false_per_frame, self._followed, self._limits)
 
     def take_over(self, earlier: Choices) -> None:
         """Count as the run before did, unless a control now sets the threshold or did then."""
+        if earlier.limits != self._limits:
+            self._limits = earlier.limits
+            self._show_limits()
+            self.changed.emit()
         self.region.value = earlier.region if earlier.region in self.region.choices else None
         if self.false_per_frame is not None and earlier.false_per_frame is not None:
             self.false_objects.value = max(earlier.false_per_frame, self.false_objects.min)
@@ -116,6 +135,22 @@ class Criteria(QObject):
     def retire(self) -> None:
         self.blockSignals(True)
         self._follow(None)
+
+    def _show_limits(self) -> None:
+        """A limit that is in force is never out of sight."""
+        for name, value in self._limits.values().items():
+            self.limits[name].value = "" if value is None else f"{value:.12g}"
+        if self._limits != Limits():
+            self._limits_box.expand(animate=False)
+
+    def _on_limits(self) -> None:
+        try:
+            before, self._limits = self._limits, self.limits.settings()
+        except InputError as error:
+            self.refused.emit(str(error))
+            return
+        if before != self._limits:
+            self.changed.emit()
 
     def _on_threshold(self, value: float) -> None:
         self.probability, self.false_per_frame = value, None

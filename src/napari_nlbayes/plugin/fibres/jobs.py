@@ -15,7 +15,7 @@ from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.bundle.calibration import Bundle
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
     from napari_nlbayes.fibres.video.frames import OnFrame
     from napari_nlbayes.fibres.video.store import FrameStore
 

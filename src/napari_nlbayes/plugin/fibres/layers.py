@@ -23,8 +23,8 @@ from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.outliers import OutlierResults
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.findings import Findings
+    from napari_nlbayes.fibres.results.restored import Restored
 
 # These stay apart under the common kinds of colour blindness.
 _COLOURS = {
@@ -34,7 +34,6 @@ _COLOURS = {
     DEAD: "#dc267f",
     REJECTED: "#808080",
 }
-LABEL = {"anchor": "upper_left", "size": 7, "color": "white"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class _Origin:
 
     source_id: Hashable
     fingerprint: str
-    findings: "OutlierResults"
+    findings: "Findings"
     name: str
     run: int
 
@@ -70,13 +69,13 @@ class OutlierLayers:
         self.stack = stack = run.frames.stack
         if len(sources) > 1:
             self.stack = Stack(self._by_source(stack.data)[0], stack.axes.replace("C", ""))
-        self._axes, self._time_axis = self.stack.axes, Frames(self.stack).time_axis
+        self._axes, self.time_axis = self.stack.axes, Frames(self.stack).time_axis
         self._spacing = run.findings.bundle.graph.spacing
         self.points, self.cores = self._points("outliers"), self._points("flagged cores")
         self.cores.visible = False
         self.tracks: Tracks | None = None
         # napari's tracks run along the first axis, of three or four.
-        if self._time_axis == 0 and source.ndim in (3, 4):
+        if self.time_axis == 0 and source.ndim in (3, 4):
             self.tracks = Tracks(
                 np.zeros((1, source.ndim + 1)),
                 name=f"{source.name} tracks",
@@ -101,7 +100,8 @@ class OutlierLayers:
             *(o for o in origins.values() if o.fingerprint == run.fingerprint),
         ]
         if alike and not self._is_saved:
-            run.findings.inherit_decisions(max(alike, key=lambda own: own.run).findings)
+            last = max(alike, key=lambda own: own.run).findings
+            run.findings.take_over(run.findings.matched(last.decisions, last.bundle)[0])
         remove_layers(viewer, [x for x, origin in earlier.items() if x.name == origin.name])
         record = run.record | {"axes": self._axes}
         for suffix, draw in (("restored", run.reviewed_picture), ("scene", run.scene_picture)):
@@ -124,8 +124,8 @@ class OutlierLayers:
         """Replace the points and the tracks by the rows of this table."""
         self._fill(self.points, objects, 1.5 + np.sqrt(objects["cores"].to_numpy(float)))
         if len(objects):
-            string = "{kind} {object}" if self._time_axis is None else "{kind} {track}"
-            self.points.text = LABEL | {"string": string}
+            string = "{kind} {object}" if self.time_axis is None else "{kind} {track}"
+            label(self.points, string, plane_axes(self._axes))
         self._show_tracks(objects)
 
     def show_reviews(self, objects: Any) -> None:
@@ -137,7 +137,7 @@ class OutlierLayers:
 
     def _show_tracks(self, objects: Any) -> None:
         if self.tracks is not None:
-            kept = objects[(objects["track"] > 0) & (objects["review"] != REJECTED)]
+            kept = objects[objects["review"] != REJECTED]
             data = np.column_stack([kept["track"], self.points.data[kept.index]])
             # napari needs one point, which by itself draws no line.
             self.tracks.data = data if len(data) else np.zeros((1, data.shape[1]))
@@ -152,7 +152,7 @@ class OutlierLayers:
 
     def place_of(self, point: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
         """Return a point's frame, and its row and column."""
-        frame = 0 if self._time_axis is None else round(point[self._time_axis])
+        frame = 0 if self.time_axis is None else round(point[self.time_axis])
         return frame, point[plane_axes(self._axes)]
 
     def remember(self, layer: Layer) -> None:
@@ -178,7 +178,7 @@ class OutlierLayers:
     def _fill(self, points: Points, table: Any, spacings: NDArray[np.float64]) -> None:
         points.selected_data = set()
         points.data = data_coordinates(
-            self.source, self._axes, self._time_axis, table["frame"], table[["y", "x"]]
+            self.source, self._axes, self.time_axis, table["frame"], table[["y", "x"]]
         )
         points.features = table.drop(columns=["y", "x"])
         if len(table):
@@ -217,6 +217,14 @@ def rings(name: str, size: float, record: Any, ndim: int, placed: dict[str, Any]
     # Without this, thick slices would show the neighbouring frames' points too.
     points.projection_mode = "none"
     return points
+
+
+def label(points: Points, string: str, plane: Sequence[int]) -> None:
+    """Put each label beside its ring, in a colour that no picture or probability map has."""
+    offsets = np.zeros(points.data.shape)
+    offsets[:, plane[1]] = 0.6 * points.size
+    style = {"anchor": "upper_left", "size": 7, "color": "#00e5ff"}
+    points.text = style | {"string": string, "translation": offsets}
 
 
 def _review_colours(table: Any) -> NDArray[np.float32]:

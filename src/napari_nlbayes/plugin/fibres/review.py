@@ -21,25 +21,33 @@ from qtpy.QtWidgets import (
 
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
+from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
+from napari_nlbayes.plugin.common.controls import PlotSlot, column, plain_label
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_where
 from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
 from napari_nlbayes.plugin.fibres.criteria import Criteria
+from napari_nlbayes.plugin.fibres.history import History
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
 from napari_nlbayes.plugin.fibres.saving import Keeper, as_it_stands
 from napari_nlbayes.plugin.fibres.views import Views
 from napari_nlbayes.runs.count.folders import holds_a_run
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
 
 _OBJECT_COLUMNS = ["frame", "object", "kind", "probability", "review", "cores", "track"]
 _TRACK_COLUMNS = ["track", "kind", "first_frame", "frames", "probability", "review"]
 _CORE_COLUMNS = ["frame", "core", "kind", "probability", "object", "persistent"]
-_COUNT_COLUMNS = ["frame", "bright_objects", "bright_low", "bright_high", "bright_per_mm2"]
+_COUNT_COLUMNS = [
+    "frame",
+    "bright_objects",
+    "left_out",
+    "bright_low",
+    "bright_high",
+    "bright_per_mm2",
+]
 _HEADINGS = {
     "object": "no.",
     "probability": "prob.",
@@ -73,6 +81,7 @@ class Review(QWidget):
         self.outliers, self.tracks, self.cores, self.counts = (
             TableView(_HEADINGS) for _ in range(4)
         )
+        self.plot, self._history = PlotSlot("CountPlot"), History(run.findings.decisions)
         self.traces, self._quantity = PlotSlot("TracePlot"), QComboBox()
         self._quantity.addItems(list(run.traces[0]) or ["outliers"])
         self._make_buttons()
@@ -80,6 +89,9 @@ class Review(QWidget):
 
         self._is_refreshing, self._frames_of_cores = False, range(0)
         self.criteria.changed.connect(self._on_change)
+        self.criteria.refused.connect(self.summary.setText)
+        self.counts.clicked.connect(lambda index: self._go_to(self.counts.label(index.row())))
+        self.tabs.currentChanged.connect(self._show_counts)
         self.keeper.told.connect(self._tell_saved)
         self.outliers.clicked.connect(partial(self._centre_on_row, self.outliers, layers.points))
         self.cores.clicked.connect(partial(self._centre_on_row, self.cores, layers.cores))
@@ -97,6 +109,17 @@ class Review(QWidget):
         self.accept_track_button, self.reject_track_button = _deciders(
             "tracks", self._decide_tracks
         )
+        self.leave_out_button = _button(
+            "Leave out",
+            "Leave the selected frames, or the one on screen, out of the means.",
+            partial(self._decide_frames, REJECTED),
+        )
+        self.put_back_button = _button(
+            "Put back",
+            "Count the selected frames, or the one on screen, even if they seem out of contact.",
+            partial(self._decide_frames, ACCEPTED),
+        )
+        self.undo_button = _button("Undo", "Take back the last decision.", self._undo)
         self.whole_track = QCheckBox("Track")
         self.whole_track.setToolTip("Decide on an object in every frame of its track.")
         self.export_button = self._exporter("objects.csv", lambda: self.table)
@@ -120,9 +143,12 @@ class Review(QWidget):
     def _lay_out(self) -> None:
         self.tabs, is_video = QTabWidget(), len(self.run.frames) > 1
         self.tabs.setMinimumHeight(190)
+        buttons: tuple[QWidget, ...]
         buttons = self.accept_button, self.reject_button, self.whole_track, self.export_button
         self.tabs.addTab(_page(self.outliers, *buttons), "Objects")
-        self.tabs.addTab(_page(self.counts, self.export_counts_button), "Counts")
+        buttons = self.leave_out_button, self.put_back_button, self.export_counts_button
+        self._counts_page = _page(column(self.plot, self.counts), *buttons)
+        self.tabs.addTab(self._counts_page, "Counts")
         self.tabs.addTab(_page(self.cores, self.export_cores_button), "Cores")
         self.tabs.addTab(_page(self.traces, self._quantity), "Traces")
         deciders = self.accept_track_button, self.reject_track_button
@@ -130,13 +156,14 @@ class Review(QWidget):
         self.tabs.setTabVisible(self.tabs.addTab(page, "Tracks"), is_video)
         layout, row = QVBoxLayout(self), QHBoxLayout()
         layout.setContentsMargins(0, 0, 0, 0)
-        for part in (self.criteria.form.native, self.summary, self.tabs):
+        for part in (self.criteria.content, self.summary, self.tabs):
             layout.addWidget(part)
         layout.addLayout(row)
         layout.addWidget(self.saved)
-        for button in (self.mosaic_button, self.sharper_button, self.save_button):
+        for button in (self.undo_button, self.mosaic_button, self.sharper_button, self.save_button):
             row.addWidget(button)
-        for control in (self.whole_track, self.mosaic_button, self.sharper_button):
+        for_frames = self.plot, self.leave_out_button, self.put_back_button
+        for control in (self.whole_track, self.mosaic_button, self.sharper_button, *for_frames):
             control.setVisible(is_video)
         self.saved.hide()
 
@@ -160,7 +187,7 @@ class Review(QWidget):
         return self._tally.objects
 
     def refresh(self) -> None:
-        from napari_nlbayes.fibres.tally import Tally
+        from napari_nlbayes.fibres.results.tally import Tally
 
         try:
             self.counted, self._remark = self.criteria.counted(), ""
@@ -189,16 +216,19 @@ class Review(QWidget):
             self.refresh()
 
     def _show_tally(self) -> None:
-        from napari_nlbayes.fibres.verdicts import headline
+        from napari_nlbayes.fibres.results.notes import summary
+        from napari_nlbayes.fibres.results.verdicts import headline
 
         tally = self._tally
         tracks = tally.tracks[tally.tracks["review"] != REJECTED]
         self.outliers.show_table(led_by(tally.objects, _OBJECT_COLUMNS))
         self.tracks.show_table(led_by(tally.tracks, _TRACK_COLUMNS))
         self.counts.show_table(led_by(tally.counts, _COUNT_COLUMNS))
-        self.summary.setText(self.counted.findings.summary(tally.counts, tracks) + self._remark)
-        self.lead = "\n".join([headline(self.run.record, tally.counts), *self.run.notes])
+        self.summary.setText(summary(tally.findings, tally.counts, tracks) + self._remark)
+        self.lead = "\n".join([headline(self.run.record, tally), *self.run.notes])
         self._views.show_tracks(tracks)
+        self.undo_button.setEnabled(self._history.can_undo)
+        self._show_counts()
         self._show_cores()
 
     def _on_change(self) -> None:
@@ -227,6 +257,30 @@ class Review(QWidget):
         if self._frame() not in self._frames_of_cores:
             self._show_cores()
         self._show_traces()
+        if self._shows_plot:
+            self.plot.content.show_frame(self._frame())
+
+    @property
+    def _shows_plot(self) -> bool:
+        return len(self.run.frames) > 1 and self.tabs.currentWidget() is self._counts_page
+
+    def _show_counts(self, _: Any = None) -> None:
+        if self._shows_plot:
+            if "content" not in vars(self.plot):
+                self.plot.content.picked.connect(self._go_to)
+            counts, kind = self._tally.counts, DARK if self.run.findings.sought == DARK else BRIGHT
+            self.plot.content.show_counts(
+                *(counts[x].to_numpy() for x in (f"{kind}_objects", "left_out"))
+            )
+            self.plot.content.show_frame(self._frame())
+
+    def _go_to(self, frame: int) -> None:
+        if self.layers.time_axis is not None and 0 <= frame < len(self.run.frames):
+            points, dims = self.layers.points, self._viewer.dims
+            place = np.array(points.world_to_data(dims.point))
+            place[self.layers.time_axis] = frame
+            axis = dims.ndim - points.ndim + self.layers.time_axis
+            dims.set_point(axis, points.data_to_world(place)[self.layers.time_axis])
 
     def _show_cores(self) -> None:
         start = self._frame() // _FRAMES_OF_CORES * _FRAMES_OF_CORES
@@ -323,10 +377,21 @@ class Review(QWidget):
     def _decide(self, rows: Any, decision: str, whole_track: bool) -> None:
         findings, chosen = self.run.findings, self.table.loc[list(rows)]
         decide = findings.decide_track if whole_track else findings.decide
-        if whole_track:
-            chosen = chosen[(chosen["track"] == 0) | ~chosen["track"].duplicated()]
-        for frame, core in chosen[["frame", "brightest_core"]].to_numpy().tolist():
-            decide(frame, core, decision)
+        chosen = chosen.drop_duplicates("track") if whole_track else chosen
+        with self._history.step():
+            for frame, core in chosen[["frame", "brightest_core"]].to_numpy().tolist():
+                decide(frame, core, decision)
+        self.layers.redraw()
+
+    def _decide_frames(self, decision: str) -> None:
+        with self._history.step():
+            for frame in self.counts.selected_labels() or [self._frame()]:
+                self.run.findings.decide_frame(frame, decision)
+        self._on_decision()
+
+    def _undo(self) -> None:
+        self._history.undo()
+        self._on_decision()
         self.layers.redraw()
 
     def _on_points_edited(self, event: Any) -> None:
@@ -336,7 +401,8 @@ class Review(QWidget):
         if event.action == "removed":
             self._decide(event.data_indices, REJECTED, self.whole_track.isChecked())
         elif event.action == "added":
-            self.run.findings.accept_at(*self.layers.place_of(self.layers.points.data[-1]))
+            with self._history.step():
+                self.run.findings.accept_at(*self.layers.place_of(self.layers.points.data[-1]))
             self.layers.redraw()
         # napari has not finished with the edit yet.
         QTimer.singleShot(0, self._on_change)

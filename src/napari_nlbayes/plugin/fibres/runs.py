@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.settings import FrameSettings, SamplerSettings
+from napari_nlbayes.fibres.settings import CountSettings, FrameSettings, SamplerSettings
 from napari_nlbayes.plugin.common.runs import COPYING, FileFinder, Run, with_inputs
 from napari_nlbayes.plugin.layers.stacks import SelectedImage
 from napari_nlbayes.runs.copy_as import calls, methods
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
     from napari_nlbayes.plugin.fibres.review import Review
 
 
@@ -29,12 +29,12 @@ class FibreRun(Run):
     def left_out(self, form: str) -> str:
         missing = []
         if self.restored.findings.decisions:
-            missing.append("what you accepted and rejected")
+            missing.append("what you accepted, rejected and left out")
         if self.review.criteria.region.value is not None:
             missing.append("the region")
         record = self.restored.record
-        if record["control_frames"] and record["channels_used"] > 1:
-            missing.append("what the control's colour ruled out")
+        if record["control_frames"]:
+            missing.append("the control, but for the threshold that it gave")
         if form == "command" and self._units():
             missing.append("any scale that you set in napari")
         return (
@@ -57,7 +57,9 @@ class FibreRun(Run):
 
     def _call(self, write: Callable[..., str]) -> Job[str]:
         # A control is repeated as the threshold that it gave.
-        rest = self.bundle_file(), self.settings, self.review.criteria.probability
+        counted = self.review.counted.findings
+        counting = CountSettings(threshold=counted.threshold, limits=counted.limits)
+        rest = self.bundle_file(), self.settings, counting
         return with_inputs([self.frames], lambda inputs: write(*inputs, *rest))
 
 
@@ -83,6 +85,8 @@ def _methods(review: "Review") -> Job[str]:
         criteria.false_per_frame,
         criteria.region.value is not None,
         len(run.findings.decisions),
+        int(run.findings.is_left_out.sum()),
+        review.counted.findings.limits.ranges,
     )
     sweeps = SamplerSettings(**run.record["sampler"]).length
     return as_job(partial(methods.fibre_methods, run.record, sweeps, counting), COPYING)

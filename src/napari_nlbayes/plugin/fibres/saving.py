@@ -16,7 +16,7 @@ from napari_nlbayes.plugin.layers.results import placement
 from napari_nlbayes.plugin.layers.stacks import calibration
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
 
 # One thread keeps the writes in order, and Python waits for it before it exits.
 _WRITER = ThreadPoolExecutor(1)
@@ -90,7 +90,11 @@ def _placed(reviewed: "Restored", source: Image) -> "Restored":
 
 
 def stand_in(run: "Restored", name: str) -> Image:
-    stack, middle = run.frames.lazily(run.scene_picture), run.scene_picture(len(run.frames) // 2)
+    """The contrast suits a few frames that are counted, with their brightest objects clipped."""
+    stack, is_left_out = run.frames.lazily(run.scene_picture), run.findings.is_left_out
+    frames = np.flatnonzero(~is_left_out | is_left_out.all())
+    values = [run.findings.scene_values(frame) for frame in frames[:: len(frames) // 8 + 1]]
     settings: dict[str, Any] = calibration(stack) | run.record.get("placement", {})
-    limits = min(float(middle.min()), 0), max(float(middle.max()), 1e-6)
+    low, high = np.quantile(values, [0.001, 0.999]).tolist()
+    limits = low, max(high, low + 1e-6 * max(abs(low), 1))
     return Image(stack.data, name=name, contrast_limits=limits, multiscale=False, **settings)

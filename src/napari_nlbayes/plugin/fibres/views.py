@@ -9,14 +9,14 @@ from napari.layers import Image, Layer, Points
 
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.fibres.images import Picture
-from napari_nlbayes.plugin.fibres.layers import LABEL, OutlierLayers, colours, rings
+from napari_nlbayes.plugin.fibres.layers import OutlierLayers, colours, label, rings
 from napari_nlbayes.plugin.layers.canvas import remove_layers
 from napari_nlbayes.plugin.layers.coordinates import plane_axes
 from napari_nlbayes.plugin.layers.results import display
 from napari_nlbayes.plugin.layers.stacks import METADATA_KEY
 
 if TYPE_CHECKING:
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
     from napari_nlbayes.fibres.video.mosaic import Layout, Mosaic
 
 # In frames: where the pictures lie, as they would otherwise hide the video.
@@ -39,6 +39,7 @@ class Views:
         return lambda: self._show_mosaic(mosaic, Layout.of(self._run.findings, frame))
 
     def super_resolved(self, frame: int) -> Job[Callable[[], str]]:
+        from napari_nlbayes.fibres.video.mosaic import left_out_note
         from napari_nlbayes.fibres.video.super_resolution import super_resolution_job
 
         sharper = yield from super_resolution_job(self._run.findings, frame)
@@ -46,7 +47,8 @@ class Views:
         def show() -> str:
             name = f"super-resolved frame {frame}"
             self._replace(_BESIDE, self._image(name, sharper.image, self._placement(_BESIDE, 1)))
-            return f"Frame {frame} was drawn from {len(sharper.frames)} frames."
+            note = left_out_note("picture", sharper.left_out)
+            return f"Frame {frame} was drawn from {len(sharper.frames)} frames. {note}".strip()
 
         return show
 
@@ -60,16 +62,19 @@ class Views:
             points.features, points.editable = table.drop(columns=["y", "x"]), False
             if len(table):
                 points.border_color = colours(table["kind"])
-                points.text = LABEL | {"string": "{track}"}
+                label(points, "{track}", (0, 1))
 
     def _show_mosaic(self, mosaic: "Mosaic", layout: "Layout") -> str:
+        from napari_nlbayes.fibres.video.mosaic import left_out_note
+
         placed, run = self._placement(_BELOW, mosaic.step), self._run
         size = 4 * run.findings.bundle.graph.spacing / mosaic.step
         points = rings(f"{self._layers.source.name} mosaic objects", size, run.record, 2, placed)
         self._on_mosaic = layout, points
         self.show_tracks(self._tracks)
         self._replace(_BELOW, self._image("mosaic", mosaic.image, placed), points)
-        return f"The mosaic joins {len(mosaic.frames):,} of the {len(run.frames):,} frames."
+        joined = f"The mosaic joins {len(mosaic.frames):,} of the {len(run.frames):,} frames."
+        return f"{joined} {left_out_note('picture', mosaic.left_out)}".strip()
 
     def _placement(self, where: tuple[float, float], step: int) -> dict[str, Any]:
         """Give a scale, and not an affine transform, so that saving the layer keeps it."""

@@ -59,11 +59,11 @@ from napari_nlbayes.stack import Stack
 
 if TYPE_CHECKING:
     from napari_nlbayes.fibres.bundle.calibration import Bundle
-    from napari_nlbayes.fibres.restored import Restored
+    from napari_nlbayes.fibres.results.restored import Restored
 
 _FROM_LAYERS = "flat", "dark", "field", "centres", "bundle"
 _BUNDLE_NAME = "bundle.safetensors"
-SAVED = "From a saved calibration"
+SAVED, IMPORT = "From a saved calibration", "Import from a CSV file…"
 
 _guess_axes = partial(guess_layer_axes, by_shape=camera_axes)
 
@@ -115,14 +115,13 @@ class FibreWidget(JobWidget):
         self.centres = ComboBox(
             label="Centres",
             choices=self._centre_choices,
-            tooltip="Where the cores are: found for you, a Points layer, or a saved calibration.",
+            tooltip="Where the cores are: found for you, a Points layer, or a file.",
         )
         self.bundle_file = FileEdit(
             label="File", filter=SAFETENSORS, tooltip="A calibration that you saved."
         )
         self.find_button = PushButton(text="Find cores", tooltip="Add them as a layer to edit.")
-        self.import_button = PushButton(text="Import…", tooltip="Read centres from a CSV file.")
-        self.save_button = PushButton(text="Save…", tooltip="Save the calibration for later.")
+        self.save_button = PushButton(text="Save calibration…", tooltip="To use it again later.")
         self.all_channels = CheckBox(
             text="Use all channels of a file",
             value=True,
@@ -131,7 +130,8 @@ class FibreWidget(JobWidget):
         # The review sets the false objects, and the layers above take the place of the files.
         self.controls = OptionControls(FrameSettings, ["false_per_frame"])
         self.probe = OptionControls(ProbeFiles, _FROM_LAYERS, self._probe_facts)
-        self._advanced = form(self.axes, self.all_channels, *self.controls.all, *self.probe.all)
+        (look_for,) = self.controls.take("outliers")
+        self._advanced = form(self.axes, self.all_channels, *self.controls.rest(), *self.probe.all)
         self.options = Advanced(self._advanced.native)
         self.run_button = PushButton(
             text="Run", tooltip="Find and count the objects, and restore the frames."
@@ -141,25 +141,26 @@ class FibreWidget(JobWidget):
         self._finder = jobs.Finder()
         self._live: LivePoints | None = None
         self._boxes = self.frames, self.flat, self.dark, self.control, self.field, self.centres
-        self._form = form(*self._boxes, self.bundle_file)
+        self._form = form(*self._boxes, self.bundle_file, look_for)
         self._form.native.layout().insertWidget(1, self.axes.summary)
         keep_narrow(*self._boxes)
-        self._tools = (self.find_button, self.import_button, self.save_button)
+        self._tools = (self.find_button, self.save_button)
         self.lay_out(self._form, button_row(*self._tools), self.options)
         self.lay_out(button_row(self.run_button, self.copy_button), self.panel)
 
         self._suggested: WeakSet[Image] = WeakSet()
         self.frames.changed.connect(self._update)
-        self.centres.changed.connect(self._update)
+        self.frames.changed.connect(self._clear_message)
+        self.centres.changed.connect(self._on_centres)
         self.flat.changed.connect(self._update)
         self.options.toggled.connect(self._update)
         self.find_button.changed.connect(self._find_cores)
-        self.import_button.changed.connect(self._import_centres)
         self.save_button.changed.connect(self._save_calibration)
         self.run_button.changed.connect(self._run)
         self.panel.busy_changed.connect(self._update)
         self.panel.busy_changed.connect(self._end_live_points)
         self.viewer.layers.selection.events.active.connect(self._follow_selection)
+        self.viewer.layers.events.inserted.connect(self._clear_message)
         self.refresh_layers()
 
     def refresh_layers(self) -> None:
@@ -195,7 +196,18 @@ class FibreWidget(JobWidget):
     def _centre_choices(self, _: Any) -> list[tuple[str, Any]]:
         layers = (layer for layer in self.viewer.layers if isinstance(layer, Points))
         own = by_name(layer for layer in layers if METADATA_KEY not in layer.metadata)
-        return [("Find automatically", None), *own, (SAVED, SAVED)]
+        return [("Find automatically", None), *own, (IMPORT, IMPORT), (SAVED, SAVED)]
+
+    def _on_centres(self) -> None:
+        if self.centres.value == IMPORT:
+            self.centres.value = None
+            self._import_centres()
+        self._update()
+
+    def _clear_message(self, _: Any = None) -> None:
+        """An error is about the frames and layers that it was given."""
+        if self.panel.shows_error:
+            self.panel.say("")
 
     def _update(self) -> None:
         idle, is_saved = not self.panel.is_busy, self.centres.value == SAVED
@@ -208,12 +220,8 @@ class FibreWidget(JobWidget):
         is_advanced = self.options.isExpanded()
         self.flat.visible = not is_saved
         # A layer that is in use is never out of sight.
-        for box, applies in (
-            (self.dark, not is_saved),
-            (self.field, not is_saved),
-            (self.control, True),
-        ):
-            box.visible = applies and (is_advanced or box.value is not None)
+        for box in (self.dark, self.field):
+            box.visible = not is_saved and (is_advanced or box.value is not None)
         for button in self._tools:
             button.visible = is_advanced
         reason = BUSY if not idle else self.axes.summary.text() * (self.frames.value is None)
@@ -299,7 +307,7 @@ class FibreWidget(JobWidget):
             )
         except (InputError, OSError) as error:
             self.options.expand()
-            self.panel.say(explain(error))
+            self.panel.refuse(explain(error))
             return
         self.centres.value = add_centres(self.viewer, self.frames.value, frames.axes, centres)
         self.panel.say(f"Imported {len(centres):,} centres.")

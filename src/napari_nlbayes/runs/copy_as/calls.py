@@ -11,7 +11,7 @@ from napari_nlbayes.core.options import Settings
 from napari_nlbayes.denoising.noise.detector import Detector, load_detector, models_of
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.settings import FrameSettings
+from napari_nlbayes.fibres.settings import CountSettings, FrameSettings
 from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.runs.copy_as.sources import Source
 from napari_nlbayes.runs.settings import CountBatch, DenoiseBatch, SeriesSettings, TrainingFiles
@@ -92,10 +92,12 @@ def fibres_python(
     frames: Input,
     bundle: Path,
     settings: FrameSettings,
-    threshold: float,
+    counting: CountSettings,
     units: Mapping[str, Any],
 ) -> str:
     """`units` are the layer's, which may have been set in the viewer."""
+    threshold, limits = counting.threshold, counting.limits.chosen()
+    limited = [f"restored = restored.counted({_arguments('None, None', limits)})"] if limits else []
     calibration = [f"frames = dataclasses.replace({_arguments('frames', units)})"] if units else []
     return "\n".join(
         [
@@ -105,6 +107,7 @@ def fibres_python(
             *calibration,
             f"bundle = nlb.load_bundle({str(bundle)!r})",
             f"restored = nlb.restore_frames({_arguments('frames, bundle', settings.chosen())})",
+            *limited,
             f"objects = restored.findings.objects({threshold!r})",
             f"outliers = restored.findings.table({threshold!r})",
         ]
@@ -115,11 +118,13 @@ def saved_fibres_python(folder: Path) -> str:
     return f"{_IMPORT}\nrestored = nlb.load_restored({str(folder)!r})"
 
 
-def fibres_command(frames: Input, bundle: Path, settings: FrameSettings, threshold: float) -> str:
+def fibres_command(
+    frames: Input, bundle: Path, settings: FrameSettings, counting: CountSettings
+) -> str:
     source = frames.file(exactly=True)
     # The command joins a folder's frames along time, whatever their numbers say.
     axes = None if is_plain_folder(source.path) else source.axes
-    batch = CountBatch.of(**settings.values(), axes=axes, bundle=bundle, threshold=threshold)
+    batch = CountBatch.of(**settings.values(), **counting.values(), axes=axes, bundle=bundle)
     return command_line(words("fibres", [source.path], f"{stem(source.path)}_outliers", batch))
 
 

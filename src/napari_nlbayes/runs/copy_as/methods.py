@@ -1,5 +1,6 @@
 """A paragraph for a paper's methods section, from the record of a run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Counting:
     false_per_frame: float | None
     in_region: bool
     decisions: int
+    frames_left_out: int
+    limits: Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -189,9 +192,20 @@ def fibre_methods(record: _Record, sweeps: int, counting: Counting) -> str:
             sentences.append("Dots with the colour of the tissue or of a control were not counted.")
         if record["frames"] > 1:
             sentences.append(
-                "The probe's motion was estimated by cross-correlation, objects were linked into "
-                "tracks by linear assignment, and each took the probability of its whole track."
+                f"The tissue's motion was estimated as {record.get('motion', 'a translation')}, "
+                "objects were linked into tracks by linear assignment, and each took the "
+                "probability of its track. What stayed on its cores while the tissue moved was not "
+                "counted. The interval of the mean count takes each track as one observation."
             )
+        if counting.frames_left_out:
+            sentences.append(
+                f"Of {record['frames']:,} frames, {counting.frames_left_out:,} were left out as "
+                "blank, out of contact or unusable."
+            )
+        for name, (low, high) in counting.limits.items():
+            bounds = [f"at least {low:g}"] * (low > 0) + [f"at most {high:g}"] * math.isfinite(high)
+            size = {"cores": "number of cores"}.get(name, name)
+            sentences += [f"An object's {size} had to be {' and '.join(bounds)}."] if bounds else []
         if counting.false_per_frame is not None:
             sentences.append(
                 f"That threshold was set on a negative control ({record['control_frames']} "

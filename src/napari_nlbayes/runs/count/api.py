@@ -11,7 +11,7 @@ import pandas as pd
 from napari_nlbayes.core.jobs import OnProgress, finish, reported
 from napari_nlbayes.core.options import takes
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.results.restored import Restored
 from napari_nlbayes.runs.count import results, views
 from napari_nlbayes.runs.count.task import CountTask
 from napari_nlbayes.runs.driver import drive

@@ -16,10 +16,16 @@ from napari_nlbayes.runs.reading import is_one_frame, open_frames
 
 
 class VideoFinder(Finder):
-    """Finds files of videos and folders of numbered frames, at any depth."""
+    """Finds files of videos and folders of numbered frames, at any depth.
 
-    def __init__(self, ignored: Iterable[Path], match: str = "") -> None:
+    With `single_frames`, each file of one frame is an input by itself.
+    """
+
+    def __init__(
+        self, ignored: Iterable[Path], match: str = "", single_frames: bool = False
+    ) -> None:
         super().__init__(ignored, match, subfolders=True)
+        self._single_frames = single_frames
 
     def one_video(self, paths: Sequence[Path]) -> list[Path] | None:
         """Return the files of the video that these paths are, or None if they are a study."""
@@ -42,12 +48,12 @@ class VideoFinder(Finder):
     def _named(self, path: Path) -> Source:
         if path.exists() and not (is_image(path) or is_video(path)):
             return Source(path, why_skipped=f"It was not read: {why_unsupported(path)}.")
-        if _is_frame(path):
+        if not self._single_frames and _is_frame(path):
             return Source(path, why_skipped="It is a single frame, not a video.")
         return Source(path, [path])
 
     def _sort_out(self, folder: Path, entries: list[Path]) -> Iterator[Source]:
-        series = _numbered_frames(entries)
+        series = [] if self._single_frames else _numbered_frames(entries)
         yield from (Source(own[0] if len(series) > 1 else folder, own) for own in series)
         frames = {path for own in series for path in own}
         yield from (self._named(x) for x in entries if x not in frames and not is_plain_folder(x))

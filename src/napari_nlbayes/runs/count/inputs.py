@@ -1,13 +1,17 @@
-"""Opening what a count is made from: the frames, the calibration and masks."""
+"""Opening what a count is made from: the frames, the calibration, masks and the control."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.core.jobs import Job, as_job
+from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle, calibrate_bundle, load_bundle
+from napari_nlbayes.fibres.control import Control, measure_control
 from napari_nlbayes.fibres.images import Frames, as_picture, checked_mask
 from napari_nlbayes.io.centres import read_centres
 from napari_nlbayes.runs.reading import read_video
@@ -35,6 +39,31 @@ def calibrate(probe: ProbeFiles, open_frames: Callable[[], Stack]) -> Bundle:
     return calibrate_bundle(
         image, dark, centres, is_flat=flat is not None, field=field, spacing=probe.spacing
     )
+
+
+class StudyControl:
+    """Measures a study's control when it is first needed, and with no regard to any video.
+
+    A cluster's workers each measure it for themselves, with the same result.
+    """
+
+    def __init__(self, settings: CountBatch) -> None:
+        self._settings = settings
+        self._measured: Control | None = None
+
+    def measured(self) -> Job[Control]:
+        settings = self._settings
+        assert settings.control
+        if self._measured is None:
+            try:
+                stack = yield from as_job(partial(read_video, [settings.control]), "Reading")
+                bundle = yield from as_job(
+                    partial(calibrate, settings.probe, lambda: stack), "Reading"
+                )
+            except InputError as error:
+                raise InputError(f"The control cannot be used: {error}") from error
+            self._measured = yield from measure_control(stack, bundle, settings.frames)
+        return self._measured
 
 
 def read_mask(path: Path | None, frames: Stack, role: str) -> NDArray[np.bool_] | None:

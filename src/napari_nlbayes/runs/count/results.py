@@ -24,10 +24,10 @@ from napari_nlbayes.core.files import (
 from napari_nlbayes.core.jobs import Job, as_job, uninterrupted
 from napari_nlbayes.core.partial_output import PartialOutput
 from napari_nlbayes.errors import InputError, explain
-from napari_nlbayes.fibres import saved_run
 from napari_nlbayes.fibres.images import Frames
-from napari_nlbayes.fibres.restored import Restored
-from napari_nlbayes.fibres.video.mosaic import mosaic_job
+from napari_nlbayes.fibres.results import saved_run
+from napari_nlbayes.fibres.results.restored import Restored
+from napari_nlbayes.fibres.video.mosaic import left_out_note, mosaic_job
 from napari_nlbayes.fibres.video.super_resolution import super_resolution_job
 from napari_nlbayes.io.protection import ProtectedFiles, still_free
 from napari_nlbayes.io.views import Views
@@ -240,12 +240,14 @@ def _write_pictures(
     if len(frames) > 1:
         mosaic = yield from mosaic_job(findings)
         pictures[folders.MOSAIC] = frames.still(mosaic.image, mosaic.origin, mosaic.step)
+        notes.append(left_out_note("mosaic", mosaic.left_out))
     if sharper is not None:
         try:
             drawn = yield from super_resolution_job(findings, sharper)
             pictures[folders.SUPER_RESOLVED] = frames.still(drawn.image)
+            notes.append(left_out_note("super-resolved picture", drawn.left_out))
         except InputError as error:
             notes.append(str(error))
     for name, stack in pictures.items():
         yield from write_job(folder / name, replace(stack, record=restored.record), None, False)
-    return notes
+    return list(filter(None, notes))

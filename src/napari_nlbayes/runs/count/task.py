@@ -13,7 +13,7 @@ from napari_nlbayes.io.detection import is_plain_folder, stem
 from napari_nlbayes.io.tables import Row
 from napari_nlbayes.runs.count import views
 from napari_nlbayes.runs.count.finding import VideoFinder, holds_a_mask
-from napari_nlbayes.runs.count.inputs import calibrate, open_video
+from napari_nlbayes.runs.count.inputs import StudyControl, calibrate, open_video
 from napari_nlbayes.runs.count.results import load_results
 from napari_nlbayes.runs.count.video import VideoWork
 from napari_nlbayes.runs.driver import IS_A_MASK, Skipped, Task
@@ -37,8 +37,13 @@ class CountTask(Task[CountBatch]):
             raise InputError(f"The output {self.output} must be a folder.")
         for path in (path for path in settings.references if not path.exists()):
             raise InputError(f"There is no file at {path}.")
-        sources = VideoFinder([self.output, *settings.references], settings.match).find(paths)
-        if not (videos := [source for source in sources if source.files]):
+        # Single frames are a study by themselves, but beside videos they are taken for strays.
+        for single_frames in sorted({settings.single_frames, True}):
+            finder = VideoFinder([self.output, *settings.references], settings.match, single_frames)
+            sources = finder.find(paths)
+            if videos := [source for source in sources if source.files]:
+                break
+        else:
             raise InputError(f"There are no videos in {', '.join(map(str, paths))}.")
         self._stems = Counter(str(_without_extension(source)).casefold() for source in videos)
 
@@ -48,12 +53,16 @@ class CountTask(Task[CountBatch]):
         if settings.probe.bundle or settings.probe.flat:
             bundle = calibrate(settings.probe, partial(self._first_readable, videos))
             self.settings = replace(settings, probe=ProbeFiles(bundle=bundle))
+        self._control = StudyControl(self.settings) if settings.control else None
         self.output.mkdir(parents=True, exist_ok=True)
         views.list_results_again(self.summary())
         return sources
 
     def name_of(self, source: Source) -> str:
         return source.place.as_posix()
+
+    def labels_of(self, source: Source) -> dict[str, str]:
+        return views.labels_of(_without_extension(source), self.settings.group)
 
     def work_on(self, source: Source) -> list[VideoWork]:
         if not source.files:
@@ -64,7 +73,7 @@ class CountTask(Task[CountBatch]):
         bare = _without_extension(source)
         folder = self.output / (bare if self._stems[str(bare).casefold()] == 1 else source.place)
         files = [path.absolute() for path in source.files]
-        return [VideoWork(self.name_of(source), files, folder, self.settings, is_in_study=True)]
+        return [VideoWork(self.name_of(source), files, folder, self.settings, True, self._control)]
 
     def summary(self) -> Summary:
         return Summary(self.output, self.sheet)

@@ -11,12 +11,14 @@ from napari_nlbayes.core.files import real_path, remove_leftovers
 from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.control import Control
+from napari_nlbayes.fibres.results.restored import Restored
+from napari_nlbayes.fibres.results.saved_run import frames_in
 from napari_nlbayes.fibres.run import restore_job
-from napari_nlbayes.fibres.saved_run import frames_in
+from napari_nlbayes.fibres.settings import Limits
 from napari_nlbayes.fibres.video.frames import FrameNews
 from napari_nlbayes.runs.count import views
-from napari_nlbayes.runs.count.inputs import calibrate, open_video, read_mask
+from napari_nlbayes.runs.count.inputs import StudyControl, calibrate, open_video, read_mask
 from napari_nlbayes.runs.count.results import ResultFolder, load_results
 from napari_nlbayes.runs.identity import InputState, work_id
 from napari_nlbayes.runs.reading import read_video
@@ -39,6 +41,7 @@ class VideoWork:
     folder: Path
     settings: CountBatch
     is_in_study: bool
+    study_control: StudyControl | None = None
 
     def done_before(self) -> Job[Outcome | None]:
         if set(map(real_path, self.files)) & set(map(real_path, self.settings.references)):
@@ -55,14 +58,17 @@ class VideoWork:
 
     def run(self) -> Job[Outcome]:
         """Continue an interrupted run, and keep the review of a result that is replaced."""
-        settings, control = self.settings, None
+        settings = self.settings
+        control: Stack | Control | None = None
         inputs, with_bundle = [*self.files, *settings.references], not settings.probe.bundle
         results = ResultFolder(
             self.folder, inputs, settings.overwrite, with_bundle, not self.is_in_study
         )
         state = self._state
         frames = yield from as_job(lambda: self._frames, _READING)
-        if settings.control:
+        if self.study_control:
+            control = yield from self.study_control.measured()
+        elif settings.control:
             control = yield from as_job(partial(read_video, [settings.control]), _READING)
         region = read_mask(settings.region, frames, "region")
         bundle = yield from as_job(lambda: self._bundle, "Calibrating the bundle")
@@ -80,7 +86,9 @@ class VideoWork:
                 with suppress(FileNotFoundError):
                     yield from earlier.store.copy_to(store, len(earlier.frames))
             job = restore_job(frames, bundle, settings.frames, control, store, keep_from_now)
-            restored = (yield from job).counted(settings.threshold, region)
+            restored = (yield from job).counted(
+                settings.threshold, region, **settings.limits.values()
+            )
             state.check_unchanged()
             restored = replace(restored, record=restored.record | ids | {"given": self._given})
             # Read again, as the review may have gone on meanwhile.
@@ -118,14 +126,16 @@ class VideoWork:
         settings = self.settings
         has_threshold = settings.threshold is not None or settings.control
         are_given = {"threshold": has_threshold, "region": settings.region}
+        are_given["limits"] = settings.limits != Limits()
         return [name for name, is_given in are_given.items() if is_given]
 
     def _counted_like(self, earlier: Restored, restored: Restored) -> Restored:
-        """Keep a review's threshold and region, unless a run set or sets them."""
+        """Keep a review's threshold, region and limits, unless a run set or sets them."""
         old, new = earlier.findings, restored.findings
         given = {*self._given, *earlier.record.get("given", ())}
         threshold = new.threshold if "threshold" in given or old.control else old.threshold
-        return restored.counted(threshold, new.region if "region" in given else old.region)
+        region, limits = (getattr(new if x in given else old, x) for x in ("region", "limits"))
+        return restored.counted(threshold, region, **limits.values())
 
     def _outcome(self, status: str, restored: Restored) -> Outcome:
         notes = views.refresh(self.folder, restored, with_study=not self.is_in_study)

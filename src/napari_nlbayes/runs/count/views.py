@@ -6,18 +6,22 @@ from pathlib import Path
 
 from napari_nlbayes.core.digests import digest
 from napari_nlbayes.core.files import check_closed, real_path
+from napari_nlbayes.denoising.run.verdict import FINE
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.kinds import BRIGHT, DARK
-from napari_nlbayes.fibres.restored import Restored
-from napari_nlbayes.fibres.saved_run import load_run, reviewed_run_id
-from napari_nlbayes.fibres.tables import lit, lone_note
-from napari_nlbayes.fibres.verdicts import limits
+from napari_nlbayes.fibres.kinds import BRIGHT, DARK, REJECTED
+from napari_nlbayes.fibres.results.intervals import mean_count
+from napari_nlbayes.fibres.results.notes import dust_note
+from napari_nlbayes.fibres.results.restored import Restored
+from napari_nlbayes.fibres.results.saved_run import load_run, reviewed_run_id
+from napari_nlbayes.fibres.results.tables import in_use
+from napari_nlbayes.fibres.results.tally import Tally
+from napari_nlbayes.fibres.results.verdicts import is_doubtful, limits
 from napari_nlbayes.fibres.video.mosaic import Layout
 from napari_nlbayes.io.detection import without_extensions
 from napari_nlbayes.io.tables import Row
 from napari_nlbayes.io.views import View, Views
 from napari_nlbayes.runs.count import folders
-from napari_nlbayes.runs.sheets import COUNTING
+from napari_nlbayes.runs.sheets import COUNTING, DOUBTFUL, LOWER_BOUND
 from napari_nlbayes.runs.summary import Summary
 
 _FRAMES_PER_PART = 100
@@ -28,7 +32,12 @@ _TRACK_KEYS = "first_frame", "tissue_y", "tissue_x"
 def refresh(folder: Path, restored: Restored, with_study: bool = True) -> list[str]:
     """Make again the views that are missing or not of the review as it stands. Return notes."""
     findings, views, notes = restored.findings, Views(folder), []
-    review = findings.threshold, findings.region, sorted(findings.decisions.items())
+    review = (
+        findings.threshold,
+        findings.region,
+        findings.limits,
+        sorted(findings.decisions.items()),
+    )
     source = digest(restored.record["id"], review)
     names = folders.TABLES if len(restored.frames) > 1 else folders.TABLES[:3]
     if not views.are_current(names, source):
@@ -50,20 +59,33 @@ def check_views_closed(folder: Path, with_study: bool = True) -> None:
 
 
 def figures(restored: Restored) -> Row:
-    """The bounds are averaged too, as the same doubtful objects recur from frame to frame."""
-    all_counts, tracks, findings = restored.counts, restored.tracks, restored.findings
-    counts = lit(all_counts)
+    findings, tally = restored.findings, Tally(restored.findings)
+    counts, tracks = in_use(tally.counts), tally.tracks[tally.tracks["review"] != REJECTED]
     row: Row = {"frames": len(counts), "threshold": float(findings.threshold)}
+    row["frames_left_out"] = (findings.is_left_out & ~findings.is_repeat).sum()
     row["in_region"] = findings.region is not None
+    row["limits"] = ", ".join(f"{name} {x:g}" for name, x in findings.limits.chosen().items())
     for kind in (BRIGHT, DARK):
-        row[f"{kind}_per_frame"] = counts[f"{kind}_objects"].mean()
-        row |= {name: counts[name].mean() for name in (f"{kind}_low", f"{kind}_high")}
+        names = f"{kind}_per_frame", f"{kind}_low", f"{kind}_high"
+        row |= zip(names, mean_count(tally.counts, tracks, kind), strict=True)
         row[f"{kind}_tracks"] = (tracks["kind"] == kind).sum()
         if "area_mm2" in counts:
             row["area_mm2"] = counts["area_mm2"].mean()
             row[f"{kind}_per_mm2"] = row[f"{kind}_per_frame"] / row["area_mm2"]
-    notes = *limits(restored.record, counts), *restored.notes, lone_note(counts, tracks)
+    reasons = limits(restored.record, tally.counts)
+    is_in_doubt = is_doubtful(restored.record, tally.counts)
+    row["verdict"] = DOUBTFUL if is_in_doubt else LOWER_BOUND if reasons else FINE
+    notes = *reasons, *restored.notes, dust_note(findings, row["bright_per_frame"])
     return row | {"decisions": len(findings.decisions), "notes": " ".join(filter(None, notes))}
+
+
+def labels_of(place: Path, group: str = "") -> dict[str, str]:
+    """Read group/animal/video, or group/animal, from a video's place in its study.
+
+    If the group is given, the place is animal/video, or just the animal.
+    """
+    *above, animal = place.parts[:-1] if len(place.parts) > (1 if group else 2) else place.parts
+    return {"group": group or "/".join(above), "animal": animal}
 
 
 def list_results_again(summary: Summary) -> None:
@@ -85,7 +107,7 @@ def _row(place: Path, restored: Restored) -> Row:
     is_a_file = without_extensions(source) != source
     video = place.parent / source if is_a_file else place
     names = {"video": video.as_posix(), "results": place.as_posix()}
-    return figures(restored) | names | {"group": "/".join(place.parts[:-1])}
+    return figures(restored) | names | labels_of(place)
 
 
 def _is_another_run(summary: Summary, results: str, restored: Restored) -> bool:

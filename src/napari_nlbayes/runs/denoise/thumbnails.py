@@ -9,8 +9,7 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.io.tables import rounded
-from napari_nlbayes.runs.report import html_table
+from napari_nlbayes.io.tables import html_table, rounded
 from napari_nlbayes.stack import Stack
 
 _SIDE, _QUALITY, _MAX_CHANNELS = 200, 92, 8

@@ -6,26 +6,31 @@ from typing import Any
 import pandas as pd
 
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
+from napari_nlbayes.fibres.results.intervals import mean_count
+from napari_nlbayes.fibres.results.tables import in_use
+from napari_nlbayes.fibres.results.tally import Tally
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
-from napari_nlbayes.fibres.tables import lit
 
 _Record = Mapping[str, Any]
 
 # Any long video has a few frames with a clump, or whose noisy diagnostics fail. They hardly change
 # its mean, so the verdict passes over this share of such frames.
 _TOLERATED_SHARE = 0.05
+_NO_FRAMES = "Every frame is left out, so there is no count."
 
 
-def headline(record: _Record, counts: pd.DataFrame) -> str:
-    """`counts` is the run's table of counts, at any threshold."""
-    sampler, frames = record["sampler"], lit(counts)
+def headline(record: _Record, tally: Tally) -> str:
+    sampler, counts, frames = record["sampler"], tally.counts, in_use(tally.counts)
     if sampler["model"] == "median" or sampler["outliers"] == "none":
         return "The frames were restored, and nothing was counted."
+    if frames.empty:
+        return _NO_FRAMES
     kind = DARK if sampler["outliers"] == DARK else BRIGHT
-    count, low, high = frames[[f"{kind}_objects", f"{kind}_low", f"{kind}_high"]].mean().fillna(0)
     if len(counts) > 1:
+        count, low, high = mean_count(counts, tally.tracks, kind)
         figure, interval = f"{count:,.1f} {kind} objects per frame", f"{low:,.1f} to {high:,.1f}"
     else:
+        count, low, high = frames[[f"{kind}_objects", f"{kind}_low", f"{kind}_high"]].iloc[0]
         figure = f"{count:,.0f} {kind} object{'' if count == 1 else 's'}"
         interval = f"{low:,.0f} to {high:,.0f}"
     figure = f"At least {figure}" if _lower_bound(frames) else f"{figure} (95% interval {interval})"
@@ -33,15 +38,25 @@ def headline(record: _Record, counts: pd.DataFrame) -> str:
 
 
 def verdict(record: _Record, counts: pd.DataFrame) -> str:
-    # Runs saved by 0.4.0 do not say which of their notes are doubts.
-    doubts = record.get("doubts", record["notes"])
-    advice = "Do not trust this count before you have read the notes." if doubts else ""
+    advice = "Do not trust this count before you have read the notes." if _doubts(record) else ""
     return " ".join(filter(None, [advice, *limits(record, counts)])) or "It passed every check."
+
+
+def is_doubtful(record: _Record, counts: pd.DataFrame) -> bool:
+    """Tell whether the count may be wrong, other than by being a lower bound."""
+    return bool(_doubts(record) or _not_converged(record) or in_use(counts).empty)
+
+
+def _doubts(record: _Record) -> list[str]:
+    # Runs saved by 0.4.0 do not say which of their notes are doubts.
+    return list(record.get("doubts", record["notes"]))
 
 
 def limits(record: _Record, counts: pd.DataFrame) -> list[str]:
     """Return the reasons for doubt that the run's notes do not give."""
-    return list(filter(None, [_lower_bound(lit(counts)), _not_converged(record)]))
+    frames = in_use(counts)
+    reasons = _NO_FRAMES * frames.empty, _lower_bound(frames), _not_converged(record)
+    return list(filter(None, reasons))
 
 
 def _lower_bound(frames: pd.DataFrame) -> str:

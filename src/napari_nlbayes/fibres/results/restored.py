@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
 from napari_nlbayes.core.jobs import OnProgress, reported
-from napari_nlbayes.fibres import tables, verdicts
 from napari_nlbayes.fibres.images import Frames, Picture
-from napari_nlbayes.fibres.outliers import OutlierResults
+from napari_nlbayes.fibres.results import tables, verdicts
+from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.results.tally import Tally
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
-from napari_nlbayes.fibres.settings import CountSettings
+from napari_nlbayes.fibres.settings import CountSettings, Limits
 from napari_nlbayes.fibres.video.mosaic import Mosaic, mosaic_job
 from napari_nlbayes.fibres.video.store import FrameStore
 from napari_nlbayes.fibres.video.super_resolution import SuperResolved, super_resolution_job
@@ -29,18 +30,23 @@ class Restored:
 
     Attributes
     ----------
-    frames
-        The shape and calibration of the input, without its pixels.
     findings
         Each core's values, and the tables for another threshold or region.
     record
         How the result was made.
     """
 
-    frames: Frames = field(repr=False)
-    findings: OutlierResults = field(repr=False)
-    store: FrameStore = field(repr=False)
+    findings: Findings = field(repr=False)
     record: dict[str, Any] = field(repr=False)
+
+    @property
+    def frames(self) -> Frames:
+        """The shape and calibration of the input, without its pixels."""
+        return self.findings.frames
+
+    @property
+    def store(self) -> FrameStore:
+        return self.findings.store
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -91,7 +97,7 @@ class Restored:
     @property
     def motion(self) -> pd.DataFrame:
         """One row for each frame, with the probe's place on the tissue."""
-        return tables.motion_table(self.findings.measured, self.findings.motion)
+        return tables.motion_table(self.findings)
 
     @property
     def outliers(self) -> pd.DataFrame:
@@ -111,20 +117,30 @@ class Restored:
     @property
     def headline(self) -> str:
         """The count, and then the `verdict`."""
-        return verdicts.headline(self.record, self.counts)
+        return verdicts.headline(self.record, Tally(self.findings))
 
-    def counted(self, threshold: float | None, region: ArrayLike | None) -> "Restored":
-        """Return the result with another region, and threshold. Decisions stay shared."""
+    def counted(
+        self, threshold: float | None, region: ArrayLike | None, **limits: float | None
+    ) -> "Restored":
+        """Return the result with another region, threshold and limits. Decisions stay shared.
+
+        The limits are `min_cores`, `max_cores`, `min_amplitude` and `max_amplitude`. Those that
+        are not named stay as they were.
+        """
         given = CountSettings(threshold=threshold).threshold
         threshold = self.findings.threshold if given is None else given
-        findings = replace(self.findings.within(region), threshold=threshold)
-        record = self.record | {"threshold": threshold, "in_region": region is not None}
-        return replace(self, findings=findings, record=record)
+        chosen: Limits = self.findings.limits.but(**limits)
+        findings = replace(self.findings.within(region), threshold=threshold, limits=chosen)
+        changes = {
+            "threshold": threshold,
+            "in_region": region is not None,
+            "limits": chosen.chosen(),
+        }
+        return Restored(findings, self.record | changes)
 
     def probability_map(self, frame: int) -> NDArray[np.float32]:
         """Return a plane of the frame's pixels, in which each core's cell holds its probability."""
-        bundle = self.findings.bundle
-        plane = bundle.interpolator.nearest(self.findings.found[frame].per_core(len(bundle.graph)))
+        plane = self.findings.bundle.interpolator.nearest(self.findings.probability_in(frame))
         return self._shifted(plane[..., None], frame, order=0)[..., 0]
 
     def scene_picture(self, frame: int) -> Picture:

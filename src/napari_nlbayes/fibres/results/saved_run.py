@@ -1,37 +1,39 @@
 """A run and its review in a folder. docs/file-formats.md describes the files."""
 
 import json
-from collections import defaultdict
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.core.storage import ArrayFormat
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.bundle.calibration import load_bundle
+from napari_nlbayes.fibres.bundle.calibration import Bundle, load_bundle
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
-from napari_nlbayes.fibres.measurements import Measurements
-from napari_nlbayes.fibres.outliers import Decisions, OutlierResults
-from napari_nlbayes.fibres.restored import Restored
+from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.results.restored import Restored
+from napari_nlbayes.fibres.results.review import Decisions
+from napari_nlbayes.fibres.settings import Limits
 from napari_nlbayes.fibres.video.motion import Motion
-from napari_nlbayes.fibres.video.store import FrameStore, StoredCores, packed, unpacked
-from napari_nlbayes.fibres.video.tracks import Links
+from napari_nlbayes.fibres.video.registration import translation
+from napari_nlbayes.fibres.video.sightings import Sightings
+from napari_nlbayes.fibres.video.store import FrameStore, unpacked
 from napari_nlbayes.stack import Stack
 
-_RUN = ArrayFormat("fibre run", 2, checked_from=1)
-_REVIEW = ArrayFormat("fibre review", 1, checked_from=1)
+_RUN = ArrayFormat("fibre run", 3, checked_from=1)
+_REVIEW = ArrayFormat("fibre review", 2, checked_from=1)
 _RUN_FILE, _REVIEW_FILE, _BUNDLE_FILE = (f"{n}.safetensors" for n in ("run", "review", "bundle"))
 # Paths are left out, as results are passed on.
 _STACK_FIELDS = [
     f.name for f in fields(Stack) if f.name not in ("data", "record", "files", "notes")
 ]
 # The entries of the record that a review changes.
-_REVIEWED = ("threshold", "false_per_frame", "in_region", "placement")
+_REVIEWED = ("threshold", "false_per_frame", "in_region", "limits", "placement")
 
 
 def frames_in(folder: Path) -> FrameStore:
@@ -41,22 +43,18 @@ def frames_in(folder: Path) -> FrameStore:
 def save_run(folder: Path, restored: Restored) -> Job[None]:
     """Store all but the review."""
     findings, stack, store = restored.findings, restored.frames.stack, frames_in(folder)
-    measured, links = findings.measured, findings.links
-    assert links is not None
     if restored.store.folder != store.folder:
-        yield from restored.store.copy_to(store, len(findings.found))
-    arrays = {"shifts": measured.shifts, "is_defect": measured.is_defect, **vars(findings.motion)}
-    arrays |= {"is_gapless": np.asarray(measured.is_gapless), "is_blank": measured.blank_frames}
-    arrays["originals"] = measured.originals
-    arrays |= {f"control.{number}": chances for number, chances in enumerate(findings.control)}
-    for frame, objects in enumerate(findings.found):
-        linked = {"tracks": links.tracks[frame], "alone": links.frame_probabilities[frame]}
-        arrays |= {f"{frame}.{name}": own for name, own in (packed(objects) | linked).items()}
+        yield from restored.store.copy_to(store, len(findings.states))
+    sightings = findings.sightings
+    groups: dict[str, Any] = {"states": findings.states, "motion": vars(findings.motion)}
+    groups |= {"objects": sightings.objects, "members": sightings.members}
+    groups["control"] = dict(enumerate(findings.control))
+    arrays = {f"{x}.{name}": np.asarray(own[name]) for x, own in groups.items() for name in own}
+    arrays |= {"is_defect": findings.is_defect, "draws": sightings.draws}
     alpha = next(filter(stack.is_alpha, stack.planes()), None)
     description = {
         "stack": {name: getattr(stack, name) for name in _STACK_FIELDS},
         "shape": stack.shape,
-        "channels": measured.values.shape[2],
         "alpha": 0 if alpha is None else stack.read_plane(alpha).max(),
         "record": restored.record,
     }
@@ -89,14 +87,13 @@ def decisions_for(folder: Path, restored: Restored) -> tuple[Decisions, int]:
     decisions, record = _decisions(review), _from_text(review["record"])
     if not decisions or record["id"] == restored.record["id"]:
         return decisions, 0
-    carried = {}
     with suppress(InputError):
         # Reviews that were saved by 0.4.0 do not name their video.
         if "fingerprint" not in record:
             record = _from_text(_RUN.read(folder / _RUN_FILE)[0]["description"])["record"]
         if record["fingerprint"] == restored.fingerprint:
-            carried = restored.findings.matched(decisions, load_bundle(folder / _BUNDLE_FILE))
-    return carried, len(decisions) - len(carried)
+            return restored.findings.matched(decisions, load_bundle(folder / _BUNDLE_FILE))
+    return {}, len(decisions)
 
 
 def load_run(folder: Path) -> Restored:
@@ -109,38 +106,61 @@ def load_run(folder: Path) -> Restored:
     record = description["record"] | changes
     stated: Any = {k: tuple(v) if type(v) is list else v for k, v in description["stack"].items()}
     blank = np.broadcast_to(np.float32(description["alpha"]), description["shape"])
-    frames = Frames(Stack(blank, **stated))
-    groups = defaultdict[str, dict[str, Any]](dict)
+    frames, groups = Frames(Stack(blank, **stated)), dict[str, dict[str, Any]]()
     for key, array in arrays.items():
         group, _, name = key.rpartition(".")
-        groups[group][name] = array
-    by_frame = [groups[str(frame)] for frame in range(len(frames))]
-    stored = StoredCores(store, (len(frames), len(bundle.graph), description["channels"]))
-    sought = record["sampler"]["outliers"]
-    measured = Measurements.of(
-        frames, bundle, stored, arrays["shifts"], arrays["is_defect"], sought
-    )
-    motion = Motion(*(arrays[own.name] for own in fields(Motion)))
-    region = None
+        groups.setdefault(group, {})[name] = array
+    if "objects" in groups:
+        tables = (pd.DataFrame(dict(sorted(groups[x].items()))) for x in ("objects", "members"))
+        objects, members = tables
+        states, motion = pd.DataFrame(groups["states"]), Motion(**groups["motion"])
+        sightings = Sightings(objects, members, arrays["draws"])
+    else:
+        states, motion, sightings = _from_formats_1_and_2(groups, bundle, store)
+    region, control = None, groups.get("control", {})
     if "region" in review:
         pixels = np.unpackbits(review["region"], count=bundle.shape[0] * bundle.shape[1])
         region = pixels.reshape(bundle.shape).astype(bool)
-    findings = OutlierResults(
-        replace(
-            measured,
-            motion=motion,
-            is_gapless=arrays["is_gapless"],
-            is_blank=arrays["is_blank"],
-            repeated=arrays.get("originals"),
-        ),
-        list(map(unpacked, by_frame)),
+    findings = Findings(
+        bundle,
+        frames,
+        store,
+        states,
+        motion,
+        sightings,
+        arrays["is_defect"],
+        record["sampler"]["outliers"],
         record["threshold"],
-        [groups["control"][str(number)] for number in range(len(groups["control"]))],
+        [control[str(number)] for number in range(len(control))],
         region,
+        Limits(**record.get("limits", {})),
         _decisions(review),
-        Links([own["tracks"] for own in by_frame], [own["alone"] for own in by_frame]),
     )
-    return Restored(frames, findings, store, record)
+    return Restored(findings, record)
+
+
+def _from_formats_1_and_2(
+    groups: dict[str, dict[str, Any]], bundle: Bundle, store: FrameStore
+) -> tuple[pd.DataFrame, Motion, Sightings]:
+    """These hold each frame's objects apart, and their light is in the frames' files."""
+    arrays, frames = groups[""], range(len(groups[""]["shifts"]))
+    states = pd.DataFrame(arrays["shifts"], columns=["shift_y", "shift_x"]).assign(
+        original=arrays.get("originals", frames),
+        is_gapless=arrays["is_gapless"],
+        is_blank=arrays["is_blank"],
+        in_contact=True,
+    )
+    maps = np.array([translation(position) for position in arrays["positions"]])
+    motion = Motion(maps, arrays["stretches"], np.where(arrays["is_measured"], 1, np.nan))
+    found = {frame: unpacked(groups[str(frame)]) for frame in frames}
+    by_frame = {n: (own, store.get(n).cores[:, own.cores]) for n, own in found.items()}
+    tracks, alone = (
+        np.concatenate([groups[str(n)][x] for n in frames]) for x in ("tracks", "alone")
+    )
+    # An object that could not be followed had the track −1, and now has one of its own.
+    tracks = np.where(tracks < 0, tracks.max(initial=0) + 1 + np.arange(len(tracks)), tracks)
+    sightings = Sightings.of(bundle.centres, by_frame)
+    return states, motion, sightings.assign(track=tracks, frame_probability=alone.astype("f4"))
 
 
 def _decisions(review: dict[str, Any]) -> Decisions:

@@ -1,0 +1,1 @@
+"""What a run found, its review, its tables and its folder."""

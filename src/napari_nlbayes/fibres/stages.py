@@ -1,0 +1,59 @@
+"""The stages that follow the sampling of each frame. Each hands on the table of sightings."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from napari_nlbayes.core.jobs import Job, as_job
+from napari_nlbayes.fibres.images import Frames
+from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.video.defects import find_defects
+from napari_nlbayes.fibres.video.frames import Video
+from napari_nlbayes.fibres.video.means import Means
+from napari_nlbayes.fibres.video.sightings import Sightings
+from napari_nlbayes.fibres.video.tracks import STAGE, with_tracks
+
+
+def findings_of(video: Video) -> Job[Findings]:
+    """Find the defects, add what the frames' means show, and link and score the tracks."""
+    bundle, states, motion, sampler = (
+        video.bundle,
+        video.states(),
+        video.motion,
+        video.settings.sampler,
+    )
+    sightings = yield from as_job(video.sightings, STAGE)
+    is_defect = np.zeros(len(bundle.graph), bool)
+    if len(states) > 1:
+        is_lit = (states["original"] == states.index) & ~states["is_blank"]
+        frames = np.flatnonzero(is_lit & states["in_contact"])
+        is_defect = yield from as_job(partial(_defects, video, sightings, states[is_lit]), STAGE)
+        if sampler.model == "adaptive" and sampler.outliers != "none":
+            means = Means(bundle, video.store, motion, is_defect, video.count_mean)
+            sightings = yield from means.added_to(sightings, frames)
+        is_free = sightings.share_on(is_defect) <= 0.5
+        sightings = yield from with_tracks(bundle.graph, sightings, motion, frames, is_free)
+        sightings = _with_repeats(sightings, states[~states["is_blank"]]["original"])
+    shape = Frames.like(video.frames.stack)
+    return Findings(
+        bundle, shape, video.store, states, motion, sightings, is_defect, sampler.outliers
+    )
+
+
+def _defects(video: Video, sightings: Sightings, states: pd.DataFrame) -> NDArray[np.bool_]:
+    """The frames that are out of contact together stand for one more piece of tissue."""
+    motion = video.motion
+    states = states[motion.is_measured[states.index] | ~states["in_contact"]]
+    frames, in_contact = states.index.to_numpy(), states["in_contact"].to_numpy()
+    maps = motion.maps[frames] * in_contact[:, None, None]
+    stretches = np.where(in_contact, motion.stretches[frames], -1)
+    return find_defects(video.bundle.graph, sightings, frames, maps, stretches)
+
+
+def _with_repeats(sightings: Sightings, originals: pd.Series) -> Sightings:
+    """Give each frame in the index the objects of its original."""
+    counts = np.bincount(sightings["frame"], minlength=originals.max() + 1)[originals]
+    copied = sightings.take(sightings.rows_in(originals.to_numpy()))
+    return copied.assign(frame=np.repeat(originals.index.to_numpy(), counts))

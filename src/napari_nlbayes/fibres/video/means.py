@@ -1,0 +1,157 @@
+"""Objects that lie still, sought in the mean of many frames where photon noise hides them in each.
+
+A run of frames that show the same place is mapped onto its middle frame and averaged. The mean
+leaves out each core's highest and lowest quarter, and so anything brief. It is counted like any
+frame, and each of its objects is then sighted in the frames that do not clearly lack it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from napari_nlbayes.core.jobs import Job, as_job, side_by_side
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.sampler.posterior import Cores, Objects
+from napari_nlbayes.fibres.video.changes import MAD_TO_SD, as_bright_as
+from napari_nlbayes.fibres.video.linking import OTHER_PLACE
+from napari_nlbayes.fibres.video.motion import Motion
+from napari_nlbayes.fibres.video.registration import mapped
+from napari_nlbayes.fibres.video.sightings import Found, Sightings
+from napari_nlbayes.fibres.video.store import FrameStore
+
+_Floats = NDArray[np.float64]
+_Singles = NDArray[np.float32]
+_Indices = NDArray[np.intp]
+# Counts a mean's (cores, channels), given the frames that made it.
+Counter = Callable[[_Floats, _Indices], Job[Cores]]
+
+_STAGE = "Averaging the frames"
+_MIN_FRAMES, _MAX_FRAMES = 5, 48
+# Of the field's width: how far the probe may move within a run.
+_MAX_TRAVEL = 0.15
+# The log odds, before a frame is looked at, that it shows an object of the mean.
+_SHOWN = np.log(9)
+
+
+class Means:
+    """Adds what the means of a video's frames show to its sightings."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        store: FrameStore,
+        motion: Motion,
+        is_defect: NDArray[np.bool_],
+        count: Counter,
+    ) -> None:
+        self._bundle, self._store, self._motion, self._count = bundle, store, motion, count
+        self._is_live, self._found = ~(bundle.is_dead | is_defect), dict[int, Found]()
+
+    def added_to(self, sightings: Sightings, frames: _Indices) -> Job[Sightings]:
+        runs = [run for run in self._runs(frames) if len(run) >= _MIN_FRAMES]
+        yield from side_by_side(map(self._search, runs), len(runs), _STAGE)
+        if not self._found:
+            return sightings
+        return (yield from as_job(partial(self._merged, sightings), _STAGE))
+
+    def _runs(self, frames: _Indices) -> list[_Indices]:
+        graph, stretches = self._bundle.graph, self._motion.stretches[frames]
+        middles, starts = self._motion.on_tissue(frames, graph.centres.mean(axis=0)), [0]
+        for n, middle in enumerate(middles):
+            is_far = np.hypot(*(middle - middles[starts[-1]])) > _MAX_TRAVEL * graph.width
+            if is_far or stretches[n] != stretches[starts[-1]]:
+                starts.append(n)
+        places = np.split(frames, starts[1:])
+        return [run for at in places for run in np.array_split(at, len(at) // _MAX_FRAMES + 1)]
+
+    def _search(self, frames: _Indices) -> Job[None]:
+        middle, centres = frames[len(frames) // 2], self._bundle.centres
+        maps = [self._motion.between(middle, frame) for frame in frames]
+        aligned = np.array(
+            [self._at(n, mapped(m, centres)) for n, m in zip(frames, maps, strict=True)]
+        )
+        aligned = np.array([as_bright_as(aligned[len(frames) // 2], own) for own in aligned])
+        mean = _interquartile_mean(aligned)
+        if np.isfinite(mean).all(axis=1).sum() < 2:
+            return
+        cores = yield from self._count(mean.astype(np.float64), frames)
+        objects = cores.objects.take(~cores.objects.is_clump)
+        if len(objects.cores):
+            are_shown = self._are_shown(objects, cores.amplitude_if_outlier, aligned, mean)
+            tree = KDTree(centres)
+            for frame, onto_frame, is_shown in zip(frames.tolist(), maps, are_shown, strict=True):
+                self._sight(frame, objects.take(is_shown), tree, onto_frame)
+
+    def _at(self, frame: int, places: _Floats) -> _Singles:
+        observed, restored, _ = self._store.get(frame).cores
+        values = np.where(self._is_live[:, None] & np.isfinite(observed), observed, restored)
+        return np.column_stack([self._bundle.interpolator.at(v.copy(), places) for v in values.T])
+
+    def _are_shown(
+        self, objects: Objects, amplitudes: _Floats, aligned: _Singles, mean: _Singles
+    ) -> NDArray[np.bool_]:
+        """Return (frames, objects): whether each is likelier there than not.
+
+        With amplitudes a, deviations d from the mean and noise σ, the log likelihood ratio of an
+        object against none is Σ a (d + a / 2) / σ².
+        """
+        cores, around = objects.cores, self._bundle.graph.nearest[objects.cores]
+        deviations = np.nan_to_num(aligned[:, cores] - mean[cores])
+        spread = np.nan_to_num(np.abs(aligned[:, around] - mean[around]))
+        noise = MAD_TO_SD * np.median(spread, axis=(0, 2)) + 1e-3 * np.abs(amplitudes[cores]).max()
+        terms = (amplitudes[cores] * (deviations + amplitudes[cores] / 2) / noise**2).sum(axis=2)
+        return np.array([np.bincount(objects.labels, row) for row in terms]) > -_SHOWN
+
+    def _sight(self, frame: int, objects: Objects, tree: KDTree, onto_frame: _Floats) -> None:
+        """Give each object the frame's cores that lie nearest to its own."""
+        graph, (observed, restored, _) = self._bundle.graph, self._store.get(frame).cores
+        distances, cores = tree.query(mapped(onto_frame, graph.centres[objects.cores]))
+        usable = self._is_live & np.isfinite(observed).all(axis=1)
+        (kept,) = np.nonzero((distances < graph.spacing) & usable[cores])
+        kept = np.sort(kept[np.unique(cores[kept], return_index=True)[1]])
+        if len(kept):
+            numbers, labels = np.unique(objects.labels[kept], return_inverse=True)
+            cores, draws = cores[kept], np.zeros((len(numbers), 1), bool)
+            usable[cores] = False
+            under = graph.neighbourhoods.filled(observed.astype(np.float64), usable)[cores]
+            values = np.array([observed[cores], restored[cores], observed[cores] - under], "f4")
+            chances, is_bright = objects.probability[kept], objects.is_bright[numbers]
+            self._found[frame] = Objects.of(cores, labels, chances, is_bright, draws), values
+
+    def _merged(self, sightings: Sightings) -> Sightings:
+        """An object of a mean that touches one of the frame's own is that object."""
+        graph = self._bundle.graph
+        new = Sightings.of(graph.centres, dict(sorted(self._found.items())))
+        chances = new["probability"]
+
+        def members(own: Sightings) -> _Floats:
+            places = graph.centres[own.members["core"].to_numpy()] / graph.spacing
+            return np.column_stack([places, 2 * OTHER_PLACE * own["frame"][own.labels]])
+
+        brightest = np.column_stack(
+            [graph.centres[new["brightest_core"]] / graph.spacing, 2 * OTHER_PLACE * new["frame"]]
+        )
+        tree = KDTree(members(sightings))
+        distances, nearest = tree.query(brightest, distance_upper_bound=OTHER_PLACE)
+        touches = np.isfinite(distances)
+        same, in_means = sightings.labels[nearest[touches]], np.zeros(len(sightings), np.float32)
+        agrees = sightings["is_bright"][same] == new["is_bright"][touches]
+        np.maximum.at(in_means, same, chances[touches] * agrees)
+        overlaps = np.isfinite(tree.query(members(new), distance_upper_bound=0.01)[0])
+        touches[new.labels[overlaps]] = True
+        nothing = np.zeros(len(new), np.float32)
+        new = new.assign(frame_probability=nothing, mean_probability=chances)
+        added = new.with_probabilities(nothing).take(np.flatnonzero(~touches))
+        return sightings.assign(mean_probability=in_means).joined(added)
+
+
+def _interquartile_mean(values: _Singles) -> _Singles:
+    """Take it over the first axis, without NaN."""
+    ranked, counts = np.sort(values, axis=0), np.isfinite(values).sum(axis=0)
+    ranks = np.arange(len(values))[:, None, None]
+    is_middle = (ranks >= counts // 4) & (ranks < counts - counts // 4)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(ranked.sum(axis=0, where=is_middle) / is_middle.sum(axis=0), np.float32)
