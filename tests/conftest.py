@@ -78,18 +78,18 @@ def pretend_gpu(monkeypatch):
 def sampled(monkeypatch):
     """Lists the frames that go through the sampler. Put a number in `stop` to press Ctrl+C."""
 
-    from napari_nlbayes.fibres.video import frames
+    from napari_nlbayes.fibres.video.frames import Video
 
     class Sampled(list):
         stop = None
 
-    numbers, sample = Sampled(), frames.sample
+    numbers, sample = Sampled(), Video._sampled
 
-    def counting(graph, values, schedule, *rest):
-        if schedule.frame == numbers.stop:
+    def counting(video, read, known):
+        if read.observation == numbers.stop:
             raise KeyboardInterrupt
-        numbers.append(schedule.frame)
-        return sample(graph, values, schedule, *rest)
+        numbers.append(read.observation)
+        return sample(video, read, known)
 
-    monkeypatch.setattr(frames, "sample", counting)
+    monkeypatch.setattr(Video, "_sampled", counting)
     return numbers

@@ -6,10 +6,13 @@ import pytest
 
 import napari_nlbayes as nlb
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
-from napari_nlbayes.fibres.measurements import Measurements
+from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.results.findings import Findings
-from napari_nlbayes.fibres.sampler.posterior import Objects
 from napari_nlbayes.fibres.results.tally import Tally
+from napari_nlbayes.fibres.sampler.posterior import Objects
+from napari_nlbayes.fibres.video.motion import UNPLACED, Motion
+from napari_nlbayes.fibres.video.sightings import Sightings
+from napari_nlbayes.fibres.video.store import FrameResult, FrameStore
 
 GRID = np.indices((4, 8)).reshape(2, -1).T * 2.0
 
@@ -20,6 +23,7 @@ def findings():
     bundle = nlb.calibrate_bundle(np.ones((8, 16)), centres=GRID, is_flat=False)
     values, amplitudes = np.full((2, 2, 32, 1), 10, np.float32)
     amplitudes[0, [0, 1, 7], 0] = 30, 10, -5
+    amplitudes[1, [10, 20], 0] = -1, -90
     draws = np.arange(100) < np.array([[100], [60], [90]])
     found = [
         Objects.of(
@@ -31,10 +35,15 @@ def findings():
         ),
         Objects.of(np.array([0]), np.array([0]), np.array([0.9]), np.array([True]), draws[2:]),
     ]
-    measured = Measurements(
-        bundle, values + amplitudes, values, amplitudes, np.zeros((2, 2)), np.zeros(32, bool)
-    )
-    return Findings(measured, found)
+    store, cores = FrameStore(), np.stack([values + amplitudes, values, amplitudes], axis=1)
+    for frame, objects in enumerate(found):
+        store.put(frame, FrameResult(cores[frame], objects, None))
+    by_frame = {n: (objects, cores[n][:, objects.cores]) for n, objects in enumerate(found)}
+    flags = {"is_gapless": True, "is_blank": False, "in_contact": True}
+    states = pd.DataFrame({"shift_y": 0.0, "shift_x": 0.0, "original": [0, 1], **flags})
+    frames, motion = Frames(nlb.Stack(np.zeros((2, 8, 16)), "TYX")), Motion.of([UNPLACED] * 2)
+    sightings = Sightings.of(bundle.centres, by_frame)
+    return Findings(bundle, frames, store, states, motion, sightings, np.zeros(32, bool))
 
 
 def counted(findings, threshold=0.5, columns=("bright_objects", "dark_objects")):
@@ -126,6 +135,27 @@ def test_a_control_sets_the_threshold_for_its_number_of_false_objects(probe):
     assert false_per_frame(findings.objects(findings.threshold_for(4))) == pytest.approx(4, abs=2)
 
 
+def test_limits_on_size_and_brightness(probe):
+    places, black = probe.places(20), np.zeros(probe.flat.shape)
+    rods, cells = probe.spots(places[:12], 1500, 0.35), probe.spots(places[12:], 3000, 1.0)
+    frames = np.stack([probe.frame(probe.levels + rods + cells, n, on=black) for n in range(3)])
+    restored = nlb.restore_frames(frames, probe.bundle, "TYX")
+    assert restored.counts["bright_objects"].tolist() == [20] * 3
+    for limits, kept in (
+        ({"max_cores": 4}, places[:12]),
+        ({"max_amplitude": 8000}, places[:12]),
+        ({"min_cores": 5}, places[12:]),
+        ({"min_amplitude": 8000}, places[12:]),
+    ):
+        limited = restored.counted(None, None, **limits)
+        assert probe.match(limited.objects.query("frame == 1"), kept) == (len(kept), 0)
+        assert limited.counts[["bright_objects", "bright_high"]].eq(len(kept)).all(axis=None)
+    limited.findings.accept_at(0, places[0])
+    assert limited.counts["bright_objects"].tolist() == [9, 8, 8]
+    with pytest.raises(nlb.InputError, match="lower limit on cores, 5, is above the upper, 2"):
+        restored.counted(None, None, min_cores=5, max_cores=2)
+
+
 def test_a_control_full_of_objects_is_named(video, bundle):
     with pytest.warns(UserWarning, match="The control holds objects"):
         restored = nlb.restore_frames(video.frames[0], bundle, control=video.frames[1:])
@@ -162,7 +192,6 @@ def test_saturation_is_named(video, bundle):
 
 
 def test_an_added_object_is_bright_unless_clearly_dark(findings):
-    findings.measured.amplitudes[1, [10, 20], 0] = -1, -90
     for core in (10, 20):
         findings.decide(1, core, "accepted")
     assert findings.objects()["kind"].tolist()[-2:] == ["bright", "dark"]

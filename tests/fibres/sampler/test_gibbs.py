@@ -1,14 +1,12 @@
 """The default model's sampler, as it ships, against its posterior summed over every state."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 from monte_carlo import assert_means_agree
 
 from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.fibres.sampler.chains import Schedule
-from napari_nlbayes.fibres.sampler.gibbs import LOADS, Chain
+from napari_nlbayes.fibres.sampler.gibbs import LOADS, SPECKS, Chain
 from napari_nlbayes.fibres.settings import SamplerSettings
 
 LOG_ODDS = np.array([6, 2, 0.5, -0.5, -1, -2, -4, 1, -1.5])
@@ -16,36 +14,53 @@ IS_BRIGHT = np.arange(9) < 7
 SETTINGS = SamplerSettings(chains=1, sweeps=20_000)
 
 
-def enumerated(cores, known_loads):
-    """Return every state as a row of labels and two load indices, and its probability."""
-    loads = [range(len(LOADS))] * 2 if known_loads is None else known_loads[:, None]
-    states = np.array(list(product(*[(0, 1)] * len(LOG_ODDS), *loads)))
-    labels, rates = states[:, :-2], LOADS[states[:, -2:]]
+def enumerated(cores, open_cores, holds_loads):
+    """Return every state as a row of labels and three indices of rates, and its probability."""
+    loads, specks = [4] if holds_loads else range(13), range(13) if open_cores else [12]
+    sizes = [2] * len(LOG_ODDS) + [len(loads), len(loads), len(specks)]
+    states = np.indices(sizes).reshape(len(sizes), -1).T
+    states[:, -3:] += loads[0], loads[0], specks[0]
+    labels, rates, share = states[:, :-3], LOADS[states[:, -3:-1]], SPECKS[states[:, -1:]]
     odds = np.exp(LOG_ODDS) * np.where(IS_BRIGHT, rates[:, :1], rates[:, 1:]) / 0.0025
-    weights = np.exp(-cores * rates.sum(axis=1)) * (odds**labels).prod(axis=1)
+    weights = np.exp(-cores * rates.sum(axis=1) - 0.02 * open_cores * share[:, 0])
+    weights *= np.where(labels, odds, np.where(IS_BRIGHT, share, 1)).prod(axis=1)
     return states, weights / weights.sum()
 
 
 def quantities(states):
-    """Each label, each load, and products that show how they depend on each other."""
-    return np.column_stack([states, states[:, 2] * states[:, 3], states[:, 4] * states[:, -2]])
+    """Each label, each rate, and products that show how they depend on each other."""
+    pairs = states[:, [2, 4, 4]] * states[:, [3, -3, -1]]
+    return np.column_stack([states, pairs])
 
 
 @pytest.mark.parametrize(
-    ("cores", "known_loads"), [(300, None), (900, None), (900, np.array([6, 3]))]
+    ("cores", "open_cores", "holds_loads"), [(300, 250, False), (900, 0, False), (900, 0, True)]
 )
-def test_the_draws_follow_the_posterior(cores, known_loads):
+def test_the_draws_follow_the_posterior(cores, open_cores, holds_loads):
     schedule = Schedule(SETTINGS)
-    chain = Chain(LOG_ODDS, IS_BRIGHT, cores, SETTINGS, *schedule.streams(), known_loads)
+    (rng,) = schedule.streams()
+    chain = Chain(LOG_ODDS, IS_BRIGHT, cores, open_cores, SETTINGS, rng, holds_loads)
     finish(schedule.run([chain], len(LOG_ODDS)))
-    states, probabilities = enumerated(cores, known_loads)
-    draws = np.column_stack([chain.draws, chain.loads])[SETTINGS.burn_in :]
+    states, probabilities = enumerated(cores, open_cores, holds_loads)
+    draws = np.column_stack([chain.draws, chain.rates])[SETTINGS.burn_in :]
     assert_means_agree(quantities(draws).astype(float), probabilities @ quantities(states))
-    assert chain.probabilities == pytest.approx(probabilities @ states[:, :-2], abs=0.012)
+    assert chain.probabilities == pytest.approx(probabilities @ states[:, :-3], abs=0.012)
+
+
+def test_a_faint_dot_counts_in_smooth_tissue_and_not_among_specks():
+    def probability(specks):
+        log_odds, settings = np.append(np.full(specks, -6), -1), SamplerSettings()
+        is_bright, rng = np.ones(len(log_odds), bool), np.random.default_rng(0)
+        chain = Chain(log_odds, is_bright, 30_000, 30_000, settings, rng)
+        chain.advance(range(settings.length))
+        return chain.probabilities[-1]
+
+    assert probability(600) < 0.2
+    assert probability(10) > 0.8
 
 
 def test_many_sure_objects_give_a_doubtful_one_at_most_four_times_the_network_s_odds():
     log_odds, settings = np.append(np.full(5000, 20), -5), SamplerSettings()
-    chain = Chain(log_odds, np.ones(5001, bool), 30_000, settings, np.random.default_rng(0))
+    chain = Chain(log_odds, np.ones(5001, bool), 30_000, 0, settings, np.random.default_rng(0))
     chain.advance(range(settings.length))
     assert chain.probabilities[-1] == pytest.approx(1 / (1 + np.exp(5) / 4))

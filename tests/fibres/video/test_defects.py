@@ -49,3 +49,14 @@ def test_a_long_pause_does_not_make_a_defect(probe):
     paused = probe.levels + probe.spots(places, 1500)
     restored = run(probe, [paused] * 9 + [shifted_scene(probe, 9)], 0)
     assert probe.match(restored.objects.query("frame == 0"), places)[0] == 10
+
+
+def test_dust_is_found_when_the_tissue_only_sways_and_bacteria_stay(probe):
+    places, sways = probe.places(16), 1.5 * np.sin(np.arange(12) * np.pi / 6)
+    dust, scenes = probe.spots(places[:8], 1500), []
+    for sway in sways:
+        bacteria = probe.spots(places[8:] - (0, sway * probe.spacing), 1500)
+        scenes.append(shifted_scene(probe, sway) + bacteria)
+    restored = run(probe, scenes, dust)
+    assert restored.counts["bright_objects"].tolist() == [8] * 12
+    assert probe.match(restored.objects.query("frame == 0"), places[8:]) == (8, 0)

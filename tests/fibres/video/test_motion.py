@@ -6,6 +6,7 @@ from scipy import ndimage
 
 import napari_nlbayes as nlb
 from napari_nlbayes.fibres.video.motion import Follower
+from napari_nlbayes.fibres.video.registration import Registrar
 
 
 def texture(sd, seed=0):
@@ -30,9 +31,60 @@ def error(picture, scene, corner):
     return np.sqrt(1 - np.corrcoef(picture[is_seen], truth)[0, 1] ** 2)
 
 
-def placed(probe, lights):
-    follower = Follower(probe.bundle)
-    return [follower.look(follower.view(own.astype(np.float32))).placement for own in lights]
+def placed(bundle, lights):
+    registrar = Registrar(bundle)
+    follower = Follower(bundle.graph, registrar)
+    return [follower.place(registrar.view(own.astype(np.float32))) for own in lights]
+
+
+def breath(probe, frame, bend=0):
+    """Return each core's place on tissue that shifts, turns by up to 6° and stretches by 10%."""
+    phase, middle = np.sin(frame * np.pi / 6), probe.centres.mean(axis=0)
+    y, x = ((probe.centres - middle) * (1 + 0.1 * phase, 1 + 0.04 * phase)).T
+    moved = (y + bend * np.sin(x / 40) + 1j * x) * np.exp(1j * np.radians(6) * phase)
+    return np.column_stack([moved.real, moved.imag]) + middle + 15 * phase
+
+
+def film_breaths(probe, bends):
+    """Return the result, and the rods' places in the first frame."""
+    scene, places = texture(9), probe.places(12)
+    distances = np.linalg.norm(
+        np.indices((600, 600)).T.swapaxes(0, 1)[:, :, None] - places - 60, axis=3
+    )
+    scene[:, :600] += 2000 * np.exp(-(distances.min(axis=2) ** 2) / 12)
+    on_tissue = (breath(probe, n, bend) + 60 for n, bend in enumerate(bends))
+    lights = (ndimage.map_coordinates(scene, own.T, order=1) for own in on_tissue)
+    frames = [probe.frame(own, n, on=0 * probe.flat) for n, own in enumerate(lights)]
+    return nlb.restore_frames(np.stack(frames), probe.bundle, "TYX"), places, scene
+
+
+def test_breathing_tissue_is_followed(probe):
+    restored, places, scene = film_breaths(probe, [0] * 13)
+    motion = restored.findings.motion
+    for frame in range(13):
+        misses = motion.on_tissue(frame, probe.centres) - breath(probe, frame)
+        assert np.hypot(*misses.T).max() < 0.25 * probe.spacing
+    assert restored.motion[["turn", "scale"]].iloc[3].tolist() == pytest.approx([6, 1.07], rel=0.02)
+    assert len(restored.tracks) == 12
+    assert restored.tracks["displacement"].max() < probe.spacing
+    mosaic, sharper = restored.mosaic(), restored.super_resolved(0)
+    assert error(mosaic.image, scene, mosaic.origin + 60) < 0.25
+    assert (len(mosaic.left_out), len(sharper.left_out), len(sharper.frames)) == (0, 0, 13)
+    heights = (
+        ndimage.map_coordinates(x, places.T, order=1) for x in (sharper.image, scene[60:, 60:])
+    )
+    assert np.median(np.divide(*heights)) == pytest.approx(1, abs=0.15)
+
+
+def test_super_resolution_leaves_out_the_frames_in_which_the_tissue_is_bent(probe):
+    restored, _, _ = film_breaths(probe, [0, 0, 0, 6, 0, 6, 0, 0])
+    assert restored.super_resolved(1).left_out.tolist() == [3, 5]
+
+
+def test_a_video_in_which_each_frame_shows_other_tissue_says_so(probe):
+    frames = [probe.frame(light(probe, texture(9, n), 0), n, on=0 * probe.flat) for n in range(5)]
+    with pytest.warns(match="motion was lost 4 times"):
+        nlb.restore_frames(np.stack(frames), probe.bundle, "TYX")
 
 
 def test_a_sweep_over_four_fields_gives_its_scene(probe):
@@ -49,8 +101,8 @@ def test_a_sweep_over_four_fields_gives_its_scene(probe):
 def test_uneven_cores_do_not_hold_the_frames_together(probe):
     gains = np.random.default_rng(0).lognormal(0, 0.15, len(probe.centres))
     positions = 50 + np.arange(6)[:, None] * np.array([1.0, 2.5])
-    found = placed(probe, [gains * light(probe, texture(9), own) for own in positions])
-    misses = np.array([own.position for own in found]) - (positions - 50)
+    found = placed(probe.bundle, [gains * light(probe, texture(9), own) for own in positions])
+    misses = np.array([own.onto_tissue[:2, 2] for own in found]) - (positions - 50)
     assert np.hypot(*misses.T).max() < 0.25 * probe.spacing
 
 
@@ -59,10 +111,10 @@ def test_a_blank_frame_is_bridged_and_a_jump_begins_a_stretch(probe):
     first, later, other = (
         light(probe, texture(9, seed), (0, x)) for seed, x in ((0, 0), (0, 30), (1, 0))
     )
-    found = placed(probe, [first, blank, later, other, other])
-    assert [own.is_measured for own in found] == [True, False, True, True, True]
+    found = placed(probe.bundle, [first, blank, later, other, other])
+    assert [own.fit > 0 for own in found] == [True, False, True, True, True]
     assert [own.stretch for own in found] == [0, 0, 0, 1, 1]
-    assert found[2].position == pytest.approx((0, 30), abs=1)
+    assert found[2].onto_tissue[:2, 2] == pytest.approx((0, 30), abs=1)
 
 
 def test_objects_lie_on_their_own_light_in_the_mosaic(video, bundle):
@@ -90,14 +142,11 @@ def test_super_resolution_needs_shifts(probe, frame, cause):
 
 
 def test_a_small_bundle_sees_each_jump(bundle):
-    follower, scenes = Follower(bundle), (texture(12, seed) for seed in range(20))
+    scenes = (texture(12, seed) for seed in range(20))
     lights = (ndimage.map_coordinates(own, bundle.centres.T, np.float32, 1) for own in scenes)
-    assert [follower.look(follower.view(own)).placement.stretch for own in lights] == list(
-        range(20)
-    )
+    assert [own.stretch for own in placed(bundle, lights)] == list(range(20))
 
 
-@pytest.mark.filterwarnings("ignore:.*were taken for flickers")
 def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):
     frame, middle = tissue.clean / np.maximum(tissue.flat, 1), tissue.centres.mean(axis=0)
     values = tissue.flat.max() * ndimage.map_coordinates(frame, tissue.centres.T, order=1)
@@ -109,4 +158,4 @@ def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):
         seen = np.nan_to_num(seen, nan=np.median(values))
         frames.append(tissue.frame(seen, n, on=0 * frame, photons_per_count=33))
     restored = nlb.restore_frames(np.stack(frames), tissue.bundle, "TYX")
-    assert (restored.objects["frame_probability"] < 0.1).sum() == 0
+    assert restored.tracks["displacement"].max() < 2 * tissue.spacing

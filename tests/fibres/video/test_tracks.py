@@ -1,11 +1,15 @@
 """Tracks against known paths."""
 
+import warnings
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.fibres.video.linking import linked
+from napari_nlbayes.fibres.results.notes import summary
+from napari_nlbayes.fibres.video.linking import Linker, Rates
 
 
 def film(probe, paths, heights):
@@ -23,19 +27,27 @@ def straight(probe, count, frames, speed):
     return starts + speed * probe.spacing * np.arange(frames)[:, None, None] * np.array([0.6, 0.8])
 
 
+def described(restored):
+    return summary(restored.findings, restored.counts, restored.tracks)
+
+
+def linked(times, places):
+    """Return the first row of each sure object's track."""
+    table = pd.DataFrame(np.tile(places, 2), columns=["tissue_y", "tissue_x", "y", "x"])
+    table = table.assign(time=times, layer=0, odds=100.0, change_ratio=0.0)
+    linker = Linker(table.astype({"y": float, "tissue_y": float}), Rates(1e-4, 0.2, 0.1))
+    list(linker.link())
+    return linker.tracks.tolist()
+
+
 def test_points_keep_their_tracks_through_a_crossing_and_a_gap():
     rows = [[(t, t), (t, 9 - t)] if t != 6 else [(t, t)] for t in range(10)]
-    points = 2.0 * np.concatenate(rows)
-    groups = np.split(np.arange(19), np.cumsum(list(map(len, rows)))[:-1])
-    assert [first.tolist() for first, _ in linked(points, groups)] == [
-        [0, 1][: len(own)] for own in rows
-    ]
+    tracks = linked(np.repeat(range(10), list(map(len, rows))), 2.0 * np.concatenate(rows))
+    assert tracks == [track for own in rows for track in range(len(own))]
 
 
-def test_a_long_gap_or_step_begins_a_new_track():
-    points, none = np.array([(0.0, 0), (0, 0), (0, 5)]), np.zeros(0, int)
-    groups = [np.array([0]), *[none] * 4, np.array([1]), np.array([2])]
-    assert np.concatenate([first for first, _ in linked(points, groups)]).tolist() == [0, 1, 2]
+def test_a_long_gap_or_a_sudden_step_begins_a_new_track():
+    assert linked([0, 5, 6, 7], np.array([(0.0, 0), (0, 0), (0, 0), (0, 8)])) == [0, 1, 1, 3]
 
 
 @pytest.mark.parametrize("speed", [0, 1.5])
@@ -45,16 +57,35 @@ def test_each_object_is_one_track_though_it_is_unseen_for_two_frames(probe, spee
     tracks = restored.tracks
     assert tracks[["first_frame", "last_frame"]].to_numpy().tolist() == [[0, 9]] * 10
     assert tracks["displacement"].to_numpy() / probe.spacing == pytest.approx(9 * speed, abs=0.5)
-    assert restored.findings.summary(restored.counts).startswith("10 bright and 0 dark tracks")
+    assert described(restored).startswith("10 bright and 0 dark tracks")
 
 
-def test_a_flicker_is_not_counted(probe):
+def test_an_object_counts_in_the_one_frame_that_shows_it(probe):
     heights = np.full((8, 5), 1500)
     heights[np.arange(8) != 3, 0] = 0
-    paths = straight(probe, 5, 8, 0)
-    restored = film(probe, paths, heights)
-    assert restored.counts["bright_objects"].tolist() == [4] * 8
-    assert probe.match(restored.findings.objects(0.1).query("frame == 3"), paths[3, :1])[0] == 1
+    restored = film(probe, straight(probe, 5, 8, 0), heights)
+    assert restored.counts["bright_objects"].tolist() == [4, 4, 4, 5, 4, 4, 4, 4]
+
+
+@pytest.mark.parametrize("height", [1500, 250])
+def test_a_blinking_object_is_one_track_and_counts_only_while_it_shows(probe, height):
+    is_on = np.random.default_rng(0).random((20, 10)) < 0.6
+    restored = film(probe, straight(probe, 10, 20, 0), height * is_on)
+    assert restored.counts["bright_objects"].tolist() == is_on.sum(axis=1).tolist()
+    assert len(restored.tracks) == 10
+
+
+@pytest.mark.parametrize("count", [0, 20])
+def test_dim_still_objects_gain_from_every_frame(probe, count):
+    places, black = probe.places(20)[:count], np.zeros(probe.flat.shape)
+    light = probe.levels + (probe.spots(places, 400) if count else 0)
+    frames = [probe.frame(light, n, on=black, photons_per_count=0.004) for n in range(24)]
+    with warnings.catch_warnings(action="ignore"):
+        objects = nlb.restore_frames(np.stack(frames), probe.bundle, "TYX").objects
+    found, false = probe.match(objects.query("frame == 5"), places)
+    assert (objects["frame_probability"] > 0.5).sum() <= 0.3 * 24 * count + 2
+    assert found >= 0.85 * count
+    assert false <= 1
 
 
 def test_faint_moving_objects_are_found_by_their_tracks(probe):
@@ -68,10 +99,14 @@ def test_faint_moving_objects_are_found_by_their_tracks(probe):
     assert together[1] <= 7
 
 
-def test_objects_too_fast_to_follow_are_still_counted(probe):
-    restored = film(probe, np.array([probe.places(8, seed) for seed in range(6)]), 1500)
-    assert restored.counts["bright_objects"].mean() == pytest.approx(8, abs=0.5)
-    assert "could not be followed" in restored.findings.summary(restored.counts)
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_brief_objects_are_counted_and_rejecting_their_tracks_leaves_none(probe, count):
+    restored = film(probe, np.array([probe.places(count, seed) for seed in range(8)]), 1500)
+    assert restored.counts["bright_objects"].tolist() == [count] * 8
+    assert len(restored.tracks) >= 0.85 * 8 * count
+    for place in restored.objects.drop_duplicates("track")[["frame", "brightest_core"]].to_numpy():
+        restored.findings.decide_track(*place, "rejected")
+    assert not restored.counts["bright_objects"].any()
 
 
 def test_a_decision_on_a_track_holds_in_all_its_frames(video, bundle):
@@ -102,27 +137,34 @@ def test_one_fast_object_is_followed(probe):
     assert film(probe, paths, 1500).tracks["frames"].tolist() == [8]
 
 
-def test_many_flickers_are_named(probe):
-    with pytest.warns(match="1.0 clear objects per frame were taken for flickers"):
-        restored = film(probe, np.array([probe.places(1, seed) for seed in range(8)]), 1500)
-    assert restored.objects.empty
-
-
 def test_blank_frames_change_no_count(video, bundle):
     dark = np.random.default_rng(0).normal(10, 2, (5, *bundle.shape)).round()
     frames = np.concatenate([dark, video.frames[:1], dark, video.frames[1:2], dark])
     with pytest.warns(match="blank frames, 15 in all|No core pattern"):
         restored = nlb.restore_frames(frames, bundle, "TYX")
     alone = nlb.restore_frames(video.frames[:2], bundle, "TYX")
-    assert restored.findings.summary(restored.counts) == alone.findings.summary(alone.counts)
+    assert described(restored).replace(" 15 of 17 frames are left out.", "") == described(alone)
 
 
 def test_an_object_has_one_decision(video, bundle):
     findings = nlb.restore_frames(video.frames[0], bundle).findings
-    objects = findings.found[0]
-    for core in objects.cores[objects.labels == np.bincount(objects.labels).argmax()]:
+    cores = findings.table(dead=False)
+    for core in cores["core"][cores["object"] == cores["object"].mode()[0]]:
         findings.decide(0, core, "rejected")
     assert len(findings.decisions) == 1
+
+
+def test_decisions_follow_their_objects_into_a_run_with_no_flat_field(video, bundle):
+    findings = nlb.restore_frames(video.frames, bundle, "TYX").findings
+    for place in findings.objects()[["frame", "brightest_core"]].to_numpy():
+        findings.decide(*place, "rejected")
+    findings.decide_frame(2, "rejected")
+    bare = nlb.calibrate_bundle(video.frames, is_flat=False)
+    again = nlb.restore_frames(video.frames, bare, "TYX").findings
+    moved, lost = again.matched(findings.decisions, bundle)
+    again.take_over(moved)
+    assert (again.objects()["review"] == "rejected").sum() == len(findings.objects())
+    assert (lost, again.is_left_out.tolist()) == (0, [False, False, True, False, False])
 
 
 def test_bacteria_that_the_probe_comes_back_to_are_counted_once():

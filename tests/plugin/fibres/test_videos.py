@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 import tifffile
 from distributed import LocalCluster
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QApplication
 
 import napari_nlbayes as nlb
 from napari_nlbayes.plugin.fibres import live, review
+from napari_nlbayes.plugin.fibres.widget import open_review
 
 
 @pytest.fixture
@@ -185,3 +188,101 @@ def test_a_study_on_a_cluster(dock, qtbot, click, video, tmp_path):
         qtbot.waitUntil(lambda: not batch.panel.is_busy, timeout=180_000)
     assert batch.panel.message.text().startswith("1 counted")
     assert "Working on the cluster" in stages
+
+
+def test_undo_takes_back_objects_tracks_and_frames_in_turn(viewer, widget, run):
+    run(widget)
+    own, states = widget.review, []
+    assert not own.undo_button.isEnabled()
+
+    def reject_an_object():
+        own.outliers.selectRow(0)
+        own.reject_button.click()
+
+    def add_a_point():
+        own.layers.points.add([1, 128, 128])
+        QApplication.processEvents()
+
+    for act in (
+        reject_an_object,
+        lambda: reject_a_track(own),
+        add_a_point,
+        own.leave_out_button.click,
+    ):
+        states.append((widget.panel.message.text(), own.table.copy()))
+        act()
+    assert len({message for message, _ in states}) == 4
+    for message, table in reversed(states):
+        own.undo_button.click()
+        assert widget.panel.message.text() == message
+        pd.testing.assert_frame_equal(own.table, table)
+    assert not own.undo_button.isEnabled()
+
+
+def test_frames_out_of_contact_are_plotted_and_can_be_put_back(viewer, widget, run, video, qtbot):
+    frames = video.frames.copy()
+    frames[:2] = np.random.default_rng(0).poisson(video.flat / 20, (2, *video.flat.shape))
+    widget.frames.value = viewer.add_image(frames, name="lifted")
+    assert "out of contact in 2 of 5 frames" in run(widget)
+    own = widget.review
+    own.tabs.setCurrentIndex(1)
+    assert own.plot.content._shaded.opts["x"].tolist() == [0, 1]
+    own.plot.content.picked.emit(1)
+    own.put_back_button.click()
+    assert own.plot.content._shaded.opts["x"].tolist() == [0]
+    own.counts.select_labels({3, 4})
+    own.leave_out_button.click()
+    assert own.counted.counts["left_out"].tolist() == [True, False, False, True, True]
+
+
+def test_limits_are_typed_and_saved_and_a_wrong_one_is_named(widget, run, press, saves_to):
+    run(widget)
+    own, before = widget.review, len(widget.review.table)
+    field = own.criteria.limits["max_cores"]
+    for text in ("1", "many"):
+        field.value = text
+        field.native.editingFinished.emit()
+    assert "must be a whole number" in own.summary.text()
+    assert len(own.table) < before
+    press(own.save_button)
+    assert len(nlb.load_restored(saves_to).objects) == len(own.table)
+
+
+def test_an_error_goes_when_new_frames_come(viewer, widget, run, video):
+    widget.control.value = widget.frames.value
+    assert "their own control" in run(widget)
+    viewer.add_image(video.frames[:2], name="other")
+    assert not widget.panel.message.text()
+
+
+@pytest.mark.filterwarnings("ignore:The probe was out|The mosaic leaves")
+def test_a_video_that_starts_out_of_contact_reopens_with_a_fitting_contrast(
+    viewer, video, bundle, tmp_path
+):
+    frames = video.frames.copy()
+    frames[:3] = np.random.default_rng(0).poisson(video.flat / 20, (3, *video.flat.shape))
+    restored = nlb.restore_frames(frames, bundle, "TYX")
+    nlb.save_restored(tmp_path / "lung", restored)
+    open_review(viewer, tmp_path / "lung")
+    low, high = viewer.layers["lung scene"].contrast_limits
+    values = restored.findings.scene_values(4)
+    assert 0.02 < (np.median(values) - low) / (high - low) < 0.7
+    assert np.mean(values > high) < 0.01
+
+
+def test_groups_and_animals_are_typed_into_a_study_s_table(dock, run, video, tmp_path, qtbot):
+    for name in "abc":
+        tifffile.imwrite(tmp_path / f"{name}.tif", video.frames[:2])
+    batch = dock("Batch")
+    batch.job.setCurrentIndex(1)
+    batch.images.value = tmp_path
+    run(batch)
+    model = batch.table.model()
+    batch.table.select_labels({0, 1})
+    cell = model.index(0, list(model.table.columns).index("group"))
+    assert model.flags(cell) & Qt.ItemFlag.ItemIsEditable
+    model.setData(cell, "=sick ")
+    qtbot.waitUntil(lambda: [row["group"] for row in batch.rows] == ["=sick", "=sick", ""])
+    assert "<td>=sick<td>2<td>2" in (tmp_path / "outliers/report.html").read_text("utf-8")
+    run(batch)
+    assert [row["group"] for row in batch.rows] == ["=sick", "=sick", ""]

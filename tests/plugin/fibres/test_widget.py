@@ -9,7 +9,7 @@ from videos import write_video
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.plugin.fibres.widget import SAVED
+from napari_nlbayes.plugin.fibres.widget import IMPORT, SAVED
 
 PLACEMENT = {"scale": (2, 0.5, 0.7), "translate": (0, 10, -4), "rotate": 20, "units": "µm"}
 
@@ -209,9 +209,11 @@ def test_any_points_layer_serves_as_centres(viewer, widget, press, video, saves_
 def test_importing_centres(widget, press, video, tmp_path, monkeypatch):
     np.savetxt(tmp_path / "c.csv", video.centres[:, ::-1] + 1, delimiter=",")
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *a, **k: (tmp_path / "c.csv", ""))
-    assert "choose the axis order" in press(widget.import_button)
+    widget.centres.value = IMPORT
+    assert "choose the axis order" in widget.panel.message.text()
     widget.probe["order"].value, widget.probe["origin"].value = "xy", 1.0
-    assert press(widget.import_button).startswith("Imported")
+    widget.centres.value = IMPORT
+    assert widget.panel.message.text().startswith("Imported")
     np.testing.assert_allclose(widget.centres.value.data, video.centres)
 
 

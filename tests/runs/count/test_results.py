@@ -96,7 +96,7 @@ def test_a_damaged_part_is_named(name):
     path = Path(f"out/nlbayes_run/{name}.safetensors")
     path.write_bytes(path.read_bytes()[:-20] + bytes(range(20)))
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
-        _ = nlb.load_restored("out").objects
+        _ = nlb.load_restored("out").scene
 
 
 def test_super_resolution_from_the_command(capsys):
@@ -176,7 +176,7 @@ def test_a_frame_that_ends_after_an_interruption_leaves_nothing(use_cores, monke
     with_changes = frames.Video._with_changes
 
     def interrupt_or_dawdle(video, result, look, *rest):
-        if look.placement.position.any():
+        if look.placement.onto_tissue[:2, 2].any():
             is_second_late.set()
             assert is_stopped.wait(120)
             return with_changes(video, result, look, *rest)

@@ -47,8 +47,8 @@ def test_every_kind_of_video_gets_the_same_row_and_a_bad_one_fails_alone(video, 
         assert row["bright_per_frame"] == pytest.approx(
             np.mean(list(map(len, video.bacteria))), abs=1
         )
-        for name in ("bright_low", "bright_high", "bright_per_mm2"):
-            assert row[name] == pytest.approx(means[name], rel=1e-6)
+        assert row["bright_per_mm2"] == pytest.approx(means["bright_per_mm2"], rel=1e-6)
+        assert f"interval {row['bright_low']:.1f} to {row['bright_high']:.1f}" in expected.headline
         assert len(pd.read_csv(f"study/out/{row['results']}/tracks.csv")) == len(expected.tracks)
 
 

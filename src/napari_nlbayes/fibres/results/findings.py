@@ -257,7 +257,7 @@ class Findings:
         is_repaired = self.is_defect & ~self._decided(frame, ACCEPTED)
         values = observed - is_repaired[:, None] * amplitudes
         is_missing = self.bundle.is_dead | ~np.isfinite(values).all(axis=1)
-        return np.where(is_missing[:, None], restored, values)
+        return np.asarray(np.where(is_missing[:, None], restored, values))
 
     def restored_values(self, frame: int) -> _Singles:
         """Return (cores, channels) with accepted objects taken out, and rejected ones put back."""
@@ -273,7 +273,7 @@ class Findings:
             usable[sightings.cores_of(rows)] = False
             values = self.bundle.graph.neighbourhoods.filled(values.astype(np.float64), usable)
         is_put_back = self._decided(frame, REJECTED)[:, None] | ~np.isfinite(values)
-        return np.where(is_put_back, observed, values).astype(np.float32)
+        return np.asarray(np.where(is_put_back, observed, values), np.float32)
 
     def _members(self, frame: int) -> pd.DataFrame:
         return self.sightings.members.take(

@@ -3,7 +3,7 @@
 1. `peaks` describes each core that stands out, and `network` gives its odds of being an object.
    What tissue can produce was learnt beforehand, and not from the frame that is counted.
 2. `colour` rules out the candidates that have the tissue's or a control's colour.
-3. `gibbs` samples which candidates are objects, together with the frame's load.
+3. `gibbs` samples which candidates are objects, with the frame's load and how speckled it is.
 4. Clumps are sought in what is left, and the scene under all of these is filled in from around.
 """
 
@@ -46,8 +46,9 @@ class Known:
     control_colour
         The light in each channel of the objects in a negative control, at any scale.
     is_controlled
-        True if a negative control sets the threshold. The loads are then held at the network's
-        own, so that a speck has the same probability in the control and in every sample.
+        True if a negative control sets the threshold. The sampler's rates are then held at the
+        network's own, so that a speck has the same probability in the control and in every
+        sample.
     zero
         The value of no light in each channel. Only an export shows it.
     """
@@ -67,8 +68,11 @@ def sample_adaptive(
     settings = schedule.settings
     frame = yield from as_job(partial(_Frame, graph, values, known, settings), "Finding objects")
     _, is_bright, log_odds = frame.candidates
+    cores, is_held = int(frame.is_observed.sum()), known.is_controlled
+    # The usual number of specks is known only for a bundle's frames.
+    open_cores = frame.open_cores() if known.seeks_bacteria and not is_held else 0
     chains = [
-        Chain(log_odds, is_bright, int(frame.is_observed.sum()), settings, rng, known.is_controlled)
+        Chain(log_odds, is_bright, cores, open_cores, settings, rng, is_held)
         for rng in schedule.streams()
     ]
     yield from schedule.run(chains, len(log_odds))
@@ -92,6 +96,13 @@ class _Frame:
             self._judge_colours()
         is_sought = np.isin(np.where(self.candidates.is_bright, 1, -1), self._signs)
         self.candidates = self.candidates.take(is_sought)
+
+    def open_cores(self) -> int:
+        """Count the cores that are not among the 18 nearest to a sure candidate's peak."""
+        peaks = self.candidates.cores[self.candidates.log_odds > SURE_LOG_ODDS, 0]
+        is_open = self.is_observed.copy()
+        is_open[self._graph.nearest[peaks]] = False
+        return int(is_open.sum())
 
     def _plane(self, weights: _Floats) -> _Floats:
         plane: _Floats = np.einsum("nc,c->n", self._values, weights)

@@ -15,7 +15,7 @@ _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
 _Flags = NDArray[np.bool_]
 
-# With lower odds, a peak has a probability under 0.02 at any load.
+# With lower odds, a peak has a probability of about 0.1 at the most.
 _MIN_LOG_ODDS = np.log(0.001)
 # The odds of a probability of 0.9.
 SURE_LOG_ODDS = np.log(9)

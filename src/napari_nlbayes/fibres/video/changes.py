@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
+from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean, local_median
 from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
@@ -26,12 +26,14 @@ _Values = NDArray[np.float32]
 REACH, _REFERENCES, _MIN_REFERENCES = 12, 8, 3
 # Of the field's width.
 _MAX_DISTANCE = 0.25
-MAD_TO_SD = 1.48
+_MAD_TO_SD = 1.48
 # z₀ and k.
 _MIN_CHANGE, _TAIL = 4.5, 5
 # Errors rise this many times as often as they fall, as photon noise and specks are skewed. A frame
 # is taken to have this many errors in any case.
 _RISES_PER_FALL, _LEAST_ERRORS = 3, 3
+# The height that a speck may have lost, as a multiple of what is left of it.
+_FLATTENING = 1.0
 # Beyond this share of the cores, or under this match, the frames do not show the same tissue.
 _MAX_SHARE, _MIN_MATCH = 0.02, 0.93
 
@@ -56,18 +58,21 @@ class Change:
             bundle.interpolator.at(other, mapped(onto_other, bundle.centres))
             for other, onto_other in references
         )
-        tissue, spread = _median_and_deviation(np.array([as_bright_as(values, x) for x in seen]))
+        tissue, noise = median_and_noise(graph, np.array([as_bright_as(values, x) for x in seen]))
         rise = (values - tissue)[:, None]
         if np.isnan(rise).all():
             return None
         rise -= local_median(rise, graph.nearest)
-        # The other frames' spread misses what interpolating them smoothed away.
-        pooled = local_mean(spread[:, None], graph.nearest)
-        deviation = np.hypot(
-            np.fmax(pooled, spread[:, None]), local_median(np.abs(rise), graph.nearest)
-        )
+        # The other frames' noise misses what interpolating them smoothed away.
+        scatter = _MAD_TO_SD * local_median(np.abs(rise), graph.nearest)
         floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
-        score = rise / np.maximum(MAD_TO_SD * deviation / np.sqrt(2), floor)
+        # Interpolation flattens a speck of the tissue, which a core then sees at its full height.
+        peaks = np.nan_to_num(tissue[:, None] - local_mean(tissue[:, None], graph.adjacent)).clip(0)
+        corners = bundle.centres[:: len(graph) // 8 + 1]
+        moves = [np.abs(mapped(own, corners) - corners).max() for _, own in references]
+        flattened = _FLATTENING * min(np.median(moves) / (graph.spacing / 2), 1) * peaks
+        excess = rise - rise.clip(0, flattened)
+        score = excess / np.maximum(np.hypot(noise[:, None], scatter) / np.sqrt(2), floor)
         return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
 
     def peaks(self, bundle: Bundle, taken: NDArray[np.intp]) -> Objects:
@@ -145,9 +150,16 @@ def as_bright_as(values: _Values, other: _Values) -> _Values:
     return other * np.float32(own[is_shared].sum() / total) if total > 0 else other
 
 
-def _median_and_deviation(values: _Values) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Take both over the first axis, without NaN. Too few values give NaN."""
+def median_and_noise(
+    graph: CoreGraph, values: _Values
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return each core's median and SD over (frames, cores), without NaN. Too few give NaN.
+
+    A few frames give an uncertain SD, so it is raised to the mean of the nearby cores'.
+    """
     by_core = np.arange(values.size, dtype=np.uint32).reshape(values.shape).T.copy()
     median = medians_at(values.ravel().astype(np.float64), by_core)
     median[np.isfinite(values).sum(axis=0) < _MIN_REFERENCES] = np.nan
-    return median, medians_at(np.abs(values - median).ravel(), by_core)
+    deviation = medians_at(np.abs(values - median).ravel(), by_core)
+    pooled = local_mean(deviation[:, None], graph.nearest)[:, 0]
+    return median, _MAD_TO_SD * np.fmax(pooled, deviation)

@@ -1,23 +1,26 @@
 """Telling the frames in which the probe does not touch the tissue.
 
-The cores then show only their own even glow. Brightness is no guide, as exports are scaled frame
-by frame, so the test is of the tissue's detail against the noise.
+The cores then show only their own glow. Brightness is no guide, as exports are scaled frame by
+frame. So each frame's detail is compared with the video's, by the two figures of its `View`. Each
+covers a case that the other misses: a glow that is uneven across the bundle has structure but no
+clarity, and the smooth noise of an export has clarity but no structure.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-# A frame is out of contact if its ratio of detail to noise is under this share of the video's.
-# The video's is this quantile of its frames', so a tenth of them in contact is enough.
-_MIN_SHARE, _TYPICAL = 0.1, 0.95
+# A frame is out of contact if it has under this share of the video's figure, and also under this
+# figure, which tissue hardly ever has. So a video that shows no tissue at all keeps its frames.
+_STRUCTURE, _CLARITY = (0.2, 5.0), (0.5, 0.4)
+# The video's figure is this quantile of its frames', so that a tenth in contact is enough.
+_TYPICAL = 0.95
 
 
 def in_contact(
-    clarities: NDArray[np.float64], shows_tissue: NDArray[np.bool_]
+    structures: NDArray[np.float64], clarities: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
-    """Take each frame's figures from its `View`. If none shows tissue, none is told apart."""
-    ratios = clarities / (1 - clarities).clip(1e-6)
-    typical = np.quantile(ratios * shows_tissue, _TYPICAL, method="higher")
-    # A ratio under 1 is too uncertain to judge other frames by.
-    is_in_contact: NDArray[np.bool_] = (ratios >= _MIN_SHARE * typical) | (typical < 1)
-    return is_in_contact
+    structure, clarity = np.quantile([structures, clarities], _TYPICAL, axis=1, method="higher")
+    has_structure = structures >= min(_STRUCTURE[0] * structure, _STRUCTURE[1])
+    # In a video that is noisy throughout, the clarity varies too much by chance.
+    is_clear = (clarities >= min(_CLARITY[0] * clarity, _CLARITY[1])) | (clarity < _CLARITY[1])
+    return np.asarray(has_structure & is_clear)

@@ -80,10 +80,10 @@ class Video:
         first = self.frames.read(0)
         self._reader = FrameReader(bundle, first, settings.readout, settings.align)
         self.channels, self.fingerprint = first.shape[2], _fingerprint(self.frames, first)
-        self._registrar = Registrar(bundle.graph) if len(self.frames) > 1 else None
+        self._registrar = Registrar(bundle) if len(self.frames) > 1 else None
         self._known = Known(self._reader.step, True, "S" in stack.axes)
         self.readings, self._placements = list[Reading](), list[Placement]()
-        self._originals, self._clarities = list[int](), list[tuple[float, bool]]()
+        self._originals, self._details = list[int](), list[tuple[float, float]]()
         self._done: dict[int, _Done] = {}
         self._storing, self._is_over = Lock(), False
 
@@ -119,7 +119,7 @@ class Video:
             "is_gapless": [not reading.has_gaps for reading in self.readings],
             # A video with no pattern at all is not raw, and has its note.
             "is_blank": is_patternless & is_empty & ~is_patternless.all(),
-            "in_contact": in_contact(*map(np.array, zip(*self._clarities, strict=True))),
+            "in_contact": in_contact(*np.transpose(self._details)),
         }
         return pd.DataFrame(columns)
 
@@ -181,7 +181,7 @@ class Video:
             self.readings.append(replace(last.reading, values=_NOTHING))
             placement, view = last.look or (UNPLACED, None)
             self._placements.append(placement)
-            self._clarities.append((view.clarity, view.shows_tissue) if view else (0, False))
+            self._details.append((view.structure, view.clarity) if view else (0, 0))
             if last.frame == frame:
                 yield last
 

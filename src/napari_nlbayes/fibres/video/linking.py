@@ -117,7 +117,7 @@ class Linker:
         self._velocities[row] = self._velocities[end] + gains[:, None] * errors
         self.tracks[row], self._lengths[row] = self.tracks[end], self._lengths[end] + 1
         self._add_changes(row, end, moves[chosen])
-        return end
+        return np.asarray(end, np.intp)
 
     def _add_changes(self, rows: _Indices, ends: _Indices, moves: _Floats) -> None:
         """A change is new evidence if it is at a new place both on the tissue and on the bundle."""
@@ -146,4 +146,4 @@ def _matched(new: _Indices, old: _Indices, gains: _Floats) -> _Indices:
     edges = np.hstack([(new[pairs], old[pairs]), (alone, alone + first_spare)])
     # Older releases of SciPy take no longer indices.
     partners = min_weight_full_bipartite_matching(csr_array((costs, tuple(edges.astype("i4")))))[1]
-    return pairs[partners[new[pairs]] == old[pairs]]
+    return np.asarray(pairs[partners[new[pairs]] == old[pairs]], np.intp)

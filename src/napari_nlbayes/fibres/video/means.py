@@ -1,8 +1,8 @@
 """Objects that lie still, sought in the mean of many frames where photon noise hides them in each.
 
 A run of frames that show the same place is mapped onto its middle frame and averaged. The mean
-leaves out each core's highest and lowest quarter, and so anything brief. It is counted like any
-frame, and each of its objects is then sighted in the frames that do not clearly lack it.
+leaves out the values that lie far from their core's median, and so anything bright and brief. It is
+counted like any frame, and each of its objects is then sighted in the frames that likely show it.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
+from scipy.special import expit, logit
 
 from napari_nlbayes.core.jobs import Job, as_job, side_by_side
 from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
 from napari_nlbayes.fibres.sampler.posterior import Cores, Objects
-from napari_nlbayes.fibres.video.changes import MAD_TO_SD, as_bright_as
+from napari_nlbayes.fibres.video.changes import as_bright_as, median_and_noise
 from napari_nlbayes.fibres.video.linking import OTHER_PLACE
 from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.registration import mapped
@@ -32,8 +34,10 @@ _STAGE = "Averaging the frames"
 _MIN_FRAMES, _MAX_FRAMES = 5, 48
 # Of the field's width: how far the probe may move within a run.
 _MAX_TRAVEL = 0.15
-# The log odds, before a frame is looked at, that it shows an object of the mean.
-_SHOWN = np.log(9)
+# The share of the frames that show an object of their mean: the first guess, and the most.
+_SHOWN, _MOST_SHOWN = 0.9, 0.999
+# In noise SDs: how far from the median a value may lie.
+_MAX_DEVIATION = 4
 
 
 class Means:
@@ -74,13 +78,15 @@ class Means:
             [self._at(n, mapped(m, centres)) for n, m in zip(frames, maps, strict=True)]
         )
         aligned = np.array([as_bright_as(aligned[len(frames) // 2], own) for own in aligned])
-        mean = _interquartile_mean(aligned)
+        mean, noise = _mean_and_noise(self._bundle.graph, aligned)
         if np.isfinite(mean).all(axis=1).sum() < 2:
             return
-        cores = yield from self._count(mean.astype(np.float64), frames)
+        cores = yield from self._count(mean, frames)
         objects = cores.objects.take(~cores.objects.is_clump)
         if len(objects.cores):
-            are_shown = self._are_shown(objects, cores.amplitude_if_outlier, aligned, mean)
+            # An object's own blinking must not pass for noise.
+            around = local_median(noise, self._bundle.graph.nearest)
+            are_shown = _are_shown(objects, cores.amplitude_if_outlier, aligned - mean, around)
             tree = KDTree(centres)
             for frame, onto_frame, is_shown in zip(frames.tolist(), maps, are_shown, strict=True):
                 self._sight(frame, objects.take(is_shown), tree, onto_frame)
@@ -89,21 +95,6 @@ class Means:
         observed, restored, _ = self._store.get(frame).cores
         values = np.where(self._is_live[:, None] & np.isfinite(observed), observed, restored)
         return np.column_stack([self._bundle.interpolator.at(v.copy(), places) for v in values.T])
-
-    def _are_shown(
-        self, objects: Objects, amplitudes: _Floats, aligned: _Singles, mean: _Singles
-    ) -> NDArray[np.bool_]:
-        """Return (frames, objects): whether each is likelier there than not.
-
-        With amplitudes a, deviations d from the mean and noise σ, the log likelihood ratio of an
-        object against none is Σ a (d + a / 2) / σ².
-        """
-        cores, around = objects.cores, self._bundle.graph.nearest[objects.cores]
-        deviations = np.nan_to_num(aligned[:, cores] - mean[cores])
-        spread = np.nan_to_num(np.abs(aligned[:, around] - mean[around]))
-        noise = MAD_TO_SD * np.median(spread, axis=(0, 2)) + 1e-3 * np.abs(amplitudes[cores]).max()
-        terms = (amplitudes[cores] * (deviations + amplitudes[cores] / 2) / noise**2).sum(axis=2)
-        return np.array([np.bincount(objects.labels, row) for row in terms]) > -_SHOWN
 
     def _sight(self, frame: int, objects: Objects, tree: KDTree, onto_frame: _Floats) -> None:
         """Give each object the frame's cores that lie nearest to its own."""
@@ -148,10 +139,28 @@ class Means:
         return sightings.assign(mean_probability=in_means).joined(added)
 
 
-def _interquartile_mean(values: _Singles) -> _Singles:
-    """Take it over the first axis, without NaN."""
-    ranked, counts = np.sort(values, axis=0), np.isfinite(values).sum(axis=0)
-    ranks = np.arange(len(values))[:, None, None]
-    is_middle = (ranks >= counts // 4) & (ranks < counts - counts // 4)
+def _mean_and_noise(graph: CoreGraph, aligned: _Singles) -> tuple[_Floats, _Floats]:
+    """Take both over the frames of (frames, cores, channels), without NaN."""
+    by_channel = (median_and_noise(graph, values) for values in np.moveaxis(aligned, 2, 0))
+    median, noise = map(np.column_stack, zip(*by_channel, strict=True))
+    is_kept = np.abs(aligned - median) <= _MAX_DEVIATION * noise
     with np.errstate(invalid="ignore"):
-        return np.asarray(ranked.sum(axis=0, where=is_middle) / is_middle.sum(axis=0), np.float32)
+        return aligned.sum(axis=0, dtype=np.float64, where=is_kept) / is_kept.sum(axis=0), noise
+
+
+def _are_shown(
+    objects: Objects, amplitudes: _Floats, deviations: _Floats, noise: _Floats
+) -> NDArray[np.bool_]:
+    """Return (frames, objects): whether each is likelier there than not.
+
+    With amplitudes a, deviations d from the mean and noise σ, the log likelihood ratio of an object
+    against none is Σ a (d + a / 2) / σ². The share of frames that show each is fitted by EM.
+    """
+    amplitudes, deviations = amplitudes[objects.cores], deviations[:, objects.cores]
+    variances = noise[objects.cores] ** 2 + 1e-6 * np.max(amplitudes**2)
+    terms = np.nansum(amplitudes * (deviations + amplitudes / 2) / variances, axis=2)
+    log_ratios, shares = np.array([np.bincount(objects.labels, row) for row in terms]), _SHOWN
+    for _ in range(5):
+        chances = expit(log_ratios + logit(shares))
+        shares = chances.mean(axis=0).clip(1 - _MOST_SHOWN, _MOST_SHOWN)
+    return np.asarray(chances > 0.5)

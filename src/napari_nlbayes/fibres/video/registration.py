@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from napari_nlbayes.core.jit import kernel
-from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
+from napari_nlbayes.fibres.bundle.calibration import Bundle
+from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
 from napari_nlbayes.fibres.quantiles import quantile
 from napari_nlbayes.fibres.video.grid import bilinear
 
@@ -32,12 +33,15 @@ _FINE_SD, _COARSE_SD, _RIM = 1.0, 3.0, 4
 _COARSE_PITCH = 3
 # After the band-pass, this many pixels hold one independent value.
 _PIXELS_PER_SAMPLE = 8
+# The coarse pictures' variance over the squared grain, for pure noise in a raw frame and in an
+# export, whose interpolation smooths the grain. Both were measured on simulated frames.
+_NOISE_IN_RAW, _NOISE_IN_EXPORT = 0.005, 0.03
 _MIN_OVERLAP = 0.35
 # Unrelated tissue matches somewhere by chance, but not by this many standard errors.
 _MIN_MATCH_SDS = 7
-# A turn or stretch is taken to be none unless its χ², of four degrees of freedom, is above this.
-# Otherwise its errors would add up along a sweep.
-_MIN_DISTORTION = 25
+# A turn or stretch is taken to be none unless its χ² is above the first, and a slight shift unless
+# above the second. Otherwise their errors would add up along a sweep, and blur a mean of frames.
+_MIN_DISTORTION, _MIN_SHIFT = 25, 10
 _MAX_STEPS, _SMALL_STEP = 12, 0.01
 # Once frames lie this many spacings apart, no core meets itself, and the last step uses all cores.
 _FAR_APART = 4
@@ -70,11 +74,14 @@ class View:
         (3, rows, columns): the detail in each half of the cores, and in all of them.
     coarse
         (2, rows, columns): the halves at a coarser scale.
+    structure
+        The variance at that scale, as a multiple of what noise with the frame's grain would give.
     """
 
     values: _Singles
     fine: _Singles
     coarse: _Singles
+    structure: float
 
     @cached_property
     def clarity(self) -> float:
@@ -83,15 +90,18 @@ class View:
 
     @property
     def shows_tissue(self) -> bool:
-        """Whether the clarity is four standard errors above 0."""
-        return self.clarity**2 * np.count_nonzero(self.fine[0]) > 4**2 * _PIXELS_PER_SAMPLE
+        """Whether its clarity is four standard errors above 0, and its structure above noise's."""
+        samples = np.count_nonzero(self.fine[0]) / _PIXELS_PER_SAMPLE
+        return self.clarity * math.sqrt(samples) > 4 and self.structure > 2
 
 
 class Registrar:
     """Makes views of one bundle's frames, and matches them. Any thread may use it."""
 
-    def __init__(self, graph: CoreGraph) -> None:
-        self._graph, corner = graph, graph.centres.min(axis=0)
+    def __init__(self, bundle: Bundle) -> None:
+        self._graph = graph = bundle.graph
+        self._noise = _NOISE_IN_EXPORT if bundle.is_export else _NOISE_IN_RAW
+        corner = graph.centres.min(axis=0)
         self._to_pixels = np.diag([*[1 / graph.spacing] * 2, 1]) @ translation(-corner)
         places = mapped(self._to_pixels, graph.centres)
         self._shape = tuple(np.ceil(places.max(axis=0)).astype(int) + 2)
@@ -123,7 +133,10 @@ class Registrar:
         field = self._coarse_field.astype(np.float32)
         small = smooth[:2, ::_COARSE_PITCH, ::_COARSE_PITCH] * field
         level = _gaussian(small, _COARSE_SD) / _gaussian(field, _COARSE_SD).clip(1e-6)
-        return View(values, (fine - smooth) * self._field, (small - level) * field)
+        coarse, cut = (small - level) * field, even.astype(np.float64)
+        grain = np.abs(cut - local_mean(cut, self._graph.adjacent)).mean()
+        structure = coarse.mean(axis=0, dtype=np.float64).var() / (self._noise * grain**2 or 1)
+        return View(values, (fine - smooth) * self._field, coarse, float(structure))
 
     def spectra(self, view: View) -> NDArray[np.complex64]:
         spectra: NDArray[np.complex64] = fft.rfft2(view.fine[:2], self._padded)
@@ -221,12 +234,14 @@ def _fitted(
         step = inverse @ (gains @ pulls)
     # The step that would undo the turn and the stretch, with the best shift for that.
     plain = np.column_stack([current[:2, :2] - np.eye(2), np.zeros(2)]).ravel()
-    by_shifts = np.linalg.pinv(curvature[np.ix_(_SHIFTS, _SHIFTS)], 1e-3)
-    plain[_SHIFTS] = by_shifts @ (curvature @ (step - plain))[_SHIFTS]
+    shift_curvature = curvature[np.ix_(_SHIFTS, _SHIFTS)]
+    plain[_SHIFTS] = np.linalg.pinv(shift_curvature, 1e-3) @ (curvature @ (step - plain))[_SHIFTS]
     loss = (plain - step) @ curvature @ (plain - step)
-    if loss < _MIN_DISTORTION * _PIXELS_PER_SAMPLE * noise / pixels:
-        return translation(shift - plain[_SHIFTS]), _match(products)
-    return _stepped(current, step, middle), _match(products)
+    variance, shift = _PIXELS_PER_SAMPLE * noise / pixels, shift - plain[_SHIFTS]
+    if loss > _MIN_DISTORTION * variance:
+        return _stepped(current, step, middle), _match(products)
+    has_moved = shift @ shift_curvature @ shift > _MIN_SHIFT * variance or np.hypot(*shift) > 0.5
+    return translation(shift * has_moved), _match(products)
 
 
 def _stepped(current: _Floats, step: _Floats, middle: _Floats) -> _Floats:

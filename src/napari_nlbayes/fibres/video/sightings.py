@@ -123,7 +123,7 @@ class Sightings:
     def rows_on(self, frame: int, core: int) -> _Indices:
         """Return the row of the object that covers a core, if there is one."""
         rows = self.rows_in([frame])
-        return np.repeat(rows, self["cores"][rows])[self.cores_of(rows) == core]
+        return np.extract(self.cores_of(rows) == core, np.repeat(rows, self["cores"][rows]))
 
     def share_on(self, is_marked: NDArray[np.bool_]) -> NDArray[np.float64]:
         """Return the share of each object's light that lies on these cores."""

@@ -89,7 +89,7 @@ def _fitting(findings: Findings, frame: int) -> tuple[dict[int, _Floats], NDArra
     is_near = np.hypot(*(middles - middles[frame]).T) < _MAX_DISTANCE * graph.width
     is_near &= motion.is_measured & (motion.stretches == motion.stretches[frame])
     near = numbers[is_near & ~findings.is_repeat & ~findings.is_left_out]
-    registrar, maps, left_out = Registrar(graph), dict[int, _Floats](), []
+    registrar, maps, left_out = Registrar(findings.bundle), dict[int, _Floats](), []
     target = registrar.view(findings.scene_values(frame).mean(axis=1))
     for other in near[np.argsort(np.abs(near - frame), kind="stable")][:_MAX_TRIED].tolist():
         if len(maps) < _MAX_FRAMES:

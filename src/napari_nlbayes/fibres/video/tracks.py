@@ -5,11 +5,12 @@ looks or by changing, so the odds of the two add up:
 
     odds = (∏ oᵢ × vᵉ × bᵍ)^(1/n) + a × v × ∏ cⱼ tⱼ
 
-The first term is over its n sightings, whose odds by their looks are oᵢ. It is a geometric mean,
-because a speck of the tissue that is seen again is no new evidence. The track begins or ends e
-times within the video, and has g gaps. The second term is over its changes at new places, with
-their likelihood ratios cⱼ and the likelihoods tⱼ of the steps between them. The rates of
-appearing a, blinking b and vanishing v are fitted to the video.
+The first term is over its n sightings, whose odds by their looks are oᵢ: in their own frame, or in
+a mean of many if that gives more. It is a geometric mean, because a speck of the tissue that is
+seen again is no new evidence. The track begins or ends e times within the video, and has g gaps.
+The second term is over its changes at new places, with their likelihood ratios cⱼ and the
+likelihoods tⱼ of the steps between them. The rates of appearing a, blinking b and vanishing v are
+fitted to the video.
 
 An object that is clear in its own frame keeps at least that probability.
 """

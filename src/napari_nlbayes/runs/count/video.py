@@ -124,8 +124,8 @@ class VideoWork:
     @property
     def _given(self) -> list[str]:
         settings = self.settings
-        has_threshold = settings.threshold is not None or settings.control
-        are_given = {"threshold": has_threshold, "region": settings.region}
+        has_threshold = settings.threshold is not None or bool(settings.control)
+        are_given = {"threshold": has_threshold, "region": bool(settings.region)}
         are_given["limits"] = settings.limits != Limits()
         return [name for name, is_given in are_given.items() if is_given]
 

@@ -1,0 +1,67 @@
+"""Frames in which the probe is off the tissue."""
+
+import numpy as np
+import pytest
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+
+IS_AWAY = np.isin(np.arange(10), (0, 1, 4, 5, 6))
+
+
+def film(probe, glow, dust=0):
+    touching = probe.levels + probe.spots(probe.places(10), 1500)
+    lights = (dust + (glow if is_away else touching) for is_away in IS_AWAY)
+    return np.stack([probe.frame(light, n, on=0 * probe.flat) for n, light in enumerate(lights)])
+
+
+@pytest.mark.parametrize("glow", [30, 1000])
+def test_they_are_left_out_of_the_mean_until_the_user_puts_them_back(probe, glow, tmp_path):
+    with pytest.warns(match="out of contact in 5 of 10 frames"):
+        restored = nlb.restore_frames(
+            film(probe, np.full(len(probe.centres), glow)), probe.bundle, "TYX"
+        )
+    assert restored.counts["left_out"].tolist() == IS_AWAY.tolist()
+    assert restored.headline.startswith("10.0 bright objects per frame")
+    assert len(restored.tracks) == 10
+    assert restored.mosaic().left_out.tolist() == [0, 1, 4, 5, 6]
+    restored.findings.decide_frame(0, "accepted")
+    restored.findings.decide_frame(9, "rejected")
+    with pytest.warns(match="mosaic leaves out"):
+        nlb.save_restored(tmp_path / "out", restored)
+    assert nlb.load_restored(tmp_path / "out").headline.startswith("8.0 bright objects per frame")
+    for frame in range(10):
+        restored.findings.decide_frame(frame, "rejected")
+    assert restored.headline == "Every frame is left out, so there is no count."
+
+
+def test_what_still_shows_off_the_tissue_is_dust(probe):
+    frames = film(probe, np.full(len(probe.centres), 50), probe.spots(probe.places(6, 1), 1500))
+    with pytest.warns(match="out of contact"):
+        restored = nlb.restore_frames(frames, probe.bundle, "TYX")
+    assert restored.headline.startswith("10.0 bright objects per frame")
+
+
+@pytest.mark.filterwarnings("ignore:The probe was out|The frames show no honeycomb")
+def test_an_export_that_scales_its_noise_to_full_brightness():
+    frames = simulate.exported_video(384, 6).frames.copy()
+    bundle, rng = nlb.calibrate_bundle(frames, is_flat=False), np.random.default_rng(0)
+    for frame in (2, 3):
+        noise = rng.poisson(5, (len(bundle.centres), 1)) * 18.0
+        frames[frame] = bundle.interpolator.linear(noise)[..., 0].clip(0, 255)
+    counts = nlb.restore_frames(frames, bundle, "TYX").counts
+    assert counts.index[~counts["in_contact"]].tolist() == [2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:The probe was out")
+def test_the_uneven_glow_of_a_real_bundle_with_no_flat_field(tissue):
+    rng = np.random.default_rng(0)
+    frames = np.array([tissue.clean, tissue.flat, tissue.clean]) + rng.normal(
+        0, 1, (3, *tissue.flat.shape)
+    )
+    bundle = nlb.calibrate_bundle(tissue.flat, is_flat=False)
+    assert nlb.restore_frames(frames, bundle, "TYX").counts["in_contact"].tolist() == [
+        True,
+        False,
+        True,
+    ]
