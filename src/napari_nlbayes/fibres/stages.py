@@ -34,7 +34,9 @@ def findings_of(video: Video) -> Job[Findings]:
             means = Means(bundle, video.store, motion, is_defect, video.count_mean)
             sightings = yield from means.added_to(sightings, frames)
         is_free = sightings.share_on(is_defect) <= 0.5
-        sightings = yield from with_tracks(bundle.graph, sightings, motion, frames, is_free)
+        sightings = yield from with_tracks(
+            bundle.graph, sightings, motion, frames, is_free, video.is_controlled
+        )
         sightings = _with_repeats(sightings, states[~states["is_blank"]]["original"])
     shape = Frames.like(video.frames.stack)
     return Findings(

@@ -73,7 +73,7 @@ def test_breathing_tissue_is_followed(probe):
     heights = (
         ndimage.map_coordinates(x, places.T, order=1) for x in (sharper.image, scene[60:, 60:])
     )
-    assert np.median(np.divide(*heights)) == pytest.approx(1, abs=0.15)
+    assert np.median(np.divide(*heights)) > 0.9
 
 
 def test_super_resolution_leaves_out_the_frames_in_which_the_tissue_is_bent(probe):

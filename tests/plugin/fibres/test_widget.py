@@ -52,8 +52,8 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     assert points.text.values.tolist() == [f"{row.kind} {row.track}" for row in table.itertuples()]
     assert len(np.unique(points.border_color, axis=0)) == table["kind"].nunique()
 
-    review.threshold.value = 0.9
-    assert len(points.data) == len(expected.findings.objects(0.9)) < len(table)
+    review.threshold.value = 0.99
+    assert len(points.data) == len(expected.findings.objects(0.99)) < len(table)
     review.threshold.value = 0.11
     assert len(points.data) == len(expected.findings.objects(0.11)) >= len(table)
 

@@ -32,8 +32,8 @@ _MIN_CHANGE, _TAIL = 4.5, 5
 # Errors rise this many times as often as they fall, as photon noise and specks are skewed. A frame
 # is taken to have this many errors in any case.
 _RISES_PER_FALL, _LEAST_ERRORS = 3, 3
-# The height that a speck may have lost, as a multiple of what is left of it.
-_FLATTENING = 1.0
+# An object blinks if it falls by this many SDs, to at most this share of its height.
+_MIN_BLINK, _MAX_LEFT = 10, 0.1
 # Beyond this share of the cores, or under this match, the frames do not show the same tissue.
 _MAX_SHARE, _MIN_MATCH = 0.02, 0.93
 
@@ -58,7 +58,8 @@ class Change:
             bundle.interpolator.at(other, mapped(onto_other, bundle.centres))
             for other, onto_other in references
         )
-        tissue, noise = median_and_noise(graph, np.array([as_bright_as(values, x) for x in seen]))
+        aligned = np.array([as_bright_as(values, x) for x in seen])
+        tissue, noise = _tissue_and_noise(graph, aligned)
         rise = (values - tissue)[:, None]
         if np.isnan(rise).all():
             return None
@@ -66,11 +67,11 @@ class Change:
         # The other frames' noise misses what interpolating them smoothed away.
         scatter = _MAD_TO_SD * local_median(np.abs(rise), graph.nearest)
         floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
-        # Interpolation flattens a speck of the tissue, which a core then sees at its full height.
+        # Interpolation flattens a speck of the tissue, to as little as half of its height.
         peaks = np.nan_to_num(tissue[:, None] - local_mean(tissue[:, None], graph.adjacent)).clip(0)
         corners = bundle.centres[:: len(graph) // 8 + 1]
         moves = [np.abs(mapped(own, corners) - corners).max() for _, own in references]
-        flattened = _FLATTENING * min(np.median(moves) / (graph.spacing / 2), 1) * peaks
+        flattened = min(np.median(moves) / (graph.spacing / 2), 1) * peaks
         excess = rise - rise.clip(0, flattened)
         score = excess / np.maximum(np.hypot(noise[:, None], scatter) / np.sqrt(2), floor)
         return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
@@ -115,6 +116,23 @@ class Change:
         ratios = (scores / _MIN_CHANGE) ** (_TAIL - 1) / _TAIL / (errors / len(self.score))
         is_change = objects.is_bright & (scores > _MIN_CHANGE)
         return np.where(is_change, ratios.clip(max=1e12), 0).astype(np.float32)
+
+
+def _tissue_and_noise(
+    graph: CoreGraph, aligned: _Values
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return each core's value with no object on it, and its SD, from (frames, cores).
+
+    That is the median, unless an object blinks there and is on in many frames. The core then
+    varies far more than those around it, and in its two dimmest frames stands out no more.
+    """
+    median, noise = median_and_noise(graph, aligned)
+    around = local_median(noise[:, None], graph.nearest)[:, 0]
+    ranked = np.sort(aligned, axis=0)
+    dim, height = ranked[1] + around, np.fmax(ranked[len(ranked) * 3 // 4], median) - ranked[1]
+    left = dim - local_median(dim[:, None], graph.nearest)[:, 0]
+    blinks = (height > _MIN_BLINK * around) & (left < _MAX_LEFT * height)
+    return np.where(blinks, dim, median), np.where(blinks, around, noise)
 
 
 def _references(

@@ -97,6 +97,10 @@ class Video:
         return float(np.mean([done.wrong_colour for done in self._done.values()]))
 
     @property
+    def is_controlled(self) -> bool:
+        return self._known.is_controlled
+
+    @property
     def motion(self) -> Motion:
         return Motion.of(self._placements)
 

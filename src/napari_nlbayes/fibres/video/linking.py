@@ -40,11 +40,14 @@ class Rates:
         New objects, for each core and frame.
     blinking, vanishing
         The chance that an object is unseen in the next frame: for a while, or for good.
+    moving
+        The share of the objects that move over the tissue.
     """
 
     appearing: float
     blinking: float
     vanishing: float
+    moving: float
 
 
 class Linker:
@@ -98,18 +101,19 @@ class Linker:
 
         # An object that is unseen for a frame is then seen again with even odds in each.
         shows = np.where(elapsed == 1, 1 - rates.blinking, rates.blinking * 0.5 ** (elapsed - 1))
-        # Half of all objects are taken to lie still.
-        shows = shows * (1 - rates.vanishing) / 2
+        shows = shows * (1 - rates.vanishing)
+        # An object that has a velocity has shown that it moves.
+        moving = np.where(np.hypot(*self._velocities[end].T) > _ON_COURSE[0], 0.9, rates.moving)
         scale, freedom = np.where(self._lengths[end, None] > 1, _ON_COURSE, _FIRST_STEP).T
-        moves = shows * _density(distances[is_pair], scale * np.sqrt(elapsed), freedom)
-        stays = shows * _density(np.hypot(*(places[row] - places[end]).T), *_STILL)
+        moves = shows * moving * _density(distances[is_pair], scale * np.sqrt(elapsed), freedom)
+        stays = shows * (1 - moving) * _density(np.hypot(*(places[row] - places[end]).T), *_STILL)
         # A speck of the tissue lies still, so only a change or a likely object can have moved.
         looks, changes = self._odds[row] / REFERENCE_LOAD, self._changes[row]
         linked = stays * (looks + changes) + moves * (looks * (self._odds[row] > 1) + changes)
         # An unlikely track must still be able to grow, and a sure one to end.
         exists = (self._odds[end] + np.exp(self.change_odds[end].clip(max=5))).clip(0.1, 10)
         exists /= 1 + exists
-        unlinked = (1 + rates.appearing * (looks + changes)) * (1 - 2 * exists * shows)
+        unlinked = (1 + rates.appearing * (looks + changes)) * (1 - exists * shows)
         chosen = _matched(new, old, np.log(exists * linked / unlinked + 1e-300))
 
         row, end, errors = row[chosen], end[chosen], places[row[chosen]] - forecasts[old[chosen]]

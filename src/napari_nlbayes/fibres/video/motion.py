@@ -94,7 +94,9 @@ class Follower:
         self._reach = _KEY_REACH * graph.width
         # The key frame, and then the last frame that was placed, if that is another.
         self._references: list[_Reference] = []
-        self._stretches = 0
+        # The last frame of the stretch before, as a jump may be only a moment of blur.
+        self._earlier: _Reference | None = None
+        self._stretches, self._length = 0, 0
 
     def place(self, view: View) -> Placement:
         references = self._references
@@ -103,7 +105,7 @@ class Follower:
             return last._replace(fit=np.nan)
         current = _Reference(view, self._registrar.spectra(view), last._replace(fit=1.0))
         if not references:
-            references.append(current)
+            self._references, self._length = [current], 1
             return current.placement
         for guide, reference in self._attempts():
             shift = self._registrar.shift(guide.spectra, current.spectra)
@@ -116,20 +118,23 @@ class Follower:
                 current = current._replace(placement=Placement(onto_tissue @ found, stretch, fit))
                 distance = np.hypot(*(mapped(found, self._middle) - self._middle))
                 stays = distance < self._reach and fit >= MIN_FIT
+                if reference is self._earlier:
+                    self._earlier = references[-1]
                 self._references = [reference, current] if stays else [current]
+                self._length += 1
                 return current.placement
         if view.clarity < _MIN_CLARITY:
             return last._replace(fit=np.nan)
         self._stretches += 1
         start = translation(mapped(last.onto_tissue, self._middle) - self._middle)
-        # The key frame stays, as this may be one blurred frame and not a jump.
-        references[1:] = [current._replace(placement=Placement(start, self._stretches, 1.0))]
-        return references[1].placement
+        if self._length > 1 or not self._earlier:
+            self._earlier = references[-1]
+        placement = Placement(start, self._stretches, 1.0)
+        self._references, self._length = [current._replace(placement=placement)], 1
+        return placement
 
     def _attempts(self) -> list[tuple[_Reference, _Reference]]:
         """Pair the frame that gives the starting map with the one that the map is fitted to."""
         key, last = self._references[0], self._references[-1]
-        if key is last:
-            return [(key, key)]
-        is_joined = key.placement.stretch == last.placement.stretch
-        return [(last, key), (last, last), (key, key)] if is_joined else [(key, key), (last, last)]
+        attempts = [(last, last)] if key is last else [(last, key), (last, last), (key, key)]
+        return [*attempts, (self._earlier, self._earlier)] if self._earlier else attempts

@@ -47,6 +47,8 @@ _MAX_STEPS, _SMALL_STEP = 12, 0.01
 _FAR_APART = 4
 # Above this match, a start from the coarse pictures is not tried.
 _CLOSE_MATCH = 0.9
+# The side of the squares in which what a map leaves over is measured.
+_SQUARE = 10
 _SHIFTS = [2, 5]
 
 
@@ -170,6 +172,37 @@ class Registrar:
         pictures = reference.fine[:2], view.fine[:2], self._field
         return _match(_sums(*pictures, self._in_pixels(onto_reference), False)[2])
 
+    def bend(self, reference: View, view: View, onto_reference: _Floats) -> float:
+        """Return the RMS motion, in core spacings, that a map leaves unexplained.
+
+        A shift is fitted in each small square, and what noise adds to their squares is taken off.
+        """
+        matrix, own = self._in_pixels(onto_reference)[:2], view.fine[:2].astype(np.float64)
+        shared = ndimage.binary_erosion(
+            self._field & ndimage.affine_transform(self._field, matrix, order=0)
+        )
+        theirs = np.array(
+            [ndimage.affine_transform(x, matrix, order=1) for x in reference.fine[:2]]
+        )
+        own_power, their_power = (np.sum(x[0] * x[1], where=shared) for x in (own, theirs))
+        if min(own_power, their_power) <= 0:
+            return math.inf
+        residuals = theirs * math.sqrt(own_power / their_power) - own
+        slopes = np.array(np.gradient(own, axis=(1, 2)))[:, ::-1] * shared
+        rows, columns = np.indices(shared.shape) // _SQUARE
+        squares, explained, steepness = (rows * shared.shape[1] + columns).ravel(), 0.0, 0.0
+        for along in slopes:
+            pulls = np.bincount(squares, (along * residuals).sum(axis=0).ravel())
+            curvatures = np.bincount(squares, (along**2).sum(axis=0).ravel())
+            by_noise = (
+                _PIXELS_PER_SAMPLE
+                / 2
+                * np.bincount(squares, ((along * residuals) ** 2).sum(axis=0).ravel())
+            )
+            explained += np.sum((pulls**2 - by_noise) / (curvatures + 1e-30))
+            steepness += np.sum(2 * along[0] * along[1]) / 2
+        return math.sqrt(max(explained, 0) / steepness) if steepness > 0 else math.inf
+
     def _in_pixels(self, on_bundle: _Floats) -> _Floats:
         return self._to_pixels @ on_bundle @ np.linalg.inv(self._to_pixels)
 
@@ -193,12 +226,12 @@ def _correlation(first: _Singles, second: _Singles) -> float:
     return shared / (math.sqrt(powers[0] * powers[1]) or 1)
 
 
-def _match(products: _Floats) -> float:
+def _match(products: _Floats, pixels_per_sample: float = _PIXELS_PER_SAMPLE) -> float:
     across, in_reference, in_view, _, pixels = products
     if min(in_reference, in_view) <= 0:
         return 0.0
     match = across / 2 / math.sqrt(in_reference * in_view)
-    by_chance = math.tanh(_MIN_MATCH_SDS * math.sqrt(_PIXELS_PER_SAMPLE / pixels))
+    by_chance = math.tanh(_MIN_MATCH_SDS * math.sqrt(pixels_per_sample / pixels))
     return float(match) if match > by_chance else 0.0
 
 
@@ -238,10 +271,13 @@ def _fitted(
     plain[_SHIFTS] = np.linalg.pinv(shift_curvature, 1e-3) @ (curvature @ (step - plain))[_SHIFTS]
     loss = (plain - step) @ curvature @ (plain - step)
     variance, shift = _PIXELS_PER_SAMPLE * noise / pixels, shift - plain[_SHIFTS]
+    # Smooth tissue has fewer independent values than noise, whose slopes are about its height.
+    smoothness = max(2 * in_view / np.trace(shift_curvature), 1)
+    match = _match(products, _PIXELS_PER_SAMPLE * smoothness)
     if loss > _MIN_DISTORTION * variance:
-        return _stepped(current, step, middle), _match(products)
+        return _stepped(current, step, middle), match
     has_moved = shift @ shift_curvature @ shift > _MIN_SHIFT * variance or np.hypot(*shift) > 0.5
-    return translation(shift * has_moved), _match(products)
+    return translation(shift * has_moved), match
 
 
 def _stepped(current: _Floats, step: _Floats, middle: _Floats) -> _Floats:

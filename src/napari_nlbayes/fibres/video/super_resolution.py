@@ -14,13 +14,14 @@ from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.results.findings import Findings
 from napari_nlbayes.fibres.video.grid import bilinear
 from napari_nlbayes.fibres.video.mosaic import as_shown, check_frame
+from napari_nlbayes.fibres.video.motion import MIN_FIT
 from napari_nlbayes.fibres.video.registration import Registrar, mapped
 
 _Floats = NDArray[np.float64]
 
 _STAGE = "Resolving the frames"
-# The most frames that are used and that are tried, and the match that one needs.
-_MAX_FRAMES, _MAX_TRIED, _MIN_MATCH = 16, 48, 0.97
+# The most frames that are used and that are tried, and by how many spacings one may be bent.
+_MAX_FRAMES, _MAX_TRIED, _MAX_BEND = 16, 48, 0.25
 # In core spacings: a pixel of the fit, the SD of a core's aperture, and the least useful motion.
 _PITCH, _APERTURE, _MIN_SHIFT = 0.25, 0.25, 0.1
 # Of the field's width.
@@ -95,7 +96,7 @@ def _fitting(findings: Findings, frame: int) -> tuple[dict[int, _Floats], NDArra
         if len(maps) < _MAX_FRAMES:
             view = registrar.view(findings.scene_values(other).mean(axis=1))
             onto_target, match = registrar.aligned(target, view, motion.between(other, frame))
-            if match >= _MIN_MATCH:
+            if match >= MIN_FIT and registrar.bend(target, view, onto_target) < _MAX_BEND:
                 maps[other] = onto_target
             else:
                 left_out.append(other)

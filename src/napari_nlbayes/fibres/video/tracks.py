@@ -10,10 +10,13 @@ a mean of many if that gives more. It is a geometric mean, because a speck of th
 seen again is no new evidence. The track begins or ends e times within the video, and has g gaps.
 The second term is over its changes at new places, with their likelihood ratios cⱼ and the
 likelihoods tⱼ of the steps between them. The rates of appearing a, blinking b and vanishing v are
-fitted to the video.
+fitted to the video. Not all that surely moves or flashes is a bacterium, so where the second term
+is over 1, it is replaced by 1 plus its logarithm.
 
 An object that is clear in its own frame keeps at least that probability.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -36,9 +39,11 @@ _CLEAR = 0.9
 # The log odds of one sighting are kept within these, so that it cannot outweigh all the others.
 _LOG_ODDS_RANGE = -3.0, 5.0
 # The rates before they are fitted, which then weigh as much as this many sightings.
-_BLINKING, _VANISHING, _PRIOR_SIGHTINGS = 0.2, 0.3, 2
+_BLINKING, _VANISHING, _MOVING, _PRIOR_SIGHTINGS = 0.2, 0.3, 0.5, 2
 # A track lies still if half of its sightings are within this many spacings of its median place.
 _STILL = 0.7
+# With a negative control, every video is scored at these rates, so that one threshold suits all.
+_HELD_RATES = Rates(1e-4, _BLINKING, _VANISHING, _MOVING)
 
 
 def with_tracks(
@@ -47,6 +52,7 @@ def with_tracks(
     motion: Motion,
     frames: _Indices,
     is_free: NDArray[np.bool_],
+    is_controlled: bool,
 ) -> Job[Sightings]:
     """Link and score the sightings in these frames, of those that are marked as free.
 
@@ -73,7 +79,7 @@ def with_tracks(
             is_at_start=is_edge[times],
             is_at_end=is_edge[times + 1],
         )
-        first_rows, scores = yield from _scored(table, len(graph) * len(frames), len(graph))
+        first_rows, scores = yield from _scored(table, len(graph) * len(frames), is_controlled)
         tracks[rows] = rows[first_rows]
         # What a frame shows by itself stays within reach of the threshold.
         least = np.where(alone > _CLEAR, alone, np.minimum(alone, 1.01 * MIN_PROBABILITY))
@@ -82,32 +88,42 @@ def with_tracks(
     return scored.take(np.flatnonzero((alone > 0) | (chances > MIN_PROBABILITY)))
 
 
-def _scored(table: pd.DataFrame, exposure: int, cores: int) -> Job[tuple[_Indices, _Floats]]:
+def _scored(
+    table: pd.DataFrame, exposure: int, is_controlled: bool
+) -> Job[tuple[_Indices, _Floats]]:
     """Link with guessed rates, fit the rates to those tracks, and link again.
 
     `exposure` is the number of cores times that of frames.
     """
-    likely, last_time = (table["odds"] > 1).sum(), table["time"].max()
-    rates = Rates(_VANISHING * (likely + _PRIOR_SIGHTINGS) / exposure, _BLINKING, _VANISHING)
-    for attempt in range(2):
-        linker = Linker(table, rates)
-        for time in linker.link():
-            yield Progress(STAGE, (attempt + time / (last_time + 1)) / 2)
-        tracks = _rejoined(table, linker.tracks, rates.appearing)
-        events = _events(table, tracks)
-        chances = _probabilities(table, tracks, events, linker.change_odds, rates)
-        # Sightings with a probability of 0.5 or less are mostly tissue, and say nothing of objects.
-        counts, total = events[chances > 0.5].sum(), np.sum(chances > 0.5) + _PRIOR_SIGHTINGS
-        rates = Rates(
-            (counts["appears"] + _PRIOR_SIGHTINGS * _VANISHING) / exposure,
-            (counts["blinks"] + _PRIOR_SIGHTINGS * _BLINKING) / total,
-            (counts["vanishes"] + _PRIOR_SIGHTINGS * _VANISHING) / total,
-        )
+    likely = (table["odds"] > 1).sum() + _PRIOR_SIGHTINGS
+    guess = replace(_HELD_RATES, appearing=_VANISHING * likely / exposure)
+    tracks, chances = yield from _linked(table, guess)
+    # Sightings with a probability of 0.5 or less are mostly tissue, and say nothing of objects.
+    counts = _events(table, tracks)[chances > 0.5].sum()
+    total = np.sum(chances > 0.5) + _PRIOR_SIGHTINGS
+    fitted = Rates(
+        (counts["appears"] + _PRIOR_SIGHTINGS * _VANISHING) / exposure,
+        (counts["blinks"] + _PRIOR_SIGHTINGS * _BLINKING) / total,
+        (counts["vanishes"] + _PRIOR_SIGHTINGS * _VANISHING) / total,
+        (counts["moves"] + _PRIOR_SIGHTINGS * _MOVING) / total,
+    )
+    tracks, chances = yield from _linked(table, fitted)
+    if is_controlled:
+        _, chances = yield from _linked(table, _HELD_RATES)
     return tracks, chances
 
 
+def _linked(table: pd.DataFrame, rates: Rates) -> Job[tuple[_Indices, _Floats]]:
+    """Return each sighting's track and its probability, at these rates."""
+    linker = Linker(table, rates)
+    for _ in linker.link():
+        yield Progress(STAGE)
+    tracks = _rejoined(table, linker.tracks, rates.appearing)
+    return tracks, _probabilities(table, tracks, linker.change_odds, rates)
+
+
 def _events(table: pd.DataFrame, tracks: _Indices) -> pd.DataFrame:
-    """Mark the sightings with which a track appears, after which it blinks, or vanishes."""
+    """Mark the sightings with which a track appears, blinks or vanishes, or is on the move."""
     times = table["time"].groupby(tracks)
     before, after = times.diff(), -times.diff(-1)
     return pd.DataFrame(
@@ -115,35 +131,45 @@ def _events(table: pd.DataFrame, tracks: _Indices) -> pd.DataFrame:
             "appears": before.isna() & ~table["is_at_start"],
             "blinks": after > 1,
             "vanishes": after.isna() & ~table["is_at_end"],
+            "moves": (times.transform("size") > 2) & (_middles(table, tracks)["scatter"] > _STILL),
         }
     )
 
 
 def _probabilities(
-    table: pd.DataFrame, tracks: _Indices, events: pd.DataFrame, change_odds: _Floats, rates: Rates
+    table: pd.DataFrame, tracks: _Indices, change_odds: _Floats, rates: Rates
 ) -> _Floats:
-    costs = np.log([rates.vanishing, rates.blinking, rates.vanishing])
-    terms = np.log(table["odds"] + 1e-9).clip(*_LOG_ODDS_RANGE) + (events * costs).sum(axis=1)
+    costs = np.log([rates.vanishing, rates.blinking, rates.vanishing, 1])
+    terms = np.log(table["odds"] + 1e-9).clip(*_LOG_ODDS_RANGE) + (
+        _events(table, tracks) * costs
+    ).sum(axis=1)
     by_looks = terms.groupby(tracks).transform("mean")
     by_changes = pd.Series(change_odds).groupby(tracks).transform("max")
     # An object that passes over a speck of the tissue says nothing of that speck in other frames.
     by_changes = by_changes.where(table["change_ratio"] > 0, -np.inf)
+    by_changes = by_changes.clip(upper=0) + np.log1p(by_changes.clip(lower=0))
     return np.asarray(expit(np.logaddexp(by_looks, by_changes)))
+
+
+def _middles(table: pd.DataFrame, tracks: _Indices) -> pd.DataFrame:
+    """Give each sighting its track's median place, and the median distance from that."""
+    places = table[["tissue_y", "tissue_x"]].set_axis(["y", "x"], axis=1)
+    middles = places.groupby(tracks).transform("median")
+    distances = pd.Series(np.hypot(*(places - middles).to_numpy().T))
+    return middles.assign(scatter=distances.groupby(tracks).transform("median"))
 
 
 def _rejoined(table: pd.DataFrame, tracks: _Indices, appearing: float) -> _Indices:
     """Join the tracks of an object that lies still, and is seen again or at times as two."""
-    places = table[["tissue_y", "tissue_x"]]
-    middles = places.groupby(tracks).transform("median")
-    summary = (
-        table.assign(y=middles["tissue_y"], x=middles["tissue_x"])
-        .assign(scatter=np.hypot(*(places - middles).to_numpy().T), layer=table["layer"] * 10.0)
-        .groupby(tracks)
-    )
-    still = summary[["y", "x", "layer", "scatter", "odds"]].median()
-    still = still[(still["scatter"] < _STILL) & (still["odds"] > 0)]
+    summary = _middles(table, tracks).assign(layer=10.0 * table["layer"], odds=table["odds"])
+    still = summary.groupby(tracks).median()
+    still = still[(still["scatter"] < OTHER_PLACE) & (still["odds"] > 0)]
     pairs = KDTree(still[["y", "x", "layer"]]).query_pairs(OTHER_PLACE, output_type="ndarray")
-    times, rows, owners = table["time"].to_numpy(), summary.indices, np.arange(len(table))
+    times, rows, owners = (
+        table["time"].to_numpy(),
+        table.groupby(tracks).indices,
+        np.arange(len(table)),
+    )
     # After a longer absence, it is likelier another object that has appeared in the same place.
     longest_gap = 0.5 / (appearing * np.pi * OTHER_PLACE**2)
     joined: dict[int, set[int]] = {}

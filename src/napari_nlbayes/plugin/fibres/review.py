@@ -285,7 +285,12 @@ class Review(QWidget):
     def _show_cores(self) -> None:
         start = self._frame() // _FRAMES_OF_CORES * _FRAMES_OF_CORES
         self._frames_of_cores = range(len(self.run.frames))[start:][:_FRAMES_OF_CORES]
-        cores = self._tally.cores(self._frames_of_cores)
+        try:
+            cores = self._tally.cores(self._frames_of_cores)
+        except InputError as error:
+            # The dead cores' values are in the frames' files, which may have been moved.
+            self.summary.setText(str(error))
+            return
         self.cores.show_table(led_by(cores, _CORE_COLUMNS))
         self.layers.show_cores(cores)
 
