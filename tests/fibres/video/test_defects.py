@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import napari_nlbayes as nlb
 
@@ -54,9 +55,11 @@ def test_a_long_pause_does_not_make_a_defect(probe):
 def test_dust_is_found_when_the_tissue_only_sways_and_bacteria_stay(probe):
     places, sways = probe.places(16), 1.5 * np.sin(np.arange(12) * np.pi / 6)
     dust, scenes = probe.spots(places[:8], 1500), []
+    texture = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(500, 500)), 9)
     for sway in sways:
         bacteria = probe.spots(places[8:] - (0, sway * probe.spacing), 1500)
-        scenes.append(shifted_scene(probe, sway) + bacteria)
+        moved = probe.centres + np.array([0, sway * probe.spacing])
+        scenes.append(500 + 3000 * ndimage.map_coordinates(texture, moved.T, order=1) + bacteria)
     restored = run(probe, scenes, dust)
     assert restored.counts["bright_objects"].tolist() == [8] * 12
     assert probe.match(restored.objects.query("frame == 0"), places[8:]) == (8, 0)

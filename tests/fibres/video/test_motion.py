@@ -158,4 +158,10 @@ def test_the_specks_of_turning_tissue_are_not_moving_objects(tissue):
         seen = np.nan_to_num(seen, nan=np.median(values))
         frames.append(tissue.frame(seen, n, on=0 * frame, photons_per_count=33))
     restored = nlb.restore_frames(np.stack(frames), tissue.bundle, "TYX")
-    assert restored.tracks["displacement"].max() < 2 * tissue.spacing
+    by_changes = "probability > 0.5 and frame_probability < 0.1 and mean_probability < 0.1"
+    found = restored.findings.sightings.objects.query(by_changes)
+    on_tissue = restored.findings.motion.on_tissue(
+        found["frame"].to_numpy(), found[["y", "x"]].to_numpy()
+    )
+    # The frame is cut in half, and the cores along the cut are specks that do blink as it turns.
+    assert (on_tissue[:, 1] > tissue.centres[:, 1].max() - 4 * tissue.spacing).all()

@@ -109,6 +109,12 @@ class CoreGraph:
         return np.ascontiguousarray(self.nearest[:, :6])
 
     @cached_property
+    def is_inner(self) -> NDArray[np.bool_]:
+        """Mark the cores whose nearest lie all around them, which at the rim they do not."""
+        offsets = local_mean(self.centres, self.nearest) - self.centres
+        return np.asarray(np.hypot(*offsets.T) < self.spacing / 2)
+
+    @cached_property
     def positions(self) -> NDArray[np.float64]:
         """The centres in units of the spacing."""
         positions: NDArray[np.float64] = (self.centres - self.centres.mean(axis=0)) / self.spacing

@@ -34,6 +34,8 @@ _MIN_CHANGE, _TAIL = 4.5, 5
 _RISES_PER_FALL, _LEAST_ERRORS = 3, 3
 # An object blinks if it falls by this many SDs, to at most this share of its height.
 _MIN_BLINK, _MAX_LEFT = 10, 0.1
+# The SD of interpolation at an edge, as a share of the range of the six cores around.
+_EDGE_ERROR = 0.05
 # Beyond this share of the cores, or under this match, the frames do not show the same tissue.
 _MAX_SHARE, _MIN_MATCH = 0.02, 0.93
 
@@ -67,14 +69,17 @@ class Change:
         # The other frames' noise misses what interpolating them smoothed away.
         scatter = _MAD_TO_SD * local_median(np.abs(rise), graph.nearest)
         floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
-        # Interpolation flattens a speck of the tissue, to as little as half of its height.
-        peaks = np.nan_to_num(tissue[:, None] - local_mean(tissue[:, None], graph.adjacent)).clip(0)
-        corners = bundle.centres[:: len(graph) // 8 + 1]
-        moves = [np.abs(mapped(own, corners) - corners).max() for _, own in references]
-        flattened = min(np.median(moves) / (graph.spacing / 2), 1) * peaks
-        excess = rise - rise.clip(0, flattened)
-        score = excess / np.maximum(np.hypot(noise[:, None], scatter) / np.sqrt(2), floor)
-        return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]))
+        deviation = np.maximum(np.hypot(noise[:, None], scatter) / np.sqrt(2), floor)
+        # Once the tissue has moved, interpolation flattens its specks to as little as half of
+        # their height, and misplaces its sharp edges.
+        some = bundle.centres[:: len(graph) // 8 + 1]
+        moves = [np.abs(mapped(onto_other, some) - some).max() for _, onto_other in references]
+        moved = min(np.median(moves) / (graph.spacing / 2), 1)
+        around = tissue[graph.adjacent.T]
+        flattened = moved * np.nan_to_num(tissue - around.mean(axis=0)).clip(0)[:, None]
+        misplaced = moved * _EDGE_ERROR * np.nan_to_num(np.ptp(around, axis=0))[:, None]
+        score = (rise - rise.clip(0, flattened)) / np.hypot(deviation, misplaced)
+        return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]) * graph.is_inner)
 
     def peaks(self, bundle: Bundle, taken: NDArray[np.intp]) -> Objects:
         """Return the rises that touch none of these cores, with no probability."""

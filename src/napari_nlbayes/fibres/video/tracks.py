@@ -38,6 +38,8 @@ STAGE = "Linking tracks"
 _CLEAR = 0.9
 # The log odds of one sighting are kept within these, so that it cannot outweigh all the others.
 _LOG_ODDS_RANGE = -3.0, 5.0
+# A link may be wrong, so a sighting gets at most these log odds from the other changes of its track.
+_MAX_SHARED = 6.0
 # The rates before they are fitted, which then weigh as much as this many sightings.
 _BLINKING, _VANISHING, _MOVING, _PRIOR_SIGHTINGS = 0.2, 0.3, 0.5, 2
 # A track lies still if half of its sightings are within this many spacings of its median place.
@@ -146,7 +148,9 @@ def _probabilities(
     by_looks = terms.groupby(tracks).transform("mean")
     by_changes = pd.Series(change_odds).groupby(tracks).transform("max")
     # An object that passes over a speck of the tissue says nothing of that speck in other frames.
-    by_changes = by_changes.where(table["change_ratio"] > 0, -np.inf)
+    by_changes = by_changes.clip(upper=_MAX_SHARED).where(table["change_ratio"] > 0, -np.inf)
+    alone = rates.appearing * rates.vanishing * table["change_ratio"].astype(float)
+    by_changes = np.maximum(by_changes, np.log(alone + 1e-300))
     by_changes = by_changes.clip(upper=0) + np.log1p(by_changes.clip(lower=0))
     return np.asarray(expit(np.logaddexp(by_looks, by_changes)))
 

@@ -222,7 +222,7 @@ def rings(name: str, size: float, record: Any, ndim: int, placed: dict[str, Any]
 def label(points: Points, string: str, plane: Sequence[int]) -> None:
     """Put each label beside its ring, in a colour that no picture or probability map has."""
     offsets = np.zeros(points.ndim)
-    offsets[list(plane)] = -0.35 * np.quantile(points.size, 0.8)
+    offsets[list(plane)] = np.multiply((-0.55, -0.4), np.quantile(points.size, 0.8))
     style = {"anchor": "upper_left", "size": 7, "color": "#00e5ff"}
     points.text = style | {"string": string, "translation": offsets}
 
