@@ -64,7 +64,7 @@ def test_faint_objects_on_a_dark_field(probe):
         probe.frame(4 + probe.spots(places, height), on=black, photons_per_count=30)
         for height in (0, 3)
     ]
-    with pytest.warns(match="too little tissue shows to measure the probe's motion"):
+    with pytest.warns(match="too little tissue to measure the probe's motion"):
         objects = nlb.restore_frames(np.stack(frames), probe.bundle, "TYX").objects
     assert (objects["frame"] == 0).sum() <= 1
     assert probe.match(objects[objects["frame"] == 1], places)[0] >= 29

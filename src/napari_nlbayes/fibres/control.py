@@ -10,6 +10,7 @@ from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.frame_reader import reading_faults, shift_notes
+from napari_nlbayes.fibres.results.notes import video_doubts
 from napari_nlbayes.fibres.settings import FrameSettings
 from napari_nlbayes.fibres.stages import findings_of
 from napari_nlbayes.fibres.video.frames import Video
@@ -68,9 +69,10 @@ def measure_control(stack: Stack, bundle: Bundle, settings: FrameSettings) -> Jo
         [chances[parts[frame]] for frame in frames]
         for chances in objects[["probability", "frame_probability"]].to_numpy().T
     )
+    faults = reading_faults(video.readings, bundle.is_export) + video_doubts(findings)
     doubts, remarks = (
         [f"In the control: {note}" for note in notes]
-        for notes in (reading_faults(video.readings, bundle.is_export), shift_notes(video.readings))
+        for notes in (faults, shift_notes(video.readings))
     )
     return Control(bundle.shape, video.channels, colour, by_tracks, by_frames, doubts, remarks)
 

@@ -13,7 +13,7 @@ from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.exports import ASSUMED, export_note
 from napari_nlbayes.fibres.bundle.frame_reader import reading_faults, shift_notes
 from napari_nlbayes.fibres.control import Control, measure_control
-from napari_nlbayes.fibres.results.notes import video_notes
+from napari_nlbayes.fibres.results.notes import video_doubts, video_notes
 from napari_nlbayes.fibres.results.restored import Restored
 from napari_nlbayes.fibres.sampler import network
 from napari_nlbayes.fibres.settings import FrameSettings
@@ -54,7 +54,7 @@ def restore_job(
     colour = control.colour if control else None
     yield from video.sample("Restoring frames", control is not None, colour, on_frame)
     findings = yield from findings_of(video)
-    doubts = reading_faults(video.readings, bundle.is_export)
+    doubts = reading_faults(video.readings, bundle.is_export) + video_doubts(findings)
     remarks = [*stack.notes, *shift_notes(video.readings), *video_notes(findings)]
     if bundle.is_export:
         note = export_note(bundle.graph.spacing, bundle.export_spacing)

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.video.contact import in_contact
 from napari_nlbayes.fibres.video.defects import find_defects
 from napari_nlbayes.fibres.video.frames import Video
 from napari_nlbayes.fibres.video.means import Means
 from napari_nlbayes.fibres.video.sightings import Sightings
-from napari_nlbayes.fibres.video.tracks import STAGE, with_tracks
+from napari_nlbayes.fibres.video.tracks import CLEAR, STAGE, with_tracks
 
 
 def findings_of(video: Video) -> Job[Findings]:
@@ -28,8 +29,11 @@ def findings_of(video: Video) -> Job[Findings]:
     is_defect = np.zeros(len(bundle.graph), bool)
     if len(states) > 1:
         is_lit = (states["original"] == states.index) & ~states["is_blank"]
+        placed = np.flatnonzero(is_lit & states["in_contact"] & motion.is_measured)
+        find = partial(find_defects, bundle.graph, sightings, motion, placed, video.clarity)
+        is_defect = yield from as_job(find, STAGE)
+        states = _with_contact(states, sightings, is_defect)
         frames = np.flatnonzero(is_lit & states["in_contact"])
-        is_defect = yield from as_job(partial(_defects, video, sightings, states[is_lit]), STAGE)
         if sampler.model == "adaptive" and sampler.outliers != "none":
             means = Means(bundle, video.store, motion, is_defect, video.count_mean)
             sightings = yield from means.added_to(sightings, frames)
@@ -44,14 +48,13 @@ def findings_of(video: Video) -> Job[Findings]:
     )
 
 
-def _defects(video: Video, sightings: Sightings, states: pd.DataFrame) -> NDArray[np.bool_]:
-    """The frames that are out of contact together stand for one more piece of tissue."""
-    motion = video.motion
-    states = states[motion.is_measured[states.index] | ~states["in_contact"]]
-    frames, in_contact = states.index.to_numpy(), states["in_contact"].to_numpy()
-    maps = motion.maps[frames] * in_contact[:, None, None]
-    stretches = np.where(in_contact, motion.stretches[frames], -1)
-    return find_defects(video.bundle.graph, sightings, frames, maps, stretches)
+def _with_contact(
+    states: pd.DataFrame, sightings: Sightings, is_defect: NDArray[np.bool_]
+) -> pd.DataFrame:
+    is_clear = sightings["is_bright"] & (sightings["probability"] > CLEAR)
+    frames = sightings["frame"][is_clear & (sightings.share_on(is_defect) <= 0.5)]
+    counts = np.bincount(frames, minlength=len(states))[states["original"]]
+    return states.assign(in_contact=in_contact(states["in_contact"].to_numpy(), counts))
 
 
 def _with_repeats(sightings: Sightings, originals: pd.Series) -> Sightings:

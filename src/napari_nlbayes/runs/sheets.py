@@ -131,6 +131,7 @@ def _by_count_verdict(row: Row) -> tuple[int, str]:
     advice = {
         DOUBTFUL: (2, "Doubtful. Read its notes before you use its count."),
         LOWER_BOUND: (1, "Its count is a lower bound."),
+        "": (1, "Its interval is that of an earlier release. Open its folder to update it."),
     }
     return advice.get(row.get("verdict", ""), (0, "It passed every check."))
 

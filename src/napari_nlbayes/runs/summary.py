@@ -99,7 +99,9 @@ class Summary:
 
         Views(self.folder).tidy()
         # Looking needs no lock, and so no right to write.
-        if updated(rows := self.rows()) != rows or not self.report.exists():
+        rows = self.rows()
+        is_relabelled = self._with_labels(self._inputs(), rows) != self._inputs()
+        if updated(rows) != rows or is_relabelled or not self.report.exists():
             with Views(self.folder).lock():
                 self._write(updated(self.rows()), {}, self._inputs(), is_complete=True)
 

@@ -9,9 +9,9 @@ from napari_nlbayes import simulate
 IS_AWAY = np.isin(np.arange(10), (0, 1, 4, 5, 6))
 
 
-def film(probe, glow, dust=0):
+def film(probe, glow):
     touching = probe.levels + probe.spots(probe.places(10), 1500)
-    lights = (dust + (glow if is_away else touching) for is_away in IS_AWAY)
+    lights = (glow if is_away else touching for is_away in IS_AWAY)
     return np.stack([probe.frame(light, n, on=0 * probe.flat) for n, light in enumerate(lights)])
 
 
@@ -35,11 +35,19 @@ def test_they_are_left_out_of_the_mean_until_the_user_puts_them_back(probe, glow
     assert restored.headline == "Every frame is left out, so there is no count."
 
 
-def test_what_still_shows_off_the_tissue_is_dust(probe):
-    frames = film(probe, np.full(len(probe.centres), 50), probe.spots(probe.places(6, 1), 1500))
-    with pytest.warns(match="out of contact"):
-        restored = nlb.restore_frames(frames, probe.bundle, "TYX")
-    assert restored.headline.startswith("10.0 bright objects per frame")
+@pytest.mark.filterwarnings("ignore:The probe's motion could not")
+def test_frames_with_bacteria_and_no_tissue_are_kept_and_make_no_dust_of_them(probe):
+    frames = film(probe, 100 + probe.spots(probe.places(10), 1500))
+    counts = nlb.restore_frames(frames, probe.bundle, "TYX").counts
+    assert counts["bright_objects"][~counts["left_out"]].tolist() == [10] * 10
+
+
+def test_a_video_or_a_control_that_is_never_in_contact_is_doubted(probe):
+    frames = film(probe, np.full(len(probe.centres), 100))
+    with pytest.warns(match="^Most frames show too little tissue"):
+        assert "Do not trust" in nlb.restore_frames(frames[IS_AWAY], probe.bundle, "TYX").verdict
+    with pytest.warns(match="In the control: Most frames show too little tissue"):
+        nlb.restore_frames(frames[~IS_AWAY], probe.bundle, "TYX", control=frames[IS_AWAY])
 
 
 @pytest.mark.filterwarnings("ignore:The probe was out|The frames show no honeycomb")

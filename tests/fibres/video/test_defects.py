@@ -63,3 +63,14 @@ def test_dust_is_found_when_the_tissue_only_sways_and_bacteria_stay(probe):
     restored = run(probe, scenes, dust)
     assert restored.counts["bright_objects"].tolist() == [8] * 12
     assert probe.match(restored.objects.query("frame == 0"), places[8:]) == (8, 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fading", [1, 0.9])
+def test_errors_of_motion_in_a_dim_still_video_make_no_dust(probe, fading):
+    light, black = probe.levels + probe.spots(probe.places(12), 3000), 0 * probe.flat
+    photons = np.maximum(0.05 * fading ** np.arange(40), 0.002) if fading < 1 else [0.002] * 40
+    frames = [probe.frame(light, n, black, own) for n, own in enumerate(photons)]
+    restored = nlb.restore_frames(np.stack(frames), probe.bundle, "TYX")
+    assert not restored.findings.is_defect.any()
+    assert restored.counts["bright_objects"].mean() == pytest.approx(12, abs=1)

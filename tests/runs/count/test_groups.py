@@ -30,6 +30,11 @@ def test_folders_name_the_groups_and_animals_and_doubtful_videos_come_first(vide
     page = Path("out/report.html").read_text("utf-8")
     assert page.count("<circle") == 5 + 2
     assert "<td>sick<td>2<td>3" in page
+    Path("out/summary.csv").write_text(
+        Path("out/summary.csv").read_text().replace(",well,", ",sham,")
+    )
+    nlb.load_restored("out/sick/m2/a")
+    assert "<td>sham<td>2<td>2" in Path("out/report.html").read_text("utf-8")
     assert re.search(r"<section.*?</section>", page, re.DOTALL)[0].count("saturated") == 1
 
 

@@ -25,8 +25,9 @@ def mean_count(counts: pd.DataFrame, tracks: pd.DataFrame, kind: str) -> tuple[f
     is_counted = (tracks["kind"] == kind) & (tracks["review"] != REJECTED)
     shares, mean = tracks["objects"][is_counted].to_numpy(float) / len(series), series.mean()
     variance = max(np.sum(shares**2), _variance_of_mean(series))
-    # The upper bound allows for one more object, of a typical share, which chance left out.
-    typical = variance / mean if mean else 1.0
+    # The upper bound allows for one more object, which chance left out. It has a typical share, or
+    # a large one if there are few tracks to tell.
+    typical = max(variance / (mean or 1), 1 / (1 + len(shares)))
     low = _gamma_quantile(mean, variance, 0.025) if mean else 0.0
     return float(mean), low, _gamma_quantile(mean + typical, variance + typical**2, 0.975)
 

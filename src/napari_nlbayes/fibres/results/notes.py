@@ -8,6 +8,19 @@ from napari_nlbayes.fibres.results.findings import Findings
 from napari_nlbayes.fibres.results.tables import in_use
 from napari_nlbayes.fibres.video.defects import OTHER_TISSUE
 
+# If under this share of the frames in use could be placed, the count is in doubt.
+_LEAST_PLACED = 0.5
+
+
+def video_doubts(findings: Findings) -> list[str]:
+    is_used = ~(findings.is_repeat | findings.is_left_out)
+    if is_used.sum() > 1 and findings.motion.is_measured[is_used].mean() < _LEAST_PLACED:
+        return [
+            "Most frames show too little tissue to measure the probe's motion, or to tell that it "
+            "was in contact. Leave out any frames in which it was not."
+        ]
+    return []
+
 
 def video_notes(findings: Findings) -> list[str]:
     """Return the notes that go into a run's record, and that no review changes."""
@@ -29,18 +42,23 @@ def video_notes(findings: Findings) -> list[str]:
         notes.append(
             f"The probe's motion was lost {times}, so an object may be counted in several tracks."
         )
-    if is_used.sum() > 1 and (unplaced := np.count_nonzero(is_used & ~motion.is_measured)):
+    unplaced = np.count_nonzero(is_used & ~motion.is_measured)
+    if unplaced and is_used.sum() > 1 and not video_doubts(findings):
         notes.append(
-            f"In {unplaced:,} of {is_used.sum():,} frames, too little tissue shows to measure the "
-            "probe's motion. It is taken to lie still there; check that it was in contact."
+            f"The probe's motion could not be measured in {unplaced:,} of {is_used.sum():,} "
+            "frames, so it is taken to lie still there."
         )
     return notes
 
 
 def dust_note(findings: Findings, bright_per_frame: float) -> str:
-    """Say so if there are objects, and the tissue moved too little to tell them from dust."""
+    """Say how much was taken for dust, or that the tissue moved too little to tell."""
     motion, graph = findings.motion, findings.bundle.graph
     frames = np.flatnonzero(motion.is_measured & ~findings.is_left_out)
+    sightings = findings.sightings
+    is_dust = sightings["is_bright"] & (sightings.share_on(findings.is_defect) > 0.5)
+    if (dust := np.sum(is_dust & (sightings["probability"] > 0.5)) / len(findings.states)) >= 0.5:
+        return f"{dust:.1f} bright dots per frame are on the probe, and are not counted."
     if len(findings.states) == 1 or not bright_per_frame >= 1:
         return ""
     middles = motion.on_tissue(frames, graph.centres.mean(axis=0)) / graph.spacing
@@ -69,4 +87,5 @@ def summary(findings: Findings, counts: pd.DataFrame, tracks: pd.DataFrame) -> s
     cores = [] if findings.bundle.is_export else [f"{dead.sum():,} of {len(dead):,} cores are dead"]
     if defects:
         cores.append(f"{defects:,}{'' if cores else ' cores'} stayed flagged while the scene moved")
-    return f"{'. '.join(filter(None, [objects, ', and '.join(cores)]))}."
+    described = ". ".join(filter(None, [objects, ", and ".join(cores)]))
+    return f"{described}. {dust_note(findings, bright)}".strip()

@@ -19,9 +19,13 @@ _TOLERATED_SHARE = 0.05
 _NO_FRAMES = "Every frame is left out, so there is no count."
 
 
+def counts_objects(record: _Record) -> bool:
+    return bool(record["sampler"]["model"] != "median" and record["sampler"]["outliers"] != "none")
+
+
 def headline(record: _Record, tally: Tally) -> str:
     sampler, counts, frames = record["sampler"], tally.counts, in_use(tally.counts)
-    if sampler["model"] == "median" or sampler["outliers"] == "none":
+    if not counts_objects(record):
         return "The frames were restored, and nothing was counted."
     if frames.empty:
         return _NO_FRAMES

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean, local_median
+from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
@@ -62,24 +62,31 @@ class Change:
         )
         aligned = np.array([as_bright_as(values, x) for x in seen])
         tissue, noise = _tissue_and_noise(graph, aligned)
-        rise = (values - tissue)[:, None]
+        rise, score = values - tissue, np.zeros(len(values))
         if np.isnan(rise).all():
             return None
-        rise -= local_median(rise, graph.nearest)
-        # The other frames' noise misses what interpolating them smoothed away.
-        scatter = _MAD_TO_SD * local_median(np.abs(rise), graph.nearest)
         floor = max(SDS_PER_COUNT * step, 1e-3 * np.nanstd(values), 1e-30)
-        deviation = np.maximum(np.hypot(noise[:, None], scatter) / np.sqrt(2), floor)
+        # To save time, only the cores that may have changed are scored, with those beside them.
+        rough = np.nan_to_num(rise - local_mean(np.nan_to_num(rise)[:, None], graph.nearest)[:, 0])
+        is_scored = np.abs(rough) > _MIN_CHANGE / 2 * np.maximum(noise, floor)
+        is_scored[graph.adjacent[rough > _MIN_CHANGE / 2 * np.maximum(noise, floor)]] = True
+        (cores,) = np.nonzero(is_scored & graph.is_inner)
+        level, scatter = _median_and_sd(rise[graph.nearest[cores]])
+        # The other frames' noise misses what interpolating them smoothed away.
+        deviation = np.maximum(np.hypot(noise[cores], scatter) / np.sqrt(2), floor)
         # Once the tissue has moved, interpolation flattens its specks to as little as half of
         # their height, and misplaces its sharp edges.
         some = bundle.centres[:: len(graph) // 8 + 1]
         moves = [np.abs(mapped(onto_other, some) - some).max() for _, onto_other in references]
-        moved = min(np.median(moves) / (graph.spacing / 2), 1)
-        around = tissue[graph.adjacent.T]
-        flattened = moved * np.nan_to_num(tissue - around.mean(axis=0)).clip(0)[:, None]
-        misplaced = moved * _EDGE_ERROR * np.nan_to_num(np.ptp(around, axis=0))[:, None]
-        score = (rise - rise.clip(0, flattened)) / np.hypot(deviation, misplaced)
-        return cls(np.nan_to_num(rise[:, 0]), np.nan_to_num(score[:, 0]) * graph.is_inner)
+        moved, around = (
+            min(np.median(moves) / (graph.spacing / 2), 1),
+            tissue[graph.adjacent[cores]],
+        )
+        flattened = moved * np.nan_to_num(tissue[cores] - around.mean(axis=1)).clip(0)
+        misplaced = moved * _EDGE_ERROR * np.nan_to_num(np.ptp(around, axis=1))
+        rough[cores] = excess = np.nan_to_num(rise[cores] - level)
+        score[cores] = (excess - excess.clip(0, flattened)) / np.hypot(deviation, misplaced)
+        return cls(rough, np.nan_to_num(score))
 
     def peaks(self, bundle: Bundle, taken: NDArray[np.intp]) -> Objects:
         """Return the rises that touch none of these cores, with no probability."""
@@ -132,12 +139,15 @@ def _tissue_and_noise(
     varies far more than those around it, and in its two dimmest frames stands out no more.
     """
     median, noise = median_and_noise(graph, aligned)
-    around = local_median(noise[:, None], graph.nearest)[:, 0]
-    ranked = np.sort(aligned, axis=0)
-    dim, height = ranked[1] + around, np.fmax(ranked[len(ranked) * 3 // 4], median) - ranked[1]
-    left = dim - local_median(dim[:, None], graph.nearest)[:, 0]
-    blinks = (height > _MIN_BLINK * around) & (left < _MAX_LEFT * height)
-    return np.where(blinks, dim, median), np.where(blinks, around, noise)
+    # Each core's own range is a quick test for which of them may blink.
+    ranges = np.fmax.reduce(aligned) - np.fmin.reduce(aligned)
+    (cores,) = np.nonzero(ranges > _MIN_BLINK * np.fmin(*noise[graph.nearest.T[[-1, -2]]]) * 0.7)
+    around, ranked = medians_at(noise, graph.nearest[cores]), np.sort(aligned[:, cores], axis=0)
+    height = np.fmax(ranked[len(ranked) * 3 // 4], median[cores]) - ranked[1]
+    left = ranked[1] + around - medians_at(median, graph.nearest[cores])
+    blinks = (height > _MIN_BLINK * around) & (left < _MAX_LEFT * height + around)
+    median[cores[blinks]], noise[cores[blinks]] = (ranked[1] + around)[blinks], around[blinks]
+    return median, noise
 
 
 def _references(
@@ -180,9 +190,17 @@ def median_and_noise(
 
     A few frames give an uncertain SD, so it is raised to the mean of the nearby cores'.
     """
-    by_core = np.arange(values.size, dtype=np.uint32).reshape(values.shape).T.copy()
-    median = medians_at(values.ravel().astype(np.float64), by_core)
-    median[np.isfinite(values).sum(axis=0) < _MIN_REFERENCES] = np.nan
-    deviation = medians_at(np.abs(values - median).ravel(), by_core)
-    pooled = local_mean(deviation[:, None], graph.nearest)[:, 0]
-    return median, _MAD_TO_SD * np.fmax(pooled, deviation)
+    median, sd = _median_and_sd(values.T)
+    is_unknown = np.isfinite(values).sum(axis=0) < _MIN_REFERENCES
+    median[is_unknown] = sd[is_unknown] = np.nan
+    return median, np.fmax(local_mean(sd[:, None], graph.nearest)[:, 0], sd)
+
+
+def _median_and_sd(rows: NDArray[np.floating]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Take both within each row, without NaN. The SD comes from the median absolute deviation."""
+    values, indices = np.array(rows, np.float64, order="C"), np.arange(rows.size, dtype=np.uint32)
+    median = medians_at(values.ravel(), indices.reshape(rows.shape))
+    values -= median[:, None]
+    return median, _MAD_TO_SD * medians_at(
+        np.abs(values, values).ravel(), indices.reshape(rows.shape)
+    )

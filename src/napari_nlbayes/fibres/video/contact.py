@@ -12,15 +12,25 @@ from numpy.typing import NDArray
 # A frame is out of contact if it has under this share of the video's figure, and also under this
 # figure, which tissue hardly ever has. So a video that shows no tissue at all keeps its frames.
 _STRUCTURE, _CLARITY = (0.2, 5.0), (0.5, 0.4)
-# The video's figure is this quantile of its frames', so that a tenth in contact is enough.
-_TYPICAL = 0.95
+# A frame also touches something if it has this share of the other frames' clear objects.
+_OBJECTS_SHARE = 0.5
 
 
-def in_contact(
+def shows_detail(
     structures: NDArray[np.float64], clarities: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
-    structure, clarity = np.quantile([structures, clarities], _TYPICAL, axis=1, method="higher")
+    """The video's figures are its frames' highest, but for one or two that may be odd."""
+    structure, clarity = np.sort([structures, clarities])[:, -min(len(structures) // 20 + 1, 3)]
     has_structure = structures >= min(_STRUCTURE[0] * structure, _STRUCTURE[1])
     # In a video that is noisy throughout, the clarity varies too much by chance.
     is_clear = (clarities >= min(_CLARITY[0] * clarity, _CLARITY[1])) | (clarity < _CLARITY[1])
     return np.asarray(has_structure & is_clear)
+
+
+def in_contact(has_detail: NDArray[np.bool_], objects: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """`objects` counts each frame's clear ones that are not on the probe.
+
+    Bacteria in an air space have no tissue around them.
+    """
+    usual = objects[has_detail].sum() / max(has_detail.sum(), 1)
+    return np.asarray(has_detail | (objects > _OBJECTS_SHARE * usual))

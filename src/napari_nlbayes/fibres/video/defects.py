@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 
 from napari_nlbayes.core.jit import short_loop_kernel
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
+from napari_nlbayes.fibres.video.motion import Motion
 from napari_nlbayes.fibres.video.sightings import Sightings
 
 _Floats = NDArray[np.float64]
@@ -23,6 +24,9 @@ _Indices = NDArray[np.intp]
 # In core spacings: how far a defect's centre of light wanders, and how far other tissue lies. An
 # object on the tissue can keep its centre on one core while it moves by a little over one spacing.
 _SAME_PLACE, OTHER_TISSUE = 0.6, 1.7
+# The largest error of a frame's place, as a multiple of √((1 − clarity) / (clarity × cores)). It
+# was measured on simulated videos.
+_ERROR = 60
 _PRIOR_ODDS, _SIGHTED, _LEAST_CHANCE = 0.05, 0.8, 0.003
 # The most frames that are compared with each, and the least in which a defect is sighted.
 _COMPARED, _MIN_FRAMES = 6, 3
@@ -30,15 +34,22 @@ _COMPARED, _MIN_FRAMES = 6, 3
 _REACH = 200
 
 
+def _other_tissue(graph: CoreGraph, clarity: float) -> float:
+    """Return how far tissue must seem to move, in pixels, to be other tissue for certain."""
+    error = _ERROR * np.sqrt((1 - clarity) / (max(clarity, 0.01) * len(graph)))
+    return float((OTHER_TISSUE + error) * graph.spacing)
+
+
 def find_defects(
-    graph: CoreGraph, sightings: Sightings, frames: _Indices, maps: _Floats, stretches: _Indices
+    graph: CoreGraph, sightings: Sightings, motion: Motion, frames: _Indices, clarity: float
 ) -> NDArray[np.bool_]:
-    """Mark the cores of defects. `maps` and `stretches` say where each of these frames lies."""
+    """Mark the cores of defects, from these frames, whose median `clarity` is given."""
     seen = sightings.take(sightings.rows_in(frames))
     times, peaks = frames.searchsorted(seen["frame"]), seen["brightest_core"]
     is_defect = np.zeros(len(graph), bool)
     rows = np.flatnonzero(np.bincount(peaks, minlength=len(graph))[peaks] >= _MIN_FRAMES)
-    others = _with_other_tissue(seen.places[rows], times[rows], maps, stretches, graph.spacing)
+    placed = motion.maps[frames], motion.stretches[frames], _other_tissue(graph, clarity)
+    others = _with_other_tissue(seen.places[rows], times[rows], *placed)
     compared, other_times = rows[np.nonzero(others >= 0)[0]], others[others >= 0]
     if not len(compared):
         return is_defect
@@ -61,7 +72,7 @@ def find_defects(
 
 @short_loop_kernel
 def _with_other_tissue(
-    places: _Floats, times: _Indices, maps: _Floats, stretches: _Indices, spacing: float
+    places: _Floats, times: _Indices, maps: _Floats, stretches: _Indices, apart: float
 ) -> _Indices:
     """For each place, return the nearest frames that each show other tissue there, and then −1."""
     others, shown = np.full((len(places), _COMPARED), -1), np.empty((_COMPARED + 1, 3))
@@ -71,12 +82,12 @@ def _with_other_tissue(
             time = times[n] + (step + 1) // 2 * (1 if step % 2 else -1)
             if count > _COMPARED or not 0 <= time < len(maps):
                 continue
-            row = (maps[time, 0, 0] * y + maps[time, 0, 1] * x + maps[time, 0, 2]) / spacing
-            column = (maps[time, 1, 0] * y + maps[time, 1, 1] * x + maps[time, 1, 2]) / spacing
+            row = (maps[time, 0, 0] * y + maps[time, 0, 1] * x + maps[time, 0, 2]) / apart
+            column = (maps[time, 1, 0] * y + maps[time, 1, 1] * x + maps[time, 1, 2]) / apart
             is_new = True
             for k in range(count):
                 square = (shown[k, 0] - row) ** 2 + (shown[k, 1] - column) ** 2
-                is_new &= shown[k, 2] != stretches[time] or square > OTHER_TISSUE**2
+                is_new &= shown[k, 2] != stretches[time] or square > 1
             if is_new:
                 shown[count, 0], shown[count, 1], shown[count, 2] = row, column, stretches[time]
                 if count:

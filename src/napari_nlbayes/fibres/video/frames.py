@@ -28,7 +28,7 @@ from napari_nlbayes.fibres.sampler.models import sample
 from napari_nlbayes.fibres.sampler.posterior import Cores
 from napari_nlbayes.fibres.settings import SIGNS, FrameSettings
 from napari_nlbayes.fibres.video.changes import REACH, Change
-from napari_nlbayes.fibres.video.contact import in_contact
+from napari_nlbayes.fibres.video.contact import shows_detail
 from napari_nlbayes.fibres.video.motion import UNPLACED, Follower, Look, Motion, Placement
 from napari_nlbayes.fibres.video.registration import Registrar, View
 from napari_nlbayes.fibres.video.sightings import Found, Sightings
@@ -101,6 +101,12 @@ class Video:
         return self._known.is_controlled
 
     @property
+    def clarity(self) -> float:
+        """The median over the frames that were placed; see `View`."""
+        clarities = np.transpose(self._details)[1, self.motion.is_measured]
+        return float(np.median(clarities)) if len(clarities) else 0.0
+
+    @property
     def motion(self) -> Motion:
         return Motion.of(self._placements)
 
@@ -111,7 +117,7 @@ class Video:
         return table.assign(change_ratio=np.concatenate([x.change_ratios for x in done.values()]))
 
     def states(self) -> pd.DataFrame:
-        """Return the table of frames; see `Findings`."""
+        """Return the table of frames; see `Findings`. Contact is judged by their detail alone."""
         is_patternless = np.array([reading.is_patternless for reading in self.readings])
         chances = (self._done[frame].found[0].probability for frame in self._originals)
         is_empty = np.array([own.max(initial=0) <= 0.5 for own in chances])
@@ -123,7 +129,7 @@ class Video:
             "is_gapless": [not reading.has_gaps for reading in self.readings],
             # A video with no pattern at all is not raw, and has its note.
             "is_blank": is_patternless & is_empty & ~is_patternless.all(),
-            "in_contact": in_contact(*np.transpose(self._details)),
+            "in_contact": shows_detail(*np.transpose(self._details)),
         }
         return pd.DataFrame(columns)
 

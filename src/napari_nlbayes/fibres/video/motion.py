@@ -91,7 +91,8 @@ class Follower:
 
     def __init__(self, graph: CoreGraph, registrar: Registrar) -> None:
         self._registrar, self._middle = registrar, graph.centres.mean(axis=0)
-        self._reach = _KEY_REACH * graph.width
+        self._reach, self._spacing = _KEY_REACH * graph.width, graph.spacing
+        self._rim = graph.centres[[*graph.centres.argmin(axis=0), *graph.centres.argmax(axis=0)]]
         # The key frame, and then the last frame that was placed, if that is another.
         self._references: list[_Reference] = []
         # The last frame of the stretch before, as a jump may be only a moment of blur.
@@ -107,6 +108,7 @@ class Follower:
         if not references:
             self._references, self._length = [current], 1
             return current.placement
+        at_rest = self._registrar.match_at_rest(references[-1].view, view)
         for guide, reference in self._attempts():
             shift = self._registrar.shift(guide.spectra, current.spectra)
             onto_tissue, stretch, _ = reference.placement
@@ -114,6 +116,12 @@ class Follower:
             found, fit = self._registrar.aligned(reference.view, view, start)
             scales = np.linalg.svd((onto_tissue @ found)[:2, :2], compute_uv=False)
             is_possible = scales[0] < _MAX_STRETCH and scales[1] > 1 / _MAX_STRETCH
+            # Noise can lead to a far map that fits worse than none.
+            is_near_last = (
+                np.abs(mapped(onto_tissue @ found - last.onto_tissue, self._rim)).max()
+                < self._spacing
+            )
+            is_possible &= is_near_last or fit > at_rest
             if is_possible and fit >= (_MIN_MATCH if guide is reference else MIN_FIT):
                 current = current._replace(placement=Placement(onto_tissue @ found, stretch, fit))
                 distance = np.hypot(*(mapped(found, self._middle) - self._middle))
@@ -123,7 +131,7 @@ class Follower:
                 self._references = [reference, current] if stays else [current]
                 self._length += 1
                 return current.placement
-        if view.clarity < _MIN_CLARITY:
+        if at_rest >= _MIN_MATCH or view.clarity < _MIN_CLARITY:
             return last._replace(fit=np.nan)
         self._stretches += 1
         start = translation(mapped(last.onto_tissue, self._middle) - self._middle)

@@ -19,7 +19,7 @@ from scipy import fft, ndimage
 
 from napari_nlbayes.core.jit import kernel
 from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.bundle.graph import local_mean, local_median
+from napari_nlbayes.fibres.bundle.graph import local_median
 from napari_nlbayes.fibres.quantiles import quantile
 from napari_nlbayes.fibres.video.grid import bilinear
 
@@ -42,7 +42,7 @@ _MIN_MATCH_SDS = 7
 # A turn or stretch is taken to be none unless its χ² is above the first, and a slight shift unless
 # above the second. Otherwise their errors would add up along a sweep, and blur a mean of frames.
 _MIN_DISTORTION, _MIN_SHIFT = 25, 10
-_MAX_STEPS, _SMALL_STEP = 12, 0.01
+_MAX_STEPS, _SMALL_STEP = 12, 0.03
 # Once frames lie this many spacings apart, no core meets itself, and the last step uses all cores.
 _FAR_APART = 4
 # Above this match, a start from the coarse pictures is not tried.
@@ -55,9 +55,20 @@ _SHIFTS = [2, 5]
 def mapped(maps: _Floats, places: _Floats) -> _Floats:
     """Apply one map, or one for each, to (places, 2)."""
     # A product of matrices would wake the threads of BLAS, which then spin on every core.
+    if maps.ndim == 2 and places.ndim == 2:
+        return _all_mapped(np.ascontiguousarray(maps), np.ascontiguousarray(places))
     rows, columns = places[..., 0], places[..., 1]
     axes = (maps[..., n, 0] * rows + maps[..., n, 1] * columns + maps[..., n, 2] for n in (0, 1))
     return np.stack(list(axes), axis=-1)
+
+
+@kernel
+def _all_mapped(matrix: _Floats, places: _Floats) -> _Floats:
+    moved = np.empty((len(places), 2))
+    for n in range(len(places)):
+        for k in range(2):
+            moved[n, k] = matrix[k, 0] * places[n, 0] + matrix[k, 1] * places[n, 1] + matrix[k, 2]
+    return moved
 
 
 def translation(shift: _Floats) -> _Floats:
@@ -135,9 +146,11 @@ class Registrar:
         field = self._coarse_field.astype(np.float32)
         small = smooth[:2, ::_COARSE_PITCH, ::_COARSE_PITCH] * field
         level = _gaussian(small, _COARSE_SD) / _gaussian(field, _COARSE_SD).clip(1e-6)
-        coarse, cut = (small - level) * field, even.astype(np.float64)
-        grain = np.abs(cut - local_mean(cut, self._graph.adjacent)).mean()
-        structure = coarse.mean(axis=0, dtype=np.float64).var() / (self._noise * grain**2 or 1)
+        coarse = (small - level) * field
+        grain = np.abs(even[::4, 0] - even[self._graph.adjacent[::4].T, 0].mean(axis=0)).mean()
+        structure = coarse.mean(axis=0, dtype=np.float64).var() / (
+            self._noise * float(grain) ** 2 or 1
+        )
         return View(values, (fine - smooth) * self._field, coarse, float(structure))
 
     def spectra(self, view: View) -> NDArray[np.complex64]:
@@ -171,6 +184,11 @@ class Registrar:
         """
         pictures = reference.fine[:2], view.fine[:2], self._field
         return _match(_sums(*pictures, self._in_pixels(onto_reference), False)[2])
+
+    def match_at_rest(self, reference: View, view: View) -> float:
+        """As `match`, with no motion. Only one map is tried, so chance is not allowed for."""
+        pictures = reference.fine[:2], view.fine[:2], self._field
+        return _match(_sums(*pictures, np.eye(3), False)[2], 0)
 
     def bend(self, reference: View, view: View, onto_reference: _Floats) -> float:
         """Return the RMS motion, in core spacings, that a map leaves unexplained.
@@ -297,7 +315,7 @@ def _sums(
 
     Jᵢ is the derivative of bᵢ by a step's six numbers. It returns the curvature Σ J₀ᵀJ₁ + J₁ᵀJ₀;
     the pulls Σ J₁a₀ + J₀a₁ and Σ J₁b₀ + J₀b₁; and the five products Σ a₀b₁ + a₁b₀, Σ a₀a₁, Σ b₀b₁,
-    Σ (b₀ − b₁)² / 2 and Σ 1. Without slopes it gives only the last five, from every other row.
+    Σ (b₀ − b₁)² / 2 and Σ 1. Without slopes it gives only the last five, from about 45 rows.
     """
     (height, width), m = field.shape, onto_reference
     curvature, pulls, products = np.zeros((6, 6)), np.zeros((2, 6)), np.zeros(5)
@@ -305,7 +323,7 @@ def _sums(
     moments, slopes = np.empty((2, 2, 3)), np.empty((2, 2, width), np.float32)
     offsets = (np.arange(width) - width / 2).astype(np.float32)
     slopes.fill(0)
-    for y in range(1, height - 1, 1 if with_slopes else 2):
+    for y in range(1, height - 1, 1 if with_slopes else max(height // 45, 1)):
         a.fill(0)
         is_shared.fill(0)
         for x in range(1, width - 1):

@@ -35,10 +35,10 @@ _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
 
 STAGE = "Linking tracks"
-_CLEAR = 0.9
+CLEAR = 0.9
 # The log odds of one sighting are kept within these, so that it cannot outweigh all the others.
 _LOG_ODDS_RANGE = -3.0, 5.0
-# A link may be wrong, so a sighting gets at most these log odds from the other changes of its track.
+# A link may be wrong, so a sighting gets at most these log odds from its track's other changes.
 _MAX_SHARED = 6.0
 # The rates before they are fitted, which then weigh as much as this many sightings.
 _BLINKING, _VANISHING, _MOVING, _PRIOR_SIGHTINGS = 0.2, 0.3, 0.5, 2
@@ -84,7 +84,7 @@ def with_tracks(
         first_rows, scores = yield from _scored(table, len(graph) * len(frames), is_controlled)
         tracks[rows] = rows[first_rows]
         # What a frame shows by itself stays within reach of the threshold.
-        least = np.where(alone > _CLEAR, alone, np.minimum(alone, 1.01 * MIN_PROBABILITY))
+        least = np.where(alone > CLEAR, alone, np.minimum(alone, 1.01 * MIN_PROBABILITY))
         chances[rows] = np.maximum(scores, least[rows])
     scored = sightings.assign(track=tracks).with_probabilities(chances)
     return scored.take(np.flatnonzero((alone > 0) | (chances > MIN_PROBABILITY)))

@@ -15,7 +15,7 @@ from napari_nlbayes.fibres.results.restored import Restored
 from napari_nlbayes.fibres.results.saved_run import load_run, reviewed_run_id
 from napari_nlbayes.fibres.results.tables import in_use
 from napari_nlbayes.fibres.results.tally import Tally
-from napari_nlbayes.fibres.results.verdicts import is_doubtful, limits
+from napari_nlbayes.fibres.results.verdicts import counts_objects, is_doubtful, limits
 from napari_nlbayes.fibres.video.mosaic import Layout
 from napari_nlbayes.io.detection import without_extensions
 from napari_nlbayes.io.tables import Row
@@ -65,7 +65,7 @@ def figures(restored: Restored) -> Row:
     row["frames_left_out"] = (findings.is_left_out & ~findings.is_repeat).sum()
     row["in_region"] = findings.region is not None
     row["limits"] = ", ".join(f"{name} {x:g}" for name, x in findings.limits.chosen().items())
-    for kind in (BRIGHT, DARK):
+    for kind in (BRIGHT, DARK) if counts_objects(restored.record) else ():
         names = f"{kind}_per_frame", f"{kind}_low", f"{kind}_high"
         row |= zip(names, mean_count(tally.counts, tracks, kind), strict=True)
         row[f"{kind}_tracks"] = (tracks["kind"] == kind).sum()
@@ -75,7 +75,7 @@ def figures(restored: Restored) -> Row:
     reasons = limits(restored.record, tally.counts)
     is_in_doubt = is_doubtful(restored.record, tally.counts)
     row["verdict"] = DOUBTFUL if is_in_doubt else LOWER_BOUND if reasons else FINE
-    notes = *reasons, *restored.notes, dust_note(findings, row["bright_per_frame"])
+    notes = *reasons, *restored.notes, dust_note(findings, row.get("bright_per_frame", 0))
     return row | {"decisions": len(findings.decisions), "notes": " ".join(filter(None, notes))}
 
 
