@@ -178,7 +178,7 @@ def test_mistakes_name_their_cause(video, bundle, options, cause):
         nlb.restore_frames(video.frames[0], bundle, **options)
 
 
-@pytest.mark.filterwarnings("ignore:The probe's motion was lost")
+@pytest.mark.filterwarnings("ignore:The probe's motion")
 def test_what_was_not_seen_is_no_part_of_the_area(video, bundle):
     frames = video.frames[:2].astype(float)
     frames[1, :128] = np.inf

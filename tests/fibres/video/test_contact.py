@@ -35,7 +35,7 @@ def test_they_are_left_out_of_the_mean_until_the_user_puts_them_back(probe, glow
     assert restored.headline == "Every frame is left out, so there is no count."
 
 
-@pytest.mark.filterwarnings("ignore:The probe's motion could not")
+@pytest.mark.filterwarnings("ignore:The probe's motion")
 def test_frames_with_bacteria_and_no_tissue_are_kept_and_make_no_dust_of_them(probe):
     frames = film(probe, 100 + probe.spots(probe.places(10), 1500))
     counts = nlb.restore_frames(frames, probe.bundle, "TYX").counts

@@ -83,6 +83,12 @@ def test_faint_objects_are_found_by_their_blinking(probe, duty):
     assert restored.counts["bright_objects"].sum() > max(2 * alone, 0.6 * is_on.sum())
 
 
+def test_a_video_with_many_objects_at_the_limit_of_detection_says_so(probe):
+    paths = np.array([probe.places(40)] * 4)
+    assert "just too faint" in film(probe, paths, np.geomspace(100, 300, 40)).verdict
+    assert film(probe, paths, 1500).verdict == "It passed every check."
+
+
 @pytest.mark.parametrize("count", [0, 20])
 def test_dim_still_objects_gain_from_every_frame(probe, count):
     places, black = probe.places(20)[:count], np.zeros(probe.flat.shape)

@@ -22,6 +22,8 @@ _Indices = NDArray[np.intp]
 # as many such pairs as pairs from there to 3 spacings apart, which can be seen. So with one close
 # pair for five objects, a tenth of the objects is hidden. A few pairs may be chance.
 _CLOSE, _CROWDED_SHARE, _MIN_CLOSE_PAIRS = 3.0, 0.2, 5
+# From this probability to 0.5, an object is near the limit of detection.
+FAINT = 0.2
 
 
 def object_table(findings: "Findings", reviewed: Sightings) -> pd.DataFrame:
@@ -140,6 +142,10 @@ def count_table(
         low, high = _intervals(reviewed, kind, frames).T
         table[f"{kind}_low"] = np.minimum(low, table[f"{kind}_objects"])
         table[f"{kind}_high"] = np.maximum(high, table[f"{kind}_objects"])
+    chances = reviewed["probability"]
+    is_faint = reviewed["is_possible"] & (reviewed["kind"] == BRIGHT) & (reviewed["object"] == 0)
+    faint = reviewed["frame"][is_faint & (chances > FAINT) & (chances <= 0.5)]
+    table["faint_objects"] = np.bincount(faint, minlength=total)[frames]
     crowding = _crowding(findings, kept[(kept["object"] > 0) & (kept["kind"] != DARK)])
     table = table.assign(**{name: column[frames] for name, column in crowding.items()})
     if size := findings.frames.pixel_size:

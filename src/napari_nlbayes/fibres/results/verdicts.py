@@ -7,7 +7,7 @@ import pandas as pd
 
 from napari_nlbayes.fibres.kinds import BRIGHT, DARK
 from napari_nlbayes.fibres.results.intervals import mean_count
-from napari_nlbayes.fibres.results.tables import in_use
+from napari_nlbayes.fibres.results.tables import FAINT, in_use
 from napari_nlbayes.fibres.results.tally import Tally
 from napari_nlbayes.fibres.sampler.diagnostics import Convergence
 
@@ -16,6 +16,8 @@ _Record = Mapping[str, Any]
 # Any long video has a few frames with a clump, or whose noisy diagnostics fail. They hardly change
 # its mean, so the verdict passes over this share of such frames.
 _TOLERATED_SHARE = 0.05
+# A video's count is in doubt if it is at least this, and faint objects would add this share to it.
+_MIN_COUNT, _FAINT_SHARE = 5, 0.5
 _NO_FRAMES = "Every frame is left out, so there is no count."
 
 
@@ -48,7 +50,8 @@ def verdict(record: _Record, counts: pd.DataFrame) -> str:
 
 def is_doubtful(record: _Record, counts: pd.DataFrame) -> bool:
     """Tell whether the count may be wrong, other than by being a lower bound."""
-    return bool(_doubts(record) or _not_converged(record) or in_use(counts).empty)
+    frames = in_use(counts)
+    return bool(_doubts(record) or frames.empty or _faint(record, frames) or _not_converged(record))
 
 
 def _doubts(record: _Record) -> list[str]:
@@ -59,8 +62,8 @@ def _doubts(record: _Record) -> list[str]:
 def limits(record: _Record, counts: pd.DataFrame) -> list[str]:
     """Return the reasons for doubt that the run's notes do not give."""
     frames = in_use(counts)
-    reasons = _NO_FRAMES * frames.empty, _lower_bound(frames), _not_converged(record)
-    return list(filter(None, reasons))
+    reasons = _NO_FRAMES * frames.empty, _lower_bound(frames), _faint(record, frames)
+    return list(filter(None, [*reasons, _not_converged(record)]))
 
 
 def _lower_bound(frames: pd.DataFrame) -> str:
@@ -79,6 +82,18 @@ def _lower_bound(frames: pd.DataFrame) -> str:
     return (
         f"The count is a lower bound, as {' and '.join(causes)}. The total light of the bright "
         f"objects and clumps is {light}."
+    )
+
+
+def _faint(record: _Record, frames: pd.DataFrame) -> str:
+    """A single frame's interval shows this already, and a control has settled the threshold."""
+    count, faint = frames[["bright_objects", "faint_objects"]].mean()
+    is_many = count >= _MIN_COUNT and faint >= _FAINT_SHARE * count
+    if not is_many or record["frames"] == 1 or record["control_frames"]:
+        return ""
+    return (
+        f"The count is uncertain, as another {faint:,.1f} objects per frame are just too faint for "
+        f"it, with a probability of {FAINT} to 0.5. Film with more light, or give a control."
     )
 
 

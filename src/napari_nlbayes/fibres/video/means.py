@@ -84,9 +84,9 @@ class Means:
         cores = yield from self._count(mean, frames)
         objects = cores.objects.take(~cores.objects.is_clump)
         if len(objects.cores):
-            # An object's own blinking must not pass for noise.
-            around = local_median(noise, self._bundle.graph.nearest)
-            are_shown = _are_shown(objects, cores.amplitude_if_outlier, aligned - mean, around)
+            # An object's light adds noise, but its blinking must not pass for that.
+            noise = np.fmin(noise, 2 * local_median(noise, self._bundle.graph.nearest))
+            are_shown = _are_shown(objects, cores.amplitude_if_outlier, aligned - mean, noise)
             tree = KDTree(centres)
             for frame, onto_frame, is_shown in zip(frames.tolist(), maps, are_shown, strict=True):
                 self._sight(frame, objects.take(is_shown), tree, onto_frame)

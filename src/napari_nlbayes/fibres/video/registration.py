@@ -42,7 +42,7 @@ _MIN_MATCH_SDS = 7
 # A turn or stretch is taken to be none unless its χ² is above the first, and a slight shift unless
 # above the second. Otherwise their errors would add up along a sweep, and blur a mean of frames.
 _MIN_DISTORTION, _MIN_SHIFT = 25, 10
-_MAX_STEPS, _SMALL_STEP = 12, 0.03
+_MAX_STEPS, _SMALL_STEP = 12, 0.01
 # Once frames lie this many spacings apart, no core meets itself, and the last step uses all cores.
 _FAR_APART = 4
 # Above this match, a start from the coarse pictures is not tried.
