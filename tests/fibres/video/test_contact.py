@@ -36,8 +36,8 @@ def test_they_are_left_out_of_the_mean_until_the_user_puts_them_back(probe, glow
 
 
 @pytest.mark.filterwarnings("ignore:The probe's motion")
-def test_frames_with_bacteria_and_no_tissue_are_kept_and_make_no_dust_of_them(probe):
-    frames = film(probe, 100 + probe.spots(probe.places(10), 1500))
+def test_frames_with_bacteria_and_no_tissue_are_kept(probe):
+    frames = film(probe, 100 + probe.spots(probe.places(10, seed=1), 1500))
     counts = nlb.restore_frames(frames, probe.bundle, "TYX").counts
     assert counts["bright_objects"][~counts["left_out"]].tolist() == [10] * 10
 

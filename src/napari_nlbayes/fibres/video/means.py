@@ -36,6 +36,8 @@ _MIN_FRAMES, _MAX_FRAMES = 5, 48
 _MAX_TRAVEL = 0.15
 # The share of the frames that show an object of their mean: the first guess, and the most.
 _SHOWN, _MOST_SHOWN = 0.9, 0.999
+# If noise has under this share of the variance from core to core, a mean would show no more.
+_MIN_NOISE_SHARE = 0.3
 # In noise SDs: how far from the median a value may lie.
 _MAX_DEVIATION = 4
 
@@ -74,6 +76,8 @@ class Means:
     def _search(self, frames: _Indices) -> Job[None]:
         middle, centres = frames[len(frames) // 2], self._bundle.centres
         maps = [self._motion.between(middle, frame) for frame in frames]
+        if not self._is_noisy(middle, frames[len(frames) // 2 + 1]):
+            return
         aligned = np.array(
             [self._at(n, mapped(m, centres)) for n, m in zip(frames, maps, strict=True)]
         )
@@ -90,6 +94,16 @@ class Means:
             tree = KDTree(centres)
             for frame, onto_frame, is_shown in zip(frames.tolist(), maps, are_shown, strict=True):
                 self._sight(frame, objects.take(is_shown), tree, onto_frame)
+
+    def _is_noisy(self, frame: int, next_frame: int) -> bool:
+        """Tell whether noise is a large share of a frame's grain, and not the tissue's texture."""
+        graph = self._bundle.graph
+        own = self._at(frame, graph.centres)
+        other = self._at(next_frame, mapped(self._motion.between(frame, next_frame), graph.centres))
+        planes = np.column_stack([own.sum(axis=1), (own - as_bright_as(own, other)).sum(axis=1)])
+        grains = np.abs(planes - planes[graph.adjacent.T].mean(axis=0))
+        grain, change = np.median(np.nan_to_num(grains), axis=0)
+        return bool(change**2 / 2 > _MIN_NOISE_SHARE * grain**2)
 
     def _at(self, frame: int, places: _Floats) -> _Singles:
         observed, restored, _ = self._store.get(frame).cores

@@ -36,6 +36,8 @@ _PIXELS_PER_SAMPLE = 8
 # The coarse pictures' variance over the squared grain, for pure noise in a raw frame and in an
 # export, whose interpolation smooths the grain. Both were measured on simulated frames.
 _NOISE_IN_RAW, _NOISE_IN_EXPORT = 0.005, 0.03
+# An export's interpolation puts noise into both halves, at least this much of what it puts in one.
+_SHARED_NOISE_IN_EXPORT = 0.7
 _MIN_OVERLAP = 0.35
 # Unrelated tissue matches somewhere by chance, but not by this many standard errors.
 _MIN_MATCH_SDS = 7
@@ -114,6 +116,7 @@ class Registrar:
     def __init__(self, bundle: Bundle) -> None:
         self._graph = graph = bundle.graph
         self._noise = _NOISE_IN_EXPORT if bundle.is_export else _NOISE_IN_RAW
+        self._shared_noise = _SHARED_NOISE_IN_EXPORT * bundle.is_export
         corner = graph.centres.min(axis=0)
         self._to_pixels = np.diag([*[1 / graph.spacing] * 2, 1]) @ translation(-corner)
         places = mapped(self._to_pixels, graph.centres)
@@ -168,14 +171,16 @@ class Registrar:
         """Improve a map from a view onto a reference. Return it with its `match`."""
         start = self._in_pixels(start)
         best, match = _fitted(reference.fine, view.fine, self._field, start)
-        if match < _CLOSE_MATCH:
+        if match < _CLOSE_MATCH * self._tissue_share(view):
             zoom = np.diag([_COARSE_PITCH, _COARSE_PITCH, 1.0])
             start = np.linalg.inv(zoom) @ start @ zoom
             start, _ = _fitted(reference.coarse, view.coarse, self._coarse_field, start)
             start = zoom @ start @ np.linalg.inv(zoom)
             other = _fitted(reference.fine, view.fine, self._field, start)
             best, match = other if other[1] > match else (best, match)
-        return np.linalg.inv(self._to_pixels) @ best @ self._to_pixels, match
+        return np.linalg.inv(self._to_pixels) @ best @ self._to_pixels, match / self._tissue_share(
+            view
+        )
 
     def match(self, reference: View, view: View, onto_reference: _Floats) -> float:
         """Return the correlation of two frames' tissue under a map, or 0 if it may be chance.
@@ -183,12 +188,13 @@ class Registrar:
         Noise does not lower it, so it is near 1 if the map explains all the motion.
         """
         pictures = reference.fine[:2], view.fine[:2], self._field
-        return _match(_sums(*pictures, self._in_pixels(onto_reference), False)[2])
+        products = _sums(*pictures, self._in_pixels(onto_reference), False)[2]
+        return _match(products) / self._tissue_share(view)
 
     def match_at_rest(self, reference: View, view: View) -> float:
         """As `match`, with no motion. Only one map is tried, so chance is not allowed for."""
         pictures = reference.fine[:2], view.fine[:2], self._field
-        return _match(_sums(*pictures, np.eye(3), False)[2], 0)
+        return _match(_sums(*pictures, np.eye(3), False)[2], 0) / self._tissue_share(view)
 
     def bend(self, reference: View, view: View, onto_reference: _Floats) -> float:
         """Return the RMS motion, in core spacings, that a map leaves unexplained.
@@ -220,6 +226,10 @@ class Registrar:
             explained += np.sum((pulls**2 - by_noise) / (curvatures + 1e-30))
             steepness += np.sum(2 * along[0] * along[1]) / 2
         return math.sqrt(max(explained, 0) / steepness) if steepness > 0 else math.inf
+
+    def _tissue_share(self, view: View) -> float:
+        """Return the share of tissue in what a view's halves have in common."""
+        return max(1 - self._shared_noise * (1 - view.clarity) / max(view.clarity, 0.01), 0.5)
 
     def _in_pixels(self, on_bundle: _Floats) -> _Floats:
         return self._to_pixels @ on_bundle @ np.linalg.inv(self._to_pixels)
