@@ -172,9 +172,11 @@ def _are_shown(
     """
     amplitudes, deviations = amplitudes[objects.cores], deviations[:, objects.cores]
     variances = noise[objects.cores] ** 2 + 1e-6 * np.max(amplitudes**2)
-    terms = np.nansum(amplitudes * (deviations + amplitudes / 2) / variances, axis=2)
+    terms = np.sum(amplitudes * (deviations + amplitudes / 2) / variances, axis=2)
     log_ratios, shares = np.array([np.bincount(objects.labels, row) for row in terms]), _SHOWN
+    frames = np.isfinite(log_ratios).sum(axis=0).clip(1)
     for _ in range(5):
-        chances = expit(log_ratios + logit(shares))
-        shares = chances.mean(axis=0).clip(1 - _MOST_SHOWN, _MOST_SHOWN)
+        # A frame that has part of an object outside its field does not show it.
+        chances = np.nan_to_num(expit(log_ratios + logit(shares)))
+        shares = (chances.sum(axis=0) / frames).clip(1 - _MOST_SHOWN, _MOST_SHOWN)
     return np.asarray(chances > 0.5)
