@@ -53,9 +53,9 @@ def test_a_study_of_0_4_0_keeps_its_tables_and_its_decisions():
     decisions = nlb.load_restored("old/study/a").findings.decisions
     assert sorted(decisions.values()) == ["accepted", "rejected"]
     for path, before in stored.items():
-        # A video's interval now allows for the correlation between its frames.
+        # A video's interval now allows for correlated frames, and its notes warn of dust.
         if path.name == "summary.csv":
-            before = before.drop(columns=before.filter(regex="_low|_high").columns)
+            before = before.drop(columns=before.filter(regex="_low|_high|notes").columns)
         pd.testing.assert_frame_equal(pd.read_csv(path)[before.columns], before, check_dtype=False)
     words = "fibres old/video.tif -o old/study/a --flat old/flat.tif --overwrite"
     assert main(words.split()) == 0

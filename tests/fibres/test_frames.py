@@ -108,7 +108,7 @@ def test_odd_frames_get_a_result_and_a_note(video, bundle):
         restored = nlb.restore_frames(np.full((256, 256), 9), uncorrected)
     assert restored.outliers.empty
     assert restored.objects.empty
-    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 13]
+    assert restored.findings.counts(restored.outliers).to_numpy().tolist() == [[0] * 14]
     assert restored.image[128, 128] == pytest.approx(9)
 
 

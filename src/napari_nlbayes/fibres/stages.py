@@ -19,12 +19,8 @@ from napari_nlbayes.fibres.video.tracks import CLEAR, STAGE, with_tracks
 
 def findings_of(video: Video) -> Job[Findings]:
     """Find the defects, add what the frames' means show, and link and score the tracks."""
-    bundle, states, motion, sampler = (
-        video.bundle,
-        video.states(),
-        video.motion,
-        video.settings.sampler,
-    )
+    bundle, sampler = video.bundle, video.settings.sampler
+    states, motion = video.states(), video.motion
     sightings = yield from as_job(video.sightings, STAGE)
     is_defect = np.zeros(len(bundle.graph), bool)
     if len(states) > 1:

@@ -226,11 +226,11 @@ def test_frames_out_of_contact_are_plotted_and_can_be_put_back(viewer, widget, r
     assert "out of contact in 2 of 5 frames" in run(widget)
     own = widget.review
     own.tabs.setCurrentIndex(1)
-    assert own.plot.content._shaded.opts["x"].tolist() == [0, 1]
-    own.plot.content.picked.emit(1)
+    assert own.counts.plot.content._shaded.opts["x"].tolist() == [0, 1]
+    own.counts.plot.content.picked.emit(1)
     own.put_back_button.click()
-    assert own.plot.content._shaded.opts["x"].tolist() == [0]
-    own.counts.select_labels({3, 4})
+    assert own.counts.plot.content._shaded.opts["x"].tolist() == [0]
+    own.counts.table.select_labels({3, 4})
     own.leave_out_button.click()
     assert own.counted.counts["left_out"].tolist() == [True, False, False, True, True]
 

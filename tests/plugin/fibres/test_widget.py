@@ -67,7 +67,7 @@ def test_run_review_and_export(viewer, widget, run, click, qtbot, video, bundle,
     assert viewer.scene.camera.center[1:] == pytest.approx(world[1:])
 
     click(review.reject_button)
-    assert review.counts.model().table["bright_objects"][4] == (
+    assert review.counts.table.model().table["bright_objects"][4] == (
         expected.findings.counts(expected.findings.table(0.11))["bright_objects"][4] - 1
     )
     place = 4, round(row["y"]), round(row["x"])

@@ -1,100 +1,28 @@
-"""What was found in a video, and what the user has decided about it."""
+"""The tables and the cores' values of a reviewed run."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.spatial import KDTree
 
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.fibres.bundle.calibration import Bundle
-from napari_nlbayes.fibres.images import Frames, checked_mask
-from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
+from napari_nlbayes.fibres.images import checked_mask
+from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.fibres.results import tables
-from napari_nlbayes.fibres.results.review import WHOLE_FRAME, Decisions, reviewed, within_limits
-from napari_nlbayes.fibres.settings import MIN_PROBABILITY, CountSettings, FrameSettings, Limits
-from napari_nlbayes.fibres.video.motion import Motion
-from napari_nlbayes.fibres.video.sightings import Sightings
-from napari_nlbayes.fibres.video.store import FrameStore
+from napari_nlbayes.fibres.results.review import reviewed
+from napari_nlbayes.fibres.results.reviewed_run import WHOLE_FRAME, ReviewedRun
+from napari_nlbayes.fibres.settings import MIN_PROBABILITY, FrameSettings
 
 _Singles = NDArray[np.float32]
 _Flags = NDArray[np.bool_]
 
-# In core spacings: how far from a decision's core the same object may lie in another run.
-_SAME_OBJECT = 1.3
-
 
 @dataclass(frozen=True, eq=False)
-class Findings:
-    """A video's objects, as tables for any threshold.
-
-    Attributes
-    ----------
-    frames, store
-        The video's shape and units, and each frame's values.
-    states
-        One row for each frame, with these columns:
-
-        - `shift_y`, `shift_x`: where its cores lie, against the bundle's centres.
-        - `original`: its own number, or that of the earlier frame which it repeats.
-        - `is_gapless`: it has a value at every core.
-        - `is_blank`: it shows neither cores nor objects, as with the light off.
-        - `in_contact`: see `contact`.
-    is_defect
-        Marks the cores that stayed outliers while the tissue moved.
-    sought
-        The run's choice of `outliers`.
-    threshold
-        The probability above which an object is counted, unless another is given.
-    control
-        The probabilities of the objects in each frame of a negative control.
-    region
-        The pixels to which the tables are limited, or None.
-    decisions
-        They hold at any threshold.
-    last_stored
-        The decisions as they were last read from, or written to, each folder of results.
-    """
-
-    bundle: Bundle
-    frames: Frames
-    store: FrameStore
-    states: pd.DataFrame
-    motion: Motion
-    sightings: Sightings
-    is_defect: _Flags
-    sought: str = "both"
-    threshold: float = 0.5
-    control: list[_Singles] = field(default_factory=list)
-    region: _Flags | None = None
-    limits: Limits = field(default_factory=Limits)
-    decisions: Decisions = field(default_factory=dict)
-    last_stored: dict[Path, Decisions] = field(default_factory=dict, repr=False)
-
-    @cached_property
-    def shifts(self) -> NDArray[np.float64]:
-        return np.asarray(self.states[["shift_y", "shift_x"]], np.float64)
-
-    @cached_property
-    def is_repeat(self) -> _Flags:
-        return np.asarray(self.states["original"] != self.states.index)
-
-    @property
-    def is_left_out(self) -> _Flags:
-        """Mark the frames that are blank or out of contact, or as the user has decided."""
-        is_left_out = np.array(self.states["is_blank"] | ~self.states["in_contact"])
-        for (frame, core), decision in self.decisions.items():
-            if core == WHOLE_FRAME:
-                is_left_out[frame] = decision == REJECTED
-        return is_left_out
-
-    @cached_property
-    def is_within_limits(self) -> _Flags:
-        return within_limits(self.sightings, self.limits)
+class Findings(ReviewedRun):
+    """A video's objects, as tables for any threshold. `ReviewedRun` has the attributes."""
 
     @cached_property
     def observed(self) -> _Singles:
@@ -161,95 +89,6 @@ class Findings:
         sightings = reviewed(self)
         table = tables.core_table(self, sightings) if table is None else table
         return tables.count_table(self, sightings, table, np.arange(len(self.states)))
-
-    def chosen(self, threshold: float | None) -> np.float32:
-        given = CountSettings(threshold=threshold).threshold
-        return np.float32(self.threshold if given is None else given)
-
-    def decide(self, frame: int, core: int, decision: str) -> None:
-        """Accept or reject the object on a core, which is made one if it is in none."""
-        if not (0 <= frame < len(self.states) and 0 <= core < len(self.bundle.graph)):
-            raise InputError(f"There is no core {core} in frame {frame}.")
-        sightings = self.sightings
-        covered = sightings.cores_of(sightings.rows_on(frame, core))
-        self._decide(frame, core, decision, covered.tolist())
-
-    def decide_track(self, frame: int, core: int, decision: str) -> None:
-        """Accept or reject the object on a core in every frame of its track."""
-        self.decide(frame, core, decision)
-        sightings = self.sightings
-        rows = np.isin(sightings["track"], sightings["track"][sightings.rows_on(frame, core)])
-        for place in zip(sightings["frame"][rows], sightings["brightest_core"][rows], strict=True):
-            self.decide(*place, decision)
-
-    def decide_frame(self, frame: int, decision: str) -> None:
-        """Leave a frame out of the means with "rejected", or put it back with "accepted"."""
-        if not 0 <= frame < len(self.states):
-            raise InputError(f"There is no frame {frame}.")
-        self._decide(frame, WHOLE_FRAME, decision, [])
-
-    def _decide(self, frame: int, core: int, decision: str, replaced: list[int]) -> None:
-        if decision not in (ACCEPTED, REJECTED):
-            raise InputError(f"A decision is {ACCEPTED!r} or {REJECTED!r}, not {decision!r}.")
-        originals = self.states["original"].to_numpy()
-        # A frame and its repeats are one observation.
-        for same in np.flatnonzero(originals == originals[frame]).tolist():
-            for other in replaced:
-                self.decisions.pop((same, other), None)
-            self.decisions[same, int(core)] = decision
-
-    def accept_at(self, frame: int, place: NDArray[np.float64]) -> None:
-        """Accept the object on the live core nearest to a row and column, if one is near."""
-        if 0 <= frame < len(self.states):
-            distances = np.hypot(*(self.bundle.centres + self.shifts[frame] - place).T)
-            distances[self.bundle.is_dead] = np.inf
-            if distances.min() < self.bundle.graph.spacing:
-                self.decide(frame, int(distances.argmin()), ACCEPTED)
-
-    def take_over(self, decisions: Decisions) -> None:
-        for (frame, core), decision in decisions.items():
-            if core == WHOLE_FRAME:
-                self.decide_frame(frame, decision)
-            else:
-                self.decide(frame, core, decision)
-
-    def merge_decisions(self, stored: Decisions, folder: Path) -> None:
-        """Take in what was decided in a folder since it was last seen, unless decided here too."""
-        before = self.last_stored.get(folder, {})
-        own = {place: x for place, x in self.decisions.items() if before.get(place) != x}
-        dropped = before.items() - self.decisions.items()
-        self.decisions.clear()
-        self.decisions.update(item for item in stored.items() if item not in dropped)
-        self.take_over(own)
-        self.last_stored[folder] = dict(stored)
-
-    def matched(self, decisions: Decisions, bundle: Bundle) -> tuple[Decisions, int]:
-        """Move the decisions on another run of these frames to our objects, or else to our cores.
-
-        With another calibration, an object may lie on other cores, or be seen as two. It also
-        returns how many decisions have no place here.
-        """
-        centres, spacing = self.bundle.centres, self.bundle.graph.spacing
-        tree, moved, lost = KDTree(centres), dict[tuple[int, int], str](), 0
-        for (frame, core), decision in decisions.items():
-            cores = [WHOLE_FRAME] if frame < len(self.states) else []
-            if cores and core != WHOLE_FRAME:
-                rows, place = self.sightings.rows_in([frame]), bundle.centres[core]
-                covered = self.sightings.cores_of(rows)
-                distances = np.hypot(*(centres[covered] - place).T)
-                distance, nearest = tree.query(place)
-                cores = [int(nearest)] if distance < spacing / 2 else []
-                if distances.min(initial=np.inf) < _SAME_OBJECT * spacing:
-                    cores = [int(covered[distances.argmin()])]
-            moved |= {(frame, core): decision for core in cores}
-            lost += not cores
-        return moved, lost
-
-    def looks_dark(self, frame: int, core: int) -> bool:
-        """Tell the kind of an object that the user added, which is bright unless clearly not."""
-        amplitudes = self.store.get(frame).cores[2].mean(axis=1)
-        is_low = bool(amplitudes[core] < -5 * np.median(np.abs(amplitudes)))
-        return self.sought == DARK or (self.sought != BRIGHT and is_low)
 
     def scene_values(self, frame: int) -> _Singles:
         """Return (cores, channels) as observed, with only the bundle's defects repaired."""

@@ -1,28 +1,21 @@
 """The sightings with a review applied: its threshold, region, limits and decisions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, CLUMP, DARK
+from napari_nlbayes.fibres.results.reviewed_run import WHOLE_FRAME, Decisions, ReviewedRun
 from napari_nlbayes.fibres.sampler.posterior import Objects
-from napari_nlbayes.fibres.settings import Limits
 from napari_nlbayes.fibres.video.sightings import Found, Sightings
-
-if TYPE_CHECKING:
-    from napari_nlbayes.fibres.results.findings import Findings
 
 _Flags = NDArray[np.bool_]
 
-# "accepted" or "rejected" by frame and core, for the object on that core or for the whole frame.
-Decisions = dict[tuple[int, int], str]
-WHOLE_FRAME = -1
-
 
 def reviewed(
-    findings: "Findings", threshold: float | None = None, frames: Sequence[int] | None = None
+    findings: ReviewedRun, threshold: float | None = None, frames: Sequence[int] | None = None
 ) -> Sightings:
     """Return the sightings in these frames or in all, with those that the user added.
 
@@ -56,17 +49,6 @@ def reviewed(
     )
 
 
-def within_limits(sightings: Sightings, limits: Limits) -> _Flags:
-    """An object is judged by its track's median, so that it counts in all its frames or in none."""
-    is_within = np.ones(len(sightings), bool)
-    if limits != Limits():
-        sizes = sightings.objects[["cores"]].assign(amplitude=np.abs(sightings.light.mean(axis=1)))
-        medians = sizes.groupby(sightings["track"]).transform("median")
-        for name, (low, high) in limits.ranges.items():
-            is_within &= medians[name].between(low, high).to_numpy()
-    return is_within
-
-
 def inside(region: _Flags | None, places: NDArray[np.float64]) -> _Flags:
     if region is None:
         return np.ones(len(places), bool)
@@ -75,7 +57,7 @@ def inside(region: _Flags | None, places: NDArray[np.float64]) -> _Flags:
     return is_inside
 
 
-def _with_decisions(findings: "Findings", sightings: Sightings, decisions: Decisions) -> Sightings:
+def _with_decisions(findings: ReviewedRun, sightings: Sightings, decisions: Decisions) -> Sightings:
     """Add the column `review`, and an object of one core for each that was accepted outside any."""
     count = len(findings.bundle.graph)
     by_key = {f * count + core: own for (f, core), own in decisions.items() if core != WHOLE_FRAME}
@@ -99,7 +81,7 @@ def _with_decisions(findings: "Findings", sightings: Sightings, decisions: Decis
     return sightings.joined(new.assign(track=tracks - new["brightest_core"], **columns))
 
 
-def _single_cores(findings: "Findings", frame: int, cores: list[int]) -> Found:
+def _single_cores(findings: ReviewedRun, frame: int, cores: list[int]) -> Found:
     values = findings.store.get(frame).cores
     kept = np.array([core for core in cores if np.isfinite(values[0, core]).all()], np.intp)
     is_bright = np.array([not findings.looks_dark(frame, core) for core in kept], bool)

@@ -17,10 +17,10 @@ from napari_nlbayes.fibres.images import Frames
 from napari_nlbayes.fibres.kinds import ACCEPTED, REJECTED
 from napari_nlbayes.fibres.results.findings import Findings
 from napari_nlbayes.fibres.results.restored import Restored
-from napari_nlbayes.fibres.results.review import Decisions
+from napari_nlbayes.fibres.results.reviewed_run import Decisions
 from napari_nlbayes.fibres.settings import Limits
+from napari_nlbayes.fibres.video.affine import translation
 from napari_nlbayes.fibres.video.motion import Motion
-from napari_nlbayes.fibres.video.registration import translation
 from napari_nlbayes.fibres.video.sightings import Sightings
 from napari_nlbayes.fibres.video.store import FrameStore, unpacked
 from napari_nlbayes.stack import Stack

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,8 @@ from scipy.spatial import KDTree
 
 from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, CLUMP, DARK, DEAD, REJECTED
 from napari_nlbayes.fibres.results.review import inside
+from napari_nlbayes.fibres.results.reviewed_run import ReviewedRun
 from napari_nlbayes.fibres.video.sightings import Sightings
-
-if TYPE_CHECKING:
-    from napari_nlbayes.fibres.results.findings import Findings
 
 _Indices = NDArray[np.intp]
 
@@ -26,7 +24,7 @@ _CLOSE, _CROWDED_SHARE, _MIN_CLOSE_PAIRS = 3.0, 0.2, 5
 FAINT = 0.2
 
 
-def object_table(findings: "Findings", reviewed: Sightings) -> pd.DataFrame:
+def object_table(findings: ReviewedRun, reviewed: Sightings) -> pd.DataFrame:
     listed = reviewed.take(np.flatnonzero(reviewed["object"]))
     light, names = listed.light, findings.frames.channel_names
     columns = {
@@ -44,7 +42,7 @@ def object_table(findings: "Findings", reviewed: Sightings) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def track_table(findings: "Findings", objects: pd.DataFrame) -> pd.DataFrame:
+def track_table(findings: ReviewedRun, objects: pd.DataFrame) -> pd.DataFrame:
     """Leave out the objects that were rejected, unless their whole track was."""
     objects = objects[~(findings.is_repeat | findings.is_left_out)[objects["frame"].to_numpy(int)]]
     is_rejected = objects["review"] == REJECTED
@@ -74,7 +72,7 @@ def track_table(findings: "Findings", objects: pd.DataFrame) -> pd.DataFrame:
     return table.assign(review=np.select(list(is_any.values()), list(is_any), "")).reset_index()
 
 
-def motion_table(findings: "Findings") -> pd.DataFrame:
+def motion_table(findings: ReviewedRun) -> pd.DataFrame:
     motion, middle = findings.motion, findings.bundle.centres.mean(axis=0)
     frames, (rows, columns) = np.arange(len(motion.maps)), motion.maps[:, :2, :2].transpose(1, 2, 0)
     y, x = (motion.on_tissue(frames, middle) - middle).T
@@ -89,7 +87,7 @@ def motion_table(findings: "Findings") -> pd.DataFrame:
     return pd.DataFrame(table | {"fit": motion.fits.clip(max=1)})
 
 
-def core_table(findings: "Findings", reviewed: Sightings) -> pd.DataFrame:
+def core_table(findings: ReviewedRun, reviewed: Sightings) -> pd.DataFrame:
     """Return the flagged cores. `in_order` joins them with the dead ones."""
     members = reviewed.members[reviewed.members["probability"] > reviewed["least"][reviewed.labels]]
     rows, cores = reviewed.labels[members.index], members["core"].to_numpy()
@@ -105,7 +103,7 @@ def core_table(findings: "Findings", reviewed: Sightings) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def dead_table(findings: "Findings", frames: Sequence[int]) -> pd.DataFrame:
+def dead_table(findings: ReviewedRun, frames: Sequence[int]) -> pd.DataFrame:
     dead, numbers = np.flatnonzero(findings.bundle.is_dead), np.array(frames, np.intp)
     values = np.full((3, len(numbers), len(dead)), np.nan, np.float32)
     for row, frame in enumerate(frames if len(dead) else ()):
@@ -124,7 +122,7 @@ def in_order(flagged: pd.DataFrame, dead: pd.DataFrame) -> pd.DataFrame:
 
 
 def count_table(
-    findings: "Findings", reviewed: Sightings, cores: pd.DataFrame, frames: _Indices
+    findings: ReviewedRun, reviewed: Sightings, cores: pd.DataFrame, frames: _Indices
 ) -> pd.DataFrame:
     """Return a row for each of these frames, from their table of cores."""
     kept, total = cores[cores["review"] != REJECTED], len(findings.states)
@@ -167,7 +165,7 @@ def in_use(counts: pd.DataFrame) -> pd.DataFrame:
     return counts[~(counts["left_out"] | counts["repeated"])] if "left_out" in counts else counts
 
 
-def _crowding(findings: "Findings", cores: pd.DataFrame) -> dict[str, Any]:
+def _crowding(findings: ReviewedRun, cores: pd.DataFrame) -> dict[str, Any]:
     """Return the columns that say whether a count is too low, from the bright objects' cores."""
 
     def per_frame(frames: Any, weights: Any = None) -> Any:
@@ -205,14 +203,14 @@ def _intervals(reviewed: Sightings, kind: str, frames: _Indices) -> _Indices:
     return bounds
 
 
-def _cores_in_region(findings: "Findings", frames: _Indices, is_wanted: Any) -> _Indices:
+def _cores_in_region(findings: ReviewedRun, frames: _Indices, is_wanted: Any) -> _Indices:
     centres, region = findings.bundle.centres[is_wanted], findings.region
     if region is None:
         return np.full(len(frames), len(centres))
     return np.array([inside(region, centres + findings.shifts[n]).sum() for n in frames], np.intp)
 
 
-def _cores_seen(findings: "Findings", frames: _Indices) -> _Indices:
+def _cores_seen(findings: ReviewedRun, frames: _Indices) -> _Indices:
     """Count the cores in the region that have a value."""
     counts = _cores_in_region(findings, frames, slice(None))
     for n in np.flatnonzero(~findings.states["is_gapless"].to_numpy()[frames]):
@@ -221,17 +219,17 @@ def _cores_seen(findings: "Findings", frames: _Indices) -> _Indices:
     return counts
 
 
-def _places(findings: "Findings", frames: _Indices, cores: _Indices) -> dict[str, Any]:
+def _places(findings: ReviewedRun, frames: _Indices, cores: _Indices) -> dict[str, Any]:
     y, x = (findings.bundle.centres[cores] + findings.shifts[frames]).T
     return {"frame": frames, "core": cores, "y": y, "x": x}
 
 
-def _lengths(findings: "Findings", y: Any, x: Any) -> dict[str, Any]:
+def _lengths(findings: ReviewedRun, y: Any, x: Any) -> dict[str, Any]:
     size = findings.frames.pixel_size
     return {"y_um": y * size[0], "x_um": x * size[1]} if size else {}
 
 
-def _times(findings: "Findings", frames: _Indices) -> dict[str, Any]:
+def _times(findings: ReviewedRun, frames: _Indices) -> dict[str, Any]:
     stack = findings.frames.stack
     if len(stack.frame_times) == len(findings.states):
         return {"time_s": np.take(stack.frame_times, frames)}

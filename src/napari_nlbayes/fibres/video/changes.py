@@ -17,8 +17,9 @@ from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_mean
 from napari_nlbayes.fibres.quantiles import medians_at
 from napari_nlbayes.fibres.sampler.peaks import SDS_PER_COUNT
 from napari_nlbayes.fibres.sampler.posterior import Objects
+from napari_nlbayes.fibres.video.affine import mapped
 from napari_nlbayes.fibres.video.motion import Look
-from napari_nlbayes.fibres.video.registration import Registrar, mapped
+from napari_nlbayes.fibres.video.registration import Registrar
 
 _Values = NDArray[np.float32]
 
@@ -69,7 +70,7 @@ class Change:
         # To save time, only the cores that may have changed are scored, with those beside them.
         rough = np.nan_to_num(rise - local_mean(np.nan_to_num(rise)[:, None], graph.nearest)[:, 0])
         is_scored = np.abs(rough) > _MIN_CHANGE / 2 * np.maximum(noise, floor)
-        is_scored[graph.adjacent[rough > _MIN_CHANGE / 2 * np.maximum(noise, floor)]] = True
+        is_scored[graph.adjacent[is_scored & (rough > 0)]] = True
         (cores,) = np.nonzero(is_scored & graph.is_inner)
         level, scatter = _median_and_sd(rise[graph.nearest[cores]])
         # The other frames' noise misses what interpolating them smoothed away.
@@ -78,10 +79,8 @@ class Change:
         # their height, and misplaces its sharp edges.
         some = bundle.centres[:: len(graph) // 8 + 1]
         moves = [np.abs(mapped(onto_other, some) - some).max() for _, onto_other in references]
-        moved, around = (
-            min(np.median(moves) / (graph.spacing / 2), 1),
-            tissue[graph.adjacent[cores]],
-        )
+        moved = min(np.median(moves) / (graph.spacing / 2), 1)
+        around = tissue[graph.adjacent[cores]]
         flattened = moved * np.nan_to_num(tissue[cores] - around.mean(axis=1)).clip(0)
         misplaced = moved * _EDGE_ERROR * np.nan_to_num(np.ptp(around, axis=1))
         rough[cores] = excess = np.nan_to_num(rise[cores] - level)
@@ -136,12 +135,12 @@ def _tissue_and_noise(
     """Return each core's value with no object on it, and its SD, from (frames, cores).
 
     That is the median, unless an object blinks there and is on in many frames. The core then
-    varies far more than those around it, and in its two dimmest frames stands out no more.
+    varies far more than those around it, and in its second dimmest frame is as dim as they are.
     """
     median, noise = median_and_noise(graph, aligned)
-    # Each core's own range is a quick test for which of them may blink.
+    # To save time, only cores with a wide range against two of their farther neighbours are tried.
     ranges = np.fmax.reduce(aligned) - np.fmin.reduce(aligned)
-    (cores,) = np.nonzero(ranges > _MIN_BLINK * np.fmin(*noise[graph.nearest.T[[-1, -2]]]) * 0.7)
+    (cores,) = np.nonzero(ranges > 0.7 * _MIN_BLINK * np.fmin(*noise[graph.nearest.T[-2:]]))
     around, ranked = medians_at(noise, graph.nearest[cores]), np.sort(aligned[:, cores], axis=0)
     height = np.fmax(ranked[len(ranked) * 3 // 4], median[cores]) - ranked[1]
     left = ranked[1] + around - medians_at(median, graph.nearest[cores])

@@ -117,7 +117,7 @@ class Video:
         return table.assign(change_ratio=np.concatenate([x.change_ratios for x in done.values()]))
 
     def states(self) -> pd.DataFrame:
-        """Return the table of frames; see `Findings`. Contact is judged by their detail alone."""
+        """Return the table of frames; see `ReviewedRun`. Contact is judged by detail alone."""
         is_patternless = np.array([reading.is_patternless for reading in self.readings])
         chances = (self._done[frame].found[0].probability for frame in self._originals)
         is_empty = np.array([own.max(initial=0) <= 0.5 for own in chances])

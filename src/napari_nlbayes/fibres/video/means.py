@@ -17,10 +17,10 @@ from napari_nlbayes.core.jobs import Job, as_job, side_by_side
 from napari_nlbayes.fibres.bundle.calibration import Bundle
 from napari_nlbayes.fibres.bundle.graph import CoreGraph, local_median
 from napari_nlbayes.fibres.sampler.posterior import Cores, Objects
+from napari_nlbayes.fibres.video.affine import mapped
 from napari_nlbayes.fibres.video.changes import as_bright_as, median_and_noise
 from napari_nlbayes.fibres.video.linking import OTHER_PLACE
 from napari_nlbayes.fibres.video.motion import Motion
-from napari_nlbayes.fibres.video.registration import mapped
 from napari_nlbayes.fibres.video.sightings import Found, Sightings
 from napari_nlbayes.fibres.video.store import FrameStore
 

@@ -14,8 +14,8 @@ from napari_nlbayes.core.jobs import Job, Progress
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.video.affine import mapped
 from napari_nlbayes.fibres.video.motion import MIN_FIT
-from napari_nlbayes.fibres.video.registration import mapped
 
 _STAGE = "Joining the frames"
 _MAX_PIXELS = 2**24

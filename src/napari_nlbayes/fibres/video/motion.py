@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.fibres.bundle.graph import CoreGraph
-from napari_nlbayes.fibres.video.registration import Registrar, View, mapped, translation
+from napari_nlbayes.fibres.video.affine import mapped, translation
+from napari_nlbayes.fibres.video.registration import Registrar, View
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
@@ -32,7 +33,7 @@ class Placement(NamedTuple):
     Attributes
     ----------
     onto_tissue
-        The map from the bundle's rows and columns; see `registration`.
+        The map from the bundle's rows and columns; see `affine`.
     stretch
         The number of its stretch of the video. A new one begins where the motion was lost, and
         places compare only within one.
@@ -114,15 +115,8 @@ class Follower:
             onto_tissue, stretch, _ = reference.placement
             start = np.linalg.solve(onto_tissue, guide.placement.onto_tissue) @ shift
             found, fit = self._registrar.aligned(reference.view, view, start)
-            scales = np.linalg.svd((onto_tissue @ found)[:2, :2], compute_uv=False)
-            is_possible = scales[0] < _MAX_STRETCH and scales[1] > 1 / _MAX_STRETCH
-            # Noise can lead to a far map that fits worse than none.
-            is_near_last = (
-                np.abs(mapped(onto_tissue @ found - last.onto_tissue, self._rim)).max()
-                < self._spacing
-            )
-            is_possible &= is_near_last or fit > at_rest
-            if is_possible and fit >= (_MIN_MATCH if guide is reference else MIN_FIT):
+            is_plausible = self._is_plausible(onto_tissue @ found, last, fit > at_rest)
+            if is_plausible and fit >= (_MIN_MATCH if guide is reference else MIN_FIT):
                 current = current._replace(placement=Placement(onto_tissue @ found, stretch, fit))
                 distance = np.hypot(*(mapped(found, self._middle) - self._middle))
                 stays = distance < self._reach and fit >= MIN_FIT
@@ -140,6 +134,14 @@ class Follower:
         placement = Placement(start, self._stretches, 1.0)
         self._references, self._length = [current._replace(placement=placement)], 1
         return placement
+
+    def _is_plausible(self, onto_tissue: _Floats, last: Placement, beats_rest: bool) -> bool:
+        """Noise can lead to a map far from the last one, which fits worse than no motion does."""
+        largest, smallest = np.linalg.svd(onto_tissue[:2, :2], compute_uv=False)
+        has_moved = np.abs(mapped(onto_tissue - last.onto_tissue, self._rim)).max() > self._spacing
+        return bool(
+            1 / _MAX_STRETCH < smallest <= largest < _MAX_STRETCH and (beats_rest or not has_moved)
+        )
 
     def _attempts(self) -> list[tuple[_Reference, _Reference]]:
         """Pair the frame that gives the starting map with the one that the map is fitted to."""

@@ -12,10 +12,11 @@ from napari_nlbayes.core.jobs import Job, Progress, as_job, part_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.images import Picture
 from napari_nlbayes.fibres.results.findings import Findings
+from napari_nlbayes.fibres.video.affine import mapped
 from napari_nlbayes.fibres.video.grid import bilinear
 from napari_nlbayes.fibres.video.mosaic import as_shown, check_frame
 from napari_nlbayes.fibres.video.motion import MIN_FIT
-from napari_nlbayes.fibres.video.registration import Registrar, mapped
+from napari_nlbayes.fibres.video.registration import Registrar
 
 _Floats = NDArray[np.float64]
 

@@ -67,10 +67,8 @@ def with_tracks(
     tracks, chances = np.arange(len(sightings)), alone.copy()
     if len(frames) > 1 and len(rows):
         numbers, stretches = sightings["frame"][rows], motion.stretches[frames]
-        times, on_tissue = (
-            frames.searchsorted(numbers),
-            motion.on_tissue(numbers, sightings.places[rows]),
-        )
+        times = frames.searchsorted(numbers)
+        on_tissue = motion.on_tissue(numbers, sightings.places[rows])
         places = np.column_stack([on_tissue, sightings.places[rows]]) / graph.spacing
         is_edge = np.diff(stretches, prepend=-1, append=-1) != 0
         table = pd.DataFrame(places, columns=["tissue_y", "tissue_x", "y", "x"]).assign(
@@ -142,9 +140,8 @@ def _probabilities(
     table: pd.DataFrame, tracks: _Indices, change_odds: _Floats, rates: Rates
 ) -> _Floats:
     costs = np.log([rates.vanishing, rates.blinking, rates.vanishing, 1])
-    terms = np.log(table["odds"] + 1e-9).clip(*_LOG_ODDS_RANGE) + (
-        _events(table, tracks) * costs
-    ).sum(axis=1)
+    terms = np.log(table["odds"] + 1e-9).clip(*_LOG_ODDS_RANGE)
+    terms += (_events(table, tracks) * costs).sum(axis=1)
     by_looks = terms.groupby(tracks).transform("mean")
     by_changes = pd.Series(change_odds).groupby(tracks).transform("max")
     # An object that passes over a speck of the tissue says nothing of that speck in other frames.
@@ -168,20 +165,21 @@ def _rejoined(table: pd.DataFrame, tracks: _Indices, appearing: float) -> _Indic
     summary = _middles(table, tracks).assign(layer=10.0 * table["layer"], odds=table["odds"])
     still = summary.groupby(tracks).median()
     still = still[(still["scatter"] < OTHER_PLACE) & (still["odds"] > 0)]
-    pairs = KDTree(still[["y", "x", "layer"]]).query_pairs(OTHER_PLACE, output_type="ndarray")
-    times, rows, owners = (
-        table["time"].to_numpy(),
-        table.groupby(tracks).indices,
-        np.arange(len(table)),
-    )
+    near = KDTree(still[["y", "x", "layer"]]).query_pairs(OTHER_PLACE, output_type="ndarray")
+    times, rows = table["time"].to_numpy(), table.groupby(tracks).indices
     # After a longer absence, it is likelier another object that has appeared in the same place.
-    longest_gap = 0.5 / (appearing * np.pi * OTHER_PLACE**2)
-    joined: dict[int, set[int]] = {}
-    for earlier, later in still.index.to_numpy()[pairs[np.lexsort((-pairs[:, 0], pairs[:, 1]))]]:
-        owner = owners[earlier]
-        shown, new = joined.get(owner) or set(times[rows[owner]]), set(times[rows[later]])
-        # Two objects that lie side by side show together in most frames.
-        are_one = len(shown & new) < max(len(shown), len(new)) / 2
-        if owners[later] == later and are_one and min(new) - max(shown) < longest_gap:
-            joined[owner], owners[later] = shown | new, owner
+    # A track's number is its first row.
+    last_times = table["time"].groupby(tracks).transform("max").to_numpy()
+    pairs = still.index.to_numpy()[near]
+    gaps = times[pairs[:, 1]] - last_times[pairs[:, 0]]
+    pairs = pairs[gaps < 0.5 / (appearing * np.pi * OTHER_PLACE**2)]
+    owners, shown = np.arange(len(table)), dict[int, set[int]]()
+    for earlier, later in pairs[np.lexsort((-pairs[:, 0], pairs[:, 1]))].tolist():
+        if owners[later] == later:
+            owner, new = int(owners[earlier]), set(times[rows[later]])
+            old = shown.get(owner) or set(times[rows[owner]])
+            # Two objects that lie side by side show together in most frames.
+            if len(old & new) < max(len(old), len(new)) / 2:
+                old.update(new)
+                shown[owner], owners[later] = old, owner
     return owners[tracks]

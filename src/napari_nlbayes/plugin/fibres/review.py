@@ -23,10 +23,11 @@ from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.fibres.kinds import ACCEPTED, BRIGHT, DARK, REJECTED
 from napari_nlbayes.io.tables import write_table
-from napari_nlbayes.plugin.common.controls import PlotSlot, column, plain_label
+from napari_nlbayes.plugin.common.controls import PlotSlot, plain_label
 from napari_nlbayes.plugin.common.dialogs import ask_and_save, ask_where
 from napari_nlbayes.plugin.common.job_panel import JobPanel
 from napari_nlbayes.plugin.common.table_view import TableView, led_by
+from napari_nlbayes.plugin.fibres.counts import Counts
 from napari_nlbayes.plugin.fibres.criteria import Criteria
 from napari_nlbayes.plugin.fibres.history import History
 from napari_nlbayes.plugin.fibres.layers import OutlierLayers
@@ -40,23 +41,7 @@ if TYPE_CHECKING:
 _OBJECT_COLUMNS = ["frame", "object", "kind", "probability", "review", "cores", "track"]
 _TRACK_COLUMNS = ["track", "kind", "first_frame", "frames", "probability", "review"]
 _CORE_COLUMNS = ["frame", "core", "kind", "probability", "object", "persistent"]
-_COUNT_COLUMNS = [
-    "frame",
-    "bright_objects",
-    "left_out",
-    "bright_low",
-    "bright_high",
-    "bright_per_mm2",
-]
-_HEADINGS = {
-    "object": "no.",
-    "probability": "prob.",
-    "first_frame": "from",
-    "bright_objects": "bright",
-    "bright_low": "95% from",
-    "bright_high": "to",
-    "bright_per_mm2": "per mm²",
-}
+_HEADINGS = {"object": "no.", "probability": "prob.", "first_frame": "from"}
 _SCREEN_SIZE_OF_A_POINT = 40
 _SCREEN_AREA_PER_LABEL = 6_000
 # Cores are listed for this many frames around the one on screen, as dead ones recur in each.
@@ -78,10 +63,9 @@ class Review(QWidget):
         self.keeper, self._views = Keeper(self), Views(viewer, run, layers)
         self.threshold = self.criteria.threshold
         self.summary, self.saved = plain_label(), plain_label()
-        self.outliers, self.tracks, self.cores, self.counts = (
-            TableView(_HEADINGS) for _ in range(4)
-        )
-        self.plot, self._history = PlotSlot("CountPlot"), History(run.findings.decisions)
+        self.outliers, self.tracks, self.cores = (TableView(_HEADINGS) for _ in range(3))
+        self.counts = Counts(DARK if run.findings.sought == DARK else BRIGHT, len(run.frames) > 1)
+        self._history = History(run.findings.decisions)
         self.traces, self._quantity = PlotSlot("TracePlot"), QComboBox()
         self._quantity.addItems(list(run.traces[0]) or ["outliers"])
         self._make_buttons()
@@ -90,8 +74,7 @@ class Review(QWidget):
         self._is_refreshing, self._frames_of_cores = False, range(0)
         self.criteria.changed.connect(self._on_change)
         self.criteria.refused.connect(self.summary.setText)
-        self.counts.clicked.connect(lambda index: self._go_to(self.counts.label(index.row())))
-        self.tabs.currentChanged.connect(self._show_counts)
+        self.counts.picked.connect(self._go_to)
         self.keeper.told.connect(self._tell_saved)
         self.outliers.clicked.connect(partial(self._centre_on_row, self.outliers, layers.points))
         self.cores.clicked.connect(partial(self._centre_on_row, self.cores, layers.cores))
@@ -147,8 +130,7 @@ class Review(QWidget):
         buttons = self.accept_button, self.reject_button, self.whole_track, self.export_button
         self.tabs.addTab(_page(self.outliers, *buttons), "Objects")
         buttons = self.leave_out_button, self.put_back_button, self.export_counts_button
-        self._counts_page = _page(column(self.plot, self.counts), *buttons)
-        self.tabs.addTab(self._counts_page, "Counts")
+        self.tabs.addTab(_page(self.counts, *buttons), "Counts")
         self.tabs.addTab(_page(self.cores, self.export_cores_button), "Cores")
         self.tabs.addTab(_page(self.traces, self._quantity), "Traces")
         deciders = self.accept_track_button, self.reject_track_button
@@ -162,7 +144,7 @@ class Review(QWidget):
         layout.addWidget(self.saved)
         for button in (self.undo_button, self.mosaic_button, self.sharper_button, self.save_button):
             row.addWidget(button)
-        for_frames = self.plot, self.leave_out_button, self.put_back_button
+        for_frames = self.leave_out_button, self.put_back_button
         for control in (self.whole_track, self.mosaic_button, self.sharper_button, *for_frames):
             control.setVisible(is_video)
         self.saved.hide()
@@ -223,12 +205,12 @@ class Review(QWidget):
         tracks = tally.tracks[tally.tracks["review"] != REJECTED]
         self.outliers.show_table(led_by(tally.objects, _OBJECT_COLUMNS))
         self.tracks.show_table(led_by(tally.tracks, _TRACK_COLUMNS))
-        self.counts.show_table(led_by(tally.counts, _COUNT_COLUMNS))
+        self.counts.show_counts(tally.counts)
+        self.counts.show_frame(self._frame())
         self.summary.setText(summary(tally.findings, tally.counts, tracks) + self._remark)
         self.lead = "\n".join([headline(self.run.record, tally), *self.run.notes])
         self._views.show_tracks(tracks)
         self.undo_button.setEnabled(self._history.can_undo)
-        self._show_counts()
         self._show_cores()
 
     def _on_change(self) -> None:
@@ -257,22 +239,7 @@ class Review(QWidget):
         if self._frame() not in self._frames_of_cores:
             self._show_cores()
         self._show_traces()
-        if self._shows_plot:
-            self.plot.content.show_frame(self._frame())
-
-    @property
-    def _shows_plot(self) -> bool:
-        return len(self.run.frames) > 1 and self.tabs.currentWidget() is self._counts_page
-
-    def _show_counts(self, _: Any = None) -> None:
-        if self._shows_plot:
-            if "content" not in vars(self.plot):
-                self.plot.content.picked.connect(self._go_to)
-            counts, kind = self._tally.counts, DARK if self.run.findings.sought == DARK else BRIGHT
-            self.plot.content.show_counts(
-                *(counts[x].to_numpy() for x in (f"{kind}_objects", "left_out"))
-            )
-            self.plot.content.show_frame(self._frame())
+        self.counts.show_frame(self._frame())
 
     def _go_to(self, frame: int) -> None:
         if self.layers.time_axis is not None and 0 <= frame < len(self.run.frames):
@@ -390,7 +357,7 @@ class Review(QWidget):
 
     def _decide_frames(self, decision: str) -> None:
         with self._history.step():
-            for frame in self.counts.selected_labels() or [self._frame()]:
+            for frame in self.counts.table.selected_labels() or [self._frame()]:
                 self.run.findings.decide_frame(frame, decision)
         self._on_decision()
 
