@@ -114,9 +114,9 @@ def test_faint_moving_objects_are_found_by_their_tracks(probe):
     assert together[1] <= 7
 
 
-@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("count", [1, 2, 8, 60])
 def test_brief_objects_are_counted_and_rejecting_their_tracks_leaves_none(probe, count):
-    restored = film(probe, np.array([probe.places(count, seed) for seed in range(8)]), 1500)
+    restored = film(probe, np.array([probe.places(count, seed, 4) for seed in range(8)]), 1500)
     assert restored.counts["bright_objects"].tolist() == [count] * 8
     assert len(restored.tracks) >= 0.85 * 8 * count
     for place in restored.objects.drop_duplicates("track")[["frame", "brightest_core"]].to_numpy():

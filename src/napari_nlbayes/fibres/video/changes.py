@@ -189,7 +189,9 @@ def median_and_noise(
 
     A few frames give an uncertain SD, so it is raised to the mean of the nearby cores'.
     """
-    median, sd = _median_and_sd(values.T)
+    # In parts, so that many frames need no copy of them all.
+    parts = np.array_split(values.T, len(values) // _REFERENCES + 1)
+    median, sd = np.hstack(list(map(_median_and_sd, parts)))
     is_unknown = np.isfinite(values).sum(axis=0) < _MIN_REFERENCES
     median[is_unknown] = sd[is_unknown] = np.nan
     return median, np.fmax(local_mean(sd[:, None], graph.nearest)[:, 0], sd)

@@ -81,7 +81,8 @@ class Means:
         aligned = np.array(
             [self._at(n, mapped(m, centres)) for n, m in zip(frames, maps, strict=True)]
         )
-        aligned = np.array([as_bright_as(aligned[len(frames) // 2], own) for own in aligned])
+        for values in aligned:
+            values[:] = as_bright_as(aligned[len(frames) // 2], values)
         mean, noise = _mean_and_noise(self._bundle.graph, aligned)
         if np.isfinite(mean).all(axis=1).sum() < 2:
             return
@@ -90,7 +91,7 @@ class Means:
         if len(objects.cores):
             # An object's light adds noise, but its blinking must not pass for that.
             noise = np.fmin(noise, 2 * local_median(noise, self._bundle.graph.nearest))
-            are_shown = _are_shown(objects, cores.amplitude_if_outlier, aligned - mean, noise)
+            are_shown = _are_shown(objects, cores.amplitude_if_outlier, aligned, mean, noise)
             tree = KDTree(centres)
             for frame, onto_frame, is_shown in zip(frames.tolist(), maps, are_shown, strict=True):
                 self._sight(frame, objects.take(is_shown), tree, onto_frame)
@@ -157,20 +158,21 @@ def _mean_and_noise(graph: CoreGraph, aligned: _Singles) -> tuple[_Floats, _Floa
     """Take both over the frames of (frames, cores, channels), without NaN."""
     by_channel = (median_and_noise(graph, values) for values in np.moveaxis(aligned, 2, 0))
     median, noise = map(np.column_stack, zip(*by_channel, strict=True))
-    is_kept = np.abs(aligned - median) <= _MAX_DEVIATION * noise
+    is_kept = np.array([np.abs(frame - median) <= _MAX_DEVIATION * noise for frame in aligned])
     with np.errstate(invalid="ignore"):
         return aligned.sum(axis=0, dtype=np.float64, where=is_kept) / is_kept.sum(axis=0), noise
 
 
 def _are_shown(
-    objects: Objects, amplitudes: _Floats, deviations: _Floats, noise: _Floats
+    objects: Objects, amplitudes: _Floats, aligned: _Singles, mean: _Floats, noise: _Floats
 ) -> NDArray[np.bool_]:
     """Return (frames, objects): whether each is likelier there than not.
 
     With amplitudes a, deviations d from the mean and noise σ, the log likelihood ratio of an object
     against none is Σ a (d + a / 2) / σ². The share of frames that show each is fitted by EM.
     """
-    amplitudes, deviations = amplitudes[objects.cores], deviations[:, objects.cores]
+    amplitudes = amplitudes[objects.cores]
+    deviations = aligned[:, objects.cores] - mean[objects.cores]
     variances = noise[objects.cores] ** 2 + 1e-6 * np.max(amplitudes**2)
     terms = np.sum(amplitudes * (deviations + amplitudes / 2) / variances, axis=2)
     log_ratios, shares = np.array([np.bincount(objects.labels, row) for row in terms]), _SHOWN

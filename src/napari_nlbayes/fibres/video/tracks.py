@@ -95,8 +95,12 @@ def _scored(
 
     `exposure` is the number of cores times that of frames.
     """
-    likely = (table["odds"] > 1).sum() + _PRIOR_SIGHTINGS
-    guess = replace(_HELD_RATES, appearing=_VANISHING * likely / exposure)
+    # For the guess, a likely object is new unless the frame before has one at its place.
+    likely = table[table["odds"] > 1]
+    places = likely[["tissue_y", "tissue_x", "time"]].to_numpy() / (OTHER_PLACE, OTHER_PLACE, 0.5)
+    is_new = np.isinf(KDTree(places).query(places - (0, 0, 2), distance_upper_bound=1)[0])
+    new = np.sum(is_new & ~likely["is_at_start"]) + _PRIOR_SIGHTINGS * _VANISHING
+    guess = replace(_HELD_RATES, appearing=new / exposure)
     tracks, chances = yield from _linked(table, guess)
     # Sightings with a probability of 0.5 or less are mostly tissue, and say nothing of objects.
     counts = _events(table, tracks)[chances > 0.5].sum()
@@ -167,12 +171,12 @@ def _rejoined(table: pd.DataFrame, tracks: _Indices, appearing: float) -> _Indic
     still = still[(still["scatter"] < OTHER_PLACE) & (still["odds"] > 0)]
     near = KDTree(still[["y", "x", "layer"]]).query_pairs(OTHER_PLACE, output_type="ndarray")
     times, rows = table["time"].to_numpy(), table.groupby(tracks).indices
-    # After a longer absence, it is likelier another object that has appeared in the same place.
+    # After a longer absence, another object may well have appeared in the same place.
     # A track's number is its first row.
     last_times = table["time"].groupby(tracks).transform("max").to_numpy()
     pairs = still.index.to_numpy()[near]
     gaps = times[pairs[:, 1]] - last_times[pairs[:, 0]]
-    pairs = pairs[gaps < 0.5 / (appearing * np.pi * OTHER_PLACE**2)]
+    pairs = pairs[gaps < 0.2 / (appearing * np.pi * OTHER_PLACE**2)]
     owners, shown = np.arange(len(table)), dict[int, set[int]]()
     for earlier, later in pairs[np.lexsort((-pairs[:, 0], pairs[:, 1]))].tolist():
         if owners[later] == later:
