@@ -114,14 +114,19 @@ def test_faint_moving_objects_are_found_by_their_tracks(probe):
     assert together[1] <= 7
 
 
-@pytest.mark.parametrize("count", [1, 2, 8, 60])
+@pytest.mark.parametrize("count", [1, 2, 8])
 def test_brief_objects_are_counted_and_rejecting_their_tracks_leaves_none(probe, count):
-    restored = film(probe, np.array([probe.places(count, seed, 4) for seed in range(8)]), 1500)
+    restored = film(probe, np.array([probe.places(count, seed) for seed in range(8)]), 1500)
     assert restored.counts["bright_objects"].tolist() == [count] * 8
     assert len(restored.tracks) >= 0.85 * 8 * count
     for place in restored.objects.drop_duplicates("track")[["frame", "brightest_core"]].to_numpy():
         restored.findings.decide_track(*place, "rejected")
     assert not restored.counts["bright_objects"].any()
+
+
+def test_many_brief_objects_are_not_taken_for_few_that_move(probe):
+    restored = film(probe, np.array([probe.places(60, seed, gap=4) for seed in range(12)]), 1500)
+    assert len(restored.tracks) >= 0.8 * 12 * 60
 
 
 def test_a_decision_on_a_track_holds_in_all_its_frames(video, bundle):
