@@ -154,7 +154,12 @@ def test_a_stopped_training_resumes_and_ends_as_an_unbroken_one(checkpoints, ste
 
 
 @pytest.mark.parametrize("moment", [3, 10])
-def test_ctrl_c_within_a_step_saves_a_checkpoint_at_its_end(monkeypatch, steps_taken, moment):
+def test_ctrl_c_within_a_step_saves_a_checkpoint_at_its_end(
+    monkeypatch, steps_taken, moment, request
+):
+    # A process that a shell starts in the background ignores Ctrl+C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     unbroken, step = train_briefly(), torch.optim.Adam.step
 
     def step_with_ctrl_c(*args):

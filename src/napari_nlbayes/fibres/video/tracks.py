@@ -165,18 +165,22 @@ def _middles(table: pd.DataFrame, tracks: _Indices) -> pd.DataFrame:
 
 
 def _rejoined(table: pd.DataFrame, tracks: _Indices, appearing: float) -> _Indices:
-    """Join the tracks of an object that lies still, and is seen again or at times as two."""
+    """Join the tracks of an object that lies still, and is seen again or at times as two.
+
+    A track's number is its first row.
+    """
     summary = _middles(table, tracks).assign(layer=10.0 * table["layer"], odds=table["odds"])
     still = summary.groupby(tracks).median()
     still = still[(still["scatter"] < OTHER_PLACE) & (still["odds"] > 0)]
     near = KDTree(still[["y", "x", "layer"]]).query_pairs(OTHER_PLACE, output_type="ndarray")
     times, rows = table["time"].to_numpy(), table.groupby(tracks).indices
     # After a longer absence, another object may well have appeared in the same place.
-    # A track's number is its first row.
     last_times = table["time"].groupby(tracks).transform("max").to_numpy()
     pairs = still.index.to_numpy()[near]
     gaps = times[pairs[:, 1]] - last_times[pairs[:, 0]]
-    pairs = pairs[gaps < 0.2 / (appearing * np.pi * OTHER_PLACE**2)]
+    # A pair of lone sightings needs a smaller chance of that, as there are so many.
+    chances = np.where(np.bincount(tracks)[pairs].max(axis=1) > 1, 0.2, 0.05)
+    pairs = pairs[gaps * appearing * np.pi * OTHER_PLACE**2 < chances]
     owners, shown = np.arange(len(table)), dict[int, set[int]]()
     for earlier, later in pairs[np.lexsort((-pairs[:, 0], pairs[:, 1]))].tolist():
         if owners[later] == later:
