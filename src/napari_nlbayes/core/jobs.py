@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -44,13 +44,28 @@ def reported(job: Job[T], progress: OnProgress) -> T:
     return finish(job, progress and (lambda own: progress(own.stage, own.fraction)))
 
 
-def part_of(job: Job[T], stage: str, start: float, end: float) -> Job[T]:
-    """Report a job's progress through `stage` as the part of a longer job from start to end."""
+def part_of(
+    job: Job[T], stage: str, start: float, end: float, shown: Collection[str] = ()
+) -> Job[T]:
+    """Report a job's progress through `stage` as the part of a longer job from start to end.
+
+    Its progress through the `shown` stages is passed on as it is.
+    """
     results, done = list[T](), 0.0
     with closing(job):
         for progress in _keeping_result(job, results):
             done = max(done, (progress.fraction or 0) if progress.stage == stage else 0)
-            yield Progress(stage, start + done * (end - start))
+            whole = Progress(stage, start + done * (end - start))
+            yield progress if progress.stage in shown else whole
+    return results[0]
+
+
+def renamed(job: Job[T], stage: str) -> Job[T]:
+    """Report all of a job's progress under another stage."""
+    results = list[T]()
+    with closing(job):
+        for progress in _keeping_result(job, results):
+            yield Progress(stage, progress.fraction)
     return results[0]
 
 

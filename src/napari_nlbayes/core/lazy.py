@@ -25,6 +25,23 @@ def lazy_planes(
     return planes.transpose(np.argsort(order).tolist())
 
 
+class CroppedPlanes:
+    """Stands for a part of each of a stack's planes. It can only be indexed plane by plane."""
+
+    def __init__(
+        self, stack: Stack, box: tuple[slice, slice], read: Callable[[PlaneIndex], NDArray[Any]]
+    ) -> None:
+        self._box, self._read, self.dtype = box, read, stack.data.dtype
+        spans = iter(box)
+        self.shape = tuple(
+            len(range(size)[next(spans)]) if axis in "YX" else size
+            for size, axis in zip(stack.shape, stack.axes, strict=True)
+        )
+
+    def __getitem__(self, index: PlaneIndex) -> NDArray[Any]:
+        return self._read(index)[self._box]
+
+
 class RecentlyUsed(Generic[K, V]):
     """Keeps the values that were used last, for any number of threads."""
 

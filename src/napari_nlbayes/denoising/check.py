@@ -13,6 +13,7 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.denoising.run.verdict import Judgement
+from napari_nlbayes.denoising.series import moved_back, undone_shift
 from napari_nlbayes.stack import PlaneIndex
 
 _Floats = NDArray[np.float64]
@@ -88,7 +89,10 @@ def check_job(result: Denoised) -> Job[Check]:
     def residual(index: PlaneIndex) -> NDArray[np.float32]:
         with np.errstate(over="ignore", invalid="ignore"):
             difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
-            difference -= result.stack.read_plane(index)
+            denoised = result.stack.read_plane(index)
+            if (shift := undone_shift(result.stack, index)) is not None:
+                difference = moved_back(difference, shift)
+            difference -= denoised
         return difference
 
     return Check(lazy_planes(raw, residual), tuple(checks))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import fft
 
 _Plane = NDArray[Any]
 
@@ -36,3 +37,17 @@ def cell_sums(plane: _Plane, side: int) -> NDArray[np.float64]:
     rows = plane.reshape(-1, side, plane.shape[1]).sum(axis=1).astype(np.float64)
     sums: NDArray[np.float64] = reduce(np.add, (rows[:, n::side] for n in range(side)))
     return sums
+
+
+def shifted_finely(plane: _Plane, shift: NDArray[np.float64]) -> _Plane:
+    """Shift by up to a pixel through the Fourier transform, which alone leaves white noise white."""
+    if not shift.any():
+        return plane
+    margins = [(8, fft.next_fast_len(n + 16, True) - n - 8) for n in plane.shape]
+    padded = np.pad(plane, margins, "symmetric")
+    waves = fft.rfft2(padded)
+    frequencies = fft.fftfreq(padded.shape[0])[:, None], fft.rfftfreq(padded.shape[1])
+    for along, distance in zip(frequencies, shift, strict=True):
+        waves *= np.exp(-2j * np.pi * distance * along).astype(waves.dtype)
+    moved: _Plane = fft.irfft2(waves, padded.shape)[8:, 8:][: plane.shape[0], : plane.shape[1]]
+    return moved

@@ -47,6 +47,10 @@ def _trains(values: Values) -> bool:
     return bool(values["train"])
 
 
+def _has_series(values: Values) -> bool:
+    return bool(set((values.get("axes") or "T").upper()) & set("TZ"))
+
+
 def _has_network(values: Values) -> bool:
     return preset_named(values["preset"])[0].recipe is not None
 
@@ -144,7 +148,13 @@ class DenoiseSettings(Settings):
         True,
         "Use adjacent slices and frames",
         "It gives a cleaner result. Without it, each plane has only its own photons.",
-        applies=lambda values: set((values.get("axes") or "T").upper()) & set("TZ"),
+        applies=_has_series,
+    )
+    stabilise: bool = option(
+        False,
+        "Stabilise",
+        "Undo the specimen's drift and shaking. Otherwise each frame stays where it was.",
+        applies=_has_series,
     )
     keep_defects: bool = option(
         False, "Keep hot and dead pixels", "Otherwise they are filled in from their neighbours."

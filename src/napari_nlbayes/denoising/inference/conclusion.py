@@ -21,13 +21,23 @@ _Floats = NDArray[np.float32]
 _BAND_PIXELS, _MIN_BAND_CELLS = 2**16, 16
 
 
-def conclude(plane: NoisyPlane, noisy: _Floats, estimate: _Floats) -> Job[tuple[_Floats, Powers]]:
-    """`noisy` is the plane, with each noisier pixel replaced by an ordinary one."""
+def conclude(
+    plane: NoisyPlane, noisy: _Floats, estimate: _Floats, limited: _Floats | None = None
+) -> Job[tuple[_Floats, Powers]]:
+    """`noisy` is the plane, with each noisier pixel replaced by an ordinary one.
+
+    `limited` is the share of each pixel's estimate to which `removable_share` still has to be
+    applied, if that is not all of it.
+    """
     residual, width = np.empty_like(estimate), estimate.shape[1]
 
     def limit(rows: slice, inner: slice) -> list[_Floats]:
         variance, measured = plane.noise.variance(estimate[rows]), plane.measured[rows]
-        removed = (noisy[rows] - estimate[rows]) * removable_share(estimate[rows], variance)
+        removed = noisy[rows] - estimate[rows]
+        if limited is None:
+            removed *= removable_share(estimate[rows], variance)
+        elif limited[rows].any():
+            removed *= 1 - limited[rows] * (1 - removable_share(estimate[rows], variance))
         residual[rows][inner] = removed[inner]
         return [removed * measured, variance * measured]
 

@@ -12,6 +12,8 @@ _Cells = NDArray[np.float64]
 # Cells, and a box of them. Two passes have an SD of 11 pixels; with less, noise would come back.
 CELL, _BOX = 4, 7
 _MAX_DETAIL = 12.0
+# The share of the noise's variance that comes back with the light.
+RETURNED_NOISE = 0.0004
 
 
 def removable_share(estimate: _Floats, variance: _Floats) -> _Floats:

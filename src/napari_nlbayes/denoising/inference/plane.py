@@ -1,29 +1,38 @@
 """Denoising one plane: the patches' MAP, the non-local pass, error bars and conserving light."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.core.jobs import Job, part_of
+from napari_nlbayes.core.jobs import Job, part_of, renamed
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
-from napari_nlbayes.denoising.inference.brief_changes import brief_change
 from napari_nlbayes.denoising.inference.conclusion import conclude
 from napari_nlbayes.denoising.inference.evidence import Evidence, weigh_evidence
 from napari_nlbayes.denoising.inference.grouping import Grouping
+from napari_nlbayes.denoising.inference.light import RETURNED_NOISE
+from napari_nlbayes.denoising.inference.movie.fit import fit_block
+from napari_nlbayes.denoising.inference.movie.prior import Block, FramePrior
 from napari_nlbayes.denoising.inference.repetition import repetitiveness
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
+from napari_nlbayes.denoising.priors.adapted import AdaptedSolver
 from napari_nlbayes.denoising.priors.blending import shared_change
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
+from napari_nlbayes.denoising.series import moved_back
 from napari_nlbayes.denoising.settings import DenoiseSettings
 
+T = TypeVar("T")
 _Floats = NDArray[np.float32]
+
+BLOCK_STAGE = "Comparing the frames"
 
 _FIRST_PASS_SHARE = 0.75
 _BLIND_SPOT_GROUP_WEIGHT = 0.5
@@ -40,20 +49,38 @@ class DenoisedPlane:
 
 @dataclass(frozen=True)
 class PlaneTask:
-    """A plane and those beside it, or else bare pixels, which have no noise and pass through."""
+    """A plane and those beside it, or else bare pixels, which have no noise and pass through.
+
+    Attributes
+    ----------
+    movie_prior
+        What the other frames say of it, if it is a frame of a movie.
+    shift
+        The displacement to undo in the result.
+    """
 
     plane: NormalisedPlane | NDArray[Any]
     adjacent: Adjacent = ()
+    movie_prior: FramePrior | None = None
+    shift: NDArray[np.float64] | None = None
 
-    @property
-    def raw(self) -> NDArray[Any]:
-        return self.plane.raw if isinstance(self.plane, NormalisedPlane) else self.plane
 
-    def cropped(self, box: tuple[slice, slice]) -> "PlaneTask":
-        if not isinstance(self.plane, NormalisedPlane):
-            return PlaneTask(self.plane[box])
-        adjacent = [(step, other.cropped(box)) for step, other in self.adjacent]
-        return PlaneTask(self.plane.cropped(box), adjacent)
+@dataclass(frozen=True)
+class BlockTask:
+    """The frames of a block, to be read one by one, and their displacements."""
+
+    read: Callable[[int], NormalisedPlane]
+    shifts: NDArray[np.float64]
+
+    def loaded(self) -> "BlockTask":
+        """Return a task that holds its frames, and so can be sent to another computer."""
+        planes = [self.read(frame) for frame in range(len(self.shifts))]
+        return BlockTask(partial(_fresh_copy, planes), self.shifts)
+
+
+def _fresh_copy(planes: Sequence[NormalisedPlane], frame: int) -> NormalisedPlane:
+    """A plane keeps what is computed from it, which for a whole block would fill the memory."""
+    return replace(planes[frame])
 
 
 @dataclass(frozen=True)
@@ -93,47 +120,77 @@ class PlaneDenoiser:
         own = task.plane
         if not isinstance(own, NormalisedPlane):
             image = own.astype(np.float32)
+            if task.shift is not None:
+                image = moved_back(image, np.rint(task.shift))
             std = np.zeros_like(image) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
-        plane = yield from on_the_pool(partial(NoisyPlane, own, self._geometry, task.adjacent))
+        plane = yield from on_the_pool(partial(self._prepare, own, task))
         if plane.measured.any():
-            solved = yield from self._solve(plane)
+            solved = yield from self._solve(plane, task.movie_prior)
         else:
             solved = _Solved(np.zeros_like(plane.pixels), np.zeros_like(plane.pixels), Evidence())
         del plane
-        return (yield from on_the_pool(partial(self._finish, own, solved), 1))
+        return (yield from on_the_pool(partial(self._finish, own, solved, task.shift), 1))
 
-    def _solve(self, plane: NoisyPlane) -> Job[_Solved]:
-        first = yield from part_of(self._first_pass(plane), STAGE, 0, _FIRST_PASS_SHARE)
-        estimate, noisy = plane.pixels - first.residual, plane.pixels
+    def block_job(self, task: BlockTask) -> Job[Block]:
+        """It takes a prior with a convolutional network, and uses that network alone."""
+
+        def fit(solver: Solver) -> Job[Block]:
+            network = solver.convolutional if isinstance(solver, AdaptedSolver) else solver
+            assert isinstance(network, ConvolutionalSolver)
+            return fit_block(task.read, task.shifts, network)
+
+        return renamed(self._on_what_works(fit), BLOCK_STAGE)
+
+    def _prepare(self, own: NormalisedPlane, task: PlaneTask) -> NoisyPlane:
+        if (movie := task.movie_prior) is None:
+            return NoisyPlane(own, self._geometry, task.adjacent)
+        wanted = movie.weight < 1
+        plane = NoisyPlane(own, self._geometry, task.adjacent if wanted.any() else ())
+        plane.steady_detail, plane.steady_share = movie.steady_detail, movie.steady_share
+        plane.wanted = wanted
+        return plane
+
+    def _solve(self, plane: NoisyPlane, movie: FramePrior | None) -> Job[_Solved]:
+        first, non_local = None, 0.0
+        if movie and movie.weight.min() == 1:
+            estimate, error = movie.estimate, movie.variance
+        else:
+            first_pass = self._on_what_works(
+                lambda solver: solver.estimate(plane, self._uncertainty)
+            )
+            first = yield from part_of(first_pass, STAGE, 0, _FIRST_PASS_SHARE)
+            estimate, error = plane.pixels - first.residual, first.variance
+            if movie and error is not None:
+                estimate, error = movie.blended_with(estimate, error)
+        noisy = plane.pixels
         if plane.excess_variance is not None:
             # From here on, a noisier pixel stands for an ordinary one that says as much.
-            noisy = estimate + first.residual / (
+            noisy = estimate + (noisy - estimate) / (
                 1 + plane.excess_variance / plane.noise.variance(estimate)
             )
-        if weight := (
-            yield from on_the_pool(
+        if first:
+            non_local = yield from on_the_pool(
                 partial(self._non_local_weight, plane, first, estimate), _FIRST_PASS_SHARE
             )
-        ):
+        del first
+        if non_local:
             grouping = Grouping(noisy, estimate, plane.noise, self._geometry.group)
             second = yield from part_of(grouping.residual(), STAGE, _FIRST_PASS_SHARE, 1)
             change = noisy - second - estimate
             if self._is_convolutional:
                 change = shared_change(change, plane.noise.variance(estimate) ** 0.5)
-            estimate += weight * change
-        error = first.variance if self._uncertainty else None
-        del first
-        if self._is_convolutional and any(axis == "T" for axis, _ in plane.adjacent.steps):
-            change, added = yield from on_the_pool(
-                partial(brief_change, noisy, estimate, plane.noise), 1
-            )
-            estimate += change
-            error = None if error is None else error + added
-            del change, added
-        residual, powers = yield from part_of(conclude(plane, noisy, estimate), STAGE, 1, 1)
-        std = None if error is None else np.sqrt(error) * np.float32(plane.unit)
-        return _Solved(residual, std, weigh_evidence(powers), weight > 0)
+            if movie:
+                change *= (1 - movie.weight) * (1 - movie.steady_share)
+            estimate += non_local * change
+        concluding = conclude(plane, noisy, estimate, movie and 1 - movie.weight)
+        residual, powers = yield from part_of(concluding, STAGE, 1, 1)
+        std = None
+        if self._uncertainty and error is not None:
+            if movie:
+                error = error + RETURNED_NOISE * plane.noise.variance(estimate)
+            std = np.sqrt(error) * np.float32(plane.unit)
+        return _Solved(residual, std, weigh_evidence(powers), non_local > 0)
 
     def _non_local_weight(
         self, plane: NoisyPlane, first: PlaneEstimate, estimate: _Floats
@@ -145,11 +202,16 @@ class PlaneDenoiser:
             weight = repetitiveness(estimate, first.variance, plane.noise)
         return weight * (_GROUP_WEIGHT_IN_STACKS if first.used_adjacent_planes else 1)
 
-    def _finish(self, own: NormalisedPlane, solved: _Solved) -> DenoisedPlane:
+    def _finish(
+        self, own: NormalisedPlane, solved: _Solved, shift: NDArray[np.float64] | None
+    ) -> DenoisedPlane:
         readout, std = own.readout, None
         image = readout.minus(solved.residual, own.model, self._keep_defects)
         if self._uncertainty and solved.std is not None:
             std = np.where(readout.missing, np.float32(np.nan), readout.on_raw_grid(solved.std))
+        if shift is not None:
+            image = moved_back(np.where(readout.missing, np.nan, image), shift)
+            std = None if std is None else moved_back(std, np.rint(shift))
         missing, defects = (int(mask.sum()) for mask in (readout.missing, readout.defects))
         report = replace(
             self.report(),
@@ -162,11 +224,11 @@ class PlaneDenoiser:
         )
         return DenoisedPlane(image, std, report)
 
-    def _first_pass(self, plane: NoisyPlane) -> Job[PlaneEstimate]:
+    def _on_what_works(self, job: Callable[[Solver], Job[T]]) -> Job[T]:
         while True:
             solver, setbacks = self._solver, self._setbacks
             try:
-                return (yield from solver.estimate(plane, self._uncertainty))
+                return (yield from job(solver))
             except RuntimeError as error:
                 if solver.device == CPU:
                     raise

@@ -1,13 +1,15 @@
 """Pairing each plane of a stack with its channel's noise model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job, as_job
+from napari_nlbayes.core.lazy import CroppedPlanes
 from napari_nlbayes.core.records import is_from_denoising
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.blind.gain_ramp import DepthFit, follow_ramp
@@ -57,6 +59,14 @@ class FittedStack:
         stack = self.stack
         channel = None if stack.is_alpha(index) else self.noise[stack.channel_of(index)]
         return channel.at(stack, index) if channel else None
+
+    def cropped(
+        self, box: tuple[slice, slice], read: Callable[[PlaneIndex], NDArray[Any]]
+    ) -> "FittedStack":
+        """Return a part of each plane. `read` gives a whole plane when its part is used."""
+        noise = (own and replace(own, overall=own.overall.cropped(box)) for own in self.noise)
+        data = CroppedPlanes(self.stack, box, read)
+        return FittedStack(replace(self.stack, data=data), tuple(noise))
 
     def channels_by_place(self) -> list[list[int]]:
         """Return the numbers of the channels that each entry along C holds."""

@@ -5,6 +5,7 @@ defects; then a shift, a rotation or a zoom; then fills where there is no data. 
 undone from the last to the first.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,6 +54,15 @@ class PlaneNoise:
         return replace(self, zoom=zoom, maps=maps, lasting_defects=lasting)
 
 
+@dataclass(frozen=True)
+class Flaws:
+    """What `Readout` found in a plane, with eight pixels to a byte."""
+
+    missing: NDArray[np.uint8]
+    defects: NDArray[np.uint8]
+    left_out: NDArray[np.uint8]
+
+
 class Readout:
     """A plane on the detector's grid and in grey levels, with NaN where it measured nothing.
 
@@ -62,9 +72,9 @@ class Readout:
         On the raw plane's grid.
     """
 
-    def __init__(self, raw: NDArray[Any], noise: PlaneNoise) -> None:
+    def __init__(self, raw: NDArray[Any], noise: PlaneNoise, known: Flaws | None = None) -> None:
         self._raw, self._noise = raw, noise
-        self.missing = find_missing(raw)
+        self.missing = _unpacked(known.missing, raw.shape) if known else find_missing(raw)
         values = with_nan(raw, self.missing)
         if noise.maps:
             values = noise.maps.levelled(values, noise.model)
@@ -76,15 +86,20 @@ class Readout:
             lasting = noise.lasting_defects & np.isfinite(values)
         self._excess = noise.maps.excess_variance(noise.model) if noise.maps else None
         spikes = Spikes(lasting, lasting)
-        if noise.is_raw:
+        if known:
+            spikes = Spikes(*(_unpacked(x, values.shape) for x in (known.defects, known.left_out)))
+        elif noise.is_raw:
             spikes = find_spikes(values, noise.model, self._excess)
-        left_out = spikes.suspects | lasting
+        self._left_out = left_out = spikes.suspects | lasting
         self._with_spikes, self.values = (
             values,
             with_nan(values, left_out) if left_out.any() else values,
         )
         self._defects = spikes.defects | lasting
         self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
+
+    def flaws(self) -> Flaws:
+        return Flaws(*map(np.packbits, (self.missing, self._defects, self._left_out)))
 
     def own_model(self) -> NoiseModel:
         """Return the channel's model, with this plane's spectrum if it was shifted on its own."""
@@ -145,6 +160,10 @@ class Readout:
         )
         beyond: NDArray[Any] = leftover * is_beyond
         return beyond
+
+
+def _unpacked(bits: NDArray[np.uint8], shape: tuple[int, ...]) -> _Mask:
+    return np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
 
 
 def _check_range(values: NDArray[Any], model: NoiseModel) -> None:

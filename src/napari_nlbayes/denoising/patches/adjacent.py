@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
-from scipy.ndimage import fourier_shift
 
+from napari_nlbayes.denoising.filters import shifted_finely
 from napari_nlbayes.denoising.patches.planes import (
     SLOPE_NOISE,
     Adjacent,
@@ -49,7 +49,7 @@ def choose_adjacent(plane: NormalisedPlane, adjacent: Adjacent) -> AdjacentPlane
         if not any(_shares_noise(seen, new) for seen in grains for new in versions):
             grains.append(moved)
             rest = _subpixel_drift(plane.appearance.shapes, other.appearance.shapes, shift)
-            ranked.append((difference, step, _nudged(_shifted(other.pixels, shift), rest)))
+            ranked.append((difference, step, shifted_finely(_shifted(other.pixels, shift), rest)))
     # The nearest stay in front unless another is clearly more alike.
     ranked.sort(key=lambda entry: entry[0] * 1.1 ** abs(entry[1][1]))
     return AdjacentPlanes(tuple(entry[2] for entry in ranked), tuple(entry[1] for entry in ranked))
@@ -112,18 +112,6 @@ def _subpixel_drift(own: _Floats, other: _Floats, shift: tuple[int, int]) -> NDA
     is_clear = np.var(left) < _GAIN_FOR_A_NUDGE * np.var(difference)
     clear: NDArray[np.float64] = rest * (is_clear and np.hypot(*rest) >= _MIN_NUDGE)
     return clear
-
-
-def _nudged(plane: _Floats, shift: NDArray[np.float64]) -> _Floats:
-    """Shift through the Fourier transform, which alone leaves white noise white."""
-    if not shift.any():
-        return plane
-    padded = np.pad(
-        plane, [(8, fft.next_fast_len(n + 16, True) - n - 8) for n in plane.shape], "symmetric"
-    )
-    waves = fourier_shift(fft.rfft2(padded), shift, padded.shape[1])
-    moved: _Floats = fft.irfft2(waves, padded.shape)[8:, 8:][: plane.shape[0], : plane.shape[1]]
-    return moved
 
 
 def _shifted(plane: _Floats, shift: tuple[int, int]) -> _Floats:

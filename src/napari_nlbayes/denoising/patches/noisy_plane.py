@@ -15,7 +15,18 @@ from napari_nlbayes.denoising.patches.window import Tile, Window, split
 
 
 class NoisyPlane:
-    """A plane with the adjacent ones that suit it and its texture, from which windows are cut."""
+    """A plane with the adjacent ones that suit it and its texture, from which windows are cut.
+
+    Attributes
+    ----------
+    steady_detail, steady_share, wanted
+        In a movie: the detail that all frames share, which need not be denoised again, its share
+        of the mean picture's detail, and the pixels that need adjacent planes at all.
+    """
+
+    steady_detail: NDArray[np.float32] | None = None
+    steady_share: NDArray[np.float32] | float = 0.0
+    wanted: NDArray[np.bool_] | None = None
 
     def __init__(self, plane: NormalisedPlane, geometry: Geometry, adjacent: Adjacent = ()) -> None:
         white = plane.model.whitened()

@@ -1,7 +1,7 @@
 """Reading a stack's planes, and bringing each into the noise's units once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 from napari_nlbayes.core.lazy import RecentlyUsed, computed_once
 from napari_nlbayes.denoising.filters import finest_detail, over_squares
 from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
-from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
+from napari_nlbayes.denoising.noise.readout import Flaws, PlaneNoise, Readout
 from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
 
 _Floats = NDArray[np.float32]
@@ -82,20 +82,29 @@ class Appearance:
         return Slopes(float(total - SLOPE_NOISE * self.shapes.size), spectra)
 
 
+@dataclass(frozen=True)
+class Examination:
+    """The findings on a plane that take long to make and little room to keep."""
+
+    flaws: Flaws
+    model: NoiseModel
+
+
 @dataclass(frozen=True, eq=False)
 class NormalisedPlane:
     """Raw pixels with their noise model. The work is done on first use, and then kept."""
 
     raw: NDArray[Any]
     noise: PlaneNoise
+    examined: Examination | None = None
 
     @computed_once
     def readout(self) -> Readout:
-        return Readout(self.raw, self.noise)
+        return Readout(self.raw, self.noise, self.examined and self.examined.flaws)
 
     @computed_once
     def model(self) -> NoiseModel:
-        return self.readout.own_model()
+        return self.examined.model if self.examined else self.readout.own_model()
 
     @computed_once
     def pixels(self) -> _Floats:
@@ -108,8 +117,8 @@ class NormalisedPlane:
             self.pixels, np.isnan(self.readout.values), self.model.whitened().normalised()
         )
 
-    def cropped(self, box: tuple[slice, slice]) -> "NormalisedPlane":
-        return NormalisedPlane(self.raw[box], self.noise.cropped(box))
+    def examination(self) -> Examination:
+        return Examination(self.readout.flaws(), self.model)
 
 
 # The planes beside one, each with the step to it.
@@ -119,8 +128,13 @@ Adjacent = Sequence[tuple[Step, NormalisedPlane]]
 class PlaneReader:
     """Reads planes with the ``2 × reach`` nearest along T and Z, and keeps those needed again."""
 
-    def __init__(self, stack: Stack, reach: int) -> None:
-        self._stack, self._reach = stack, reach
+    def __init__(
+        self,
+        stack: Stack,
+        reach: int,
+        examined: Callable[[PlaneIndex], Examination | None] | None = None,
+    ) -> None:
+        self._stack, self._reach, self._examined = stack, reach, examined
         # In the stack's own order, this many planes come between one and the next along T or Z.
         others = [pair for pair in zip(stack.axes, stack.shape, strict=True) if pair[0] not in "YX"]
         along = [n for n, (axis, size) in enumerate(others) if axis in "TZ" and size > 1]
@@ -149,6 +163,7 @@ class PlaneReader:
         plane = self._planes.get(position_of(index))
         # Under a gain ramp, each slice sees the others in its own units.
         if plane is None or plane.noise.model != noise.model:
-            plane = NormalisedPlane(plane.raw if plane else self._stack.read_plane(index), noise)
+            raw = plane.raw if plane else self._stack.read_plane(index)
+            plane = NormalisedPlane(raw, noise, self._examined(index) if self._examined else None)
             self._planes.put(position_of(index), plane)
         return plane

@@ -19,6 +19,7 @@ from napari_nlbayes.denoising.priors.compact.model import CompactModel
 from napari_nlbayes.denoising.priors.compact.network import Architecture
 from napari_nlbayes.denoising.priors.convolutional.model import ConvolutionalModel
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalArchitecture
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Weights
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
 
@@ -91,19 +92,22 @@ class AdaptedModel(PriorModel):
 
 class AdaptedSolver(Solver):
     def __init__(
-        self, convolutional: Solver, compact: BlindSpotSolver, shares: tuple[float, float]
+        self,
+        convolutional: ConvolutionalSolver,
+        compact: BlindSpotSolver,
+        shares: tuple[float, float],
     ) -> None:
-        self._convolutional, self._compact, self._shares = convolutional, compact, shares
+        self.convolutional, self._compact, self._shares = convolutional, compact, shares
         self.device, self.precision = convolutional.device, convolutional.precision
 
     def use_less_memory(self) -> bool:
-        return self._convolutional.use_less_memory() | self._compact.use_less_memory()
+        return self.convolutional.use_less_memory() | self._compact.use_less_memory()
 
     def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]:
         if not (share := self._shares[bool(plane.adjacent.planes)]):
-            return (yield from self._convolutional.estimate(plane, uncertainty))
+            return (yield from self.convolutional.estimate(plane, uncertainty))
         first = yield from part_of(
-            self._convolutional.estimate(plane, uncertainty), STAGE, 0, _CONVOLUTIONAL_TIME
+            self.convolutional.estimate(plane, uncertainty), STAGE, 0, _CONVOLUTIONAL_TIME
         )
         # With every adjacent plane, as when its share was chosen.
         second = yield from part_of(
@@ -112,7 +116,8 @@ class AdaptedSolver(Solver):
 
         def blend() -> PlaneEstimate:
             sd = plane.noise.variance(plane.pixels - first.residual) ** 0.5
-            residual = first.residual + share * shared_change(second.residual - first.residual, sd)
+            change = shared_change(second.residual - first.residual, sd)
+            residual = first.residual + share * (1 - plane.steady_share) * change
             return PlaneEstimate(residual, first.variance, first.used_adjacent_planes)
 
         return (yield from on_the_pool(blend, 1))

@@ -1,7 +1,7 @@
 """What every kind of prior computes for a plane, and how its tiles are shared among the cores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -91,3 +91,14 @@ def each_tile(
             progress = Progress(STAGE, done / len(tiles))
             yield progress
             add(tiles[done], (yield from result_of(future, progress)))
+
+
+def each_on_the_pool(work: Callable[[S], T], items: Iterable[S], count: int) -> Job[list[T]]:
+    """Do the work for each of `count` items. They are taken from `items` only a few ahead."""
+    results = []
+    with closing(in_order(on_one_core(work), items)) as futures:
+        for done, future in enumerate(futures):
+            progress = Progress(STAGE, done / count)
+            yield progress
+            results.append((yield from result_of(future, progress)))
+    return results

@@ -16,6 +16,7 @@ from napari_nlbayes.denoising.regions.errors import denoised_variance, raw_varia
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import Region
 from napari_nlbayes.denoising.regions.settings import RING_GAP
+from napari_nlbayes.denoising.series import moved_back, undone_shift
 from napari_nlbayes.stack import PlaneIndex
 
 _LAST_VALUES = {2**bits - 1 for bits in range(8, 17)}
@@ -67,11 +68,19 @@ class MeasuredPlane:
         if noise.maps:
             self._raw = raw = noise.maps.levelled(raw, noise.model)
         # A defect's light is no part of a region, in the raw image either.
+        shift = undone_shift(image.stack, index)
         if readout.defects.any():
             mended = self._denoised
-            if mended is None:
+            if mended is None or shift is not None:
                 mended = fill_in(with_nan(raw, readout.defects | readout.missing))
             self._raw = np.where(readout.defects, mended, raw)
+        if shift is not None:
+            # By whole pixels, so that each keeps its own photons.
+            self._raw, measured, saturated = (
+                moved_back(np.asarray(plane, np.float64), np.rint(shift))
+                for plane in (self._raw, self._measured, self._saturated)
+            )
+            self._measured, self._saturated = measured == 1, saturated == 1
 
     def parts(
         self, regions: Sequence[Region], background: Sequence[Region] | None, ring: float | None

@@ -14,16 +14,24 @@ from napari_nlbayes.core.cluster import (
     result_from,
     thread_count,
 )
-from napari_nlbayes.core.jobs import Job, Progress, finish
-from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneDenoiser, PlaneTask
+from napari_nlbayes.core.jobs import Job, Progress, as_job, finish
+from napari_nlbayes.denoising.inference.movie.prior import Block
+from napari_nlbayes.denoising.inference.plane import (
+    BlockTask,
+    DenoisedPlane,
+    PlaneDenoiser,
+    PlaneTask,
+)
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE
+from napari_nlbayes.denoising.run.blocks import BlockId
 from napari_nlbayes.denoising.run.executor import Computer
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.stack import PlaneIndex
 
 _MAX_BYTES_UNDER_WAY = 2**29
+_MAX_BLOCK_BYTES = 2**31
 _WAITING = Progress(STAGE, 0)
 
 
@@ -43,13 +51,32 @@ def _jobs(
     plane_bytes = 4 * math.prod(plan.stack.plane_shape)
     max_ahead = _MAX_BYTES_UNDER_WAY // plane_bytes // (1 + 2 * plan.prior.geometry.adjacent_planes)
 
+    unsent_blocks = deque(plan.blocks.needed_by(planes) if plan.blocks else ())
+    fitting: dict[BlockId, Any] = {}
+
+    def fit(name: BlockId) -> Job[Block]:
+        """Keep later blocks under way too, as far as there are workers and room for them."""
+        assert plan.blocks is not None and plan.motion is not None
+        block_bytes = plane_bytes * len(plan.motion.series.blocks[0])
+        ahead = min((yield from thread_count(client, _WAITING)), _MAX_BLOCK_BYTES // block_bytes)
+        while name not in fitting or (unsent_blocks and len(fitting) < ahead):
+            upcoming = unsent_blocks.popleft() if unsent_blocks else name
+            task = yield from plan.blocks.task_job(upcoming)
+            loaded = yield from as_job(task.loaded, _WAITING)
+            work = partial(_fit_on_worker, loaded, settings)
+            fitting[upcoming] = client.submit(work, prior, pure=False)
+        block: Block = yield from result_from(client, fitting[name], _WAITING)
+        del fitting[name]
+        return block
+
     def job(number: int) -> Job[DenoisedPlane]:
         nonlocal sent
         with connected(client):
             ahead = max(min(2 * (yield from thread_count(client, _WAITING)), max_ahead), 1)
             while sent < min(number + ahead, len(planes)):
-                task = partial(_denoise_on_worker, plan.task(planes[sent]), settings)
-                running.append(client.submit(task, prior, pure=False))
+                task = yield from plan.task_job(planes[sent], fit)
+                work = partial(_denoise_on_worker, task, settings)
+                running.append(client.submit(work, prior, pure=False))
                 sent += 1
             plane: DenoisedPlane = yield from result_from(client, running[0], _WAITING)
         running.popleft()
@@ -58,12 +85,16 @@ def _jobs(
     try:
         yield from map(job, range(len(planes)))
     finally:
-        for future in (prior, *running):
+        for future in (prior, *running, *fitting.values()):
             future.release()
 
 
 def _denoise_on_worker(task: PlaneTask, settings: DenoiseSettings, prior: Prior) -> DenoisedPlane:
     return finish(PlaneDenoiser(prior, settings).job(task))
+
+
+def _fit_on_worker(task: BlockTask, settings: DenoiseSettings, prior: Prior) -> Block:
+    return finish(PlaneDenoiser(prior, settings).block_job(task))
 
 
 def _checked(prior: Prior, version: str) -> Prior:

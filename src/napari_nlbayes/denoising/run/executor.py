@@ -12,7 +12,7 @@ from napari_nlbayes.core.jobs import BackgroundJob, Job, Progress, part_of
 from napari_nlbayes.core.threads import core_count
 from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.priors.solver import STAGE
-from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.denoising.run.plan import MOVIE_STAGES, Plan
 from napari_nlbayes.denoising.run.result import Denoised, Reports, add_report, result_from
 from napari_nlbayes.stack import PlaneIndex
 
@@ -29,22 +29,26 @@ def this_computer(
     """Keep a few planes under way, so that no core idles while one is read, prepared or written."""
     affordable = _MAX_PIXELS_UNDER_WAY // max(math.prod(plan.stack.plane_shape), 1)
     ahead = min(core_count() + 1, affordable, len(planes))
-    if ahead < 2:
-        yield from (plan.denoiser.job(plan.task(index)) for index in planes)
-        return
     running, waiting = deque[BackgroundJob[DenoisedPlane]](), iter(planes)
+
+    def alone(index: PlaneIndex) -> Job[DenoisedPlane]:
+        return (yield from plan.denoiser.job((yield from plan.task_job(index))))
+
+    def oldest() -> Job[DenoisedPlane]:
+        for index in islice(waiting, ahead - len(running)):
+            running.append(BackgroundJob((yield from _read_now(plan, index)), Progress(STAGE)))
+        plane = yield from running[0].result()
+        running.popleft()
+        return plane
+
     try:
-        for _ in planes:
-            for index in islice(waiting, ahead - len(running)):
-                running.append(BackgroundJob(_read_now(plan, index), Progress(STAGE)))
-            yield running[0].result()
-            running.popleft()
+        yield from (alone(index) if ahead < 2 else oldest() for index in planes)
     finally:
         for job in running:
             job.stop()
 
 
-def _read_now(plan: Plan, index: PlaneIndex) -> Job[DenoisedPlane]:
+def _read_now(plan: Plan, index: PlaneIndex) -> Job[Job[DenoisedPlane]]:
     """Return a plane's job. If it cannot be read, that fails in its turn, after those before it."""
 
     def fail(error: Exception) -> Job[DenoisedPlane]:
@@ -52,7 +56,7 @@ def _read_now(plan: Plan, index: PlaneIndex) -> Job[DenoisedPlane]:
         raise error
 
     try:
-        return plan.denoiser.job(plan.task(index))
+        return plan.denoiser.job((yield from plan.task_job(index)))
     except Exception as error:
         return fail(error)
 
@@ -65,7 +69,7 @@ def execute(
         for done, index in enumerate(planes):
             start, end = done / len(planes), (done + 1) / len(planes)
             yield Progress(STAGE, start)
-            plane = yield from part_of(next(jobs), STAGE, start, end)
+            plane = yield from part_of(next(jobs), STAGE, start, end, MOVIE_STAGES)
             sink(index, plane)
             add_report(reports, plan, index, plane.report)
     return reports

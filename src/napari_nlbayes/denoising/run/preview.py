@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job, Progress, part_of
 from napari_nlbayes.core.lazy import RecentlyUsed
-from napari_nlbayes.denoising.inference.plane import DenoisedPlane, PlaneTask
+from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.run.executor import execute
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.view import View, tile_box, within
@@ -26,6 +27,9 @@ _Floats = NDArray[np.float32]
 # With the tile, a multiple of the cells and blocks that the whole run divides a plane into.
 _MARGIN = 24
 _CACHED_TILES = 1024
+# Tiles of a movie whose blocks are kept, so that moving through its frames is quick.
+_CACHED_PARTS = 16
+_RAW_BYTES = 2**28
 _STAGE = "Previewing"
 
 
@@ -44,47 +48,64 @@ class Previewer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._tiles = RecentlyUsed[tuple[int, ...], _Floats](_CACHED_TILES)
+        self._parts = RecentlyUsed[tuple[int, int], Plan](_CACHED_PARTS if plan.blocks else 1)
+        plane_bytes = math.prod(plan.stack.plane_shape) * plan.stack.data.dtype.itemsize
+        self._raw = RecentlyUsed[tuple[int, ...], NDArray[Any]](max(_RAW_BYTES // plane_bytes, 5))
         self._seconds_per_pixel: list[float] = []
+        self._fitting_seconds_per_pixel: list[float] = []
 
     def seconds_for_all(self) -> float:
         """Estimate the time that the whole stack takes, or 0 if that is not yet known."""
         # The first tile may include compiling, and others share the cores with drawing.
-        return math.prod(self._plan.stack.shape) * min(self._seconds_per_pixel[1:], default=0)
+        per_pixel = min(self._seconds_per_pixel[1:], default=0)
+        fitting = min(self._fitting_seconds_per_pixel, default=0)
+        return math.prod(self._plan.stack.shape) * (per_pixel and per_pixel + fitting)
 
     def pictures(self, view: View, number: int) -> Generator[Progress | PreviewPicture, None, None]:
         """Yield a picture after each new tile, and progress in between."""
         tiles = view.tiles()
         # Tiles that are known cost nothing, and must not fall back to raw in the first picture.
         tiles.sort(key=lambda tile: not self._has(view, tile))
-        tasks = [self._plan.task(index) for index in view.planes]
         whole = tile_box(np.min(tiles, axis=0).tolist(), np.max(tiles, axis=0).tolist())
-        planes = np.stack([task.raw[whole] for task in tasks]).astype(np.float32)
+        planes = np.stack([self._read(index)[whole] for index in view.planes]).astype(np.float32)
         for done, tile in enumerate(tiles, 1):
-            for plane, index, task in zip(planes, view.planes, tasks, strict=True):
+            for plane, index in zip(planes, view.planes, strict=True):
                 key = (*position_of(index), *tile)
                 if self._tiles.get(key) is None:
-                    yield from self._denoise(index, task, tile)
+                    yield from self._denoise(index, tile)
                 plane[within(tile_box(tile, tile), whole)] = self._tiles.get(key)
             if done == len(tiles) or not self._has(view, tiles[done]):
                 yield PreviewPicture(number, (whole[0].start, whole[1].start), planes.copy())
         if len(self._seconds_per_pixel) == 1:
-            yield from self._denoise(view.planes[0], tasks[0], tiles[0])
+            yield from self._denoise(view.planes[0], tiles[0])
 
-    def _denoise(self, index: PlaneIndex, task: PlaneTask, tile: tuple[int, int]) -> Job[None]:
-        wide = tile_box(tile, tile, _MARGIN)
-        part = task.cropped(wide)
+    def _read(self, index: PlaneIndex) -> NDArray[Any]:
+        if (plane := self._raw.get(position_of(index))) is None:
+            plane = self._plan.stack.read_plane(index)
+            self._raw.put(position_of(index), plane)
+        return plane
 
-        def on_the_tile(plan: Plan, _: object) -> Generator[Job[DenoisedPlane], None, None]:
-            yield plan.denoiser.job(part)
+    def _denoise(self, index: PlaneIndex, tile: tuple[int, int]) -> Job[None]:
+        wide, start = tile_box(tile, tile, _MARGIN), time.perf_counter()
+        if (part := self._parts.get(tile)) is None:
+            part = self._plan.cropped(wide, self._read)
+            if part.motion and part.blocks:
+                yield from part_of(part.task_job(index), _STAGE, 0, 0)
+                frames = len(part.motion.series.blocks[0]) * len(part.blocks.needed_by([index]))
+                seconds, start = time.perf_counter() - start, time.perf_counter()
+                if frames:
+                    pixels = frames * math.prod(part.stack.plane_shape)
+                    self._fitting_seconds_per_pixel.append(seconds / pixels)
+            self._parts.put(tile, part)
 
         def keep(_: PlaneIndex, plane: DenoisedPlane) -> None:
             inner = plane.image[within(tile_box(tile, tile), wide)]
             self._tiles.put((*position_of(index), *tile), inner)
 
-        start = time.perf_counter()
-        reports = yield from part_of(execute(self._plan, [index], keep, on_the_tile), _STAGE, 0, 0)
+        reports = yield from part_of(execute(part, [index], keep), _STAGE, 0, 0)
         if any(report.planes for report in reports.values()):
-            self._seconds_per_pixel.append((time.perf_counter() - start) / part.raw.size)
+            pixels = math.prod(part.stack.plane_shape)
+            self._seconds_per_pixel.append((time.perf_counter() - start) / pixels)
 
     def _has(self, view: View, tile: tuple[int, int]) -> bool:
         return all(self._tiles.get((*position_of(i), *tile)) is not None for i in view.planes)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes import __version__
+from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.core.lazy import lazy_planes
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.noise.channels import FittedStack
@@ -16,8 +17,10 @@ from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.priors.prior import Prior
+from napari_nlbayes.denoising.run.motion import Motion
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.verdict import judge
+from napari_nlbayes.denoising.series import moved_back, shift_of
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # By the number of the channel.
@@ -41,6 +44,7 @@ class Denoised:
     prior: Prior = field(repr=False)
     _input: FittedStack = field(repr=False)
     _record: dict[str, Any] = field(repr=False)
+    _motion: Motion | None = field(repr=False)
 
     @property
     def image(self) -> Any:
@@ -58,13 +62,26 @@ class Denoised:
         return cast(str | None, self._record["verdict"])
 
     @property
+    def motion(self) -> NDArray[np.float64] | None:
+        """How far the specimen lies from its place in the first frame, in pixels along Y and X.
+
+        The shape is (frames, 2), after any N axes. It is None unless frames were compared or
+        stabilised. A lazy result reads all of its input for this.
+        """
+        return finish(self._motion.job()).copy() if self._motion else None
+
+    @property
     def defects(self) -> Any:
         """A dask array that is True at the hot pixels, dead pixels and cosmic rays."""
         image = self._input
 
         def find(index: PlaneIndex) -> NDArray[np.bool_]:
             raw, noise = image.stack.read_plane(index), image.at(index)
-            return Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
+            defects = Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
+            if self._record["stabilise"]:
+                shift = np.rint(shift_of(self.motion, image.stack, index))
+                defects = moved_back(defects.astype(np.float32), shift) == 1
+            return defects
 
         return lazy_planes(image.stack, find, bool)
 
@@ -102,7 +119,7 @@ def result_from(
         keep_current(own)
         keep_current(to_save)
     stack = replace(plan.stack, data=image, record=to_save)
-    return Denoised(stack, std, plan.prior, plan.image, own)
+    return Denoised(stack, std, plan.prior, plan.image, own, plan.motion)
 
 
 def input_of(result: Denoised) -> FittedStack:
@@ -142,6 +159,7 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
         noise and judge(noise, reports.get(number, Report()), plan.settings.noise is not None)
         for number, noise in enumerate(plan.image.noise)
     ]
+    path = plan.motion.path() if plan.motion else None
     judged = [check for check in checks if check]
     worst = max(judged, key=lambda check: check.severity)
     of_training = plan.prior.provenance["notes"] if plan.settings.training else []
@@ -157,6 +175,7 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
         "defective_pixels": total.defects,
         "checked_planes": total.planes,
         "non_local_planes": total.non_local_planes,
+        "motion": None if path is None else path.tolist(),
         # Nothing is fine before a plane of it has been seen.
         "verdict": worst.verdict if total.planes or worst.severity else None,
         "checks": [check and asdict(check) for check in checks],

@@ -21,7 +21,7 @@ from napari_nlbayes.denoising.patches.holdout import held_block, held_share, usa
 from napari_nlbayes.denoising.patches.window import Tile, Window
 from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.blind_spot import BlindSpotSolver
-from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver, NetworkInput
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior
 
 _Floats = NDArray[np.float32]
@@ -104,7 +104,9 @@ def compare(trained: Prior, windows: Sequence[Window], is_blended: bool) -> Job[
         around = block.grown(_CONTEXT, window.tile_shape)
         part = window.part(around)
         solved = first.solve(
-            [part.pixels, *part.adjacent], part.steps, part.noise, part.excess_variance
+            NetworkInput(
+                part.pixels, part.noise, part.excess_variance, list(part.adjacent), part.steps
+            )
         )
         residual, variance = solved[:, *block.within(around, window.margin)]
         around = block.grown(geometry.half, window.tile_shape)

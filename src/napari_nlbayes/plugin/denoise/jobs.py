@@ -60,6 +60,7 @@ def denoise(
     from napari_nlbayes.denoising.priors.solver import STAGE
     from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
     from napari_nlbayes.denoising.run.lazy import LazyPlanes
+    from napari_nlbayes.denoising.run.plan import MOVIE_STAGES
 
     plans = [own for pair in zip(images, whole, strict=True) for own in _by_layer(*pair)]
     results: list[LayerResult | None] = []
@@ -72,7 +73,7 @@ def denoise(
         else:
             span = number / len(plans), (number + 1) / len(plans)
             job = into_memory(plan, MemorySink(plan.stack.shape, settings.uncertainty))
-            results.append(LayerResult((yield from part_of(job, STAGE, *span))))
+            results.append(LayerResult((yield from part_of(job, STAGE, *span, MOVIE_STAGES))))
     return results
 
 
@@ -133,7 +134,7 @@ def _plans(
     if settings.training:
         on_trained(prior)
     fitted = yield from unless_blank([stack.fit_job() for stack in stacks])
-    return [Plan(image, prior, settings) if image else None for image in fitted]
+    return [Plan.of(image, prior, settings) if image else None for image in fitted]
 
 
 def _by_layer(image: SelectedImage, plan: "Plan | None") -> "list[Plan | None]":

@@ -15,7 +15,7 @@ from napari_nlbayes.denoising.inference.plane import DenoisedPlane
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.priors.solver import STAGE
 from napari_nlbayes.denoising.run.executor import Computer, MemorySink, execute, this_computer
-from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.denoising.run.plan import MOVIE_STAGES, Plan
 from napari_nlbayes.denoising.run.result import Reports, add_report, record_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.formats import png
@@ -61,7 +61,11 @@ def denoise_to_file(
         return record_of(plan, reports) | ({"job": job} if job else {})
 
     def put(index: PlaneIndex, plane: DenoisedPlane) -> None:
-        pixels, notes = keeping_light(plane.image, np.dtype(dtype))
+        image = plane.image
+        if plan.settings.stabilise and np.dtype(dtype).kind != "f":
+            # Whole numbers have no NaN for what a frame did not show.
+            image = np.nan_to_num(image)
+        pixels, notes = keeping_light(image, np.dtype(dtype))
         add_report(reports, plan, index, plane.report + Report(incidents=notes))
         if error_bars and plane.std is not None:
             error_bars.put(index, plane.std)
@@ -86,7 +90,10 @@ def denoise_to_file(
             output.keep_in_step(error_bars)
         reports = {number: Report(**own) for number, own in output.remarks or ()}
         rest = execute(plan, planes[output.done :], put, computer)
-        yield from part_of(rest, STAGE, output.done / len(planes), 1)
+        yield from part_of(rest, STAGE, output.done / len(planes), 1, MOVIE_STAGES)
+        if plan.motion:
+            # A run that was resumed has not measured the frames that were done before.
+            yield from plan.motion.job()
         try:
             yield from as_job(source.check_unchanged, Progress(STAGE, 1))
         except InputError:

@@ -185,7 +185,7 @@ class _Scene:
         assert self.image is not None
         assert task.prior is not None
         denoising = replace(settings.denoising, noise=self.image.known)
-        plan = Plan((yield from self.image.fit_job()), task.prior, denoising)
+        plan = Plan.of((yield from self.image.fit_job()), task.prior, denoising)
         self.target.parent.mkdir(parents=True, exist_ok=True)
         reports = yield from denoise_to_file(
             plan,

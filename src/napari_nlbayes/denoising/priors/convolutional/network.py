@@ -61,6 +61,8 @@ class Observation:
         What each pixel has over that, if any does.
     adjacent, places
         The adjacent planes, if there are any, and where they lie, as `Merger` takes it.
+    known_light
+        What has been subtracted from all the planes. It still adds to their noise.
     """
 
     pixels: Tensor
@@ -69,9 +71,12 @@ class Observation:
     excess_variance: Tensor | None = None
     adjacent: Tensor | None = None
     places: Tensor | None = None
+    known_light: Tensor | None = None
 
     def variance(self, signal: Tensor) -> Tensor:
         """Return the noise at a rough estimate of the signal, which may have caught no photon."""
+        if (known := self.known_light) is not None:
+            signal = signal + (known if known.shape == signal.shape else halve(known))
         return torch.addcmul(self.dark + self.slope**2 / 4, self.slope, signal.clamp(min=0))
 
 

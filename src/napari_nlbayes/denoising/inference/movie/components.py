@@ -1,0 +1,176 @@
+"""The changes within one tile of a movie, as a few pictures that each have a time course.
+
+The tile's deviations from its mean, Z (frames × pixels), have white noise of variance 1. Its
+principal components over time are orthonormal courses U. The pictures UᵀZ then have white noise
+of variance 1 as well, so the network that denoises single planes can denoise them, and each holds
+the photons of all frames. Each frame's amplitudes are then fitted again to the denoised pictures.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from scipy.fft import dct
+from torch import Tensor
+
+from napari_nlbayes.denoising.inference.movie.courses import denoise_courses
+from napari_nlbayes.denoising.inference.movie.tiles import SIDE
+from napari_nlbayes.denoising.priors.convolutional.filters import blur
+
+# Components are sought among the lowest cosines, where the specimen stands out of the noise best.
+# Each search has the highest frequency in space and in time, as shares of the Nyquist frequency.
+_SEARCHES = (0.45, 1.0), (0.3, 0.25)
+_COSINES = round(SIDE * _SEARCHES[0][0])
+_FREQUENCIES, _BY_FREQUENCY = torch.from_numpy(
+    np.hypot(*np.indices((_COSINES, _COSINES))).ravel() / SIDE
+).sort(stable=True)
+# Below this frequency lies background, whose changes do the network no harm.
+_BACKGROUND_FREQUENCY = 0.1
+# Noise alone gives an m × n matrix a largest singular value of about √m + √n.
+_MARGIN_OVER_NOISE = 1.08
+# A tile may be up to this much noisier than the model says. Any more is the specimen.
+_MAX_NOISE = 1.5
+_ROTATIONS = 8
+
+
+@dataclass(frozen=True)
+class NoisyTile:
+    """Deviations from the mean, as (frames, pixels), divided by the SD of the noise at the mean.
+
+    Attributes
+    ----------
+    weights
+        1 for an ordinary pixel, 0 for a missing one. `deviations` were multiplied by them.
+    variance, slope
+        A deviation d has noise of variance ``weight × variance + slope × d``, pixel by pixel.
+    """
+
+    deviations: Tensor
+    weights: Tensor
+    variance: Tensor
+    slope: Tensor
+
+    def frame_sds(self) -> Tensor:
+        """Return the SD of each frame's noise, which follows the tile's brightness."""
+        variances = self.variance.mean() + self.deviations @ self.slope / SIDE**2
+        return variances.clamp(min=0.05).sqrt()[:, None]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What the search found in a tile.
+
+    Attributes
+    ----------
+    courses
+        Orthonormal, as (frames, components).
+    coverage
+        The mean weight of its pixels.
+    noise
+        The measured noise variance over the model's.
+    missed
+        An estimate of the variance, per pixel, of changes too faint to be components.
+    steadiness
+        The power of the mean's detail over that of the changes' detail.
+    """
+
+    courses: Tensor
+    coverage: float
+    noise: float
+    missed: float
+    steadiness: float
+
+
+def find_changes(tile: NoisyTile, mean: Tensor) -> Changes:
+    """`mean` is the tile's mean picture, in the units of its deviations."""
+    frames = len(tile.deviations)
+    left = _lowest_cosines(tile.deviations) / tile.frame_sds()
+    coverage = max(float(tile.weights.mean()), 1e-3)
+    measured = float(left.diff(dim=0).square().mean(0).median()) / 2
+    noise = min(max(measured, 1), _MAX_NOISE)
+    is_detail = _FREQUENCIES >= _BACKGROUND_FREQUENCY
+    steady = float(_lowest_cosines(mean)[0, is_detail].square().mean())
+    changing = float(left[:, is_detail].square().mean()) - min(measured, noise)
+
+    found, coefficients = [], left
+    for in_space, in_time in _SEARCHES:
+        slow = _cosines(frames)[1 : max(round(in_time * frames), 2)]
+        band = left[:, : int((in_space > _FREQUENCIES).sum())]
+        band = band if in_time == 1 else slow @ band
+        threshold = _MARGIN_OVER_NOISE * noise * sum(size**0.5 for size in band.shape) ** 2
+        powers, patterns = torch.linalg.eigh(band.T @ band)
+        courses = (band @ patterns[:, powers > threshold]) / powers[powers > threshold].sqrt()
+        found.append(courses if in_time == 1 else slow.T @ courses)
+        basis = torch.linalg.qr(torch.cat(found, 1))[0]
+        left = coefficients - basis @ (basis.T @ coefficients)
+    missed = (float(powers[powers <= threshold].sum()) - measured * band.numel()) / frames / SIDE**2
+    courses = basis @ _separating_rotation(coefficients.T @ basis)
+    return Changes(courses, coverage, measured / coverage, missed, steady / max(changing, 1e-3))
+
+
+@cache
+def _cosines(size: int) -> Tensor:
+    return torch.from_numpy(dct(np.eye(size), norm="ortho", axis=0)).float()
+
+
+def _lowest_cosines(pictures: Tensor) -> Tensor:
+    """Return (pictures, coefficients), from the lowest frequency up."""
+    basis = _cosines(SIDE)[:_COSINES]
+    coefficients = basis @ (pictures.reshape(-1, SIDE) @ basis.T).view(-1, SIDE, _COSINES)
+    return coefficients.flatten(1)[:, _BY_FREQUENCY]
+
+
+def _separating_rotation(coefficients: Tensor) -> Tensor:
+    """Turn the components so that each covers few pixels, and so is one cell (Kaiser's varimax).
+
+    The network leaves less noise in such pictures, and their courses have fewer steps.
+    """
+    count, basis = coefficients.shape[1], _cosines(_COSINES)
+    rotation = torch.eye(count)
+    if count < 2:
+        return rotation
+    squares = coefficients[_BY_FREQUENCY.argsort()].T.reshape(count, _COSINES, _COSINES)
+    pictures = (basis.T @ squares @ basis).flatten(1).T / coefficients.abs().max()
+    for _ in range(_ROTATIONS):
+        turned = pictures @ rotation
+        first, _, second = torch.linalg.svd(
+            pictures.T @ (turned * (turned**2 - turned.square().mean(0)))
+        )
+        rotation = first @ second
+    return rotation
+
+
+def noisy_pictures(tile: NoisyTile, courses: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each course's picture with noise of SD 1, and the factors that scale it back."""
+    sds = tile.frame_sds()
+    shares = (courses / sds).T
+    coverage = courses.T**2 @ tile.weights
+    variance = (shares**2 @ tile.weights) * tile.variance + (
+        shares**2 @ tile.deviations
+    ) * tile.slope
+    variance = blur(blur(variance.view(-1, 1, SIDE, SIDE))).flatten(1)
+    sd = variance.maximum(0.2 * coverage).clamp(min=0.05).sqrt()
+    return shares @ tile.deviations / sd, sd / coverage.clamp(min=0.2)
+
+
+def fit_courses(tile: NoisyTile, pictures: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit each frame to the denoised pictures, whose errors have the variances `errors`.
+
+    Return the amplitudes and the variances of their noise, both as (frames, components).
+    """
+    count = len(pictures)
+    products = (pictures[:, None] * pictures).flatten(0, 1)
+    normal = (tile.weights @ products.T).view(-1, count, count)
+    inverse = torch.linalg.inv(normal + torch.diag(errors.sum(1) + 1e-5 * pictures.square().sum(1)))
+    amplitudes = (inverse @ (tile.deviations @ pictures.T)[..., None])[..., 0]
+    squares = pictures**2 / (pictures.square().sum(1, keepdim=True) + 1e-12)
+    noise = squares @ tile.variance + tile.deviations @ (squares * tile.slope).T
+    return amplitudes, inverse.diagonal(dim1=1, dim2=2) * noise.clamp(min=0.2)
+
+
+def smooth_courses(amplitudes: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """Denoise the results of `fit_courses`, of any number of tiles side by side."""
+    sds = variances.median(0).values.sqrt()
+    smooth, shares = denoise_courses((amplitudes / sds).T)
+    return smooth.T * sds, shares.T * variances

@@ -1,0 +1,116 @@
+"""Brief events: what a frame holds beyond the components that it shares with other frames.
+
+The remainder of each frame is searched for spots and patches of three sizes. Only around those
+does the network denoise it. The network dims whatever is faint, so each event is then scaled to fit
+the photons of its own frame.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from napari_nlbayes.denoising.inference.movie.tiles import STEP
+from napari_nlbayes.denoising.priors.convolutional.filters import blur, enlarge, halve
+
+# In SDs of the noise. Chance passes it about once in 300,000 pixels.
+_THRESHOLD = 4.7
+# The filters have SDs of about 1, 2 and 4 pixels. These are the variances that they leave of white
+# noise, and their largest weights.
+_NOISE_LEFT, _PEAK_WEIGHTS = (0.0748, 0.0155, 0.00371), (0.141, 0.028, 0.0068)
+# Events are marked in cells of 4×4 pixels.
+MARK = 4
+_MARGIN = STEP // 2
+# The SD of the window in which an event is scaled, in pixels, and the energy, in noise variances,
+# at which half of that scaling is applied.
+_WINDOW_SD, _HALF_ENERGY = 3.0, 8.0
+
+
+def mark_events(remainder: Tensor, photon: Tensor) -> Tensor:
+    """Mark cells of `MARK` pixels that hold an event, as (frames, rows, columns).
+
+    The remainder has noise of SD 1, and `photon` is what one photon adds to it. In dim light, a few
+    photons together are likelier than Gaussian noise suggests, which Bernstein's bound allows for.
+    """
+    smooth, photon, cells = remainder[:, None], photon[:, None], []
+    for scale, (variance, weight) in enumerate(zip(_NOISE_LEFT, _PEAK_WEIGHTS, strict=True)):
+        if scale:
+            smooth, photon = halve(smooth), halve(photon)
+        smooth = blur(blur(smooth))
+        skew = smooth.clamp(min=0).mul_(photon)
+        excess = smooth.square().sub_(skew, alpha=_THRESHOLD**2 * weight * 2 / 9)
+        highest = functional.max_pool2d(excess, MARK >> scale)
+        cells.append(highest > _THRESHOLD**2 * variance)
+    return (cells[0] | cells[1] | cells[2])[:, 0]
+
+
+def reach_of(marks: Tensor) -> Tensor:
+    """Grow the marks by one cell, as an event's rim is fainter than its middle."""
+    return functional.max_pool2d(marks.float(), 3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Events:
+    """Squares of `STEP` pixels, in the order of their frames.
+
+    Attributes
+    ----------
+    places
+        The frame, and the row and column in the grid of such squares.
+    squares
+        For each, the light of its events and the variance of that, in the remainder's units.
+    """
+
+    places: NDArray[np.int64]
+    squares: NDArray[np.float32]
+
+    def at(self, frame: int, shape: tuple[int, ...]) -> NDArray[np.float32] | None:
+        first, last = np.searchsorted(self.places[:, 0], [frame, frame + 1])
+        if first == last:
+            return None
+        planes = np.zeros((2, shape[0] // STEP, STEP, shape[1] // STEP, STEP), np.float32)
+        _, rows, columns = self.places[first:last].T
+        planes[:, rows, :, columns] = self.squares[first:last]
+        return planes.reshape(2, *shape)
+
+
+def estimate_events(
+    remainder: Tensor, reach: Tensor, places: Tensor, denoise: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return `Events.squares` for some places.
+
+    `denoise` takes windows with those of the frames before and after, and returns the estimate and
+    its variance.
+    """
+    frames = _mirrored(places[:, :1] + torch.tensor([0, -1, 1]), len(remainder))
+    noisy = _windows(remainder, frames, places, 1)
+    estimate, variance = denoise(noisy).chunk(2, 1)
+    gate = blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK), MARK)))
+
+    offsets = torch.arange(noisy.shape[-1])
+    window = (-0.5 * ((offsets[:, None] - offsets) / _WINDOW_SD) ** 2).exp()
+    energy, lost = (
+        2 * window @ (estimate * other) @ window for other in (estimate, noisy[:, :1] - estimate)
+    )
+    share = energy / (energy**2 + _HALF_ENERGY**2)
+    light = estimate * (1 + (lost * share).clamp(-1, 2)) * gate
+    squares = torch.cat([light, variance * gate + light**2 * share], 1)
+    return squares[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+
+
+def _windows(movie: Tensor, frames: Tensor, places: Tensor, cell: int) -> Tensor:
+    """Cut squares with their margins from a movie that has one value for each cell."""
+    offsets = torch.arange(-_MARGIN // cell, (STEP + _MARGIN) // cell)
+    rows, columns = (
+        _mirrored(places[:, axis, None] * (STEP // cell) + offsets, movie.shape[axis])
+        for axis in (1, 2)
+    )
+    return movie[frames[:, :, None, None], rows[:, None, :, None], columns[:, None, None, :]]
+
+
+def _mirrored(indices: Tensor, size: int) -> Tensor:
+    return size - 1 - (size - 1 - indices.abs()).abs()

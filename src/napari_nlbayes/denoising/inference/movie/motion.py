@@ -1,0 +1,163 @@
+"""Measuring how far a specimen has moved as a whole in each frame.
+
+Frames are band-pass filtered and reduced. Each is first matched to a running mean of the frames
+before it, to the nearest reduced pixel. Newton's method then refines that in the Fourier domain,
+where a frequency counts by how steady it is. It fits each frame to the frames around it, which
+still resemble it if the specimen changes, and the means of groups of frames to each other, which
+gives the slow drift. Last, the path is denoised as any time course is.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.signal.windows import tukey
+from torch import Tensor
+from torch.nn import functional
+
+from napari_nlbayes.denoising.inference.movie.courses import denoise_courses
+from napari_nlbayes.denoising.priors.convolutional.filters import blur
+
+_MAX_REDUCED_SIDE = 256
+# What is broader than this many reduced pixels is background, which need not move.
+_BACKGROUND_SIDE = 8
+_TAPERED_SHARE = 0.25
+_REMEMBERED_FRAMES = 32
+# A jump of d reduced pixels has prior odds of (1 + d²) ** -3 against staying.
+_JUMP_EXPONENT = 3.0
+_ROUNDS = 3
+_NEARBY_FRAMES, _MIN_GROUPS = 16, 6
+# Cells that brighten pull the fit about, so a path that varies by less than this many times its
+# noise is taken for none.
+_MIN_VARIANCE_RATIO = 6.0
+_FRAMES_AT_ONCE = 16
+
+
+def reduced_shape(shape: tuple[int, ...]) -> list[int]:
+    return [max(min(size // 2, _MAX_REDUCED_SIDE), 1) for size in shape]
+
+
+def spectrum_of(picture: NDArray[np.float32]) -> Tensor:
+    """Return what is compared of a plane whose noise is even. NaN is missing."""
+    pixels, shape = torch.from_numpy(picture), reduced_shape(picture.shape)
+    both = torch.stack([pixels.nan_to_num(), pixels.isfinite().float()])[None]
+    fine = functional.interpolate(both, shape, mode="bilinear", antialias=True)
+    rows, columns = (math.ceil(size / _BACKGROUND_SIDE) for size in shape)
+    broad = blur(functional.adaptive_avg_pool2d(fine, (rows, columns)))
+    light, measured = functional.interpolate(broad, shape, mode="bilinear")[0]
+    detail = fine[0, 0] - fine[0, 1] * light / measured.clamp(min=1e-3)
+    spectrum: Tensor = torch.fft.rfft2(detail * _taper(*shape))
+    return spectrum
+
+
+@cache
+def _taper(height: int, width: int) -> Tensor:
+    along = (tukey(size + 2, _TAPERED_SHARE)[1:-1] for size in (height, width))
+    return torch.from_numpy(np.outer(*along)).float()
+
+
+def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    """Return each frame's displacement from the median position, in pixels of the full `shape`.
+
+    `spectra` holds `spectrum_of` for each frame and channel, and is overwritten.
+    """
+    reduced = reduced_shape(shape)
+    waves = (
+        2 * math.pi * torch.fft.fftfreq(reduced[0]),
+        2 * math.pi * torch.fft.rfftfreq(reduced[1]),
+    )
+    shifts, times = _follow(spectra, reduced, waves), torch.arange(len(spectra))
+    nearby = (_NEARBY_FRAMES - (times[:, None] - times).abs()).clamp(min=0).float()
+    # Each frame belongs to the two groups whose middles it lies between.
+    groups = min(max(len(times) // _NEARBY_FRAMES, _MIN_GROUPS), len(times))
+    places = times * ((groups - 1) / (len(times) - 1))
+    membership = (1 - (torch.arange(groups)[:, None] - places).abs()).clamp(min=0)
+    for _ in range(_ROUNDS):
+        steps, sd = _newton_step(spectra, nearby, waves)
+        _undo(spectra, steps, waves)
+        means = _weighted_means(membership, spectra)
+        drift, drift_sd = _newton_step(means, torch.ones(groups, groups), waves)
+        _undo(spectra, membership.T @ drift, waves)
+        shifts += steps + membership.T @ drift
+    is_moving = (shifts.var(0) > _MIN_VARIANCE_RATIO * sd**2) | (
+        _weighted_means(membership, shifts).var(0) > _MIN_VARIANCE_RATIO * drift_sd**2
+    )
+    path = (denoise_courses(shifts.T / sd[:, None])[0].T * sd * is_moving).double().numpy()
+    scaled: NDArray[np.float64] = (path - np.median(path, axis=0)) * np.divide(shape, reduced)
+    return scaled
+
+
+def _weighted_means(weights: Tensor, values: Tensor) -> Tensor:
+    """Return a mean along the first axis for each row of weights."""
+    used = weights.any(0).nonzero()
+    span = slice(int(used[0]), int(used[-1]) + 1)
+    shares, part = weights[:, span] / weights.sum(1, keepdim=True), values[span]
+    if not values.is_complex():
+        return shares @ part
+    return torch.view_as_complex(torch.tensordot(shares, torch.view_as_real(part), 1))
+
+
+def _undo(spectra: Tensor, shifts: Tensor, waves: tuple[Tensor, Tensor]) -> None:
+    rows, columns = ((1j * shifts[:, n, None] * waves[n]).exp() for n in range(2))
+    spectra *= rows[:, None, :, None]
+    spectra *= columns[:, None, None, :]
+
+
+def _follow(spectra: Tensor, shape: list[int], waves: tuple[Tensor, Tensor]) -> Tensor:
+    """Return shifts in whole pixels, and undo them in `spectra`."""
+    rows, columns = ((torch.arange(size) + size // 2) % size - size // 2 for size in shape)
+    jump_costs = _JUMP_EXPONENT * (rows[:, None] ** 2 + columns**2).log1p()
+    shifts, reference = torch.zeros(len(spectra), 2), spectra[0].clone()
+    for frame in range(1, len(spectra)):
+        matches = torch.fft.irfft2((spectra[frame] * reference.conj()).sum(0), shape)
+        matches = matches.roll((-shifts[frame - 1]).int().tolist(), (0, 1))
+        # A match of z SDs has a log likelihood of z² / 2.
+        scores = (matches / (matches.std() + 1e-20)).clamp(min=0) ** 2 / 2 - jump_costs
+        row, column = divmod(int(scores.argmax()), shape[1])
+        shifts[frame] = shifts[frame - 1] + torch.stack([rows[row], columns[column]])
+        _undo(spectra[frame, None], shifts[frame, None], waves)
+        reference.mul_(1 - 1 / _REMEMBERED_FRAMES).add_(spectra[frame])
+    return shifts
+
+
+def _newton_step(spectra: Tensor, others: Tensor, waves: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the shifts that are left, and their SD along each axis.
+
+    Each spectrum is fitted to a mean of all, whose weights are its row of `others`.
+    """
+    count, shares = len(spectra), others / others.sum(1, keepdim=True)
+    scatter, power = torch.zeros(2, *spectra.shape[1:])
+    phases = torch.empty(spectra.shape)
+    for first in range(0, count, _FRAMES_AT_ONCE):
+        part = slice(first, first + _FRAMES_AT_ONCE)
+        means = _weighted_means(others[part], spectra)
+        scatter += _power(spectra[part] - means).sum(0)
+        power += _power(means).sum(0) / count
+        # A spectrum's own part in the mean adds nothing to these.
+        phases[part] = (spectra[part].conj() * means).imag
+    # Frames that are all alike have no scatter.
+    noise = _around(scatter) / (shares - torch.eye(count)).square().sum() + 1e-6 * power.mean() + 1e-20
+    in_means = noise * shares.square().sum() / count
+    steady = (_around(power - in_means) - in_means / 4).clamp(min=0)
+    weights = steady / (steady + in_means) / noise
+    frequencies = torch.stack(torch.meshgrid(*waves, indexing="ij"))
+
+    def moments(power: Tensor) -> Tensor:
+        return torch.einsum("cyx,iyx,jyx->ij", power, frequencies, frequencies)
+
+    gradients = phases.flatten(1) @ (weights * frequencies[:, None]).flatten(1).T
+    # A shift has a prior SD of one pixel, which settles it where the specimen has no structure.
+    inverse = torch.linalg.inv(moments(weights * (power - in_means).clamp(min=0)) + torch.eye(2) / 2)
+    sd = (inverse.diagonal() / 2).sqrt().clamp(min=1e-4)
+    return (gradients @ inverse).clamp(-1, 1), sd
+
+
+def _power(spectra: Tensor) -> Tensor:
+    return spectra.real**2 + spectra.imag**2
+
+
+def _around(power: Tensor) -> Tensor:
+    """Average over nearby frequencies."""
+    return functional.avg_pool2d(power, 7, 1, 3, count_include_pad=False)

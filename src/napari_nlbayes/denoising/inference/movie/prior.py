@@ -1,0 +1,151 @@
+"""The model of a block of up to a few hundred frames, and the prior that it gives each of them.
+
+    frame = mean picture + Σ picture × course, tile by tile + brief events + noise
+
+The model lies on a canvas on which the specimen stands still.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.filters import shifted_finely
+from napari_nlbayes.denoising.inference.movie import tiles
+from napari_nlbayes.denoising.inference.movie.events import Events
+from napari_nlbayes.denoising.inference.movie.tiles import Products
+from napari_nlbayes.denoising.patches.planes import Examination
+
+_Floats = NDArray[np.float32]
+
+# A block that moves by less than this many pixels is not resampled.
+_NEGLIGIBLE_SHIFT = 0.1
+# Between the errors of the model and of adjacent planes, as measured on simulated movies.
+_ERROR_CORRELATION = 0.7
+
+
+@dataclass(frozen=True)
+class FramePrior:
+    """What a block says of one frame, on that frame's grid and in its normalised units.
+
+    Attributes
+    ----------
+    estimate, variance
+        The model's, and that of its error.
+    weight
+        How far to rely on it, from 0 to 1. The rest comes from adjacent planes.
+    steady_detail, steady_share, steady_variance
+        The detail that they all have in common, its share of the mean picture's detail, and the
+        variance of that picture's error.
+    """
+
+    estimate: _Floats
+    variance: _Floats
+    weight: _Floats
+    steady_detail: _Floats
+    steady_share: _Floats
+    steady_variance: _Floats
+
+    def blended_with(self, estimate: _Floats, variance: _Floats) -> tuple[_Floats, _Floats]:
+        """Blend with the estimate from adjacent planes, and return the variance too."""
+        sds = (
+            np.sqrt(self.variance),
+            np.sqrt(variance + self.steady_share**2 * self.steady_variance),
+        )
+        ours, theirs = self.weight * sds[0], (1 - self.weight) * sds[1]
+        blended = estimate + self.weight * (self.estimate - estimate)
+        return blended, ours**2 + theirs**2 + 2 * _ERROR_CORRELATION * ours * theirs
+
+    def towards(self, other: "FramePrior", share: float) -> "FramePrior":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return FramePrior(*(first + share * (second - first) for first, second in pairs))
+
+
+class Canvas:
+    """The area that all steadied frames lie in."""
+
+    def __init__(self, shifts: NDArray[np.float64], frame_shape: tuple[int, ...]) -> None:
+        shifts = shifts * (np.abs(shifts).max() >= _NEGLIGIBLE_SHIFT)
+        whole = np.rint(shifts).astype(int)
+        self._corners, self._fractions = whole.max(axis=0) - whole, shifts - whole
+        self._frame_shape = frame_shape
+        self.shape = tiles.covering_shape(self._corners.max(axis=0) + frame_shape)
+
+    def box(self, frame: int) -> tuple[slice, slice]:
+        (top, left), (height, width) = self._corners[frame], self._frame_shape
+        return slice(top, top + height), slice(left, left + width)
+
+    def steadied(self, frame: int, plane: _Floats) -> _Floats:
+        """Return what belongs in the frame's `box`."""
+        return shifted_finely(plane, -self._fractions[frame])
+
+    def as_in(self, frame: int, steady: _Floats) -> _Floats:
+        return shifted_finely(steady[self.box(frame)], self._fractions[frame])
+
+
+@dataclass(frozen=True)
+class MeanPicture:
+    """The mean picture, and the noise of one frame about it.
+
+    Attributes
+    ----------
+    noisy, denoised, error
+        The last is the variance of the denoised one.
+    sd
+        The unit of deviations. `variance` and `slope` are as in `NoisyTile`.
+    """
+
+    noisy: _Floats
+    denoised: _Floats
+    error: _Floats
+    sd: _Floats
+    variance: _Floats
+    slope: _Floats
+
+    def frame_variance(self, deviation: _Floats) -> _Floats:
+        """Return the noise in a frame that is this much brighter, in units of `sd`."""
+        variance: _Floats = (1 + self.slope * deviation).clip(0.3)
+        return variance
+
+
+@dataclass(frozen=True)
+class Block:
+    """The model of a block of frames, on its canvas. `FramePrior` describes the last three fields.
+
+    Attributes
+    ----------
+    examinations
+        They save the frames from being examined again.
+    changes, errors, events
+        The deviations from the mean that frames share, the variance of their errors, and the rest.
+    """
+
+    examinations: Sequence[Examination]
+    canvas: Canvas
+    mean: MeanPicture
+    changes: Products
+    errors: Products
+    events: Events
+    weight: _Floats
+    steady_detail: _Floats
+    steady_share: _Floats
+
+    def prior(self, frame: int) -> FramePrior:
+        mean, canvas, box = self.mean, self.canvas, self.canvas.box(frame)
+        change, variance = self.changes.at(frame), self.errors.at(frame)
+        if (brief := self.events.at(frame, change.shape)) is not None:
+            noise = mean.frame_variance(change)
+            change += brief[0] * np.sqrt(noise)
+            variance += brief[1] * noise
+        weight = self.weight[box]
+        return FramePrior(
+            canvas.as_in(frame, mean.denoised + mean.sd * change),
+            (mean.error + mean.sd**2 * variance)[box],
+            weight,
+            canvas.as_in(frame, self.steady_detail)
+            if weight.min() < 1
+            else self.steady_detail[box],
+            self.steady_share[box],
+            mean.error[box],
+        )

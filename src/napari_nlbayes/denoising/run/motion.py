@@ -1,0 +1,117 @@
+"""The motion that all channels and slices of a movie share, measured block by block."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from napari_nlbayes.core.jobs import Job, part_of, renamed
+from napari_nlbayes.denoising.inference.movie.motion import measure_shifts, spectrum_of
+from napari_nlbayes.denoising.noise.channels import FittedStack
+from napari_nlbayes.denoising.noise.missing import find_missing
+from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.priors.solver import STAGE, each_on_the_pool, on_the_pool
+from napari_nlbayes.denoising.series import Series, in_plane_order, unrelated_place
+from napari_nlbayes.stack import PlaneIndex, Stack
+
+_Shifts = NDArray[np.float64]
+
+MOTION_STAGE = "Measuring the motion"
+
+
+class Motion:
+    """Measures each block when it is first needed. Each entry along N has a motion of its own."""
+
+    def __init__(self, image: FittedStack, series: Series) -> None:
+        self._image, self.series, stack = image, series, image.stack
+        self._shifts: dict[tuple[tuple[Any, ...], int], _Shifts] = {}
+        self._path: _Shifts | None = None
+        # For each entry along N and each channel, the planes of the first frame.
+        self._planes: dict[tuple[Any, ...], dict[int, list[PlaneIndex]]] = {}
+        for index in stack.planes():
+            if not stack.position(index, series.axis) and image.at(index):
+                by_channel = self._planes.setdefault(unrelated_place(stack, index), {})
+                by_channel.setdefault(stack.channel_of(index), []).append(index)
+
+    def block_job(self, stack: Stack, index: PlaneIndex, block: int) -> Job[_Shifts]:
+        """Return the displacements of a block's frames from their median, in the plane's order.
+
+        `index` is any plane of the movie in `stack`, which may hold only some of the channels.
+        """
+        return (yield from self._measure(unrelated_place(stack, index), block, 0, 1))
+
+    def job(self) -> Job[_Shifts]:
+        """Measure what has not been measured yet, and return `path`."""
+        wanted = list(product(self._planes, range(len(self.series.blocks))))
+        for done, (place, block) in enumerate(wanted):
+            yield from self._measure(place, block, done / len(wanted), (done + 1) / len(wanted))
+        path = self.path()
+        assert path is not None
+        return path
+
+    def path(self) -> _Shifts | None:
+        """Return each frame's displacement from the first, or None if some are not known yet.
+
+        Its shape is that of any N axes, then the frames, then Y and X.
+        """
+        stack, blocks = self._image.stack, self.series.blocks
+        if self._path is not None or len(self._shifts) < len(self._planes) * len(blocks):
+            return self._path
+        sizes = [size for size, axis in zip(stack.shape, stack.axes, strict=True) if axis == "N"]
+        paths = np.zeros((*sizes, self.series.length, 2))
+        for place in self._planes:
+            path, known = paths[place], 1
+            for number, frames in enumerate(blocks):
+                shifts, shared = self._shifts[place, number], known - frames.start
+                offset = (path[frames.start : known] - shifts[:shared]).mean(axis=0)
+                path[known : frames.stop], known = shifts[shared:] + offset, frames.stop
+        self._path = in_plane_order(stack, paths.round(3) + 0.0)
+        return self._path
+
+    def _measure(
+        self, place: tuple[Any, ...], block: int, start: float, end: float
+    ) -> Job[_Shifts]:
+        def measure(frames: range) -> Job[_Shifts]:
+            pictures = (self._read(place, frame) for frame in frames)
+            spectra = torch.stack((yield from each_on_the_pool(_spectra, pictures, len(frames))))
+            shape = self._image.stack.plane_shape
+            return (yield from on_the_pool(lambda: measure_shifts(spectra, shape), 1))
+
+        if (place, block) not in self._shifts:
+            job = part_of(measure(self.series.blocks[block]), STAGE, start, end)
+            self._shifts[place, block] = yield from renamed(job, MOTION_STAGE)
+        return self._shifts[place, block]
+
+    def _read(self, place: tuple[Any, ...], frame: int) -> list[list[tuple[NDArray[Any], Any]]]:
+        stack = self._image.stack
+        return [
+            [
+                (stack.read_plane(self.series.at(stack, index, frame)), self._image.at(index))
+                for index in slices
+            ]
+            for slices in self._planes[place].values()
+        ]
+
+
+def _spectra(channels: list[list[tuple[NDArray[Any], PlaneNoise]]]) -> torch.Tensor:
+    """A volume is compared by the sum of its slices."""
+    return torch.stack(
+        [torch.stack([spectrum_of(_evened(*own)) for own in slices]).sum(0) for slices in channels]
+    )
+
+
+def _evened(raw: NDArray[Any], noise: PlaneNoise) -> NDArray[np.float32]:
+    """Return a plane with even noise, and NaN at what would stay behind if the specimen moved."""
+    gaps = find_missing(raw)
+    if noise.lasting_defects is not None:
+        gaps = gaps | (
+            noise.zoom.nearest(noise.lasting_defects) if noise.zoom else noise.lasting_defects
+        )
+    pixels = np.where(gaps, 0, raw)
+    if noise.maps:
+        pixels = noise.maps.levelled(pixels, noise.model)
+    even = noise.model.normalised().stabilise(noise.model.normalise(pixels).clip(-1e15, 1e15))
+    even[gaps] = np.nan
+    return even
