@@ -40,7 +40,7 @@ def cell_sums(plane: _Plane, side: int) -> NDArray[np.float64]:
 
 
 def shifted_finely(plane: _Plane, shift: NDArray[np.float64]) -> _Plane:
-    """Shift by up to a pixel through the Fourier transform, which alone leaves white noise white."""
+    """Shift by up to a pixel through the Fourier transform, which leaves white noise white."""
     if not shift.any():
         return plane
     margins = [(8, fft.next_fast_len(n + 16, True) - n - 8) for n in plane.shape]

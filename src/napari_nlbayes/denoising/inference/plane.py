@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_nlbayes.core.jobs import Job, part_of, renamed
+from napari_nlbayes.core.jobs import Job, finish, part_of, renamed
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
 from napari_nlbayes.denoising.inference.conclusion import conclude
 from napari_nlbayes.denoising.inference.evidence import Evidence, weigh_evidence
@@ -34,6 +34,8 @@ _Floats = NDArray[np.float32]
 
 BLOCK_STAGE = "Comparing the frames"
 
+# A small frame of a movie is done in less time than it takes to pass its steps between threads.
+_MAX_PIXELS_IN_ONE_STEP = 2**16
 _FIRST_PASS_SHARE = 0.75
 _BLIND_SPOT_GROUP_WEIGHT = 0.5
 # The non-local pass sees one plane's photons alone, so it counts for less beside a stack's.
@@ -54,15 +56,21 @@ class PlaneTask:
     Attributes
     ----------
     movie_prior
-        What the other frames say of it, if it is a frame of a movie.
+        Gives what the other frames say of it, if it is a frame of a movie.
     shift
         The displacement to undo in the result.
     """
 
     plane: NormalisedPlane | NDArray[Any]
     adjacent: Adjacent = ()
-    movie_prior: FramePrior | None = None
+    movie_prior: Callable[[], FramePrior] | None = None
     shift: NDArray[np.float64] | None = None
+
+    def loaded(self) -> "PlaneTask":
+        """Return a task that holds no whole block, and so can be sent to another computer."""
+        if self.movie_prior is None:
+            return self
+        return replace(self, movie_prior=partial(replace, self.movie_prior()))
 
 
 @dataclass(frozen=True)
@@ -124,12 +132,17 @@ class PlaneDenoiser:
                 image = moved_back(image, np.rint(task.shift))
             std = np.zeros_like(image) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
-        plane = yield from on_the_pool(partial(self._prepare, own, task))
+        if task.movie_prior and own.raw.size <= _MAX_PIXELS_IN_ONE_STEP:
+            return (yield from on_the_pool(lambda: finish(self._denoise(own, task))))
+        return (yield from self._denoise(own, task))
+
+    def _denoise(self, own: NormalisedPlane, task: PlaneTask) -> Job[DenoisedPlane]:
+        plane, movie = yield from on_the_pool(partial(self._prepare, own, task))
         if plane.measured.any():
-            solved = yield from self._solve(plane, task.movie_prior)
+            solved = yield from self._solve(plane, movie)
         else:
             solved = _Solved(np.zeros_like(plane.pixels), np.zeros_like(plane.pixels), Evidence())
-        del plane
+        del plane, movie
         return (yield from on_the_pool(partial(self._finish, own, solved, task.shift), 1))
 
     def block_job(self, task: BlockTask) -> Job[Block]:
@@ -142,17 +155,21 @@ class PlaneDenoiser:
 
         return renamed(self._on_what_works(fit), BLOCK_STAGE)
 
-    def _prepare(self, own: NormalisedPlane, task: PlaneTask) -> NoisyPlane:
-        if (movie := task.movie_prior) is None:
-            return NoisyPlane(own, self._geometry, task.adjacent)
+    def _prepare(
+        self, own: NormalisedPlane, task: PlaneTask
+    ) -> tuple[NoisyPlane, FramePrior | None]:
+        if task.movie_prior is None:
+            return NoisyPlane(own, self._geometry, task.adjacent), None
+        movie = task.movie_prior()
         wanted = movie.weight < 1
         plane = NoisyPlane(own, self._geometry, task.adjacent if wanted.any() else ())
         plane.steady_detail, plane.steady_share = movie.steady_detail, movie.steady_share
         plane.wanted = wanted
-        return plane
+        return plane, movie
 
     def _solve(self, plane: NoisyPlane, movie: FramePrior | None) -> Job[_Solved]:
         first, non_local = None, 0.0
+        error: _Floats | None
         if movie and movie.weight.min() == 1:
             estimate, error = movie.estimate, movie.variance
         else:
@@ -183,7 +200,7 @@ class PlaneDenoiser:
             if movie:
                 change *= (1 - movie.weight) * (1 - movie.steady_share)
             estimate += non_local * change
-        concluding = conclude(plane, noisy, estimate, movie and 1 - movie.weight)
+        concluding = conclude(plane, noisy, estimate, 1 - movie.weight if movie else None)
         residual, powers = yield from part_of(concluding, STAGE, 1, 1)
         std = None
         if self._uncertainty and error is not None:

@@ -13,6 +13,7 @@ from napari_nlbayes.core.masks import is_painted
 from napari_nlbayes.core.threads import in_parallel
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
+from napari_nlbayes.denoising.noise.blind.darkest import extended_into_the_dark
 from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
@@ -90,6 +91,8 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     passing_share = np.mean([np.mean(own & ~lasting) for own in defects])
     if survey and ceiling and _rests_on_spikes(survey, ceiling, float(passing_share)):
         survey = replace(survey, rests_on_spikes=True)
+    if not known:
+        model = extended_into_the_dark(model, clean)
     return Sample(clean, PlaneNoise(model, zoom, maps, lasting if lasting.any() else None), survey)
 
 

@@ -32,6 +32,9 @@ _MAX_VALUE = 1e15
 # A pixel that was not measured counts as one with this many times the noise variance.
 _UNMEASURED = 1000.0
 _BLOCKS_PER_PLANE = 2000
+# In noise variances. A bilinear shift of 0.04 pixels leaves the first, and sharp details count for
+# no more than the second.
+_WHITE_GRAIN, _MAX_GRAIN, _MIN_SQUARES = 0.9, 9.0, 1000
 
 
 @dataclass(frozen=True)
@@ -104,12 +107,28 @@ class Readout:
     def own_model(self) -> NoiseModel:
         """Return the channel's model, with this plane's spectrum if it was shifted on its own."""
         model = self._noise.model
-        if min(self.values.shape) >= BLOCK:
+        if min(self.values.shape) >= BLOCK and not self._has_white_grain():
             with suppress(NoNoiseError):
                 blocks = Blocks.of([[self.values]], _BLOCKS_PER_PLANE)
                 if spectrum := refit_interpolation(blocks.where(blocks.high == 0), model):
                     return model.whitened().coloured(spectrum)
         return model
+
+    def _has_white_grain(self) -> bool:
+        """Say quickly that the finest detail has all of a white model's noise.
+
+        Any interpolation takes most from there, so the costly fit of one is then needless.
+        """
+        model = self._noise.model
+        if model.spectrum:
+            return False
+        # The finest detail of each square of 2×2 pixels has the variance of one pixel.
+        rows, columns = (size // 2 * 2 for size in self.values.shape)
+        pixels = model.normalise(self.values[:rows, :columns])
+        a, b, c, d = (pixels[y::2, x::2] for y, x in np.ndindex(2, 2))
+        powers = (a - b - c + d) ** 2 / 4 / model.normalised().variance((a + b + c + d) / 4)
+        powers = powers[np.isfinite(powers)].clip(max=_MAX_GRAIN)
+        return bool(powers.sum() > _WHITE_GRAIN * max(powers.size, _MIN_SQUARES))
 
     def whitened(self, model: NoiseModel) -> _Floats:
         """Return the plane in normalised units, with white noise and no gaps."""

@@ -100,7 +100,7 @@ class NormalisedPlane:
 
     @computed_once
     def readout(self) -> Readout:
-        return Readout(self.raw, self.noise, self.examined and self.examined.flaws)
+        return Readout(self.raw, self.noise, self.examined.flaws if self.examined else None)
 
     @computed_once
     def model(self) -> NoiseModel:

@@ -21,23 +21,30 @@ class Blocks:
     """Fits a block when one of its frames is first asked for."""
 
     def __init__(self, image: FittedStack, motion: Motion) -> None:
-        self._image, self._motion, self._series = image, motion, motion.series
+        self._image, self._motion, self.series = image, motion, motion.series
         # All slices of a frame come before the next frame, and a viewer shows all its channels.
         stack = image.stack
-        slices = stack.length("Z") if self._series.axis == "T" else 1
+        slices = stack.length("Z") if self.series.axis == "T" else 1
         self._fitted = RecentlyUsed[BlockId, Block](
             2 * slices * stack.length("C") * stack.length("S")
         )
 
-    def prior_job(self, index: PlaneIndex, fit: BlockFitter) -> Job[FramePrior]:
-        priors = []
+    def prior_job(
+        self, index: PlaneIndex, fit: BlockFitter, uncertainty: bool
+    ) -> Job[Callable[[], FramePrior]]:
+        """Fit the blocks that hold a plane, and return what computes its prior from them."""
+        parts = []
         for name, frame, share in self._holding(index):
             if (block := self._fitted.get(name)) is None:
                 block = yield from fit(name)
                 self._fitted.put(name, block)
-            priors.append((block.prior(frame), share))
-        (first, _), *later = priors
-        return first.towards(*later[0]) if later else first
+            parts.append((block, frame, share))
+
+        def prior() -> FramePrior:
+            first, *later = (block.prior(frame, uncertainty) for block, frame, _ in parts)
+            return first.towards(later[0], parts[1][2]) if later else first
+
+        return prior
 
     def examination(self, index: PlaneIndex) -> Examination | None:
         for name, frame, _ in self._holding(index):
@@ -54,11 +61,11 @@ class Blocks:
         stack, (position, number) = self._image.stack, name
         first = stack.index_at(position)
         shifts = yield from self._motion.block_job(stack, first, number)
-        return BlockTask(partial(self._read, first, self._series.blocks[number]), shifts)
+        return BlockTask(partial(self._read, first, self.series.blocks[number]), shifts)
 
     def _holding(self, index: PlaneIndex) -> list[tuple[BlockId, int, float]]:
         """Return the blocks that hold a plane, each with the plane's place in it and its share."""
-        stack, series = self._image.stack, self._series
+        stack, series = self._image.stack, self.series
         frame, found = stack.position(index, series.axis), []
         for number, share in series.shares(frame).items():
             start = series.blocks[number].start
@@ -70,5 +77,5 @@ class Blocks:
         stack, noise = self._image.stack, self._image.at(first)
         assert noise is not None
         return NormalisedPlane(
-            stack.read_plane(self._series.at(stack, first, frames[number])), noise
+            stack.read_plane(self.series.at(stack, first, frames[number])), noise
         )

@@ -56,8 +56,8 @@ def _jobs(
 
     def fit(name: BlockId) -> Job[Block]:
         """Keep later blocks under way too, as far as there are workers and room for them."""
-        assert plan.blocks is not None and plan.motion is not None
-        block_bytes = plane_bytes * len(plan.motion.series.blocks[0])
+        assert plan.blocks is not None
+        block_bytes = plane_bytes * len(plan.blocks.series.blocks[0])
         ahead = min((yield from thread_count(client, _WAITING)), _MAX_BLOCK_BYTES // block_bytes)
         while name not in fitting or (unsent_blocks and len(fitting) < ahead):
             upcoming = unsent_blocks.popleft() if unsent_blocks else name
@@ -75,7 +75,7 @@ def _jobs(
             ahead = max(min(2 * (yield from thread_count(client, _WAITING)), max_ahead), 1)
             while sent < min(number + ahead, len(planes)):
                 task = yield from plan.task_job(planes[sent], fit)
-                work = partial(_denoise_on_worker, task, settings)
+                work = partial(_denoise_on_worker, task.loaded(), settings)
                 running.append(client.submit(work, prior, pure=False))
                 sent += 1
             plane: DenoisedPlane = yield from result_from(client, running[0], _WAITING)

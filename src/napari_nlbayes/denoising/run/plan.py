@@ -103,7 +103,9 @@ class Plan:
             return PlaneTask(self.stack.read_plane(index), shift=shift)
         movie_prior = None
         if self.blocks:
-            movie_prior = yield from self.blocks.prior_job(index, fit or self._fit_here)
+            movie_prior = yield from self.blocks.prior_job(
+                index, fit or self._fit_here, self.settings.uncertainty
+            )
         return PlaneTask(*self._reader.read(index, noise), movie_prior, shift)
 
     def _fit_here(self, name: BlockId) -> Job[Block]:

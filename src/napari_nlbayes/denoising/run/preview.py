@@ -89,9 +89,9 @@ class Previewer:
         wide, start = tile_box(tile, tile, _MARGIN), time.perf_counter()
         if (part := self._parts.get(tile)) is None:
             part = self._plan.cropped(wide, self._read)
-            if part.motion and part.blocks:
+            if part.blocks:
                 yield from part_of(part.task_job(index), _STAGE, 0, 0)
-                frames = len(part.motion.series.blocks[0]) * len(part.blocks.needed_by([index]))
+                frames = len(part.blocks.series.blocks[0]) * len(part.blocks.needed_by([index]))
                 seconds, start = time.perf_counter() - start, time.perf_counter()
                 if frames:
                     pixels = frames * math.prod(part.stack.plane_shape)

@@ -20,7 +20,7 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur
 
 # Components are sought among the lowest cosines, where the specimen stands out of the noise best.
 # Each search has the highest frequency in space and in time, as shares of the Nyquist frequency.
-_SEARCHES = (0.45, 1.0), (0.3, 0.25)
+_SEARCHES = (0.45, 1.0), (0.3, 0.25), (0.14, 0.25)
 _COSINES = round(SIDE * _SEARCHES[0][0])
 _FREQUENCIES, _BY_FREQUENCY = torch.from_numpy(
     np.hypot(*np.indices((_COSINES, _COSINES))).ravel() / SIDE
@@ -32,6 +32,9 @@ _MARGIN_OVER_NOISE = 1.08
 # A tile may be up to this much noisier than the model says. Any more is the specimen.
 _MAX_NOISE = 1.5
 _ROTATIONS = 8
+# For the errors of pictures, of courses and of missed changes, so that 95% intervals cover as they
+# should on simulated movies. Overlapping tiles average away a part of the first two.
+_ERROR_FACTORS = 0.7, 0.6, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,15 @@ class NoisyTile:
     ----------
     weights
         1 for an ordinary pixel, 0 for a missing one. `deviations` were multiplied by them.
+    mean
+        The denoised mean picture, in the same units.
     variance, slope
         A deviation d has noise of variance ``weight × variance + slope × d``, pixel by pixel.
     """
 
     deviations: Tensor
     weights: Tensor
+    mean: Tensor
     variance: Tensor
     slope: Tensor
 
@@ -65,6 +71,8 @@ class Changes:
     ----------
     courses
         Orthonormal, as (frames, components).
+    brightness
+        From 0 to 1: how far one of the components only changes the brightness, as bleaching does.
     coverage
         The mean weight of its pixels.
     noise
@@ -72,25 +80,27 @@ class Changes:
     missed
         An estimate of the variance, per pixel, of changes too faint to be components.
     steadiness
-        The power of the mean's detail over that of the changes' detail.
+        The power of the detail that the first and last frames share, over that of its changes.
     """
 
     courses: Tensor
+    brightness: float
     coverage: float
     noise: float
     missed: float
     steadiness: float
 
 
-def find_changes(tile: NoisyTile, mean: Tensor) -> Changes:
-    """`mean` is the tile's mean picture, in the units of its deviations."""
+def find_changes(tile: NoisyTile) -> Changes:
     frames = len(tile.deviations)
     left = _lowest_cosines(tile.deviations) / tile.frame_sds()
     coverage = max(float(tile.weights.mean()), 1e-3)
     measured = float(left.diff(dim=0).square().mean(0).median()) / 2
     noise = min(max(measured, 1), _MAX_NOISE)
-    is_detail = _FREQUENCIES >= _BACKGROUND_FREQUENCY
-    steady = float(_lowest_cosines(mean)[0, is_detail].square().mean())
+    is_detail, third = _FREQUENCIES >= _BACKGROUND_FREQUENCY, max(frames // 3, 1)
+    mean = _lowest_cosines(tile.mean)[0]
+    early, late = ((mean + part.mean(0))[is_detail] for part in (left[:third], left[-third:]))
+    steady = float((early * late).mean()) + min(measured, noise) / frames
     changing = float(left[:, is_detail].square().mean()) - min(measured, noise)
 
     found, coefficients = [], left
@@ -105,8 +115,12 @@ def find_changes(tile: NoisyTile, mean: Tensor) -> Changes:
         basis = torch.linalg.qr(torch.cat(found, 1))[0]
         left = coefficients - basis @ (basis.T @ coefficients)
     missed = (float(powers[powers <= threshold].sum()) - measured * band.numel()) / frames / SIDE**2
-    courses = basis @ _separating_rotation(coefficients.T @ basis)
-    return Changes(courses, coverage, measured / coverage, missed, steady / max(changing, 1e-3))
+    pictures = coefficients.T @ basis
+    brightness = float((mean @ torch.linalg.qr(pictures)[0]).square().sum() / (mean @ mean + 1e-9))
+    courses = basis @ _separating_rotation(pictures)
+    return Changes(
+        courses, brightness, coverage, measured / coverage, missed, steady / max(changing, 1e-3)
+    )
 
 
 @cache
@@ -159,7 +173,8 @@ def fit_courses(tile: NoisyTile, pictures: Tensor, errors: Tensor) -> tuple[Tens
 
     Return the amplitudes and the variances of their noise, both as (frames, components).
     """
-    count = len(pictures)
+    if not (count := len(pictures)):
+        return tile.deviations[:, :0], tile.deviations[:, :0]
     products = (pictures[:, None] * pictures).flatten(0, 1)
     normal = (tile.weights @ products.T).view(-1, count, count)
     inverse = torch.linalg.inv(normal + torch.diag(errors.sum(1) + 1e-5 * pictures.square().sum(1)))
@@ -174,3 +189,15 @@ def smooth_courses(amplitudes: Tensor, variances: Tensor) -> tuple[Tensor, Tenso
     sds = variances.median(0).values.sqrt()
     smooth, shares = denoise_courses((amplitudes / sds).T)
     return smooth.T * sds, shares.T * variances
+
+
+def error_products(
+    pictures: Tensor, errors: Tensor, courses: Tensor, variances: Tensor, missed: float
+) -> tuple[Tensor, Tensor]:
+    """Return pictures and courses whose products add up to the variance of a tile's error."""
+    of_pictures, of_courses, of_missed = _ERROR_FACTORS
+    even = torch.full((len(courses), 1), max(missed, 0))
+    return (
+        torch.cat([errors, pictures**2, torch.ones(1, SIDE**2)]),
+        torch.cat([of_pictures * courses**2, of_courses * variances, of_missed * even], 1),
+    )

@@ -7,21 +7,20 @@ the photons of its own frame.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.ndimage import binary_dilation
 from torch import Tensor
-from torch.nn import functional
 
 from napari_nlbayes.denoising.inference.movie.tiles import STEP
 from napari_nlbayes.denoising.priors.convolutional.filters import blur, enlarge, halve
 
-# In SDs of the noise. Chance passes it about once in 300,000 pixels.
-_THRESHOLD = 4.7
-# The filters have SDs of about 1, 2 and 4 pixels. These are the variances that they leave of white
-# noise, and their largest weights.
-_NOISE_LEFT, _PEAK_WEIGHTS = (0.0748, 0.0155, 0.00371), (0.141, 0.028, 0.0068)
+# The filters have SDs of about 1, 2 and 4 pixels. For each: the variance that it leaves of white
+# noise, its largest weight, and its threshold in SDs, which chance passes once in 300,000 pixels.
+_FILTERS = (0.0748, 0.141, 4.7), (0.0155, 0.028, 4.4), (0.00371, 0.0068, 4.1)
 # Events are marked in cells of 4×4 pixels.
 MARK = 4
 _MARGIN = STEP // 2
@@ -37,20 +36,29 @@ def mark_events(remainder: Tensor, photon: Tensor) -> Tensor:
     photons together are likelier than Gaussian noise suggests, which Bernstein's bound allows for.
     """
     smooth, photon, cells = remainder[:, None], photon[:, None], []
-    for scale, (variance, weight) in enumerate(zip(_NOISE_LEFT, _PEAK_WEIGHTS, strict=True)):
+    for scale, (variance, weight, threshold) in enumerate(_FILTERS):
         if scale:
             smooth, photon = halve(smooth), halve(photon)
         smooth = blur(blur(smooth))
         skew = smooth.clamp(min=0).mul_(photon)
-        excess = smooth.square().sub_(skew, alpha=_THRESHOLD**2 * weight * 2 / 9)
-        highest = functional.max_pool2d(excess, MARK >> scale)
-        cells.append(highest > _THRESHOLD**2 * variance)
-    return (cells[0] | cells[1] | cells[2])[:, 0]
+        excess = smooth.square().sub_(skew, alpha=threshold**2 * weight * 2 / 9)
+        cells.append(_any_in_cells(excess[:, 0] > threshold**2 * variance, MARK >> scale))
+    return cells[0] | cells[1] | cells[2]
+
+
+def any_in_squares(marks: Tensor) -> Tensor:
+    """Say which squares of `STEP` pixels hold a marked cell."""
+    return _any_in_cells(marks, STEP // MARK)
+
+
+def _any_in_cells(marks: Tensor, side: int) -> Tensor:
+    rows = reduce(torch.logical_or, (marks[:, n::side] for n in range(side)))
+    return reduce(torch.logical_or, (rows[..., n::side] for n in range(side)))
 
 
 def reach_of(marks: Tensor) -> Tensor:
     """Grow the marks by one cell, as an event's rim is fainter than its middle."""
-    return functional.max_pool2d(marks.float(), 3, 1, 1)
+    return torch.from_numpy(binary_dilation(marks.numpy(), np.ones((1, 3, 3), bool)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def estimate_events(
     frames = _mirrored(places[:, :1] + torch.tensor([0, -1, 1]), len(remainder))
     noisy = _windows(remainder, frames, places, 1)
     estimate, variance = denoise(noisy).chunk(2, 1)
-    gate = blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK), MARK)))
+    gate = blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK).float(), MARK)))
 
     offsets = torch.arange(noisy.shape[-1])
     window = (-0.5 * ((offsets[:, None] - offsets) / _WINDOW_SD) ** 2).exp()

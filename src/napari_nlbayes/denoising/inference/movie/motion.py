@@ -27,11 +27,16 @@ _TAPERED_SHARE = 0.25
 _REMEMBERED_FRAMES = 32
 # A jump of d reduced pixels has prior odds of (1 + d²) ** -3 against staying.
 _JUMP_EXPONENT = 3.0
+# If frames typically jump by this share of the field, they were matched by chance, as blinking
+# spots are.
+_MAX_USUAL_JUMP = 0.1
 _ROUNDS = 3
 _NEARBY_FRAMES, _MIN_GROUPS = 16, 6
 # Cells that brighten pull the fit about, so a path that varies by less than this many times its
 # noise is taken for none.
 _MIN_VARIANCE_RATIO = 6.0
+# With less `_likeness`, nothing lasts long enough to be followed, as among blinking spots.
+_MIN_LIKENESS = 0.4
 _FRAMES_AT_ONCE = 16
 
 
@@ -78,15 +83,33 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
         steps, sd = _newton_step(spectra, nearby, waves)
         _undo(spectra, steps, waves)
         means = _weighted_means(membership, spectra)
-        drift, drift_sd = _newton_step(means, torch.ones(groups, groups), waves)
+        drift = torch.zeros(groups, 2)
+        for _ in range(_ROUNDS):
+            step, drift_sd = _newton_step(means, torch.ones(groups, groups), waves)
+            _undo(means, step, waves)
+            drift += step
         _undo(spectra, membership.T @ drift, waves)
         shifts += steps + membership.T @ drift
-    is_moving = (shifts.var(0) > _MIN_VARIANCE_RATIO * sd**2) | (
-        _weighted_means(membership, shifts).var(0) > _MIN_VARIANCE_RATIO * drift_sd**2
-    )
-    path = (denoise_courses(shifts.T / sd[:, None])[0].T * sd * is_moving).double().numpy()
+    if _likeness(means, waves) < _MIN_LIKENESS:
+        return np.zeros((len(times), 2))
+    by_group = _weighted_means(membership, shifts)
+    slow = membership.T @ by_group
+    drifts = by_group.var(0) > _MIN_VARIANCE_RATIO * drift_sd**2
+    shakes = (shifts - slow).var(0) > _MIN_VARIANCE_RATIO * sd**2
+    smooth = denoise_courses(shifts.T / sd[:, None])[0].T * sd
+    path = torch.where(shakes, smooth, slow * drifts).double().numpy()
     scaled: NDArray[np.float64] = (path - np.median(path, axis=0)) * np.divide(shape, reduced)
     return scaled
+
+
+def _likeness(means: Tensor, waves: tuple[Tensor, Tensor]) -> float:
+    """Return the correlation between the slopes of groups that are near, and share no frame."""
+    apart = min(2, len(means) - 1)
+    power = _power(means).mean(0)
+    weights = _around(power) * (waves[0][:, None] ** 2 + waves[1] ** 2)
+    weights /= weights.max() + 1e-30
+    shared = (means[apart:] * means[:-apart].conj()).real.mean(0)
+    return float((weights * shared).sum() / ((weights * power).sum() + 1e-30))
 
 
 def _weighted_means(weights: Tensor, values: Tensor) -> Tensor:
@@ -119,10 +142,15 @@ def _follow(spectra: Tensor, shape: list[int], waves: tuple[Tensor, Tensor]) -> 
         shifts[frame] = shifts[frame - 1] + torch.stack([rows[row], columns[column]])
         _undo(spectra[frame, None], shifts[frame, None], waves)
         reference.mul_(1 - 1 / _REMEMBERED_FRAMES).add_(spectra[frame])
+    if (shifts.diff(dim=0).abs() / torch.tensor(shape)).mean() > _MAX_USUAL_JUMP:
+        _undo(spectra, -shifts, waves)
+        shifts.zero_()
     return shifts
 
 
-def _newton_step(spectra: Tensor, others: Tensor, waves: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def _newton_step(
+    spectra: Tensor, others: Tensor, waves: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
     """Return the shifts that are left, and their SD along each axis.
 
     Each spectrum is fitted to a mean of all, whose weights are its row of `others`.
@@ -138,7 +166,9 @@ def _newton_step(spectra: Tensor, others: Tensor, waves: tuple[Tensor, Tensor]) 
         # A spectrum's own part in the mean adds nothing to these.
         phases[part] = (spectra[part].conj() * means).imag
     # Frames that are all alike have no scatter.
-    noise = _around(scatter) / (shares - torch.eye(count)).square().sum() + 1e-6 * power.mean() + 1e-20
+    noise = (
+        _around(scatter) / (shares - torch.eye(count)).square().sum() + 1e-6 * power.mean() + 1e-20
+    )
     in_means = noise * shares.square().sum() / count
     steady = (_around(power - in_means) - in_means / 4).clamp(min=0)
     weights = steady / (steady + in_means) / noise
@@ -149,7 +179,9 @@ def _newton_step(spectra: Tensor, others: Tensor, waves: tuple[Tensor, Tensor]) 
 
     gradients = phases.flatten(1) @ (weights * frequencies[:, None]).flatten(1).T
     # A shift has a prior SD of one pixel, which settles it where the specimen has no structure.
-    inverse = torch.linalg.inv(moments(weights * (power - in_means).clamp(min=0)) + torch.eye(2) / 2)
+    inverse = torch.linalg.inv(
+        moments(weights * (power - in_means).clamp(min=0)) + torch.eye(2) / 2
+    )
     sd = (inverse.diagonal() / 2).sqrt().clamp(min=1e-4)
     return (gradients @ inverse).clamp(-1, 1), sd
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from napari_nlbayes.denoising.filters import shifted_finely
 from napari_nlbayes.denoising.inference.movie import tiles
 from napari_nlbayes.denoising.inference.movie.events import Events
+from napari_nlbayes.denoising.inference.movie.mean import MeanPicture
 from napari_nlbayes.denoising.inference.movie.tiles import Products
 from napari_nlbayes.denoising.patches.planes import Examination
 
@@ -85,31 +86,6 @@ class Canvas:
 
 
 @dataclass(frozen=True)
-class MeanPicture:
-    """The mean picture, and the noise of one frame about it.
-
-    Attributes
-    ----------
-    noisy, denoised, error
-        The last is the variance of the denoised one.
-    sd
-        The unit of deviations. `variance` and `slope` are as in `NoisyTile`.
-    """
-
-    noisy: _Floats
-    denoised: _Floats
-    error: _Floats
-    sd: _Floats
-    variance: _Floats
-    slope: _Floats
-
-    def frame_variance(self, deviation: _Floats) -> _Floats:
-        """Return the noise in a frame that is this much brighter, in units of `sd`."""
-        variance: _Floats = (1 + self.slope * deviation).clip(0.3)
-        return variance
-
-
-@dataclass(frozen=True)
 class Block:
     """The model of a block of frames, on its canvas. `FramePrior` describes the last three fields.
 
@@ -131,9 +107,11 @@ class Block:
     steady_detail: _Floats
     steady_share: _Floats
 
-    def prior(self, frame: int) -> FramePrior:
+    def prior(self, frame: int, uncertainty: bool) -> FramePrior:
+        """Without `uncertainty`, the variance leaves out that of the changes."""
         mean, canvas, box = self.mean, self.canvas, self.canvas.box(frame)
-        change, variance = self.changes.at(frame), self.errors.at(frame)
+        change = self.changes.at(frame)
+        variance = self.errors.at(frame) if uncertainty else np.zeros_like(change)
         if (brief := self.events.at(frame, change.shape)) is not None:
             noise = mean.frame_variance(change)
             change += brief[0] * np.sqrt(noise)

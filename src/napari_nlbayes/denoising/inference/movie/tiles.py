@@ -1,5 +1,6 @@
 """The overlapping square tiles in which a movie is modelled, and the sum of their models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +32,11 @@ def tile_box(row: int, column: int) -> tuple[slice, slice]:
 def overlaid(tiles: _Floats) -> _Floats:
     """Add up (rows, columns, SIDE, SIDE) into one plane."""
     rows, columns = tiles.shape[:2]
-    quarters = tiles.reshape(rows, columns, 2, STEP, 2, STEP).transpose(2, 4, 0, 3, 1, 5)
-    plane = np.zeros((rows + 1, STEP, columns + 1, STEP), np.float32)
+    quarters = tiles.reshape(rows, columns, 2, STEP, 2, STEP)
+    squares = np.zeros((rows + 1, columns + 1, STEP, STEP), np.float32)
     for y, x in np.ndindex(2, 2):
-        plane[y : y + rows, :, x : x + columns] += quarters[y, x]
-    return plane.reshape((rows + 1) * STEP, -1)
+        squares[y : y + rows, x : x + columns] += quarters[:, :, y, :, x]
+    return squares.swapaxes(1, 2).reshape((rows + 1) * STEP, -1)
 
 
 def blended(values: NDArray[Any]) -> _Floats:
@@ -59,6 +60,19 @@ class Products:
     pictures: _Floats
     courses: _Floats
     counts: NDArray[np.intp]
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Any, Any]], weights: NDArray[Any]) -> "Products":
+        """Window each tile's pictures and courses, so that the tiles add up to a weighted mean."""
+        windows = WINDOW * weights.astype(np.float32)[..., None, None]
+        total = overlaid(windows).clip(1e-12)
+        pictures = [
+            np.asarray(picture) * (windows[place] / total[tile_box(*place)]).ravel()
+            for place, (picture, _) in zip(np.ndindex(weights.shape), parts, strict=True)
+        ]
+        courses = np.concatenate([np.asarray(course) for _, course in parts], 1)
+        counts = np.reshape([len(picture) for picture in pictures], weights.shape)
+        return cls(np.concatenate(pictures), courses, counts)
 
     def at(self, frame: int) -> _Floats:
         starts = np.append(0, self.counts.cumsum())

@@ -1,0 +1,90 @@
+"""The mean of a block's steadied frames, denoised as one long exposure."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import gaussian_filter
+
+from napari_nlbayes.core.jobs import Job
+from napari_nlbayes.denoising.inference.light import removable_share
+from napari_nlbayes.denoising.noise.missing import fill_in
+from napari_nlbayes.denoising.noise.model import UnitNoise
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver, NetworkInput
+from napari_nlbayes.denoising.priors.solver import each_on_the_pool
+
+_Floats = NDArray[np.float32]
+
+# The weight of an ordinary pixel. Weights are stored in a byte.
+FULL_WEIGHT = 255
+_BAND_ROWS = 16
+# The SD of the probe that measures the network's derivative, in noise SDs, and the range within
+# which its error bars are corrected.
+_PROBE, _CORRECTIONS = 0.2, (0.7, 2.5)
+
+
+@dataclass(frozen=True)
+class MeanPicture:
+    """The mean picture, and the noise of one frame about it.
+
+    Attributes
+    ----------
+    noisy, denoised, error
+        The last is the variance of the denoised one.
+    sd
+        The unit of deviations. `variance` and `slope` are as in `NoisyTile`.
+    """
+
+    noisy: _Floats
+    denoised: _Floats
+    error: _Floats
+    sd: _Floats
+    variance: _Floats
+    slope: _Floats
+
+    def frame_variance(self, deviation: _Floats) -> _Floats:
+        """Return the noise in a frame that is this much brighter, in units of `sd`."""
+        variance: _Floats = (1 + self.slope * deviation).clip(0.3)
+        return variance
+
+
+def mean_job(
+    movie: _Floats, weights: NDArray[np.uint8], noise: UnitNoise, solver: ConvolutionalSolver
+) -> Job[MeanPicture]:
+    def band_sums(top: int) -> NDArray[Any]:
+        values, counts = (x[:, top : top + _BAND_ROWS] for x in (movie, weights))
+        return np.stack([(values * counts).sum(0, np.float64), counts.sum(0)])
+
+    tops = range(0, movie.shape[1], _BAND_ROWS)
+    total, counts = np.concatenate((yield from each_on_the_pool(band_sums, tops, len(tops))), 1)
+    total, counts = total / FULL_WEIGHT, counts / FULL_WEIGHT
+    means = np.divide(total, counts, out=np.full_like(total, np.nan), where=counts > 0)
+    noisy, most = fill_in(means.astype(np.float32)), max(float(counts.max()), 1)
+    of_mean = UnitNoise(noise.slope / most, noise.dark / most)
+    variance = of_mean.variance(gaussian_filter(noisy, 1))
+    excess = variance * (most / counts.clip(most / 1000) - 1).astype(np.float32)
+    variance += excess
+
+    solved = yield from solver.estimate_from(NetworkInput(noisy, of_mean, excess))
+    assert solved.variance is not None
+    # The network's error bars were learnt on single exposures, and a mean of hundreds shows finer
+    # texture. They are scaled to Stein's unbiased estimate of the error, from one random probe.
+    probe = np.random.default_rng(0).standard_normal(noisy.shape, np.float32) * np.sqrt(variance)
+    probed = yield from solver.estimate_from(NetworkInput(noisy + _PROBE * probe, of_mean, excess))
+    removed_probe = probe * (probed.residual - solved.residual) / _PROBE
+    stein, claimed = (
+        np.sum(counts * x / variance)
+        for x in (solved.residual**2 + probe**2 - 2 * removed_probe, solved.variance)
+    )
+    correction = float(np.clip(stein / (claimed or 1), *_CORRECTIONS))
+
+    share = removable_share(noisy - solved.residual, variance)
+    denoised = noisy - share * solved.residual
+    error = share * np.minimum(correction * solved.variance, variance) + (1 - share) * variance
+    smooth = gaussian_filter(denoised, 0.7)
+    at_mean = noise.variance(smooth)
+    in_frames = 1 + noise.slope * (noisy - smooth) / at_mean
+    return MeanPicture(
+        noisy, denoised, error, np.sqrt(at_mean), in_frames, noise.slope / np.sqrt(at_mean)
+    )
