@@ -89,7 +89,7 @@ MODULES = {
 LEVELS = {
     "": ["*", "denoising fibres io", "runs", "plugin", "cli"],
     "denoising": [
-        *("hardware filters", "pairing noise", "calibration patches", "priors", "settings"),
+        *("hardware filters", "pairing noise", "calibration patches series", "priors", "settings"),
         *("training inference", "run", "api check regions"),
     ],
     "io": ["scene units detection timing chunks", "layout", "formats", "*"],

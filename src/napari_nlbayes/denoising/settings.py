@@ -146,13 +146,13 @@ class DenoiseSettings(Settings):
     )
     adjacent_planes: bool = option(
         True,
-        "Use adjacent slices and frames",
+        "Use other slices and frames",
         "It gives a cleaner result. Without it, each plane has only its own photons.",
         applies=_has_series,
     )
     stabilise: bool = option(
         False,
-        "Stabilise",
+        "Stabilise the movie",
         "Undo the specimen's drift and shaking. Otherwise each frame stays where it was.",
         applies=_has_series,
     )

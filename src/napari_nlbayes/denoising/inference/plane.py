@@ -21,7 +21,6 @@ from napari_nlbayes.denoising.inference.repetition import repetitiveness
 from napari_nlbayes.denoising.inference.report import Report
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
-from napari_nlbayes.denoising.priors.adapted import AdaptedSolver
 from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.prior import Prior
@@ -149,7 +148,7 @@ class PlaneDenoiser:
         """It takes a prior with a convolutional network, and uses that network alone."""
 
         def fit(solver: Solver) -> Job[Block]:
-            network = solver.convolutional if isinstance(solver, AdaptedSolver) else solver
+            network = solver.main_part()
             assert isinstance(network, ConvolutionalSolver)
             return fit_block(task.read, task.shifts, network)
 

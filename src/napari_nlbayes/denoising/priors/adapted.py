@@ -19,7 +19,6 @@ from napari_nlbayes.denoising.priors.compact.model import CompactModel
 from napari_nlbayes.denoising.priors.compact.network import Architecture
 from napari_nlbayes.denoising.priors.convolutional.model import ConvolutionalModel
 from napari_nlbayes.denoising.priors.convolutional.network import ConvolutionalArchitecture
-from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.model import BaseArchitecture, PriorModel, Weights
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
 
@@ -93,21 +92,24 @@ class AdaptedModel(PriorModel):
 class AdaptedSolver(Solver):
     def __init__(
         self,
-        convolutional: ConvolutionalSolver,
+        convolutional: Solver,
         compact: BlindSpotSolver,
         shares: tuple[float, float],
     ) -> None:
-        self.convolutional, self._compact, self._shares = convolutional, compact, shares
+        self._convolutional, self._compact, self._shares = convolutional, compact, shares
         self.device, self.precision = convolutional.device, convolutional.precision
 
+    def main_part(self) -> Solver:
+        return self._convolutional
+
     def use_less_memory(self) -> bool:
-        return self.convolutional.use_less_memory() | self._compact.use_less_memory()
+        return self._convolutional.use_less_memory() | self._compact.use_less_memory()
 
     def estimate(self, plane: NoisyPlane, uncertainty: bool) -> Job[PlaneEstimate]:
         if not (share := self._shares[bool(plane.adjacent.planes)]):
-            return (yield from self.convolutional.estimate(plane, uncertainty))
+            return (yield from self._convolutional.estimate(plane, uncertainty))
         first = yield from part_of(
-            self.convolutional.estimate(plane, uncertainty), STAGE, 0, _CONVOLUTIONAL_TIME
+            self._convolutional.estimate(plane, uncertainty), STAGE, 0, _CONVOLUTIONAL_TIME
         )
         # With every adjacent plane, as when its share was chosen.
         second = yield from part_of(

@@ -50,6 +50,10 @@ class Solver(ABC):
     device: torch.device
     precision = "float32"
 
+    def main_part(self) -> "Solver":
+        """Return the solver of the first network, if this one blends two."""
+        return self
+
     @abstractmethod
     def use_less_memory(self) -> bool:
         """Take less memory from now on, or say that this is not possible."""

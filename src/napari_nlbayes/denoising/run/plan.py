@@ -25,13 +25,12 @@ from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.series import Series, shift_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.denoising.training.job import train_job
-from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # The stages of a movie that come before its planes, and take long enough to be shown.
 MOVIE_STAGES = MOTION_STAGE, BLOCK_STAGE
 # Fewer frames than this add little to the four adjacent planes.
-_MIN_FRAMES = 6
+_MIN_FRAMES = 5
 _MIN_SIDE = 8
 
 
@@ -60,9 +59,8 @@ class Plan:
     @classmethod
     def of(cls, image: FittedStack, prior: Prior, settings: DenoiseSettings) -> "Plan":
         series = Series.of(image.stack)
-        if settings.stabilise and series.length < 2:
-            raise InputError("There is nothing to stabilise: the image has only one time point.")
-        is_measured = settings.stabilise or _has_movie_prior(image, prior, settings, series)
+        is_stabilised = settings.stabilise and series.length > 1
+        is_measured = is_stabilised or _has_movie_prior(image, prior, settings, series)
         return cls(image, prior, settings, Motion(image, series) if is_measured else None)
 
     def cropped(

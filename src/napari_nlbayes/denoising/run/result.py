@@ -78,7 +78,7 @@ class Denoised:
         def find(index: PlaneIndex) -> NDArray[np.bool_]:
             raw, noise = image.stack.read_plane(index), image.at(index)
             defects = Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
-            if self._record["stabilise"]:
+            if self._motion and self._record["stabilise"]:
                 shift = np.rint(shift_of(self.motion, image.stack, index))
                 defects = moved_back(defects.astype(np.float32), shift) == 1
             return defects
@@ -145,6 +145,7 @@ def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
             list(zoom.factors) if channel and (zoom := channel.overall.zoom) else None
             for channel in image.noise
         ],
+        "compared_frames": max(map(len, plan.blocks.series.blocks)) if plan.blocks else 0,
         **plan.settings.recorded(),
         "prior": plan.prior.summary(),
         **reported_entries(plan, reports),
@@ -185,6 +186,12 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
 
 def _pixel_notes(plan: Plan, report: Report) -> list[str]:
     notes = []
+    if plan.motion and plan.settings.stabilise:
+        is_depth = plan.motion.series.axis == "Z"
+        notes.append(
+            ("The slices were taken for frames, and lined up. " if is_depth else "")
+            + "What a stabilised frame did not show is NaN, or 0 in whole numbers."
+        )
     if report.missing:
         notes.append(
             "NaN or infinite pixels, masked ones and fills were left as they are: "

@@ -55,9 +55,8 @@ class DenoiseWidget(JobWidget):
         self.prior = PriorPicker()
         self.controls = OptionControls(DenoiseSettings, self.prior.OPTIONS, self._facts)
         self.saving = OptionControls(SavingSettings)
-        self.uncertainty, self.adjacent_planes = self.controls.take(
-            "uncertainty", "adjacent_planes"
-        )
+        self._main_options = self.controls.take("uncertainty", "adjacent_planes", "stabilise")
+        self.uncertainty, self.adjacent_planes, self.stabilise = self._main_options
         self.previewing = CheckBox(
             text="Preview",
             tooltip="Denoise just what is in view, as you pan and move the sliders. "
@@ -86,6 +85,7 @@ class DenoiseWidget(JobWidget):
             self._form,
             button_row(self.previewing, self.uncertainty),
             self.adjacent_planes,
+            self.stabilise,
             self.preview_status,
             self.options.noise.notice,
             self.options,
@@ -165,7 +165,8 @@ class DenoiseWidget(JobWidget):
         self.save_button.visible = self.prior.value in PRIORS.priors
         self.preview_status.setVisible(self.previewing.value)
         self.controls.refresh()
-        self._form.enabled = self.uncertainty.enabled = self.adjacent_planes.enabled = idle
+        for control in (self._form, *self._main_options):
+            control.enabled = idle
         self.layers.setEnabled(idle)
         self.options.setEnabled(idle)
         reason = BUSY if not idle else "" if layers else self.axes.summary.text()

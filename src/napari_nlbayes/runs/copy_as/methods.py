@@ -117,8 +117,17 @@ def _denoising_sentences(images: Sequence[DenoisedImage], uncertainty: bool) -> 
         along = {axis for record in records for axis in record["axes"]} & set("TZ")
         if along and not records[0].get("adjacent_planes", True):
             sentences.append("Each plane was denoised on its own.")
+        elif any(record.get("compared_frames") for record in records):
+            sentences.append(
+                "Each plane's prior came from the local principal components of up to "
+                f"{max(record['compared_frames'] for record in records)} planes of its series, "
+                "after their motion had been measured, and from adjacent planes where the "
+                "specimen changed quickly."
+            )
         elif along and geometry["adjacent_planes"]:
             sentences.append("Adjacent planes informed each plane where they fitted it.")
+    if any(record.get("stabilise") and record.get("motion") for record in records):
+        sentences.append("Frames were then aligned to the first by Fourier shifts.")
     if any(record.get("non_local_planes") for record in records):
         sentences.append(f"Similar blocks were then filtered together ({_NL_BAYES}).")
     sentences.append(_noise_sentence(images))

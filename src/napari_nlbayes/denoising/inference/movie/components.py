@@ -31,6 +31,8 @@ _BACKGROUND_FREQUENCY = 0.1
 _MARGIN_OVER_NOISE = 1.08
 # A tile may be up to this much noisier than the model says. Any more is the specimen.
 _MAX_NOISE = 1.5
+# In noise variances. Taking a dazzling mean from frames that differ from it leaves dazzling ghosts.
+_MAX_STEADY = 10.0
 _ROTATIONS = 8
 # For the errors of pictures, of courses and of missed changes, so that 95% intervals cover as they
 # should on simulated movies. Overlapping tiles average away a part of the first two.
@@ -119,7 +121,12 @@ def find_changes(tile: NoisyTile) -> Changes:
     brightness = float((mean @ torch.linalg.qr(pictures)[0]).square().sum() / (mean @ mean + 1e-9))
     courses = basis @ _separating_rotation(pictures)
     return Changes(
-        courses, brightness, coverage, measured / coverage, missed, steady / max(changing, 1e-3)
+        courses,
+        brightness,
+        coverage,
+        measured / coverage,
+        missed,
+        min(steady, _MAX_STEADY) / max(changing, 1e-3),
     )
 
 

@@ -23,14 +23,17 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur, enlarge,
 _FILTERS = (0.0748, 0.141, 4.7), (0.0155, 0.028, 4.4), (0.00371, 0.0068, 4.1)
 # Events are marked in cells of 4×4 pixels.
 MARK = 4
+# Scores are squares, so this is 3.5 times the amplitude.
+_MIN_BREVITY = 12.0
+_BOOST = 0.5
 _MARGIN = STEP // 2
 # The SD of the window in which an event is scaled, in pixels, and the energy, in noise variances,
 # at which half of that scaling is applied.
 _WINDOW_SD, _HALF_ENERGY = 3.0, 8.0
 
 
-def mark_events(remainder: Tensor, photon: Tensor) -> Tensor:
-    """Mark cells of `MARK` pixels that hold an event, as (frames, rows, columns).
+def event_scores(remainder: Tensor, photon: Tensor) -> Tensor:
+    """Score cells of `MARK` pixels, as (frames, rows, columns). Over 1, a cell holds an event.
 
     The remainder has noise of SD 1, and `photon` is what one photon adds to it. In dim light, a few
     photons together are likelier than Gaussian noise suggests, which Bernstein's bound allows for.
@@ -40,20 +43,26 @@ def mark_events(remainder: Tensor, photon: Tensor) -> Tensor:
         if scale:
             smooth, photon = halve(smooth), halve(photon)
         smooth = blur(blur(smooth))
-        skew = smooth.clamp(min=0).mul_(photon)
-        excess = smooth.square().sub_(skew, alpha=threshold**2 * weight * 2 / 9)
-        cells.append(_any_in_cells(excess[:, 0] > threshold**2 * variance, MARK >> scale))
-    return cells[0] | cells[1] | cells[2]
+        allowed = smooth.clamp(min=0).mul_(photon).mul_(weight * 2 / 9).add_(variance)
+        cells.append(_highest(smooth.square().div_(allowed)[:, 0], MARK >> scale) / threshold**2)
+    return reduce(torch.maximum, cells)
+
+
+def brief_ones(scores: Tensor) -> Tensor:
+    """Mark the events that are gone two frames later, and were not there two frames before."""
+    before, after = torch.full((2, *scores.shape), torch.inf)
+    before[2:], after[:-2] = scores[:-2], scores[2:]
+    return scores > (_MIN_BREVITY * torch.maximum(before, after)).clamp(min=1)
 
 
 def any_in_squares(marks: Tensor) -> Tensor:
     """Say which squares of `STEP` pixels hold a marked cell."""
-    return _any_in_cells(marks, STEP // MARK)
+    return _highest(marks, STEP // MARK)
 
 
-def _any_in_cells(marks: Tensor, side: int) -> Tensor:
-    rows = reduce(torch.logical_or, (marks[:, n::side] for n in range(side)))
-    return reduce(torch.logical_or, (rows[..., n::side] for n in range(side)))
+def _highest(values: Tensor, side: int) -> Tensor:
+    rows = reduce(torch.maximum, (values[:, n::side] for n in range(side)))
+    return reduce(torch.maximum, (rows[..., n::side] for n in range(side)))
 
 
 def reach_of(marks: Tensor) -> Tensor:
@@ -96,7 +105,11 @@ def estimate_events(
     """
     frames = _mirrored(places[:, :1] + torch.tensor([0, -1, 1]), len(remainder))
     noisy = _windows(remainder, frames, places, 1)
-    estimate, variance = denoise(noisy).chunk(2, 1)
+    first, variance = denoise(noisy).chunk(2, 1)
+    # Denoising the window plus its estimate, and taking that away again, restores sharp edges
+    # (Romano and Elad, SIAM J Imaging Sci 8, 2015).
+    boost = _BOOST * first
+    estimate = denoise(torch.cat([noisy[:, :1] + boost, noisy[:, 1:]], 1))[:, :1] - boost
     gate = blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK).float(), MARK)))
 
     offsets = torch.arange(noisy.shape[-1])

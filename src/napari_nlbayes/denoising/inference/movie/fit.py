@@ -20,9 +20,15 @@ from torch import Tensor
 from napari_nlbayes.core.jobs import Job, part_of
 from napari_nlbayes.denoising.filters import cell_sums
 from napari_nlbayes.denoising.inference.movie import components, events, tiles
-from napari_nlbayes.denoising.inference.movie.mean import FULL_WEIGHT, MeanPicture, mean_job
+from napari_nlbayes.denoising.inference.movie.mean import (
+    FULL_WEIGHT,
+    MeanPicture,
+    mean_job,
+    plain_mean_job,
+)
 from napari_nlbayes.denoising.inference.movie.prior import Block, Canvas
 from napari_nlbayes.denoising.inference.movie.tiles import SIDE, STEP, Products
+from napari_nlbayes.denoising.noise.model import UnitNoise
 from napari_nlbayes.denoising.patches.planes import Examination, NormalisedPlane
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.solver import STAGE, each_on_the_pool
@@ -32,11 +38,11 @@ T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
 # A tile's weight falls from 1 to 0 between these shares of its data.
-_QUIET, _BUSY = 0.04, 0.16
+_QUIET, _BUSY = 0.035, 0.16
 # Changes too faint to be components cost this many times their variance.
 _MISSED_COST = 20.0
 # A frame with an event in the tile counts as this much of a component.
-_EVENT_COST = 0.15
+_EVENT_COST = 0.25
 # Frames that differ by less than this share of their noise are copies or interpolations.
 _MIN_NOISE = 0.6
 # Adjacent planes are denoised without half of the mean picture's detail where that has this many
@@ -73,12 +79,15 @@ class _Fit:
         self._canvas, self._solver = canvas, solver
         self._movie = np.zeros((frames, *canvas.shape), np.float32)
         self._weights = np.zeros(self._movie.shape, np.uint8)
+        # By frame: the cells that were set aside, with their pixels' values and weights.
+        self._aside: dict[int, tuple[Any, _Floats, NDArray[np.uint8]]] = {}
 
     def job(self, read: Callable[[int], NormalisedPlane]) -> Job[Block]:
         frames, (rows, columns) = len(self._movie), tiles.tile_counts(self._movie.shape)
         planes = ((frame, read(frame)) for frame in range(frames))
-        examinations = yield from _each(self._place, planes, frames, 0, 0.3)
+        examinations = yield from _each(self._place, planes, frames, 0, 0.25)
         noise = examinations[0].model.whitened().normalised()
+        yield from self._set_brief_events_aside(noise)
         mean = yield from part_of(
             mean_job(self._movie, self._weights, noise, self._solver), STAGE, 0.3, 0.35
         )
@@ -109,6 +118,36 @@ class _Fit:
             weights = variance / (variance + excess) * np.isfinite(plane.readout.values)
             self._weights[frame][box] = np.rint(FULL_WEIGHT * weights)
         return plane.examination()
+
+    def _set_brief_events_aside(self, noise: UnitNoise) -> Job[None]:
+        """In the mean or the components, they would leak into other frames."""
+        mean, _ = yield from part_of(plain_mean_job(self._movie, self._weights), STAGE, 0.25, 0.25)
+        sd = np.sqrt(noise.variance(gaussian_filter(mean, 1)))
+        photon = torch.from_numpy(noise.slope / sd)[None]
+
+        def score(frames: slice) -> Tensor:
+            deviations = (self._movie[frames] - mean) * (self._weights[frames] / (FULL_WEIGHT * sd))
+            return events.event_scores(torch.from_numpy(deviations), photon)
+
+        scores = yield from self._by_frames(score, 0.25, 0.3)
+        for frame, cells in enumerate(events.reach_of(events.brief_ones(scores)).numpy()):
+            if cells.any():
+                mask = cells.repeat(events.MARK, 0).repeat(events.MARK, 1)
+                self._aside[frame] = cells, self._movie[frame][mask], self._weights[frame][mask]
+                self._weights[frame][mask] = 0
+
+    def _take_back(self, mean: MeanPicture, frame: int) -> None:
+        """Turn the pixels that were set aside into deviations like the others."""
+        cells, values, weights = self._aside.pop(frame)
+        mask = cells.repeat(events.MARK, 0).repeat(events.MARK, 1)
+        self._movie[frame][mask] = (
+            (values - mean.noisy[mask]) * weights / (FULL_WEIGHT * mean.sd[mask])
+        )
+        self._weights[frame][mask] = weights
+
+    def _by_frames(self, work: Callable[[slice], Tensor], start: float, end: float) -> Job[Tensor]:
+        parts = [slice(n, n + _FRAMES_AT_ONCE) for n in range(0, len(self._movie), _FRAMES_AT_ONCE)]
+        return torch.cat((yield from _each(work, parts, len(parts), start, end)))
 
     def _to_deviations(self, mean: MeanPicture, frame: int) -> None:
         plane = self._movie[frame]
@@ -176,20 +215,19 @@ class _Fit:
             return none, np.zeros(self._canvas.shape, np.float32)
         remainder = torch.from_numpy(self._movie)
 
-        def mark(first: int) -> Tensor:
-            chosen, photons = range(first, min(first + _FRAMES_AT_ONCE, frames)), []
-            for frame in chosen:
+        def score(chosen: slice) -> Tensor:
+            photons = []
+            for frame in range(frames)[chosen]:
+                if frame in self._aside:
+                    self._take_back(mean, frame)
                 change = changes.at(frame)
                 sd = np.sqrt(mean.frame_variance(change))
                 self._movie[frame] -= change * self._weights[frame] / np.float32(FULL_WEIGHT)
                 self._movie[frame] /= sd
                 photons.append(mean.slope / sd)
-            return events.mark_events(
-                remainder[first : chosen.stop], torch.from_numpy(np.stack(photons))
-            )
+            return events.event_scores(remainder[chosen], torch.from_numpy(np.stack(photons)))
 
-        firsts = range(0, frames, _FRAMES_AT_ONCE)
-        marks = torch.cat((yield from _each(mark, firsts, len(firsts), 0.85, 0.95)))
+        marks = (yield from self._by_frames(score, 0.85, 0.95)) > 1
         in_squares = events.any_in_squares(marks).numpy()
         in_tiles = sliding_window_view(in_squares, (2, 2), (1, 2)).any(axis=(3, 4))
         costs = costs + _EVENT_COST * (in_tiles.sum(0) - 1).clip(0) / frames

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter
 
@@ -18,7 +19,7 @@ _Floats = NDArray[np.float32]
 
 # The weight of an ordinary pixel. Weights are stored in a byte.
 FULL_WEIGHT = 255
-_BAND_ROWS = 16
+_BAND_ROWS = 4
 # The SD of the probe that measures the network's derivative, in noise SDs, and the range within
 # which its error bars are corrected.
 _PROBE, _CORRECTIONS = 0.2, (0.7, 2.5)
@@ -49,18 +50,25 @@ class MeanPicture:
         return variance
 
 
-def mean_job(
-    movie: _Floats, weights: NDArray[np.uint8], noise: UnitNoise, solver: ConvolutionalSolver
-) -> Job[MeanPicture]:
+def plain_mean_job(movie: _Floats, weights: NDArray[np.uint8]) -> Job[tuple[_Floats, _Floats]]:
+    """Return the weighted mean, with its gaps filled in, and the number of frames in each pixel."""
+
     def band_sums(top: int) -> NDArray[Any]:
-        values, counts = (x[:, top : top + _BAND_ROWS] for x in (movie, weights))
-        return np.stack([(values * counts).sum(0, np.float64), counts.sum(0)])
+        values, counts = (torch.from_numpy(x[:, top : top + _BAND_ROWS]) for x in (movie, weights))
+        counts = counts.float()
+        return torch.stack([(values * counts).sum(0), counts.sum(0)]).numpy()
 
     tops = range(0, movie.shape[1], _BAND_ROWS)
     total, counts = np.concatenate((yield from each_on_the_pool(band_sums, tops, len(tops))), 1)
-    total, counts = total / FULL_WEIGHT, counts / FULL_WEIGHT
     means = np.divide(total, counts, out=np.full_like(total, np.nan), where=counts > 0)
-    noisy, most = fill_in(means.astype(np.float32)), max(float(counts.max()), 1)
+    return fill_in(means), counts / FULL_WEIGHT
+
+
+def mean_job(
+    movie: _Floats, weights: NDArray[np.uint8], noise: UnitNoise, solver: ConvolutionalSolver
+) -> Job[MeanPicture]:
+    noisy, counts = yield from plain_mean_job(movie, weights)
+    most = max(float(counts.max()), 1)
     of_mean = UnitNoise(noise.slope / most, noise.dark / most)
     variance = of_mean.variance(gaussian_filter(noisy, 1))
     excess = variance * (most / counts.clip(most / 1000) - 1).astype(np.float32)
