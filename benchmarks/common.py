@@ -1,6 +1,8 @@
 """What every benchmark needs."""
 
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,3 +16,13 @@ def data_folder(*parts):
 def timed(function, *args, **kwargs):
     start = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - start
+
+
+def peak_memory(arguments):
+    """Run the command in a process of its own, and return that process's peak in bytes."""
+    code = (
+        "import sys; from napari_nlbayes.cli import main; assert main(sys.argv[1:]) == 0;"
+        "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line))"
+    )
+    run = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, check=True)
+    return int(run.stdout.split()[-2]) * 1024

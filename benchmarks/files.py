@@ -4,8 +4,6 @@ Usage: python benchmarks/files.py   (needs a display, Linux's /proc, and 4 GB of
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import napari
 import numpy as np
 import psutil
 import tifffile
-from common import timed
+from common import peak_memory, timed
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
@@ -71,16 +69,6 @@ def opening(folder):
             )
     large.unlink()
     viewer.close()
-
-
-def peak_memory(arguments):
-    """Run the command in a process of its own, and return that process's peak in bytes."""
-    code = (
-        "import sys; from napari_nlbayes.cli import main; assert main(sys.argv[1:]) == 0;"
-        "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line))"
-    )
-    run = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, check=True)
-    return int(run.stdout.split()[-2]) * 1024
 
 
 def streaming(folder):

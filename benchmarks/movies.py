@@ -13,9 +13,8 @@ import films
 import numpy as np
 import phantoms
 import tifffile
-from common import data_folder, timed
+from common import data_folder, peak_memory, timed
 from fidelity import table
-from files import peak_memory
 from peers import stabilised_bm3d
 from scipy.ndimage import gaussian_filter
 

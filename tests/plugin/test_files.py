@@ -102,13 +102,13 @@ def test_a_lazy_layer_is_denoised_where_it_is_looked_at(
 ):
     noisy = phantom((30, 48, 48))[1]
     expected = nlb.denoise(noisy, "ZYX", prior).image
-    computed, task = [], Plan.task
+    computed, task = [], Plan.task_job
 
     def note(plan, index):
         computed.append((index[0], threading.current_thread() is threading.main_thread()))
         return task(plan, index)
 
-    monkeypatch.setattr(Plan, "task", note)
+    monkeypatch.setattr(Plan, "task_job", note)
     viewer.add_image(dask.array.from_array(noisy, (1, -1, -1)), scale=(0.3, 1, 1))
     viewer.dims.set_current_step(0, 20)
     assert "as you look at them" in run(denoise)

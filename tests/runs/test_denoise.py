@@ -215,7 +215,7 @@ def test_a_wrong_scheduler_address_is_named(denoise, capsys):
 
 def test_a_read_error_keeps_the_planes_that_are_done(denoise, planes_run, monkeypatch):
     save("raw/a.tif", (4, 40, 40), "ZYX")
-    task = Plan.task
+    task = Plan.task_job
 
     def fail_late(plan, index):
         if index[0] == 3:
@@ -223,7 +223,7 @@ def test_a_read_error_keeps_the_planes_that_are_done(denoise, planes_run, monkey
         return task(plan, index)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "task", fail_late)
+        patch.setattr(Plan, "task_job", fail_late)
         assert denoise("raw -o out") == 1
     planes_run.clear()
     assert (denoise("raw -o out"), len(planes_run)) == (0, 1)

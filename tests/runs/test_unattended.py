@@ -68,7 +68,7 @@ def test_chosen_channels_keep_their_names_and_their_entered_noise(capsys):
 @pytest.mark.parametrize("is_lost", [False, True])
 def test_error_bars_are_whole_after_an_interruption(monkeypatch, is_lost):
     save("raw/a.tif", (5, 40, 40), "ZYX")
-    task = Plan.task
+    task = Plan.task_job
 
     def fail_late(plan, index):
         if index[0] == 3:
@@ -76,7 +76,7 @@ def test_error_bars_are_whole_after_an_interruption(monkeypatch, is_lost):
         return task(plan, index)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "task", fail_late)
+        patch.setattr(Plan, "task_job", fail_late)
         assert denoise("raw -o raw --error-bars") == 1
     if is_lost:
         Path("raw/a_denoised_sd.tif.partial/new").unlink()
@@ -125,14 +125,14 @@ def test_the_report_leads_with_trouble_and_keeps_names_as_text():
 
 def test_a_stopped_batch_reports_what_it_did(monkeypatch):
     save("raw/a.tif"), save("raw/b.tif")
-    task = Plan.task
+    task = Plan.task_job
 
     def stop(plan, index):
         if plan.stack.name == "b.tif":
             raise KeyboardInterrupt
         return task(plan, index)
 
-    monkeypatch.setattr(Plan, "task", stop)
+    monkeypatch.setattr(Plan, "task_job", stop)
     assert denoise("raw -o out") == 130
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert ("was stopped" in page, re.findall(r"<h2>(.*)</h2>", page)) == (True, ["a.tif"])

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.signal import lfilter
 
 from napari_nlbayes import simulate
 
 _PIXEL_MICROMETRES = 0.1
-# Each one's first frame, row and column.
-_FLASHES = (5, 97, 27), (11, 145, 160)
+# The row and column of each cell that fires.
+_FIRING = (97, 27), (145, 160), (40, 100)
 # Cores 3.3 µm apart, at ten frames per second.
 _FIBRE_PIXEL_MICROMETRES, _EXPORT_PIXEL_MICROMETRES, _FRAME_SECONDS = 0.6, 1.0, 0.1
 
@@ -46,18 +47,22 @@ def confocal_stack() -> list[tuple[Any, dict[str, Any], str]]:
 
 
 def confocal_movie() -> list[tuple[Any, dict[str, Any], str]]:
-    """Cells, of which two flash one after the other."""
-    cells, frames = simulate.confocal_specimen((192, 192), peak_photons=20), np.arange(24)
+    """Dim cells, of which three fire now and then."""
+    cells, frames = simulate.confocal_specimen((192, 192), peak_photons=6), 200
     rows, columns = np.indices(cells.shape)
-    activity = np.ones((len(frames), *cells.shape))
-    for start, row, column in _FLASHES:
-        course = (frames >= start) * np.exp((start - frames) / 4)
-        activity += course[:, None, None] * (np.hypot(rows - row, columns - column) < 20)
-    return _recorded(cells * activity + 0.2, "Simulated movie", "T", 0.5, "s")
+    bodies = [np.hypot(rows - row, columns - column) < 20 for row, column in _FIRING]
+    spikes = np.random.default_rng(0).random((frames, len(bodies))) < 0.02
+    activity = 1 + np.tensordot(lfilter([1.5], [1, -0.88], spikes, axis=0), bodies, 1)
+    return _recorded(cells * activity + 0.2, "Simulated movie", "T", 0.1, "s", brightest=450)
 
 
 def _recorded(
-    photons: NDArray[np.float64], name: str, axis: str, step: float, unit: str
+    photons: NDArray[np.float64],
+    name: str,
+    axis: str,
+    step: float,
+    unit: str,
+    brightest: int = 1000,
 ) -> list[tuple[Any, dict[str, Any], str]]:
     counts = simulate.detect(photons, gain=40, offset=100, read_noise=6)
     settings = {
@@ -65,6 +70,6 @@ def _recorded(
         "axis_labels": (axis, "Y", "X"),
         "scale": (step, _PIXEL_MICROMETRES, _PIXEL_MICROMETRES),
         "units": (unit, "µm", "µm"),
-        "contrast_limits": (100, 1000),
+        "contrast_limits": (100, brightest),
     }
     return [(counts.round().astype(np.uint16), settings, "image")]

@@ -77,7 +77,8 @@ def test_a_zoom_s_record_error_bars_defects_and_preview():
     error = np.abs(result.image - rescale(TRUTH, 2, order=1))
     assert 0.9 < np.mean(error < 1.96 * result.std) < 0.995
     plan = finish(plan_job(nlb.Stack(enlarged, "YX"), DenoiseSettings()))
-    part = finish(plan.denoiser.job(plan.task(np.s_[:, :]).cropped(np.s_[41:200, 0:150]))).image
+    cropped = plan.cropped(np.s_[41:200, 0:150], plan.stack.read_plane)
+    part = finish(plan.denoiser.job(finish(cropped.task_job(np.s_[:, :])))).image
     assert rmse(part[20:-20, :-20], result.image[61:180, :130]) < 0.5 * error.mean()
 
 

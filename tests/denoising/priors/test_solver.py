@@ -111,10 +111,10 @@ def test_the_bundled_prior_running_out_of_memory(monkeypatch, largest, note):
     expected = nlb.denoise(noisy, device="cpu", precision="float32").image
     solve, network = ConvolutionalSolver.solve, bundled_prior().model.network
 
-    def solve_if_small(self, planes, *rest):
-        if self.device != CPU and max(planes[0].shape) > largest:
+    def solve_if_small(self, plane):
+        if self.device != CPU and max(plane.pixels.shape) > largest:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return solve(ConvolutionalSolver(network, CPU, "float32"), planes, *rest)
+        return solve(ConvolutionalSolver(network, CPU, "float32"), plane)
 
     monkeypatch.setattr(ConvolutionalSolver, "solve", solve_if_small)
     with pytest.warns(UserWarning, match=note):

@@ -11,7 +11,7 @@ from phantoms import CountingStack, phantom
 import napari_nlbayes as nlb
 from napari_nlbayes.cli import main
 from napari_nlbayes.core.jobs import as_job, finish
-from napari_nlbayes.denoising.noise import channels
+from napari_nlbayes.denoising.noise import channels, readout
 from napari_nlbayes.denoising.patches import planes
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.run.preview import Previewer, preview_job
@@ -133,6 +133,7 @@ def test_a_result_cannot_be_changed_and_shows_no_machinery(raw):
         "record",
         "verdict",
         "defects",
+        "motion",
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.std = 1
@@ -150,15 +151,15 @@ def calls_of(monkeypatch, module, name):
 
 
 @pytest.mark.parametrize("axes", ["TCYX", "CTYX", "TZYX"])
-def test_each_plane_is_normalised_once(axes, monkeypatch):
-    calls = calls_of(monkeypatch, planes, "Readout")
+def test_each_plane_is_examined_once(axes, monkeypatch):
+    calls = calls_of(monkeypatch, readout, "find_spikes")
     nlb.denoise(phantom((7, 6, 16, 16))[1], axes, noise=nlb.NoiseModel(4, 100, 2))
     assert len(calls) == 42
 
 
-def test_channels_too_large_to_keep_together_are_still_normalised_once(monkeypatch):
+def test_channels_too_large_to_keep_together_are_still_examined_once(monkeypatch):
     monkeypatch.setattr(planes, "_CACHE_BYTES", 0)
-    calls = calls_of(monkeypatch, planes, "Readout")
+    calls = calls_of(monkeypatch, readout, "find_spikes")
     nlb.denoise(phantom((7, 3, 16, 16))[1], "ZCYX", noise=nlb.NoiseModel(4, 100, 2))
     assert len(calls) == 21
 

@@ -21,11 +21,11 @@ def test_chunking_never_changes_the_result(prior, chunks):
 
 def test_a_lazy_result_computes_only_what_is_used(prior):
     source = CountingStack(2000, 64)
-    result = nlb.denoise(source, "TYX", prior, lazy=True)
+    result = nlb.denoise(source, "TYX", prior, lazy=True, adjacent_planes=False)
     source.reads.clear()
     for _ in range(2):
         np.asarray(result.image[1234])
-    assert sorted(source.reads) == [1232, 1233, 1234, 1235, 1236]
+    assert source.reads == [1234]
 
 
 def z_stack(gains, seed=0):

@@ -36,7 +36,7 @@ def tiles(monkeypatch):
 
     def noted(denoiser, task):
         if denoiser is not trial._denoiser():
-            firsts.append(task.raw[0, 0])
+            firsts.append(task.plane.raw[0, 0])
         return job(denoiser, task)
 
     monkeypatch.setattr(PlaneDenoiser, "job", noted)

@@ -9,6 +9,7 @@ from phantoms import decibels_gained, phantom
 from qtpy.QtWidgets import QFileDialog
 
 import napari_nlbayes as nlb
+from napari_nlbayes import simulate
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.plugin.demo import start_demo
 from napari_nlbayes.plugin.denoise.priors import BUNDLED, FROM_FILE, TRAIN
@@ -183,3 +184,18 @@ def test_the_paper_s_network_is_timed_before_it_starts(viewer, dock, run, qtbot)
     assert run(train).startswith("Prior 2: NL-Bayes is ready")
     assert run(dock("Denoise")).startswith("Added cells denoised.")
     assert viewer.layers[-1].metadata["nlbayes"]["prior"]["architecture"] == {"kind": "classical"}
+
+
+def test_a_movie_s_channels_are_stabilised_by_one_motion(viewer, dock, run):
+    truth = np.stack([phantom((80, 80), peak)[0] for peak in (40, 0.5)])
+    frames = np.stack([truth[:, n : n + 64, :64] for n in range(12)])
+    noisy = simulate.detect((frames - 100) / 4, gain=4, offset=100, read_noise=2)
+    viewer.add_image(noisy, axis_labels=("T", "C", "Y", "X"))
+    widget = dock("Denoise")
+    widget.stabilise.value = True
+    run(widget)
+    result = viewer.layers[-1]
+    motion = np.array(result.metadata["nlbayes"]["motion"])
+    np.testing.assert_allclose(motion, np.outer(range(12), (-1, 0)), atol=0.3)
+    assert np.isnan(result.data[-1, :, :11]).all()
+    assert decibels_gained(result.data[-1, 0, 12:], noisy[0, 0, 12:], frames[0, 0, 12:]) > 10

@@ -33,6 +33,9 @@ _MARGIN_OVER_NOISE = 1.08
 _MAX_NOISE = 1.5
 # In noise variances. Taking a dazzling mean from frames that differ from it leaves dazzling ghosts.
 _MAX_STEADY = 10.0
+# Half of a course's smoothing is undone at this many noise SDs from its running median.
+_ACTIVE = 0.7
+_MEDIAN_REACH, _MEDIAN_STEP = 48, 4
 _ROTATIONS = 8
 # For the errors of pictures, of courses and of missed changes, so that 95% intervals cover as they
 # should on simulated movies. Overlapping tiles average away a part of the first two.
@@ -184,7 +187,10 @@ def fit_courses(tile: NoisyTile, pictures: Tensor, errors: Tensor) -> tuple[Tens
         return tile.deviations[:, :0], tile.deviations[:, :0]
     products = (pictures[:, None] * pictures).flatten(0, 1)
     normal = (tile.weights @ products.T).view(-1, count, count)
-    inverse = torch.linalg.inv(normal + torch.diag(errors.sum(1) + 1e-5 * pictures.square().sum(1)))
+    # A picture that is mostly error is held back, and a clear one is fitted without bias.
+    power, error = pictures.square().sum(1) + 1e-6, errors.sum(1)
+    ridge = power * (1e-3 + (error / power) ** 3)
+    inverse = torch.linalg.inv(normal + torch.diag(ridge))
     amplitudes = (inverse @ (tile.deviations @ pictures.T)[..., None])[..., 0]
     squares = pictures**2 / (pictures.square().sum(1, keepdim=True) + 1e-12)
     noise = squares @ tile.variance + tile.deviations @ (squares * tile.slope).T
@@ -195,7 +201,20 @@ def smooth_courses(amplitudes: Tensor, variances: Tensor) -> tuple[Tensor, Tenso
     """Denoise the results of `fit_courses`, of any number of tiles side by side."""
     sds = variances.median(0).values.sqrt()
     smooth, shares = denoise_courses((amplitudes / sds).T)
-    return smooth.T * sds, shares.T * variances
+    # Smoothing lowers the peak of a transient, so a course is smoothed only while it is at rest.
+    activity = (smooth - _running_median(smooth)) / _ACTIVE
+    unsmoothed = 1 - 1 / (1 + activity**4)
+    shares = shares + unsmoothed * (1 - shares)
+    return torch.lerp(smooth.T * sds, amplitudes, unsmoothed.T), shares.T * variances
+
+
+def _running_median(courses: Tensor) -> Tensor:
+    """Follow the level at rest, such as that of bleaching, through any transients."""
+    frames = courses.shape[1]
+    offsets = torch.arange(-_MEDIAN_REACH, _MEDIAN_REACH + 1, _MEDIAN_STEP)
+    return (
+        courses[:, (torch.arange(frames)[:, None] + offsets).clamp(0, frames - 1)].median(2).values
+    )
 
 
 def error_products(

@@ -5,6 +5,7 @@ does the network denoise it. The network dims whatever is faint, so each event i
 the photons of its own frame.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -24,7 +25,8 @@ _FILTERS = (0.0748, 0.141, 4.7), (0.0155, 0.028, 4.4), (0.00371, 0.0068, 4.1)
 # Events are marked in cells of 4×4 pixels.
 MARK = 4
 # Scores are squares, so this is 3.5 times the amplitude.
-_MIN_BREVITY = 12.0
+_MIN_BREVITY, _SCORE_OF_NOISE = 12.0, 0.2
+_FRAMES_AT_FULL_THRESHOLD = 100
 _BOOST = 0.5
 _MARGIN = STEP // 2
 # The SD of the window in which an event is scaled, in pixels, and the energy, in noise variances,
@@ -33,7 +35,7 @@ _WINDOW_SD, _HALF_ENERGY = 3.0, 8.0
 
 
 def event_scores(remainder: Tensor, photon: Tensor) -> Tensor:
-    """Score cells of `MARK` pixels, as (frames, rows, columns). Over 1, a cell holds an event.
+    """Score cells of `MARK` pixels, as (frames, rows, columns). Over 1, a cell surely holds an event.
 
     The remainder has noise of SD 1, and `photon` is what one photon adds to it. In dim light, a few
     photons together are likelier than Gaussian noise suggests, which Bernstein's bound allows for.
@@ -48,11 +50,20 @@ def event_scores(remainder: Tensor, photon: Tensor) -> Tensor:
     return reduce(torch.maximum, cells)
 
 
+def lowest_score(frames: int) -> float:
+    """Return the score from which events are estimated in a block of this many frames.
+
+    A short block is searched more closely, since chance then has fewer frames in which to pass.
+    """
+    return 1 - max(math.log(_FRAMES_AT_FULL_THRESHOLD / frames), 0) * 2 / _FILTERS[0][2] ** 2
+
+
 def brief_ones(scores: Tensor) -> Tensor:
     """Mark the events that are gone two frames later, and were not there two frames before."""
     before, after = torch.full((2, *scores.shape), torch.inf)
     before[2:], after[:-2] = scores[:-2], scores[2:]
-    return scores > (_MIN_BREVITY * torch.maximum(before, after)).clamp(min=1)
+    beside = torch.maximum(before, after) - _SCORE_OF_NOISE
+    return scores > (_MIN_BREVITY * beside).clamp(min=1)
 
 
 def any_in_squares(marks: Tensor) -> Tensor:
@@ -96,10 +107,14 @@ class Events:
 
 
 def estimate_events(
-    remainder: Tensor, reach: Tensor, places: Tensor, denoise: Callable[[Tensor], Tensor]
+    remainder: Tensor,
+    reaches: tuple[Tensor, Tensor],
+    places: Tensor,
+    denoise: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """Return `Events.squares` for some places.
 
+    `reaches` mark the cells of all events, and those of the sure ones, which alone are scaled.
     `denoise` takes windows with those of the frames before and after, and returns the estimate and
     its variance.
     """
@@ -110,7 +125,10 @@ def estimate_events(
     # (Romano and Elad, SIAM J Imaging Sci 8, 2015).
     boost = _BOOST * first
     estimate = denoise(torch.cat([noisy[:, :1] + boost, noisy[:, 1:]], 1))[:, :1] - boost
-    gate = blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK).float(), MARK)))
+    gate, is_sure = (
+        blur(blur(enlarge(_windows(reach, frames[:, :1], places, MARK).float(), MARK)))
+        for reach in reaches
+    )
 
     offsets = torch.arange(noisy.shape[-1])
     window = (-0.5 * ((offsets[:, None] - offsets) / _WINDOW_SD) ** 2).exp()
@@ -118,8 +136,8 @@ def estimate_events(
         2 * window @ (estimate * other) @ window for other in (estimate, noisy[:, :1] - estimate)
     )
     share = energy / (energy**2 + _HALF_ENERGY**2)
-    light = estimate * (1 + (lost * share).clamp(-1, 2)) * gate
-    squares = torch.cat([light, variance * gate + light**2 * share], 1)
+    light = torch.lerp(first, estimate * (1 + (lost * share).clamp(-1, 2)), is_sure) * gate
+    squares = torch.cat([light, variance * gate + light**2 * share * is_sure], 1)
     return squares[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
 
 

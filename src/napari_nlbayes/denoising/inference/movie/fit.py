@@ -37,8 +37,9 @@ S = TypeVar("S")
 T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
-# A tile's weight falls from 1 to 0 between these shares of its data.
-_QUIET, _BUSY = 0.035, 0.16
+# A tile's weight is 1, 0.55 and 0 when it uses up these shares of its data. They follow the weights
+# that gave the least error on simulated movies and Z-stacks.
+_QUIET, _EVEN, _BUSY = 0.035, 0.08, 0.21
 # Changes too faint to be components cost this many times their variance.
 _MISSED_COST = 20.0
 # A frame with an event in the tile counts as this much of a component.
@@ -59,7 +60,7 @@ def fit_block(
     first = read(0)
     shape, zoom = first.readout.values.shape, first.noise.zoom
     canvas = Canvas(shifts / (zoom.factors if zoom else 1), shape)
-    return _Fit(canvas, len(shifts), solver).job(read)
+    return _Fit(canvas, len(shifts), solver).job(lambda frame: read(frame) if frame else first)
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class _Fit:
         none = events.Events(np.zeros((0, 3), np.int64), np.zeros((0, 2, STEP, STEP), np.float32))
         if costs.min() >= _BUSY:
             return none, np.zeros(self._canvas.shape, np.float32)
-        remainder = torch.from_numpy(self._movie)
+        remainder, removed = torch.from_numpy(self._movie), (mean.noisy - mean.denoised) / mean.sd
 
         def score(chosen: slice) -> Tensor:
             photons = []
@@ -222,29 +223,32 @@ class _Fit:
                     self._take_back(mean, frame)
                 change = changes.at(frame)
                 sd = np.sqrt(mean.frame_variance(change))
-                self._movie[frame] -= change * self._weights[frame] / np.float32(FULL_WEIGHT)
+                self._movie[frame] -= (
+                    (change - removed) * self._weights[frame] / np.float32(FULL_WEIGHT)
+                )
                 self._movie[frame] /= sd
                 photons.append(mean.slope / sd)
             return events.event_scores(remainder[chosen], torch.from_numpy(np.stack(photons)))
 
-        marks = (yield from self._by_frames(score, 0.85, 0.95)) > 1
-        in_squares = events.any_in_squares(marks).numpy()
+        scores = yield from self._by_frames(score, 0.85, 0.95)
+        in_squares = events.any_in_squares(scores > 1).numpy()
         in_tiles = sliding_window_view(in_squares, (2, 2), (1, 2)).any(axis=(3, 4))
         costs = costs + _EVENT_COST * (in_tiles.sum(0) - 1).clip(0) / frames
         weight = tiles.blended(_weight_of(costs))
-        reach = events.reach_of(marks)
+        reach = events.reach_of(scores > events.lowest_score(frames))
         is_wanted = events.any_in_squares(reach)
         places = (is_wanted & torch.from_numpy(cell_sums(weight, STEP) > 0)).nonzero()
         if not len(places):
             return none, weight
-        estimate = partial(events.estimate_events, remainder, reach, denoise=self._denoise)
+        reaches = reach, events.reach_of(scores > 1)
+        estimate = partial(events.estimate_events, remainder, reaches, denoise=self._denoise)
         parts = torch.split(places, _AT_ONCE)
         squares = torch.cat((yield from _each(estimate, parts, len(parts), 0.95, 1)))
         return events.Events(places.numpy(), squares.numpy()), weight
 
 
 def _weight_of(cost: Any) -> NDArray[Any]:
-    return np.asarray(np.interp(cost, (_QUIET, _BUSY), (1, 0)))
+    return np.asarray(np.interp(cost, (_QUIET, _EVEN, _BUSY), (1, 0.55, 0)))
 
 
 def _cost_of(changes: components.Changes) -> float:

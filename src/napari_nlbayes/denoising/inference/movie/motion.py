@@ -92,9 +92,9 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
         shifts += steps + membership.T @ drift
     if _likeness(means, waves) < _MIN_LIKENESS:
         return np.zeros((len(times), 2))
-    by_group = _weighted_means(membership, shifts)
+    by_group = torch.linalg.solve(membership @ membership.T, membership @ shifts)
     slow = membership.T @ by_group
-    drifts = by_group.var(0) > _MIN_VARIANCE_RATIO * drift_sd**2
+    drifts = slow.var(0) > _MIN_VARIANCE_RATIO * drift_sd**2
     shakes = (shifts - slow).var(0) > _MIN_VARIANCE_RATIO * sd**2
     smooth = denoise_courses(shifts.T / sd[:, None])[0].T * sd
     path = torch.where(shakes, smooth, slow * drifts).double().numpy()
