@@ -25,6 +25,15 @@ def box_mean(plane: _Plane, side: int) -> _Plane:
     return means
 
 
+def binomial_blur(plane: _Plane) -> _Plane:
+    """Filter by (1, 4, 6, 4, 1) / 16 along both axes, which is nearly a Gaussian of σ = 1."""
+    sums = np.pad(plane / 256, 2, "symmetric")
+    for _ in range(4):
+        rows = sums[1:] + sums[:-1]
+        sums = rows[:, 1:] + rows[:, :-1]
+    return sums
+
+
 def finest_detail(plane: _Plane) -> _Plane:
     """Filter by (1, −2, 1) along both axes, which multiplies white noise's SD by 6."""
     return np.diff(np.diff(np.pad(plane, 1, "symmetric"), 2, axis=0), 2, axis=1)

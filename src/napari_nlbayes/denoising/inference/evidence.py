@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter, uniform_filter
+from scipy.ndimage import uniform_filter
 
-from napari_nlbayes.denoising.filters import box_mean, cell_sums, over_squares
+from napari_nlbayes.denoising.filters import binomial_blur, box_mean, cell_sums, over_squares
 from napari_nlbayes.denoising.inference.light import CELL
 
 _Floats = NDArray[np.float32]
@@ -18,8 +18,8 @@ _Cells = NDArray[np.float64]
 _Mask = NDArray[np.bool_]
 
 _WINDOW = 16
-# The shares of white noise's power that a blur of σ = 1 keeps, and that each band holds.
-_KEPT_BY_BLUR, _FINE_POWER, _MIDDLE_POWER = 1 / (4 * np.pi), 8 / 9, 1 / 9 - 1 / 25
+# The shares of white noise's power that `binomial_blur` keeps, and that each band holds.
+_KEPT_BY_BLUR, _FINE_POWER, _MIDDLE_POWER = (70 / 256) ** 2, 8 / 9, 1 / 9 - 1 / 25
 _TOO_MUCH_POWER, _MAX_MIDDLE = 2.0, 2.0
 _MAX_KURTOSIS, _LEAKAGE = 30.0, 0.25
 # No detector follows a line more closely at every brightness.
@@ -56,7 +56,7 @@ def power_maps(
     smooth = box_mean(noisy, 3)
     fine = (noisy - smooth).clip(-1e6, 1e6) ** 2 * inner / _FINE_POWER
     middle = (smooth - box_mean(noisy, 5)) ** 2 * inner / _MIDDLE_POWER
-    removed = gaussian_filter(residual * measured, 1) ** 2 * inner
+    removed = binomial_blur(residual * measured) ** 2 * inner
     return [inner, fine, fine**2, middle, removed, variance * inner]
 
 

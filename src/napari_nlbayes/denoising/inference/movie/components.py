@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from scipy.fft import dct
 from torch import Tensor
+from torch.nn import functional
 
 from napari_nlbayes.denoising.inference.movie.courses import denoise_courses
 from napari_nlbayes.denoising.inference.movie.tiles import SIDE
@@ -31,6 +32,13 @@ _BACKGROUND_FREQUENCY = 0.1
 _MARGIN_OVER_NOISE = 1.08
 # A tile may be up to this much noisier than the model says. Any more is the specimen.
 _MAX_NOISE = 1.5
+# Frames that differ by less than this share of their noise are copies or interpolations.
+_MIN_NOISE = 0.6
+# Changes too faint to be components cost this many times their variance.
+_MISSED_COST = 20.0
+# Half of the mean picture's detail counts as steady where its power, summed over the frames, is
+# this many times that of the changes in one frame.
+_HALF_STEADINESS = 80.0
 # In noise variances. Taking a dazzling mean from frames that differ from it leaves dazzling ghosts.
 _MAX_STEADY = 10.0
 # Half of a course's smoothing is undone at this many noise SDs from its running median.
@@ -84,8 +92,8 @@ class Changes:
         The measured noise variance over the model's.
     missed
         An estimate of the variance, per pixel, of changes too faint to be components.
-    steadiness
-        The power of the detail that the first and last frames share, over that of its changes.
+    steady_share
+        From 0 to 1: how far the mean picture's detail lasts from the first frames to the last.
     """
 
     courses: Tensor
@@ -93,7 +101,20 @@ class Changes:
     coverage: float
     noise: float
     missed: float
-    steadiness: float
+    steady_share: float
+
+    @property
+    def cost(self) -> float:
+        """The share of the tile's data that its components use up.
+
+        A change of brightness is not counted, since adjacent planes would do no better with it.
+        A mean picture that does not last is counted as one more component.
+        """
+        if self.noise < _MIN_NOISE:
+            return 1.0
+        frames, count = self.courses.shape
+        components = (count - self.brightness) * (1 / frames + 1 / SIDE**2) / self.coverage
+        return components + (1 - self.steady_share) / frames + _MISSED_COST * max(self.missed, 0)
 
 
 def find_changes(tile: NoisyTile) -> Changes:
@@ -123,14 +144,9 @@ def find_changes(tile: NoisyTile) -> Changes:
     pictures = coefficients.T @ basis
     brightness = float((mean @ torch.linalg.qr(pictures)[0]).square().sum() / (mean @ mean + 1e-9))
     courses = basis @ _separating_rotation(pictures)
-    return Changes(
-        courses,
-        brightness,
-        coverage,
-        measured / coverage,
-        missed,
-        min(steady, _MAX_STEADY) / max(changing, 1e-3),
-    )
+    steadiness = max(min(steady, _MAX_STEADY) / max(changing, 1e-3), 1e-3)
+    steady_share = 1 / (1 + (_HALF_STEADINESS / frames / steadiness) ** 2)
+    return Changes(courses, brightness, coverage, measured / coverage, missed, steady_share)
 
 
 @cache
@@ -212,9 +228,9 @@ def _running_median(courses: Tensor) -> Tensor:
     """Follow the level at rest, such as that of bleaching, through any transients."""
     frames = courses.shape[1]
     offsets = torch.arange(-_MEDIAN_REACH, _MEDIAN_REACH + 1, _MEDIAN_STEP)
-    return (
-        courses[:, (torch.arange(frames)[:, None] + offsets).clamp(0, frames - 1)].median(2).values
-    )
+    middles = torch.linspace(0, frames - 1, frames // _MEDIAN_STEP + 1).round().long()
+    medians = courses[:, (middles[:, None] + offsets).clamp(0, frames - 1)].median(2).values
+    return functional.interpolate(medians[:, None], frames, mode="linear", align_corners=True)[:, 0]
 
 
 def error_products(

@@ -28,14 +28,14 @@ MARK = 4
 _MIN_BREVITY, _SCORE_OF_NOISE = 12.0, 0.2
 _FRAMES_AT_FULL_THRESHOLD = 100
 _BOOST = 0.5
-_MARGIN = STEP // 2
+_MARGIN = MARK
 # The SD of the window in which an event is scaled, in pixels, and the energy, in noise variances,
 # at which half of that scaling is applied.
 _WINDOW_SD, _HALF_ENERGY = 3.0, 8.0
 
 
 def event_scores(remainder: Tensor, photon: Tensor) -> Tensor:
-    """Score cells of `MARK` pixels, as (frames, rows, columns). Over 1, a cell surely holds an event.
+    """Score cells of `MARK` pixels, as (frames, rows, columns). Over 1, an event is sure.
 
     The remainder has noise of SD 1, and `photon` is what one photon adds to it. In dim light, a few
     photons together are likelier than Gaussian noise suggests, which Bernstein's bound allows for.

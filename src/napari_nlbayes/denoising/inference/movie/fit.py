@@ -37,18 +37,17 @@ S = TypeVar("S")
 T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
-# A tile's weight is 1, 0.55 and 0 when it uses up these shares of its data. They follow the weights
-# that gave the least error on simulated movies and Z-stacks.
-_QUIET, _EVEN, _BUSY = 0.035, 0.08, 0.21
-# Changes too faint to be components cost this many times their variance.
-_MISSED_COST = 20.0
+# A tile's weight follows the share of its data that it uses up. These pairs gave the least error on
+# simulated movies and Z-stacks.
+_COSTS, _WEIGHTS = (0.035, 0.08, 0.21), (1.0, 0.55, 0.0)
+# Adjacent planes triple the time. They are left out if the weights have at least this mean and this
+# minimum, since they would then add under 0.2 dB.
+_ENOUGH_MEAN, _ENOUGH_MINIMUM = 0.88, 0.45
+_BUSY = _COSTS[-1]
 # A frame with an event in the tile counts as this much of a component.
 _EVENT_COST = 0.25
-# Frames that differ by less than this share of their noise are copies or interpolations.
-_MIN_NOISE = 0.6
-# Adjacent planes are denoised without half of the mean picture's detail where that has this many
-# times the power of the changes. What is broader than the SD, in pixels, is no detail.
-_HALF_STEADINESS, _DETAIL_SD = 40.0, 6.0
+# What is broader than this SD, in pixels, is no detail.
+_DETAIL_SD = 6.0
 _AT_ONCE = 64
 _FRAMES_AT_ONCE = 4
 
@@ -68,7 +67,7 @@ class _TileFit:
     """`cost` is the share of the data that it uses up. The last two are parts of `Products`."""
 
     cost: float
-    steadiness: float
+    steady_share: float
     changes: tuple[Tensor, Tensor]
     errors: tuple[Tensor, Tensor]
 
@@ -97,13 +96,12 @@ class _Fit:
         by_row = yield from _each(partial(self._fit_row, mean), range(rows), rows, 0.35, 0.85)
         fits = [fit for row in by_row for fit in row]
         costs = np.reshape([fit.cost for fit in fits], (rows, columns))
-        steadiness = np.reshape([fit.steadiness for fit in fits], (rows, columns))
+        share = tiles.blended(np.reshape([fit.steady_share for fit in fits], (rows, columns)))
         changes = Products.joined([fit.changes for fit in fits], _weight_of(costs))
         errors = Products.joined([fit.errors for fit in fits], _weight_of(costs))
         del by_row, fits
 
         found, weight = yield from self._events_job(mean, changes, costs)
-        share = tiles.blended(1 / (1 + (_HALF_STEADINESS / frames / steadiness.clip(1e-3)) ** 2))
         detail = mean.denoised - gaussian_filter(mean.denoised, _DETAIL_SD)
         return Block(
             examinations, self._canvas, mean, changes, errors, found, weight, share * detail, share
@@ -171,10 +169,8 @@ class _Fit:
         columns = tiles.tile_counts(self._movie.shape)[1]
         noisy = [self._tile(mean, tiles.tile_box(row, column)) for column in range(columns)]
         found = [components.find_changes(tile) for tile in noisy]
-        costs = [_cost_of(changes) for changes in found]
         courses = [
-            changes.courses if cost < _BUSY else changes.courses[:, :0]
-            for changes, cost in zip(found, costs, strict=True)
+            changes.courses if changes.cost < _BUSY else changes.courses[:, :0] for changes in found
         ]
         counts = [tile.shape[1] for tile in courses]
 
@@ -188,8 +184,8 @@ class _Fit:
         smooth, variances = (torch.split(x, counts, 1) for x in components.smooth_courses(*fitted))
         return [
             _TileFit(
-                costs[n],
-                found[n].steadiness,
+                found[n].cost,
+                found[n].steady_share,
                 (clean[n], smooth[n]),
                 components.error_products(
                     clean[n], errors[n], smooth[n], variances[n], found[n].missed
@@ -235,6 +231,8 @@ class _Fit:
         in_tiles = sliding_window_view(in_squares, (2, 2), (1, 2)).any(axis=(3, 4))
         costs = costs + _EVENT_COST * (in_tiles.sum(0) - 1).clip(0) / frames
         weight = tiles.blended(_weight_of(costs))
+        if weight.mean() >= _ENOUGH_MEAN and weight.min() >= _ENOUGH_MINIMUM:
+            weight = np.ones_like(weight)
         reach = events.reach_of(scores > events.lowest_score(frames))
         is_wanted = events.any_in_squares(reach)
         places = (is_wanted & torch.from_numpy(cell_sums(weight, STEP) > 0)).nonzero()
@@ -248,20 +246,7 @@ class _Fit:
 
 
 def _weight_of(cost: Any) -> NDArray[Any]:
-    return np.asarray(np.interp(cost, (_QUIET, _EVEN, _BUSY), (1, 0.55, 0)))
-
-
-def _cost_of(changes: components.Changes) -> float:
-    """Return the share of a tile's data that its components use up.
-
-    A change of brightness is not counted, since adjacent planes would do no better with it.
-    """
-    frames, count = changes.courses.shape
-    if changes.noise < _MIN_NOISE:
-        return _BUSY
-    return (count - changes.brightness) * (1 / frames + 1 / SIDE**2) / changes.coverage + max(
-        changes.missed, 0
-    ) * _MISSED_COST
+    return np.asarray(np.interp(cost, _COSTS, _WEIGHTS))
 
 
 def _side_by_side(pairs: Iterable[tuple[Tensor, Tensor]], axis: int) -> list[Tensor]:

@@ -1,10 +1,12 @@
 """The overlapping square tiles in which a movie is modelled, and the sum of their models."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -51,31 +53,41 @@ class Products:
 
     Attributes
     ----------
-    pictures, courses
-        (components, SIDE²) and (frames, components), tile by tile.
-    counts
-        The number of components in each tile, as (rows, columns).
+    quarters
+        (4 × components, STEP²): the four squares of each picture.
+    places
+        A sparse matrix of ones that adds each quarter to its square of the plane.
+    courses
+        (frames, components).
     """
 
-    pictures: _Floats
+    quarters: _Floats
+    places: sparse.csr_array
     courses: _Floats
-    counts: NDArray[np.intp]
+    width: int
 
     @classmethod
     def joined(cls, parts: Sequence[tuple[Any, Any]], weights: NDArray[Any]) -> "Products":
         """Window each tile's pictures and courses, so that the tiles add up to a weighted mean."""
         windows = WINDOW * weights.astype(np.float32)[..., None, None]
         total = overlaid(windows).clip(1e-12)
-        pictures = [
-            np.asarray(picture) * (windows[place] / total[tile_box(*place)]).ravel()
-            for place, (picture, _) in zip(np.ndindex(weights.shape), parts, strict=True)
-        ]
+        pictures = np.concatenate(
+            [
+                np.asarray(picture) * (windows[place] / total[tile_box(*place)]).ravel()
+                for place, (picture, _) in zip(np.ndindex(weights.shape), parts, strict=True)
+            ]
+        )
+        quarters = pictures.reshape(-1, 2, STEP, 2, STEP).swapaxes(2, 3).reshape(-1, STEP**2)
+        squares = np.arange(total.size // STEP**2).reshape(len(total) // STEP, -1)
+        of_tiles = sliding_window_view(squares, (2, 2)).reshape(-1, 4)
+        rows = of_tiles.repeat([len(picture) for picture, _ in parts], axis=0).ravel()
+        entries = np.ones(len(rows), np.float32), (rows, np.arange(len(rows)))
+        places = sparse.csr_array(entries, (squares.size, len(rows)))
         courses = np.concatenate([np.asarray(course) for _, course in parts], 1)
-        counts = np.reshape([len(picture) for picture in pictures], weights.shape)
-        return cls(np.concatenate(pictures), courses, counts)
+        return cls(quarters, places, courses, total.shape[1])
 
     def at(self, frame: int) -> _Floats:
-        starts = np.append(0, self.counts.cumsum())
-        shape = self.counts.size, len(self.pictures)
-        factors = sparse.csr_array((self.courses[frame], np.arange(shape[1]), starts), shape)
-        return overlaid((factors @ self.pictures).reshape(*self.counts.shape, SIDE, SIDE))
+        factors = copy.copy(self.places)
+        factors.data = self.courses[frame, factors.indices // 4]
+        squares: _Floats = (factors @ self.quarters).reshape(-1, self.width // STEP, STEP, STEP)
+        return squares.swapaxes(1, 2).reshape(-1, self.width)
