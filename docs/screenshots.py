@@ -64,6 +64,9 @@ def main():
     wait_for(widget)
     widget.compare.side_by_side.native.click()
     save(viewer, widget, "denoise.png")
+    viewer, widget = restored("movie", "Denoise")
+    widget.compare.side_by_side.native.click()
+    save(viewer, widget, "movie.png")
     save(*measured(), "measure.png")
     save(*restored("export", "Fibre outliers"), "fibre-outliers.png")
 

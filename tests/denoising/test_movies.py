@@ -129,8 +129,10 @@ def test_a_bleaching_step_stays_a_step():
     spot = np.hypot(*(np.indices((64, 64)) - 30)) < 9
     recovery = np.where(np.arange(60) < 20, 1, 1 - 0.8 * np.exp((20 - np.arange(60)) / 15))
     photons = (cells() + 5) * np.where(spot, recovery[:, None, None], 1)
-    found, true = (x[:, spot].mean(axis=1) for x in (denoised(expose(photons)), photons))
-    assert np.abs(found - true)[18:22].max() < 0.05 * (true[19] - true[20])
+    noisy = expose(photons)
+    found, seen, true = (x[:, spot].mean(axis=1) for x in (denoised(noisy), noisy - 100, photons))
+    assert found[19] - found[20] == pytest.approx(true[19] - true[20], rel=0.05)
+    assert rmse(found, true) < rmse(seen, true)
 
 
 def test_without_other_frames_each_rests_on_its_own_photons():

@@ -38,9 +38,9 @@ def denoise(
 ) -> Denoised:
     """Remove Poisson-Gaussian noise from raw microscope data.
 
-    Adjacent slices and time points inform each plane where they help. The cost is linear in the
-    number of pixels. The run checks itself. Each of the result's notes, which include any verdict
-    other than "fine", is also issued as a warning.
+    Adjacent slices inform each plane where they help, and so do up to 320 frames of a movie. The
+    cost is linear in the number of pixels. The run checks itself. Each of the result's notes, which
+    include any verdict other than "fine", is also issued as a warning.
 
     Parameters
     ----------

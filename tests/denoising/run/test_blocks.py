@@ -104,8 +104,10 @@ def test_a_stabilised_movie_in_whole_numbers_has_zeros_for_what_was_not_seen():
 def test_there_is_no_seam_between_blocks_or_tiles():
     truth, noisy = drifting(0 * PATH)
     error = (nlb.denoise(noisy, "TYX").image - truth) / np.sqrt(truth - 99)
-    # Without an overlap, the whole error would be replaced from one frame to the next.
-    assert np.sqrt((np.diff(error, axis=0) ** 2).mean(axis=(1, 2))).max() < 0.75 * error.std()
+    # A seam replaces the error's fine pattern all over the frame, as passing to another block does.
+    pattern = np.array(list(map(ndimage.laplace, error)))
+    jumps = np.median(np.abs(np.diff(pattern, axis=0)), axis=(1, 2))
+    assert jumps.max() < 0.5 * np.median(np.abs(pattern[10] - pattern[50]))
     steps = (np.diff(error, axis=2) ** 2).mean(axis=(0, 1))
     assert steps[15::16].mean() < 1.3 * steps.mean()
 

@@ -135,18 +135,28 @@ def find_changes(tile: NoisyTile) -> Changes:
         band = left[:, : int((in_space > _FREQUENCIES).sum())]
         band = band if in_time == 1 else slow @ band
         threshold = _MARGIN_OVER_NOISE * noise * sum(size**0.5 for size in band.shape) ** 2
-        powers, patterns = torch.linalg.eigh(band.T @ band)
-        courses = (band @ patterns[:, powers > threshold]) / powers[powers > threshold].sqrt()
+        courses, weak_power = _principal_courses(band, threshold)
         found.append(courses if in_time == 1 else slow.T @ courses)
         basis = torch.linalg.qr(torch.cat(found, 1))[0]
         left = coefficients - basis @ (basis.T @ coefficients)
-    missed = (float(powers[powers <= threshold].sum()) - measured * band.numel()) / frames / SIDE**2
+    missed = (weak_power - measured * band.numel()) / frames / SIDE**2
     pictures = coefficients.T @ basis
     brightness = float((mean @ torch.linalg.qr(pictures)[0]).square().sum() / (mean @ mean + 1e-9))
     courses = basis @ _separating_rotation(pictures)
     steadiness = max(min(steady, _MAX_STEADY) / max(changing, 1e-3), 1e-3)
     steady_share = 1 / (1 + (_HALF_STEADINESS / frames / steadiness) ** 2)
     return Changes(courses, brightness, coverage, measured / coverage, missed, steady_share)
+
+
+def _principal_courses(band: Tensor, threshold: float) -> tuple[Tensor, float]:
+    """Return the courses whose power exceeds the threshold, and the total power of the others."""
+    is_short = len(band) <= band.shape[1]
+    products = band @ band.T if is_short else band.T @ band
+    # Adding 1 to every power keeps LAPACK from underflow, on which it fails to converge.
+    powers, vectors = torch.linalg.eigh(products + torch.eye(len(products)))
+    is_strong = powers - 1 > threshold
+    courses = vectors[:, is_strong] if is_short else band @ vectors[:, is_strong]
+    return functional.normalize(courses, dim=0), float((powers[~is_strong] - 1).sum())
 
 
 @cache

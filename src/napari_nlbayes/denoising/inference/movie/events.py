@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.ndimage import binary_dilation
 from torch import Tensor
+from torch.nn import functional
 
 from napari_nlbayes.denoising.inference.movie.tiles import STEP
 from napari_nlbayes.denoising.priors.convolutional.filters import blur, enlarge, halve
@@ -44,7 +45,8 @@ def event_scores(remainder: Tensor, photon: Tensor) -> Tensor:
     for scale, (variance, weight, threshold) in enumerate(_FILTERS):
         if scale:
             smooth, photon = halve(smooth), halve(photon)
-        smooth = blur(blur(smooth))
+        # With zeros around it, the rim of a frame passes by chance no more often than the middle.
+        smooth = blur(blur(functional.pad(smooth, (2, 2, 2, 2))))[..., 2:-2, 2:-2]
         allowed = smooth.clamp(min=0).mul_(photon).mul_(weight * 2 / 9).add_(variance)
         cells.append(_highest(smooth.square().div_(allowed)[:, 0], MARK >> scale) / threshold**2)
     return reduce(torch.maximum, cells)

@@ -23,7 +23,8 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur
 _MAX_REDUCED_SIDE = 256
 # What is broader than this many reduced pixels is background, which need not move.
 _BACKGROUND_SIDE = 8
-_TAPERED_SHARE = 0.25
+# The taper stays while the specimen moves. A steeper one would hide more of a small field's drift.
+_TAPERED_SHARE = 0.5
 _REMEMBERED_FRAMES = 32
 # A jump of d reduced pixels has prior odds of (1 + d²) ** -3 against staying.
 _JUMP_EXPONENT = 3.0
