@@ -170,6 +170,42 @@ def test_a_still_movie_and_blinking_spots_have_no_motion():
         assert not nlb.denoise(expose(photons), "TYX", noise=DETECTOR, lazy=True).motion.any()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_dark_frames_do_not_move_a_still_specimen(seed):
+    photons = np.stack([cells(96, 30)] * 30) * (np.arange(30) >= 15)[:, None, None]
+    motion = nlb.denoise(expose(photons, seed), "TYX", noise=DETECTOR, lazy=True).motion
+    assert np.abs(motion).max() < 0.5
+
+
+@pytest.mark.parametrize(("speed", "blank"), [(2, np.s_[:0]), (0.25, np.s_[20:40])])
+def test_fast_drift_and_drift_across_blank_frames_are_followed(speed, blank):
+    scene, steps = cells(256, 30), (speed * np.arange(60)).astype(int)
+    noisy = expose(np.array([scene[step : step + 96, 80:176] for step in steps]))
+    noisy[blank] = np.nan
+    motion = nlb.denoise(noisy, "TYX", noise=DETECTOR, lazy=True).motion
+    assert motion[-1, 0] == pytest.approx(-steps[-1], rel=0.1)
+
+
+@pytest.mark.parametrize("factor", [0, 0.01, 0.1, 10])
+def test_a_frame_in_other_light_is_no_worse_than_from_adjacent_planes(factor, monkeypatch):
+    photons = np.stack([30 * cells(peak=30)] * 30)
+    photons[15] *= factor
+    noisy = expose(photons)
+    with_all_frames = rmse(denoised(noisy)[15], photons[15])
+    monkeypatch.setattr(plan, "_MIN_FRAMES", 10**6)
+    assert with_all_frames < 1.05 * rmse(denoised(noisy)[15], photons[15])
+
+
+@pytest.mark.filterwarnings("ignore:.*(did not show is NaN|no noise to measure)")
+def test_a_mask_among_the_channels_is_stabilised_and_measured_with_them():
+    photons = moved(cells(128, 30), shaky_path(20))
+    movie = np.stack([expose(photons), photons > np.median(photons)], 1)
+    result = nlb.denoise(movie, "TCYX", stabilise=True)
+    table = nlb.measure_regions(result, np.pad(np.ones((20, 20), int), 38)).query("C == 1")
+    np.testing.assert_allclose(table.raw_mean, table["mean"])
+    assert not np.nanmax(np.abs(np.asarray(nlb.check(result).residual[:, 1])))
+
+
 def test_a_stabilised_movie_is_steady_and_is_checked_and_measured_in_place():
     path = shaky_path()
     photons = moved(cells(128, 30), path)

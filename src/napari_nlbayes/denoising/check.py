@@ -91,7 +91,7 @@ def check_job(result: Denoised) -> Job[Check]:
             difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
             denoised = result.stack.read_plane(index)
             if (shift := undone_shift(result.stack, index)) is not None:
-                difference = moved_back(difference, shift)
+                difference = moved_back(difference, shift if image.at(index) else np.rint(shift))
             difference -= denoised
         return difference
 

@@ -129,7 +129,7 @@ class PlaneDenoiser:
             image = own.astype(np.float32)
             if task.shift is not None:
                 image = moved_back(image, np.rint(task.shift))
-            std = np.zeros_like(image) if self._uncertainty else None
+            std = np.where(np.isnan(image), image, 0) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
         if task.movie_prior and own.raw.size <= _MAX_PIXELS_IN_ONE_STEP:
             return (yield from on_the_pool(lambda: finish(self._denoise(own, task))))

@@ -59,22 +59,22 @@ class MeasuredPlane:
         known = self._denoised if raw is None else raw
         assert known is not None
         self._saturated = np.zeros(known.shape, bool)
+        shift = undone_shift(image.stack, index)
         if raw is None or noise is None:
             self._measured = ~find_missing(known)
-            return
-        readout = Readout(raw, noise)
-        self._measured = ~readout.missing
-        self._saturated = _saturated(raw, self._measured & ~readout.defects, noise.model)
-        if noise.maps:
-            self._raw = raw = noise.maps.levelled(raw, noise.model)
-        # A defect's light is no part of a region, in the raw image either.
-        shift = undone_shift(image.stack, index)
-        if readout.defects.any():
-            mended = self._denoised
-            if mended is None or shift is not None:
-                mended = fill_in(with_nan(raw, readout.defects | readout.missing))
-            self._raw = np.where(readout.defects, mended, raw)
-        if shift is not None:
+        else:
+            readout = Readout(raw, noise)
+            self._measured = ~readout.missing
+            self._saturated = _saturated(raw, self._measured & ~readout.defects, noise.model)
+            if noise.maps:
+                self._raw = raw = noise.maps.levelled(raw, noise.model)
+            # A defect's light is no part of a region, in the raw image either.
+            if readout.defects.any():
+                mended = self._denoised
+                if mended is None or shift is not None:
+                    mended = fill_in(with_nan(raw, readout.defects | readout.missing))
+                self._raw = np.where(readout.defects, mended, raw)
+        if raw is not None and shift is not None:
             # By whole pixels, so that each keeps its own photons.
             self._raw, measured, saturated = (
                 moved_back(np.asarray(plane, np.float64), np.rint(shift))

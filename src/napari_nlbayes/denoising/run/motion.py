@@ -103,7 +103,7 @@ def _spectra(channels: list[list[tuple[NDArray[Any], PlaneNoise]]]) -> torch.Ten
 
 
 def _evened(raw: NDArray[Any], noise: PlaneNoise) -> NDArray[np.float32]:
-    """Return a plane with even noise, and NaN at what would stay behind if the specimen moved."""
+    """Return a plane with even noise, and NaN at fills and fixed defects, which do not move."""
     gaps = find_missing(raw)
     if noise.lasting_defects is not None:
         gaps = gaps | (

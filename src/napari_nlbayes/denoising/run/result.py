@@ -192,6 +192,8 @@ def _pixel_notes(plan: Plan, report: Report) -> list[str]:
             ("The slices were taken for frames, and lined up. " if is_depth else "")
             + "What a stabilised frame did not show is NaN, or 0 in whole numbers."
         )
+        if (path := plan.motion.path()) is not None and not path.any():
+            notes[-1] = "No motion could be measured, so the frames were left where they were."
     if report.missing:
         notes.append(
             "NaN or infinite pixels, masked ones and fills were left as they are: "

@@ -26,7 +26,7 @@ _COSINES = round(SIDE * _SEARCHES[0][0])
 _FREQUENCIES, _BY_FREQUENCY = torch.from_numpy(
     np.hypot(*np.indices((_COSINES, _COSINES))).ravel() / SIDE
 ).sort(stable=True)
-# Below this frequency lies background, whose changes do the network no harm.
+# Lower frequencies are background, and are left out of `steady_share`.
 _BACKGROUND_FREQUENCY = 0.1
 # Noise alone gives an m × n matrix a largest singular value of about √m + √n.
 _MARGIN_OVER_NOISE = 1.08
@@ -36,12 +36,13 @@ _MAX_NOISE = 1.5
 _MIN_NOISE = 0.6
 # Changes too faint to be components cost this many times their variance.
 _MISSED_COST = 20.0
-# Half of the mean picture's detail counts as steady where its power, summed over the frames, is
-# this many times that of the changes in one frame.
+# `steady_share` is 0.5 where the number of frames times the power of the lasting detail is this
+# many times the power of the changes.
 _HALF_STEADINESS = 80.0
-# In noise variances. Taking a dazzling mean from frames that differ from it leaves dazzling ghosts.
+# The lasting detail counts as at most this many noise variances, so that bright detail is only
+# called steady if its changes are small beside the noise too.
 _MAX_STEADY = 10.0
-# Half of a course's smoothing is undone at this many noise SDs from its running median.
+# This many noise SDs from its running median, a course is the mean of its smoothed and raw forms.
 _ACTIVE = 0.7
 _MEDIAN_REACH, _MEDIAN_STEP = 48, 4
 _ROTATIONS = 8
@@ -105,7 +106,7 @@ class Changes:
 
     @property
     def cost(self) -> float:
-        """The share of the tile's data that its components use up.
+        """The components' degrees of freedom, as a share of the tile's values.
 
         A change of brightness is not counted, since adjacent planes would do no better with it.
         A mean picture that does not last is counted as one more component.

@@ -25,9 +25,11 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur, enlarge,
 _FILTERS = (0.0748, 0.141, 4.7), (0.0155, 0.028, 4.4), (0.00371, 0.0068, 4.1)
 # Events are marked in cells of 4×4 pixels.
 MARK = 4
-# Scores are squares, so this is 3.5 times the amplitude.
+# An event is brief if its score is this many times the scores two frames before and after, from
+# which that of noise is subtracted. A score grows with the square of the amplitude.
 _MIN_BREVITY, _SCORE_OF_NOISE = 12.0, 0.2
 _FRAMES_AT_FULL_THRESHOLD = 100
+# The share of the first estimate that is added to a window for the second.
 _BOOST = 0.5
 _MARGIN = MARK
 # The SD of the window in which an event is scaled, in pixels, and the energy, in noise variances,

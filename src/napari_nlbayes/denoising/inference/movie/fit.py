@@ -37,16 +37,17 @@ S = TypeVar("S")
 T = TypeVar("T")
 _Floats = NDArray[np.float32]
 
-# A tile's weight follows the share of its data that it uses up. These pairs gave the least error on
+# A tile's weight follows its cost, which `Changes` defines. These pairs gave the least error on
 # simulated movies and Z-stacks.
 _COSTS, _WEIGHTS = (0.035, 0.08, 0.21), (1.0, 0.55, 0.0)
 # Adjacent planes triple the time. They are left out if the weights have at least this mean and this
 # minimum, since they would then add under 0.2 dB.
 _ENOUGH_MEAN, _ENOUGH_MINIMUM = 0.88, 0.45
+# From this cost on, a tile's components are not denoised at all.
 _BUSY = _COSTS[-1]
 # A frame with an event in the tile counts as this much of a component.
 _EVENT_COST = 0.25
-# What is broader than this SD, in pixels, is no detail.
+# The mean picture's detail is what a Gaussian blur of this SD, in pixels, removes.
 _DETAIL_SD = 6.0
 _AT_ONCE = 64
 _FRAMES_AT_ONCE = 4
@@ -64,7 +65,7 @@ def fit_block(
 
 @dataclass(frozen=True)
 class _TileFit:
-    """`cost` is the share of the data that it uses up. The last two are parts of `Products`."""
+    """The first two are as in `Changes`. The others each hold pictures and their courses."""
 
     cost: float
     steady_share: float

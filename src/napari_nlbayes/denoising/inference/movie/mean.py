@@ -24,6 +24,9 @@ _BAND_ROWS = 4
 # which its error bars are corrected.
 _PROBE, _CORRECTIONS = 0.2, (0.7, 2.5)
 
+# The errors have long tails, so that a 95% interval needs more than their mean variance.
+_LONG_TAILS = 1.35
+
 
 @dataclass(frozen=True)
 class MeanPicture:
@@ -85,7 +88,7 @@ def mean_job(
         np.sum(counts * x / variance)
         for x in (solved.residual**2 + probe**2 - 2 * removed_probe, solved.variance)
     )
-    correction = float(np.clip(stein / (claimed or 1), *_CORRECTIONS))
+    correction = _LONG_TAILS * float(np.clip(stein / (claimed or 1), *_CORRECTIONS))
 
     share = removable_share(noisy - solved.residual, variance)
     denoised = noisy - share * solved.residual

@@ -23,11 +23,11 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur
 _MAX_REDUCED_SIDE = 256
 # What is broader than this many reduced pixels is background, which need not move.
 _BACKGROUND_SIDE = 8
-# The taper stays while the specimen moves. A steeper one would hide more of a small field's drift.
+# The window does not move with the specimen, so a steep one would shrink the measured drift.
 _TAPERED_SHARE = 0.5
 _REMEMBERED_FRAMES = 32
-# A jump of d reduced pixels has prior odds of (1 + d²) ** -3 against staying.
-_JUMP_EXPONENT = 3.0
+# A jump of d reduced pixels has prior odds of e⁻⁴ (1 + d²)⁻³, so a dark frame stays in place.
+_JUMP_COST, _JUMP_EXPONENT = 4.0, 3.0
 # If frames typically jump by this share of the field, they were matched by chance, as blinking
 # spots are.
 _MAX_USUAL_JUMP = 0.1
@@ -37,7 +37,9 @@ _NEARBY_FRAMES, _MIN_GROUPS = 16, 6
 # noise is taken for none.
 _MIN_VARIANCE_RATIO = 6.0
 # With less `_likeness`, nothing lasts long enough to be followed, as among blinking spots.
-_MIN_LIKENESS = 0.4
+_MIN_LIKENESS = 0.3
+# A frame takes its whole step if it shows the specimen at least this strongly beside the others.
+_FULL_STRENGTH = 0.3
 _FRAMES_AT_ONCE = 16
 
 
@@ -104,13 +106,16 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
 
 
 def _likeness(means: Tensor, waves: tuple[Tensor, Tensor]) -> float:
-    """Return the correlation between the slopes of groups that are near, and share no frame."""
-    apart = min(2, len(means) - 1)
-    power = _power(means).mean(0)
-    weights = _around(power) * (waves[0][:, None] ** 2 + waves[1] ** 2)
+    """Correlate the image gradients of groups that are near and share no frame.
+
+    Return the upper quartile over those pairs, since some may be dark or blank.
+    """
+    apart, powers = min(2, len(means) - 1), _power(means)
+    weights = _around(powers.mean(0)) * (waves[0][:, None] ** 2 + waves[1] ** 2)
     weights /= weights.max() + 1e-30
-    shared = (means[apart:] * means[:-apart].conj()).real.mean(0)
-    return float((weights * shared).sum() / ((weights * power).sum() + 1e-30))
+    shared = (weights * (means[apart:] * means[:-apart].conj()).real).sum((1, 2, 3))
+    totals = (weights * (powers[apart:] + powers[:-apart]) / 2).sum((1, 2, 3))
+    return float((shared / (totals + 1e-30)).quantile(0.75))
 
 
 def _weighted_means(weights: Tensor, values: Tensor) -> Tensor:
@@ -132,7 +137,8 @@ def _undo(spectra: Tensor, shifts: Tensor, waves: tuple[Tensor, Tensor]) -> None
 def _follow(spectra: Tensor, shape: list[int], waves: tuple[Tensor, Tensor]) -> Tensor:
     """Return shifts in whole pixels, and undo them in `spectra`."""
     rows, columns = ((torch.arange(size) + size // 2) % size - size // 2 for size in shape)
-    jump_costs = _JUMP_EXPONENT * (rows[:, None] ** 2 + columns**2).log1p()
+    jump_costs = _JUMP_COST + _JUMP_EXPONENT * (rows[:, None] ** 2 + columns**2).log1p()
+    jump_costs[0, 0] = 0
     shifts, reference = torch.zeros(len(spectra), 2), spectra[0].clone()
     for frame in range(1, len(spectra)):
         matches = torch.fft.irfft2((spectra[frame] * reference.conj()).sum(0), shape)
@@ -158,14 +164,15 @@ def _newton_step(
     """
     count, shares = len(spectra), others / others.sum(1, keepdim=True)
     scatter, power = torch.zeros(2, *spectra.shape[1:])
-    phases = torch.empty(spectra.shape)
+    phases, overlaps = torch.empty(2, *spectra.shape)
     for first in range(0, count, _FRAMES_AT_ONCE):
         part = slice(first, first + _FRAMES_AT_ONCE)
         means = _weighted_means(others[part], spectra)
         scatter += _power(spectra[part] - means).sum(0)
         power += _power(means).sum(0) / count
-        # A spectrum's own part in the mean adds nothing to these.
-        phases[part] = (spectra[part].conj() * means).imag
+        # A spectrum's own part in the mean adds nothing to its phases.
+        products = spectra[part].conj() * means
+        phases[part], overlaps[part] = products.imag, products.real
     # Frames that are all alike have no scatter.
     noise = (
         _around(scatter) / (shares - torch.eye(count)).square().sum() + 1e-6 * power.mean() + 1e-20
@@ -184,7 +191,11 @@ def _newton_step(
         moments(weights * (power - in_means).clamp(min=0)) + torch.eye(2) / 2
     )
     sd = (inverse.diagonal() / 2).sqrt().clamp(min=1e-4)
-    return (gradients @ inverse).clamp(-1, 1), sd
+    # A frame that hardly shows the specimen would follow its own noise.
+    strengths = overlaps.flatten(1) @ weights.flatten() / ((weights * power).sum() + 1e-30)
+    visible = (strengths[:, None] / _FULL_STRENGTH).clamp(0, 1) ** 2
+    steps = (gradients @ inverse).clamp(-1, 1)
+    return visible * (steps - (visible * steps).sum(0) / (visible.sum() + 1e-30)), sd
 
 
 def _power(spectra: Tensor) -> Tensor:

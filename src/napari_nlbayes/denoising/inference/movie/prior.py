@@ -7,6 +7,7 @@ The model lies on a canvas on which the specimen stands still.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,9 @@ _Floats = NDArray[np.float32]
 _NEGLIGIBLE_SHIFT = 0.1
 # Between the errors of the model and of adjacent planes, as measured on simulated movies.
 _ERROR_CORRELATION = 0.7
+# A frame passes to adjacent planes as the error from rescaling the mean picture grows through these
+# shares of its own noise variance.
+_RESCALING_ERRORS = 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class FramePrior:
     weight
         How far to rely on it, from 0 to 1. The rest comes from adjacent planes.
     steady_detail, steady_share, steady_variance
-        The detail that they all have in common, its share of the mean picture's detail, and the
+        The detail that all frames have in common, its share of the mean picture's detail, and the
         variance of that picture's error.
     """
 
@@ -116,14 +120,28 @@ class Block:
             noise = mean.frame_variance(change)
             change += brief[0] * np.sqrt(noise)
             variance += brief[1] * noise
-        weight = self.weight[box]
+        trust = self._trust_in(change)
+        weight, detail = trust * self.weight[box], trust * self.steady_detail
         return FramePrior(
             canvas.as_in(frame, mean.denoised + mean.sd * change),
             (mean.error + mean.sd**2 * variance)[box],
             weight,
-            canvas.as_in(frame, self.steady_detail)
-            if weight.min() < 1
-            else self.steady_detail[box],
-            self.steady_share[box],
+            canvas.as_in(frame, detail) if weight.min() < 1 else detail[box],
+            trust * self.steady_share[box],
             mean.error[box],
         )
+
+    def _trust_in(self, change: _Floats) -> float:
+        """Return 1, or less for a frame that is far darker or brighter than the mean picture.
+
+        Its estimate is that picture plus a large correction, whose errors do not cancel.
+        """
+        noise, error, rise = self._sums
+        level = max(1 + float(np.einsum("ij,ij->", rise, change)) / noise, 1e-3)
+        return float(np.interp(error * (level - 1) ** 2 / level / noise, _RESCALING_ERRORS, (1, 0)))
+
+    @cached_property
+    def _sums(self) -> tuple[float, float, _Floats]:
+        """The total variance of a frame's noise and of the mean's error, and the first's slope."""
+        variance = self.mean.sd**2
+        return float(variance.sum()), float(self.mean.error.sum()), variance * self.mean.slope
