@@ -1,13 +1,15 @@
 """What `check` says of raw frames, and of the same frames spoiled in known ways.
 
-Usage: NLBAYES_DATA=folder python benchmarks/verdicts.py
+Usage: NLBAYES_DATA=folder python benchmarks/verdicts.py [real] [spoiled]
 """
 
+import sys
 import warnings
 from collections import Counter
 
 import imagecodecs
 import numpy as np
+from common import data_folder
 from fmd import SETS, load_field
 from scipy import ndimage
 from skimage.restoration import richardson_lucy
@@ -55,8 +57,38 @@ CASES = {
 }
 
 
-def main():
-    warnings.simplefilter("ignore")
+# Files that are known to be a detector's own output. Each is judged by a few planes' middles.
+RAW = (
+    *("fmd/*/raw/*_1.png", "pairs/*/*_raw.tif", "noisy/*.tif", "volumes/*.tif"),
+    *(f"movies/{name}.tif" for name in ("calcium", "frap", "mitosis", "photon_counting_?")),
+    *("more_formats/scanimage_3.8.tif", "more_formats/metamorph.TIF", "more_formats/toxo.dv"),
+    *(f"formats/{name}" for name in ("nd2/*", "oib/*", "lsm/*", "czi/*Y170.czi", "czi/Well*")),
+)
+
+
+def raw_files():
+    for path in (path for pattern in RAW for path in sorted(data_folder().glob(pattern))):
+        stack = nlb.read(path)[0]
+        spans = {"Y": 512, "X": 512, "T": 20, "Z": 6, "C": 3}
+        box = tuple(
+            slice(start := max(size - spans.get(axis, 3), 0) // 2, start + spans.get(axis, 3))
+            for axis, size in zip(stack.axes, stack.shape, strict=True)
+        )
+        yield path.relative_to(data_folder()), np.asarray(stack.data[box]), stack.axes
+
+
+def real():
+    counts = Counter()
+    for name, pixels, axes in raw_files():
+        check = nlb.check(nlb.denoise(pixels, axes))
+        counts[check.verdict] += 1
+        if check.verdict != "fine":
+            print(name, check.verdict, check.explanation, flush=True)
+    share = (counts["fine"] + counts["saturated"]) / counts.total()
+    print(f"{dict(counts)}: {share:.0%} are fine or saturated\n")
+
+
+def spoiled():
     fields = [load_field(f"Confocal_{name}") for names in SETS.values() for name in names]
     frames = [field.frames[0, 128 : 128 + SIDE, 128 : 128 + SIDE].astype(float) for field in fields]
     for seed, peak in enumerate((3, 10, 30, 100, 1000), 50):
@@ -69,4 +101,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    for part in (real, spoiled):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
