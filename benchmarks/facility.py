@@ -16,7 +16,7 @@ import napari_nlbayes as nlb
 from napari_nlbayes import simulate
 from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.errors import InputError
-from napari_nlbayes.runs.denoise.task import ConfirmedStack, DenoiseTask
+from napari_nlbayes.runs.denoise.task import DenoiseTask, NoisyStack
 from napari_nlbayes.runs.driver import drive
 from napari_nlbayes.runs.settings import DenoiseBatch
 
@@ -95,6 +95,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         for shape in ((256, 256, 256), (256, 512, 512)):
             chunks(Path(temporary), shape)
-        ConfirmedStack.fit_job = stop_at_the_fit
+        NoisyStack.fit_job = stop_at_the_fit
         few, many = (checking(Path(temporary), count) for count in (200, 2000))
         print(f"Checking 200 files: {few:.2f} s; 2,000: {many:.2f} s; {many / few:.1f}×")

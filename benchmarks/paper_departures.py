@@ -20,7 +20,7 @@ import napari_nlbayes as nlb
 from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.denoising.hardware import CPU
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser, PlaneTask
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane
 from napari_nlbayes.denoising.priors.kinds import presets

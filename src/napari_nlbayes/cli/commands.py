@@ -94,7 +94,7 @@ def _fibres(options: argparse.Namespace) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     from napari_nlbayes.cli.detectors import known_noise
-    from napari_nlbayes.denoising.run.trial import ConfirmedStack
+    from napari_nlbayes.denoising.noise.channels import NoisyStack
     from napari_nlbayes.denoising.training.job import train_job
     from napari_nlbayes.runs.reading import read_stacks
 
@@ -102,7 +102,7 @@ def _train(options: argparse.Namespace) -> None:
     settings, sources = files.training, Finder(is_series=files.series).find(options.inputs)
     paths = [source.path for source in sources if source.files]
     check_free(options.output, paths, files.overwrite)
-    images = (ConfirmedStack(stack, settings.noise) for stack in read_stacks(paths, files.axes))
+    images = (NoisyStack(stack, settings.noise) for stack in read_stacks(paths, files.axes))
     prior = ProgressBars().watch(train_job(images, settings))
     prior.save(target := still_free(options.output, files.overwrite))
     print(prior.provenance["assessment"])

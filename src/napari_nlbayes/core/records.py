@@ -10,7 +10,15 @@ from napari_nlbayes.stack import Stack
 Record = Mapping[str, Any]
 
 _STANDARD_DEVIATION = "standard deviation"
-_BY_CHANNEL = ("noise", "noise_by_slice", "zoom", "checks", "raw_fingerprints")
+_BY_CHANNEL = (
+    "noise",
+    "noise_by_slice",
+    "zoom",
+    "row_offset",
+    "mosaic",
+    "checks",
+    "raw_fingerprints",
+)
 
 
 def is_from_denoising(record: Record) -> bool:

@@ -6,15 +6,17 @@ Work that a pool thread hands out is done by that thread itself, so the pool nev
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _NAME = "napari-nlbayes-pool"
+_BLAS_LOCK = threading.Lock()
 
 
 def core_count() -> int:
@@ -63,6 +65,23 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     threading.Thread(target=_fulfil, args=(future, call)).start()
     return future
+
+
+@contextmanager
+def blas_on_one_thread() -> Iterator[None]:
+    """NumPy and SciPy each bring threads of their own, which slow down many small products.
+
+    The setting is the whole process's, so callers take turns.
+    """
+    with _BLAS_LOCK, _blas_libraries().limit(limits=1):
+        yield
+
+
+@cache
+def _blas_libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 @cache

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from napari_nlbayes.core.jobs import finish
 from napari_nlbayes.core.options import takes
-from napari_nlbayes.denoising.noise.channels import KnownNoise
+from napari_nlbayes.denoising.noise.channels import KnownNoise, NoisyStack
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.priors.model import BaseArchitecture
@@ -19,7 +19,6 @@ from napari_nlbayes.denoising.run.executor import MemorySink, into_memory
 from napari_nlbayes.denoising.run.lazy import LazyPlanes
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.run.result import Denoised
-from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
 from napari_nlbayes.denoising.training.job import train_job
 from napari_nlbayes.stack import Stack
@@ -124,7 +123,7 @@ def train(
     settings = TrainingSettings.of(
         noise=noise, geometry=geometry, architecture=architecture, **options
     )
-    stacks = [ConfirmedStack(stack, noise) for stack in _as_stacks(images, axes)]
+    stacks = [NoisyStack(stack, noise) for stack in _as_stacks(images, axes)]
     prior = finish(train_job(stacks, settings))
     for note in prior.provenance["notes"]:
         warnings.warn(note, stacklevel=2)
@@ -143,7 +142,7 @@ def estimate_noise(plane: ArrayLike) -> NoiseModel:
     InputError
         If the image is constant or a mask, or holds too few measured pixels.
     """
-    return finish(ConfirmedStack(Stack.of(plane, "YX"), None).channel_job(0)).overall.model
+    return finish(NoisyStack(Stack.of(plane, "YX"), None).channel_job(0)).overall.model
 
 
 def _as_stacks(images: Any, axes: str | None) -> list[Stack]:

@@ -90,8 +90,10 @@ def check_job(result: Denoised) -> Job[Check]:
         with np.errstate(over="ignore", invalid="ignore"):
             difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
             denoised = result.stack.read_plane(index)
+            if noise := image.at(index):
+                difference = noise.lined_up(difference)
             if (shift := undone_shift(result.stack, index)) is not None:
-                difference = moved_back(difference, shift if image.at(index) else np.rint(shift))
+                difference = moved_back(difference, shift if noise else np.rint(shift))
             difference -= denoised
         return difference
 

@@ -159,6 +159,16 @@ class DenoiseSettings(Settings):
     keep_defects: bool = option(
         False, "Keep hot and dead pixels", "Otherwise they are filled in from their neighbours."
     )
+    align_rows: bool = option(
+        False,
+        "Put alternate rows in line",
+        "Undo the offset of a bidirectional scan. Otherwise each row stays where it was.",
+    )
+    remove_stripes: bool = option(
+        False,
+        "Remove stripes",
+        "Subtract offsets of whole rows and columns. A kymograph's signal would go with them.",
+    )
     device: str = _device_option()
     precision: str = option(
         "auto",

@@ -3,15 +3,23 @@
 Bands share the work among the cores, and keep the memory of a large plane small.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job
 from napari_nlbayes.denoising.filters import cell_sums
-from napari_nlbayes.denoising.inference.evidence import Powers, power_maps
+from napari_nlbayes.denoising.inference.evidence import (
+    Powers,
+    power_maps,
+    sample_of,
+    weigh_evidence,
+)
 from napari_nlbayes.denoising.inference.light import CELL, lost_light, removable_share
+from napari_nlbayes.denoising.inference.patterns import find_pattern
+from napari_nlbayes.denoising.inference.report import PATTERN, Sign
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.window import Tile
 from napari_nlbayes.denoising.priors.solver import each_tile
@@ -21,15 +29,33 @@ _Floats = NDArray[np.float32]
 _BAND_PIXELS, _MIN_BAND_CELLS = 2**16, 16
 
 
+@dataclass(frozen=True)
+class Conclusion:
+    """The residual, and what it says of itself.
+
+    Attributes
+    ----------
+    returned_noise
+        The share of the noise's variance that came back with a pattern.
+    sample
+        As `sample_of` gives it.
+    """
+
+    residual: _Floats
+    signs: Sequence[Sign] = ()
+    returned_noise: float = 0.0
+    sample: Sequence[int] = ()
+
+
 def conclude(
     plane: NoisyPlane, noisy: _Floats, estimate: _Floats, limited: _Floats | None = None
-) -> Job[tuple[_Floats, Powers]]:
+) -> Job[Conclusion]:
     """`noisy` is the plane, with each noisier pixel replaced by an ordinary one.
 
     `limited` is the share of each pixel's estimate to which `removable_share` still has to be
     applied, if that is not all of it.
     """
-    residual, width = np.empty_like(estimate), estimate.shape[1]
+    (residual, scores), width = np.empty((2, *estimate.shape), np.float32), estimate.shape[1]
 
     def limit(rows: slice, inner: slice) -> list[_Floats]:
         variance, measured = plane.noise.variance(estimate[rows]), plane.measured[rows]
@@ -39,9 +65,18 @@ def conclude(
         elif limited[rows].any():
             removed *= 1 - limited[rows] * (1 - removable_share(estimate[rows], variance))
         residual[rows][inner] = removed[inner]
-        return [removed * measured, variance * measured]
+        removed *= measured
+        scores[rows][inner] = (removed / np.sqrt(variance))[inner].clip(-1e6, 1e6)
+        return [removed, variance * measured]
 
     taken, around = yield from _sums_by_cell(limit, estimate.shape)
+    signs = []
+    if pattern := find_pattern(scores):
+        returned = pattern.scores * np.sqrt(plane.noise.variance(estimate)) * plane.measured
+        residual -= returned
+        scores -= pattern.scores
+        taken -= cell_sums(returned, CELL)
+        signs.append(Sign(PATTERN, pattern.share))
     lost, final = lost_light(taken, around), np.empty_like(estimate)
 
     def conserve(rows: slice, inner: slice) -> list[_Floats]:
@@ -52,7 +87,10 @@ def conclude(
         return power_maps(noisy[rows], removed, variance, plane.measured[rows])
 
     sums = yield from _sums_by_cell(conserve, estimate.shape)
-    return final, Powers(*sums)
+    signs += weigh_evidence(Powers(*sums))
+    return Conclusion(
+        final, signs, pattern.noise_share if pattern else 0, sample_of(scores)
+    )
 
 
 def _sums_by_cell(

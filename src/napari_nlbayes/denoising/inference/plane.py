@@ -1,7 +1,7 @@
 """Denoising one plane: the patches' MAP, the non-local pass, error bars and conserving light."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
 from typing import Any, TypeVar
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job, finish, part_of, renamed
 from napari_nlbayes.denoising.hardware import CPU, choose_device, is_out_of_memory, takeover_note
-from napari_nlbayes.denoising.inference.conclusion import conclude
-from napari_nlbayes.denoising.inference.evidence import Evidence, weigh_evidence
+from napari_nlbayes.denoising.inference.conclusion import Conclusion, conclude
 from napari_nlbayes.denoising.inference.grouping import Grouping
 from napari_nlbayes.denoising.inference.light import RETURNED_NOISE
 from napari_nlbayes.denoising.inference.movie.fit import fit_block
 from napari_nlbayes.denoising.inference.movie.prior import Block, FramePrior
 from napari_nlbayes.denoising.inference.repetition import repetitiveness
 from napari_nlbayes.denoising.inference.report import Report
+from napari_nlbayes.denoising.inference.signs import plane_report
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import Adjacent, NormalisedPlane
 from napari_nlbayes.denoising.priors.blending import shared_change
@@ -92,11 +92,10 @@ def _fresh_copy(planes: Sequence[NormalisedPlane], frame: int) -> NormalisedPlan
 
 @dataclass(frozen=True)
 class _Solved:
-    """A normalised plane's residual, and the SD of its error in grey levels."""
+    """A normalised plane's conclusion, and the SD of its error."""
 
-    residual: _Floats
+    conclusion: Conclusion
     std: _Floats | None
-    evidence: Evidence
     is_non_local: bool = False
 
 
@@ -140,7 +139,7 @@ class PlaneDenoiser:
         if plane.measured.any():
             solved = yield from self._solve(plane, movie)
         else:
-            solved = _Solved(np.zeros_like(plane.pixels), np.zeros_like(plane.pixels), Evidence())
+            solved = _Solved(Conclusion(np.zeros_like(plane.pixels)), np.zeros_like(plane.pixels))
         del plane, movie
         return (yield from on_the_pool(partial(self._finish, own, solved, task.shift), 1))
 
@@ -200,13 +199,12 @@ class PlaneDenoiser:
                 change *= (1 - movie.weight) * (1 - movie.steady_share)
             estimate += non_local * change
         concluding = conclude(plane, noisy, estimate, 1 - movie.weight if movie else None)
-        residual, powers = yield from part_of(concluding, STAGE, 1, 1)
+        conclusion = yield from part_of(concluding, STAGE, 1, 1)
         std = None
         if self._uncertainty and error is not None:
-            if movie:
-                error = error + RETURNED_NOISE * plane.noise.variance(estimate)
-            std = np.sqrt(error) * np.float32(plane.unit)
-        return _Solved(residual, std, weigh_evidence(powers), non_local > 0)
+            returned = conclusion.returned_noise + (RETURNED_NOISE if movie else 0)
+            std = np.sqrt(error + returned * plane.noise.variance(estimate))
+        return _Solved(conclusion, std, non_local > 0)
 
     def _non_local_weight(
         self, plane: NoisyPlane, first: PlaneEstimate, estimate: _Floats
@@ -221,24 +219,18 @@ class PlaneDenoiser:
     def _finish(
         self, own: NormalisedPlane, solved: _Solved, shift: NDArray[np.float64] | None
     ) -> DenoisedPlane:
-        readout, std = own.readout, None
-        image = readout.minus(solved.residual, own.model, self._keep_defects)
+        readout, noise, std = own.readout, own.noise, None
+        image = readout.minus(solved.conclusion.residual, own.model, self._keep_defects)
         if self._uncertainty and solved.std is not None:
-            std = np.where(readout.missing, np.float32(np.nan), readout.on_raw_grid(solved.std))
+            std = noise.on_raw_grid(readout.in_grey_levels(solved.std, own.model))
+            std = noise.lined_up(np.where(readout.missing, np.nan, std), whole_pixels=True)
+        if shift is not None or noise.undone_rows:
+            image = noise.lined_up(np.where(readout.missing, np.nan, image))
         if shift is not None:
-            image = moved_back(np.where(readout.missing, np.nan, image), shift)
+            image = moved_back(image, shift)
             std = None if std is None else moved_back(std, np.rint(shift))
-        missing, defects = (int(mask.sum()) for mask in (readout.missing, readout.defects))
-        report = replace(
-            self.report(),
-            planes=int(missing < image.size),
-            non_local_planes=int(solved.is_non_local),
-            missing=missing,
-            defects=defects,
-            defect_share=defects / max(image.size - missing, 1),
-            **asdict(solved.evidence),
-        )
-        return DenoisedPlane(image, std, report)
+        report = plane_report(readout, noise, solved.conclusion) + self.report()
+        return DenoisedPlane(image, std, replace(report, non_local_planes=int(solved.is_non_local)))
 
     def _on_what_works(self, job: Callable[[Solver], Job[T]]) -> Job[T]:
         while True:

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.core.jobs import Job, as_job
 from napari_nlbayes.core.lazy import CroppedPlanes
-from napari_nlbayes.core.records import is_from_denoising
+from napari_nlbayes.core.records import Record, is_from_denoising
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.blind.gain_ramp import DepthFit, follow_ramp
 from napari_nlbayes.denoising.noise.blind.survey import Survey
 from napari_nlbayes.denoising.noise.detector import Detector, models_of
-from napari_nlbayes.denoising.noise.fit import Sample, examine
+from napari_nlbayes.denoising.noise.fit import examine
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
+from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.noise.sampling import STAGE, planes_wanted, read_runs
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import PlaneIndex, Stack
@@ -64,9 +65,26 @@ class FittedStack:
         self, box: tuple[slice, slice], read: Callable[[PlaneIndex], NDArray[Any]]
     ) -> "FittedStack":
         """Return a part of each plane. `read` gives a whole plane when its part is used."""
-        noise = (own and replace(own, overall=own.overall.cropped(box)) for own in self.noise)
+        shape = self.stack.plane_shape
+        noise = (
+            own and replace(own, overall=own.overall.cropped(box, shape)) for own in self.noise
+        )
         data = CroppedPlanes(self.stack, box, read)
         return FittedStack(replace(self.stack, data=data), tuple(noise))
+
+    def corrected(self, options: Record) -> "FittedStack":
+        """Note what a run with these options, or with this record, takes out besides the noise."""
+        rows = [own.overall.rows if own else None for own in self.noise]
+        # One scan recorded all channels, and a dim one may not show its offset.
+        shared = None if "N" in self.stack.axes else next(filter(None, rows), None)
+        noise = []
+        for own, offset in zip(self.noise, rows, strict=True):
+            changes = {
+                "removes_stripes": options.get("remove_stripes", False),
+                "undone_rows": (offset or shared) if options.get("align_rows") else None,
+            }
+            noise.append(own and replace(own, overall=replace(own.overall, **changes)))
+        return replace(self, noise=tuple(noise))
 
     def channels_by_place(self) -> list[list[int]]:
         """Return the numbers of the channels that each entry along C holds."""
@@ -84,11 +102,6 @@ class FittedStack:
             replace(self, stack=stack, noise=tuple(self.noise[number] for number in numbers))
             for stack, numbers in zip(channels, self.channels_by_place(), strict=True)
         ]
-
-    def notes(self) -> list[str]:
-        blank = self.noise.count(None)
-        note = f"Channels with no noise to measure were left as they are: {blank} in all."
-        return [note] if blank else []
 
 
 class NoisyStack:
@@ -127,16 +140,9 @@ class NoisyStack:
         if not runs:
             raise NoNoiseError("The image is constant or all NaN, so there is no noise to remove.")
         sample = yield from as_job(lambda: examine(runs, known, maps), STAGE)
-        if known or not sample.noise.is_raw:
-            return ChannelNoise(sample.noise, sample.survey)
-        if ramp := (yield from _fit_ramp(stack, channel, sample.noise)):
-            return ChannelNoise(sample.noise, sample.survey, ramp)
-        return ChannelNoise((yield from self._confirmed(sample)), sample.survey)
-
-    def _confirmed(self, sample: Sample) -> Job[PlaneNoise]:
-        """Take the blind fit as it is. Trying it out needs a prior, which a subclass brings."""
-        yield from ()
-        return sample.noise
+        is_blind = sample.noise.is_raw and not known
+        ramp = (yield from _fit_ramp(stack, channel, sample.noise)) if is_blind else ()
+        return ChannelNoise(sample.noise, sample.survey, ramp)
 
     def _calibration(self, number: int) -> tuple[NoiseModel | None, PixelMaps | None]:
         known = self.known

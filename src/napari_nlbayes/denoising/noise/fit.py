@@ -2,98 +2,126 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_nlbayes.core.masks import is_painted
 from napari_nlbayes.core.threads import in_parallel
+from napari_nlbayes.denoising.noise.blind.alternation import find_interleaving
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
 from napari_nlbayes.denoising.noise.blind.darkest import extended_into_the_dark
-from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
+from napari_nlbayes.denoising.noise.censored import (
+    piled_at_the_bottom,
+    piled_at_the_top,
+    without_noise,
+)
 from napari_nlbayes.denoising.noise.defects import find_lasting_defects, find_spikes
+from napari_nlbayes.denoising.noise.interleaving import Interleaving
 from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.missing import with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
-from napari_nlbayes.denoising.noise.sampling import Run
+from napari_nlbayes.denoising.noise.plane_noise import Grid, PlaneNoise
+from napari_nlbayes.denoising.noise.sampling import Run, evenly_spaced
+from napari_nlbayes.denoising.noise.stripes import stripe_variances
+from napari_nlbayes.denoising.noise.blind.periodic import without_periodic
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
 
 _Plane = NDArray[Any]
+_Mask = NDArray[np.bool_]
 
 _MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
 _MIN_PHOTONS, _MAX_OVER_CEILING, _MIN_PASSING_SHARE = 0.5, 10.0, 0.001
-_COMPARED_SIDE = 512
+_COMPARED_SIDE, _PATTERN_PIXELS = 512, 2**20
 _MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Runs of planes as the detector gave them, without their defects, and what is known so far."""
-
-    runs: Sequence[Run]
+class Sample(NamedTuple):
     noise: PlaneNoise
     survey: Survey | None
 
-    @property
-    def planes(self) -> list[_Plane]:
-        return [plane for run in self.runs for plane in run]
-
 
 def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | None = None) -> Sample:
-    """Undo a zoom, find the defects and, unless it is known, fit the noise of what is left."""
+    """Find the grid and the flawed pixels and, unless it is known, fit the noise of the rest."""
     fullest = max((run[0] for run in runs), key=lambda plane: np.count_nonzero(np.isfinite(plane)))
-    zoom = None if maps else find_zoom(fullest)
-    if is_painted(zoom.undo(fullest) if zoom else fullest):
+    grid: Grid | None = None if maps else find_zoom(fullest)
+    if is_painted(grid.undo(fullest) if grid else fullest):
         raise NoNoiseError(
             "This is a mask or a label image: its areas are constant, so it has no noise to remove."
         )
     excess = None
-    if zoom:
-        runs = [[zoom.undo(plane) for plane in run] for run in runs]
-    elif maps and known:
+    if maps and known:
         runs = [[maps.levelled(plane, known) for plane in run] for run in runs]
         excess = maps.excess_variance(known)
+    elif grid := grid or find_interleaving(_some([plane for run in runs for plane in run])):
+        runs = [[grid.undo(plane) for plane in run] for run in runs]
     planes = [plane for run in runs for plane in run]
+    # The place on a mosaic's canvas is not that in the field.
+    is_even = bool(known) or (isinstance(grid, Interleaving) and not grid.rows)
+
+    def without(masks: Sequence[_Mask]) -> list[Run]:
+        cleaned = iter(map(with_nan, planes, masks))
+        return [[next(cleaned) for _ in run] for run in runs]
+
+    piles = [piled_at_the_top(plane, np.isfinite(plane)) for plane in planes]
     ceiling = None if known else noise_ceiling(planes)
     model, survey = known or ceiling, None
     if model is None:
-        survey = _survey(runs)
+        survey = _survey(without(piles), is_even)
         model = survey.model
-    # Defects sway a fit, and a better fit shows more of them.
-    removed, few = 0, _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
+    # Flawed pixels sway a fit, and a better fit shows more of them.
+    removed, few = _count(piles), _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
     for _ in range(_MAX_ROUNDS):
         lasting = find_lasting_defects(planes, model, excess)
         spikes = in_parallel(partial(find_spikes, noise=model, excess=excess), planes)
-        defects = [lasting | own.suspects for own in spikes]
-        cleaned = iter(map(with_nan, planes, defects))
-        clean = [[next(cleaned) for _ in run] for run in runs]
-        count = sum(map(np.count_nonzero, defects))
-        if known or (survey and abs(count - removed) <= 0.1 * removed + few):
+        defects, saturated = [lasting | own.suspects for own in spikes], piles
+        # The ceiling has far more noise than any area.
+        if model is not ceiling:
+            saturated = [a | without_noise(b, model) for a, b in zip(piles, planes, strict=True)]
+        flawed = [a | b for a, b in zip(defects, saturated, strict=True)]
+        if known or (survey and abs(_count(flawed) - removed) <= 0.1 * removed + few):
             break
-        survey, removed = _survey(clean), count
+        survey, removed = _survey(without(flawed), is_even), _count(flawed)
         model = survey.model
+    clean = without(flawed)
     if known:
         # Known noise may be given for planes that are too small or too plain to be measured.
         with suppress(InputError):
             lacks_gain_map = bool(maps and maps.gain_is_absent_from(fullest))
-            survey = replace(_survey(clean), lacks_gain_map=lacks_gain_map)
+            survey = replace(_survey(clean, is_even), lacks_gain_map=lacks_gain_map)
     elif survey and (survey.is_processed or not survey.shows_noise):
         # Without a detector's noise to go by, any sharp detail would pass for a defect.
-        return Sample(runs, PlaneNoise(model, zoom, is_raw=False), survey)
-    passing_share = np.mean([np.mean(own & ~lasting) for own in defects])
-    if survey and ceiling and _rests_on_spikes(survey, ceiling, float(passing_share)):
-        survey = replace(survey, rests_on_spikes=True)
-    if not known:
-        model = extended_into_the_dark(model, clean)
-    return Sample(clean, PlaneNoise(model, zoom, maps, lasting if lasting.any() else None), survey)
+        return Sample(PlaneNoise(model, grid, is_raw=False), survey)
+    if survey:
+        sound = [np.isfinite(a) & ~b for a, b in zip(planes, defects, strict=True)]
+        high = _count([a & b for a, b in zip(saturated, sound, strict=True)])
+        low = _count([piled_at_the_bottom(a, b, model) for a, b in zip(planes, sound, strict=True)])
+        total = _count(sound)
+        passing_share = float(np.mean([np.mean(own & ~lasting) for own in defects]))
+        survey = replace(
+            survey,
+            model=replace(survey.model, clipped_low=low / total, clipped_high=high / total),
+            rests_on_spikes=bool(ceiling and _rests_on_spikes(survey, ceiling, passing_share)),
+        )
+        model = known or extended_into_the_dark(survey.model, clean)
+    stripes = stripe_variances(_some([plane for run in without(defects) for plane in run]))
+    noise = PlaneNoise(model, grid, maps, lasting if lasting.any() else None, stripes=stripes)
+    return Sample(noise, survey)
+
+
+def _count(masks: Sequence[_Mask]) -> int:
+    return int(sum(map(np.count_nonzero, masks)))
+
+
+def _some(planes: Sequence[_Plane]) -> list[_Plane]:
+    return evenly_spaced(planes, max(_PATTERN_PIXELS // planes[0].size, 1))
 
 
 def _rests_on_spikes(survey: Survey, ceiling: NoiseModel, passing_share: float) -> bool:
@@ -106,21 +134,22 @@ def _rests_on_spikes(survey: Survey, ceiling: NoiseModel, passing_share: float) 
     return bool(were_kept or (is_blank and passing_share > _MIN_PASSING_SHARE))
 
 
-def _survey(runs: Sequence[Run]) -> Survey:
+def _survey(runs: Sequence[Run], is_even: bool) -> Survey:
     """Fit all planes together, unless that misses an interpolation which one alone shows.
 
     Frames that were each shifted differently add up to what looks like white noise and a specimen.
     """
-    survey = survey_noise(_blocks(runs))
+    runs = [list(map(without_periodic, run)) for run in runs]
+    survey = survey_noise(_blocks(runs), even=is_even)
     planes = [middle_of(plane, _COMPARED_SIDE) for run in runs for plane in run]
     if len(planes) == 1 or min(survey.model.correlation) > 0:
         return survey
     roughness = [_grain(plane) / (_grain(plane, 1) or 1) for plane in planes]
     if max(roughness) > _MIN_UNLIKENESS * min(roughness):
         with suppress(NoNoiseError):
-            smoothest = Blocks.of([[planes[np.argmin(roughness)]]])
-            if spectrum := fit_interpolation(smoothest, ()):
-                return survey_noise(smoothest, spectrum)
+            smoothest = survey_noise(Blocks.of([[planes[np.argmin(roughness)]]]))
+            if min(smoothest.model.correlation) > 0:
+                return smoothest
     return survey
 
 

@@ -15,6 +15,7 @@ _Float = TypeVar("_Float", bound=np.floating[Any])
 
 # A photon counter has no read noise, yet the likelihood needs some variance in the dark.
 _MIN_DARK_VARIANCE = 0.02
+_TERMS = "spectrum", "unevenness"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class NoiseModel:
     spectrum
         For noise that is correlated between pixels, the terms ``c[m][n]`` of its log power,
         ``Σ c[m][n] cos(m ω_y) cos(n ω_x)``. `correlation` is the summary to read.
+    unevenness
+        If the variance differs over the field, as after flat-fielding, the terms ``c[m][n]`` of the
+        logarithm of its factor, ``Σ c[m][n] cos(m π y / height) cos(n π x / width)``.
     """
 
     gain: float
@@ -68,6 +72,7 @@ class NoiseModel:
     clipped_low: float = 0.0
     clipped_high: float = 0.0
     spectrum: Spectrum = ()
+    unevenness: tuple[tuple[float, ...], ...] = ()
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, (self.gain, self.offset, self.read_noise))):
@@ -89,12 +94,13 @@ class NoiseModel:
 
     def summary(self) -> dict[str, Any]:
         """Return the fields as plain JSON types."""
-        return {**asdict(self), "spectrum": [list(row) for row in self.spectrum]}
+        fields = {**asdict(self), **{name: list(map(list, getattr(self, name))) for name in _TERMS}}
+        return {name: own for name, own in fields.items() if name != "unevenness" or own}
 
     @classmethod
     def from_summary(cls, fields: Mapping[str, Any]) -> "NoiseModel":
-        spectrum = tuple(map(tuple, fields.get("spectrum", ())))
-        return cls(**{**fields, "spectrum": spectrum})
+        terms = {name: tuple(map(tuple, fields.get(name, ()))) for name in _TERMS}
+        return cls(**{**fields, **terms})
 
     def whitened(self) -> "NoiseModel":
         """Return the white noise that this is a filtered form of."""

@@ -1,13 +1,13 @@
 """One plane's way from raw pixels to white noise in known units, and back.
 
 A raw plane is modelled as: photons and read noise, with each pixel's own offset and gain; then
-defects; then a shift, a rotation or a zoom; then fills where there is no data. The steps are
-undone from the last to the first.
+defects; then a flat field, a shift, a rotation or a zoom; then fills where there is no data. The
+steps are undone from the last to the first.
 """
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,18 @@ from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter, uniform_filter
 
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, NoNoiseError
-from napari_nlbayes.denoising.noise.blind.interpolation import refit_interpolation
+from napari_nlbayes.denoising.noise.blind.survey import own_spectrum
+from napari_nlbayes.denoising.noise.censored import (
+    piled_at_the_bottom,
+    piled_at_the_top,
+    without_noise,
+)
 from napari_nlbayes.denoising.noise.defects import Spikes, find_spikes
-from napari_nlbayes.denoising.noise.maps import PixelMaps
 from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.spectrum import colour, whiten
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
+from napari_nlbayes.denoising.noise.spectrum import colour, grain_share, whiten
+from napari_nlbayes.denoising.noise.stripes import stripes_of
 from napari_nlbayes.denoising.noise.zoom import Zoom
 from napari_nlbayes.errors import InputError
 
@@ -31,30 +37,12 @@ _Mask = NDArray[np.bool_]
 _MAX_VALUE = 1e15
 # A pixel that was not measured counts as one with this many times the noise variance.
 _UNMEASURED = 1000.0
-_BLOCKS_PER_PLANE = 2000
+# Dividing by the variance's factor evens out shot noise, and dividing by its root dark noise.
+_EVENING_POWER = 0.75
+_BLOCKS_PER_PLANE = 500
 # In noise variances. A bilinear shift of 0.04 pixels leaves the first, and sharp details count for
 # no more than the second.
-_WHITE_GRAIN, _MAX_GRAIN, _MIN_SQUARES = 0.9, 9.0, 1000
-
-
-@dataclass(frozen=True)
-class PlaneNoise:
-    """What is known of a plane before it is read.
-
-    `lasting_defects` lie on the detector's grid. Unless it `is_raw`, no defects are sought.
-    """
-
-    model: NoiseModel
-    zoom: Zoom | None = None
-    maps: PixelMaps | None = None
-    lasting_defects: _Mask | None = None
-    is_raw: bool = True
-
-    def cropped(self, box: tuple[slice, slice]) -> "PlaneNoise":
-        zoom, box = self.zoom.cropped(box) if self.zoom else (None, box)
-        lasting = None if self.lasting_defects is None else self.lasting_defects[box]
-        maps = self.maps and self.maps.cropped(box)
-        return replace(self, zoom=zoom, maps=maps, lasting_defects=lasting)
+_USUAL_GRAIN, _MAX_GRAIN, _MIN_SQUARES = 0.9, 9.0, 1000
 
 
 @dataclass(frozen=True)
@@ -81,8 +69,8 @@ class Readout:
         values = with_nan(raw, self.missing)
         if noise.maps:
             values = noise.maps.levelled(values, noise.model)
-        if noise.zoom:
-            values = noise.zoom.undo(values)
+        if noise.grid:
+            values = noise.grid.undo(values)
         _check_range(values, noise.model)
         lasting = np.zeros(values.shape, bool)
         if noise.lasting_defects is not None:
@@ -99,7 +87,23 @@ class Readout:
             with_nan(values, left_out) if left_out.any() else values,
         )
         self._defects = spikes.defects | lasting
-        self.defects: _Mask = self.on_raw_grid(self._defects) & ~self.missing
+        self.defects: _Mask = noise.on_raw_grid(self._defects) & ~self.missing
+        if noise.removes_stripes:
+            self.values = self.values - stripes_of(self.values)
+        self._scale: _Floats | None = None
+        if (unevenness := noise.unevenness(values.shape)) is not None:
+            self._scale = (unevenness**_EVENING_POWER).astype(np.float32)
+
+    def saturated(self) -> _Mask:
+        """On the raw plane's grid."""
+        saturated = piled_at_the_top(self._raw, ~(self.missing | self.defects))
+        if self._noise.is_raw:
+            saturated |= self._noise.on_raw_grid(without_noise(self.values, self._noise.model))
+        return saturated
+
+    def clipped(self) -> _Mask:
+        """On the raw plane's grid."""
+        return piled_at_the_bottom(self._raw, ~(self.missing | self.defects), self._noise.model)
 
     def flaws(self) -> Flaws:
         return Flaws(*map(np.packbits, (self.missing, self._defects, self._left_out)))
@@ -107,32 +111,43 @@ class Readout:
     def own_model(self) -> NoiseModel:
         """Return the channel's model, with this plane's spectrum if it was shifted on its own."""
         model = self._noise.model
-        if min(self.values.shape) >= BLOCK and not self._has_white_grain():
+        if min(self.values.shape) >= BLOCK and not self._has_usual_grain():
             with suppress(NoNoiseError):
                 blocks = Blocks.of([[self.values]], _BLOCKS_PER_PLANE)
-                if spectrum := refit_interpolation(blocks.where(blocks.high == 0), model):
-                    return model.whitened().coloured(spectrum)
+                return model.whitened().coloured(own_spectrum(blocks, model))
         return model
 
-    def _has_white_grain(self) -> bool:
-        """Say quickly that the finest detail has all of a white model's noise.
+    def _has_usual_grain(self) -> bool:
+        """Say quickly that the finest detail has the noise that the channel's model gives it.
 
-        Any interpolation takes most from there, so the costly fit of one is then needless.
+        Any interpolation changes that most, so the costly fit of one is then needless.
         """
         model = self._noise.model
-        if model.spectrum:
-            return False
-        # The finest detail of each square of 2×2 pixels has the variance of one pixel.
         rows, columns = (size // 2 * 2 for size in self.values.shape)
-        pixels = model.normalise(self.values[:rows, :columns])
+        pixels = self._evened(model.normalise(self.values))[:rows, :columns]
+        # For white noise, the finest detail of a square of 2×2 pixels has the variance of one.
         a, b, c, d = (pixels[y::2, x::2] for y, x in np.ndindex(2, 2))
-        powers = (a - b - c + d) ** 2 / 4 / model.normalised().variance((a + b + c + d) / 4)
-        powers = powers[np.isfinite(powers)].clip(max=_MAX_GRAIN)
-        return bool(powers.sum() > _WHITE_GRAIN * max(powers.size, _MIN_SQUARES))
+        variance = model.normalised().variance((a + b + c + d) / 4) * grain_share(model.spectrum)
+        powers = (a - b - c + d) ** 2 / 4 / variance
+        if (powers := powers[np.isfinite(powers)].clip(max=_MAX_GRAIN)).size < _MIN_SQUARES:
+            return False
+        # Only noise that was smoothed can turn out to be rougher.
+        highest = 1 / _USUAL_GRAIN**2 if model.spectrum else np.inf
+        return bool(_USUAL_GRAIN < powers.mean() < highest)
 
     def whitened(self, model: NoiseModel) -> _Floats:
-        """Return the plane in normalised units, with white noise and no gaps."""
-        return whiten(fill_in(model.whitened().normalise(self.values)), model.spectrum)
+        """Return the plane in normalised units, with white, even noise and no gaps."""
+        return whiten(
+            fill_in(self._evened(model.whitened().normalise(self.values))), model.spectrum
+        )
+
+    def _evened(self, pixels: _Floats) -> _Floats:
+        return pixels if self._scale is None else pixels / self._scale
+
+    def in_grey_levels(self, change: _Floats, model: NoiseModel) -> _Floats:
+        """Scale a change of the `whitened` plane, or the SD of one."""
+        unit = np.float32(model.whitened().unit)
+        return change * (unit if self._scale is None else unit * self._scale)
 
     def excess_variance(self, pixels: _Floats, white: NoiseModel) -> _Floats | None:
         """Return what each of the `whitened` pixels has over the model's variance, if any does."""
@@ -149,28 +164,26 @@ class Readout:
         """Take a residual of the `whitened` plane from the raw one."""
         # What was taken from a fill must not be filtered into the pixels beside it.
         is_known = np.isfinite(self._with_spikes)
-        removed = colour(residual * is_known, model.spectrum)
-        removed *= model.whitened().unit
+        removed = self.in_grey_levels(colour(residual * is_known, model.spectrum), model)
         clean = fill_in(self.values) - removed
         # A spike that may be a spot is left as it is, so that it is neither lost nor spread.
         is_kept = np.isnan(self.values) & is_known
         np.copyto(
             clean, self._with_spikes, where=is_kept if keep_defects else is_kept & ~self._defects
         )
+        if grid := self._noise.grid:
+            clean = grid.redo(clean)
         if zoom := self._noise.zoom:
-            clean = zoom.enlarge(clean) + self._beyond_the_zoom(zoom)
+            clean = clean + self._beyond_the_zoom(zoom)
         np.copyto(clean, self._raw, "unsafe", where=self.missing)
         if clean.dtype != np.float32:
             largest = np.finfo(np.float32).max
             clean = np.where(np.isinf(clean), clean, clean.clip(-largest, largest))
         return np.asarray(clean, np.float32)
 
-    def on_raw_grid(self, plane: NDArray[Any]) -> NDArray[Any]:
-        return self._noise.zoom.nearest(plane) if self._noise.zoom else plane
-
     def _beyond_the_zoom(self, zoom: Zoom) -> NDArray[Any]:
         """Return what the zoom cannot have made, such as a scale bar. Mere rounding is dropped."""
-        rebuilt = zoom.enlarge(fill_in(self._with_spikes))
+        rebuilt = zoom.redo(fill_in(self._with_spikes))
         leftover = np.nan_to_num(with_nan(self._raw, self.missing) - rebuilt)
         tolerance = 0.05 * self._noise.model.variance(rebuilt) + (self._raw.dtype.kind != "f") / 4
         # Beside a gap, the leftover comes from what filled it.

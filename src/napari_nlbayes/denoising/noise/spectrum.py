@@ -5,6 +5,7 @@ filter that passes constants. A plane is denoised as ``H⁻¹ y``, in which no p
 of another's, and the result is filtered by ``H`` again.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,11 @@ def spectrum_of(shares: _Floats) -> Spectrum:
     terms[0] /= 2
     terms[:, 0] /= 2
     terms[0, 0] = 0
-    return tuple(map(tuple, terms.round(3).tolist()))
+    terms = terms.round(3)
+    if not terms.any():
+        return ()
+    rows, columns = (orders.max() + 1 for orders in terms.nonzero())
+    return tuple(map(tuple, terms[:rows, :columns].tolist()))
 
 
 def mean_power(spectrum: Spectrum) -> float:
@@ -55,6 +60,14 @@ def lag_one(spectrum: Any) -> tuple[float, float]:
     shares = power(spectrum, omega, omega)
     along_y, along_x = (shares.sum(axis) @ np.cos(omega) / shares.sum() for axis in (1, 0))
     return float(along_y), float(along_x)
+
+
+@lru_cache
+def grain_share(spectrum: Spectrum) -> float:
+    """Return the noise's power in the finest detail of 2×2 pixels, over that of white noise."""
+    omega = frequencies()
+    passed = np.outer(*[1 - np.cos(omega)] * 2)
+    return float(np.average(passed, weights=power(spectrum, omega, omega)))
 
 
 def whiten(plane: NDArray[Any], spectrum: Spectrum) -> NDArray[Any]:

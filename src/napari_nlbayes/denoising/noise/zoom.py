@@ -26,7 +26,7 @@ class Zoom:
         along_y, along_x = (matrix.shape[0] / matrix.shape[1] for matrix in self.matrices)
         return along_y, along_x
 
-    def enlarge(self, original: NDArray[Any]) -> NDArray[Any]:
+    def redo(self, original: NDArray[Any]) -> NDArray[Any]:
         rows, columns = self.matrices
         enlarged: NDArray[Any] = rows @ (columns @ original.T).T
         return enlarged

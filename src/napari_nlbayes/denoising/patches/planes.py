@@ -14,7 +14,8 @@ from scipy.ndimage import gaussian_filter
 from napari_nlbayes.core.lazy import RecentlyUsed, computed_once
 from napari_nlbayes.denoising.filters import finest_detail, over_squares
 from napari_nlbayes.denoising.noise.model import NoiseModel, UnitNoise
-from napari_nlbayes.denoising.noise.readout import Flaws, PlaneNoise, Readout
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
+from napari_nlbayes.denoising.noise.readout import Flaws, Readout
 from napari_nlbayes.stack import PlaneIndex, Stack, middle_of, position_of
 
 _Floats = NDArray[np.float32]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter
 
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.denoising.noise.spectrum import colour
 from napari_nlbayes.denoising.regions.marks import Region
 
@@ -24,7 +24,7 @@ _SHARED_WITH_A_SLICE, _SLICES_SHARING = 0.65, 3
 _FILTER_REACH = 8
 
 
-def raw_variance(region: Region, mean: float, noise: PlaneNoise) -> float:
+def raw_variance(region: Region, mean: float, noise: PlaneNoise, unevenness: float) -> float:
     """The sum is one over independent pixels of the detector, with weights that follow here."""
     of_maps = 0.0
     if noise.maps:
@@ -34,11 +34,16 @@ def raw_variance(region: Region, mean: float, noise: PlaneNoise) -> float:
     if noise.zoom:
         rows, columns = noise.zoom.cropped((region.box[0], region.box[1]))[0].matrices
         weights = rows.T @ (columns.T @ weights.T).T
+    of_stripes = sum(
+        variance * np.square(weights.sum(axis=1 - axis)).sum()
+        for axis, variance in enumerate(noise.stripes)
+    )
     if noise.model.spectrum:
         weights = colour(np.pad(weights, _FILTER_REACH), noise.model.spectrum)
     # With one photon more than was counted, as a count of none does not prove darkness.
     photon = (white.gain * weights.max()) ** 2
-    return float(white.variance(mean) * np.square(weights).sum() + photon + of_maps)
+    of_pixels = unevenness * white.variance(mean) * np.square(weights).sum()
+    return float(of_pixels + photon + of_maps + of_stripes)
 
 
 def denoised_variance(mask: NDArray[np.bool_], posterior: float, noise: float) -> float:

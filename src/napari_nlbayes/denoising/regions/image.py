@@ -10,7 +10,7 @@ from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
 from napari_nlbayes.denoising.noise.channels import ChannelNoise, FittedStack, NoisyStack
 from napari_nlbayes.denoising.noise.detector import Detector
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.denoising.pairing import is_raw_of
 from napari_nlbayes.denoising.settings import are_error_bars_of
 from napari_nlbayes.stack import Stack
@@ -58,22 +58,20 @@ class MeasuredImage:
         if self.raw is None:
             return FittedStack(self.stack, recorded or (None,) * len(self.stack.channels()))
         if not recorded:
-            from napari_nlbayes.denoising.run.trial import ConfirmedStack
-
             with suppress(NoNoiseError):
-                return (yield from ConfirmedStack(self.raw, None).fit_job())
+                return (yield from NoisyStack(self.raw, None).fit_job())
             return FittedStack(self.raw, (None,) * len(self.raw.channels()))
         noise: list[ChannelNoise | None] = []
         for number, own in enumerate(recorded):
             if own is None:
                 noise.append(None)
                 continue
-            # A record holds neither the defects nor the enlargement, so they are found again.
+            # A record holds neither the defects nor the grid, so they are found again.
             found = yield from NoisyStack(
                 self.raw, self._calibration(own.overall.model)
             ).channel_job(number)
             noise.append(replace(found, by_slice=own.by_slice))
-        return FittedStack(self.raw, tuple(noise))
+        return FittedStack(self.raw, tuple(noise)).corrected(self.stack.record)
 
     def _calibration(self, model: NoiseModel) -> Detector | NoiseModel:
         if (self.stack.record.get("detector") or {}).get("has_maps"):

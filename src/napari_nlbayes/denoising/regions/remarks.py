@@ -16,7 +16,10 @@ def verdicts(image: MeasuredImage, noise: FittedStack) -> list[Judgement | None]
     if len(checks := image.stack.record.get("checks", ())) == len(noise.noise):
         return [check and Judgement(**check) for check in checks]
     is_given = image.stack.record.get("noise_source") == "given"
-    return [judge(own, Report(), is_given) if own and own.survey else None for own in noise.noise]
+    return [
+        judge(own, Report(), noise.stack, is_given) if own and own.survey else None
+        for own in noise.noise
+    ]
 
 
 def warnings_for(
@@ -58,6 +61,11 @@ def warnings_for(
         found.append(
             f"Some regions of {name} hold saturated pixels, so their means are too low. "
             "Leave out the rows in which saturated_pixels is not 0."
+        )
+    if table.clipped_pixels.any():
+        found.append(
+            f"Some regions of {name} hold pixels that were clipped at the lowest value, so their "
+            "means are too high. clipped_pixels says how many; compare it with pixels."
         )
     doubtful = (own for own in verdicts(image, noise) if own and own.verdict != FINE)
     return (*found, *(f"{name}: {own.explanation}" for own in doubtful))

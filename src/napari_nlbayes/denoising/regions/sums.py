@@ -3,24 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import distance_transform_edt
 
 from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
-from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.readout import PlaneNoise, Readout
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
+from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.regions.errors import denoised_variance, raw_variance
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import Region
 from napari_nlbayes.denoising.regions.settings import RING_GAP
 from napari_nlbayes.denoising.series import moved_back, undone_shift
 from napari_nlbayes.stack import PlaneIndex
-
-_LAST_VALUES = {2**bits - 1 for bits in range(8, 17)}
-_MIN_PILE = 4
 
 
 class Sums(NamedTuple):
@@ -42,6 +39,7 @@ class Part(NamedTuple):
     label: int
     pixels: int
     saturated: int
+    clipped: int
     centroid: tuple[float, ...]
     offset: float
     sums: Sums
@@ -58,29 +56,30 @@ class MeasuredPlane:
         self._std = None if image.std is None or is_unknown else np.asarray(image.std[index])
         known = self._denoised if raw is None else raw
         assert known is not None
-        self._saturated = np.zeros(known.shape, bool)
+        self._saturated = self._clipped = np.zeros(known.shape, bool)
+        self._unevenness = noise.unevenness(known.shape) if noise else None
         shift = undone_shift(image.stack, index)
         if raw is None or noise is None:
             self._measured = ~find_missing(known)
         else:
             readout = Readout(raw, noise)
             self._measured = ~readout.missing
-            self._saturated = _saturated(raw, self._measured & ~readout.defects, noise.model)
+            self._saturated, self._clipped = readout.saturated(), readout.clipped()
             if noise.maps:
                 self._raw = raw = noise.maps.levelled(raw, noise.model)
             # A defect's light is no part of a region, in the raw image either.
             if readout.defects.any():
                 mended = self._denoised
-                if mended is None or shift is not None:
+                if mended is None or shift is not None or noise.undone_rows:
                     mended = fill_in(with_nan(raw, readout.defects | readout.missing))
                 self._raw = np.where(readout.defects, mended, raw)
-        if raw is not None and shift is not None:
+        if self._raw is not None and (shift is not None or (noise and noise.undone_rows)):
             # By whole pixels, so that each keeps its own photons.
-            self._raw, measured, saturated = (
-                moved_back(np.asarray(plane, np.float64), np.rint(shift))
-                for plane in (self._raw, self._measured, self._saturated)
-            )
-            self._measured, self._saturated = measured == 1, saturated == 1
+            planes = np.array([self._raw, self._measured, self._saturated, self._clipped], float)
+            for plane in planes:
+                lined_up = noise.lined_up(plane, whole_pixels=True) if noise else plane
+                plane[:] = lined_up if shift is None else moved_back(lined_up, np.rint(shift))
+            self._raw, (self._measured, self._saturated, self._clipped) = planes[0], planes[1:] == 1
 
     def parts(
         self, regions: Sequence[Region], background: Sequence[Region] | None, ring: float | None
@@ -100,9 +99,11 @@ class MeasuredPlane:
             places = zip(own.mask.nonzero(), own.box, strict=True)
             centroid = tuple(float(steps.mean() + span.start) for steps, span in places)
             offset = self._noise.model.offset if self._noise else math.nan
-            saturated = int(self._saturated[own.box][own.mask].sum())
+            saturated, clipped = (
+                int(mask[own.box][own.mask].sum()) for mask in (self._saturated, self._clipped)
+            )
             totals = self._sums(own), around and around.scaled(pixels)
-            found.append(Part(own.label, pixels, saturated, centroid, offset, *totals))
+            found.append(Part(own.label, pixels, saturated, clipped, centroid, offset, *totals))
         return found
 
     def _per_pixel(self, region: Region) -> Sums:
@@ -116,29 +117,20 @@ class MeasuredPlane:
         sums = Sums(*(math.nan if own is None else float(own.sum()) for own in (raw, denoised)))
         if (noise := self._noise) is None:
             return sums
+        factor = 1.0
+        if self._unevenness is not None:
+            factor = float(self._unevenness[region.box][region.mask].mean())
         if raw is not None:
-            sums = sums._replace(raw_variance=raw_variance(region, float(raw.mean()), noise))
+            sums = sums._replace(
+                raw_variance=raw_variance(region, float(raw.mean()), noise, factor)
+            )
         if denoised is not None and std is not None:
             posterior = float(np.square(std).mean())
-            enlargement = math.prod(noise.zoom.factors) if noise.zoom else 1.0
-            power = max(noise.model.whitened().variance(denoised).mean() * enlargement, posterior)
+            factor *= math.prod(noise.zoom.factors) if noise.zoom else 1.0
+            power = max(noise.model.whitened().variance(denoised).mean() * factor, posterior)
             variance = power and denoised_variance(region.mask, posterior, power)
             sums = sums._replace(variance=variance, unsmoothed=power * len(denoised))
         return sums
-
-
-def _saturated(
-    raw: NDArray[Any], is_sound: NDArray[np.bool_], model: NoiseModel
-) -> NDArray[np.bool_]:
-    """Mark the brightest value if it is a converter's last, or if pixels pile up at it."""
-    if not is_sound.any():
-        return is_sound
-    top = float(raw[is_sound].max())
-    at_top: NDArray[np.bool_] = is_sound & (raw == top)
-    count, step = int(at_top.sum()), max(float(model.variance(top)) ** 0.5, 1.5 * model.gain)
-    just_below = int(np.sum(is_sound & (raw >= top - step))) - count
-    is_last = top in _LAST_VALUES and (count > 1 or top == 256**raw.itemsize - 1)
-    return at_top & (is_last or count > max(just_below, _MIN_PILE))
 
 
 def _union(regions: Sequence[Region], shape: tuple[int, ...]) -> NDArray[np.bool_]:

@@ -32,7 +32,7 @@ _ORDER = (
     *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
     *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
     *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),
-    *("saturated_pixels", "offset", "verdict"),
+    *("saturated_pixels", "clipped_pixels", "offset", "verdict"),
 )
 
 
@@ -130,6 +130,7 @@ def _row(
     offset = first.offset if stack.record.get("noise_source") == "given" else math.nan
     row |= {"offset": offset, "verdict": judged[stack.channel_of(index)]}
     row["saturated_pixels"] = sum(part.saturated for _, part in parts)
+    row["clipped_pixels"] = sum(part.clipped for _, part in parts)
     row |= _intensities([part for _, part in parts])
     if row["verdict"] == PROCESSED:
         # Its noise could not be measured, so these would be far too small.

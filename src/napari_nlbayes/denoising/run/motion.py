@@ -11,7 +11,7 @@ from napari_nlbayes.core.jobs import Job, part_of, renamed
 from napari_nlbayes.denoising.inference.movie.motion import measure_shifts, spectrum_of
 from napari_nlbayes.denoising.noise.channels import FittedStack
 from napari_nlbayes.denoising.noise.missing import find_missing
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.denoising.priors.solver import STAGE, each_on_the_pool, on_the_pool
 from napari_nlbayes.denoising.series import Series, in_plane_order, unrelated_place
 from napari_nlbayes.stack import PlaneIndex, Stack
@@ -106,9 +106,7 @@ def _evened(raw: NDArray[Any], noise: PlaneNoise) -> NDArray[np.float32]:
     """Return a plane with even noise, and NaN at fills and fixed defects, which do not move."""
     gaps = find_missing(raw)
     if noise.lasting_defects is not None:
-        gaps = gaps | (
-            noise.zoom.nearest(noise.lasting_defects) if noise.zoom else noise.lasting_defects
-        )
+        gaps = gaps | noise.on_raw_grid(noise.lasting_defects)
     pixels = np.where(gaps, 0, raw)
     if noise.maps:
         pixels = noise.maps.levelled(pixels, noise.model)

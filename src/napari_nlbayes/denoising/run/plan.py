@@ -21,7 +21,6 @@ from napari_nlbayes.denoising.patches.planes import PlaneReader
 from napari_nlbayes.denoising.priors.prior import Prior, bundled_prior, load_prior
 from napari_nlbayes.denoising.run.blocks import BlockFitter, BlockId, Blocks
 from napari_nlbayes.denoising.run.motion import MOTION_STAGE, Motion
-from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.series import Series, shift_of
 from napari_nlbayes.denoising.settings import DenoiseSettings
 from napari_nlbayes.denoising.training.job import train_job
@@ -58,7 +57,7 @@ class Plan:
 
     @classmethod
     def of(cls, image: FittedStack, prior: Prior, settings: DenoiseSettings) -> "Plan":
-        series = Series.of(image.stack)
+        image, series = image.corrected(vars(settings)), Series.of(image.stack)
         is_stabilised = settings.stabilise and series.length > 1
         is_measured = is_stabilised or _has_movie_prior(image, prior, settings, series)
         return cls(image, prior, settings, Motion(image, series) if is_measured else None)
@@ -136,6 +135,6 @@ def _has_movie_prior(
 
 def plan_job(stack: Stack, settings: DenoiseSettings) -> Job[Plan]:
     """Plan a run on one stack."""
-    image = ConfirmedStack(stack, settings.noise)
+    image = NoisyStack(stack, settings.noise)
     prior = yield from prior_job(settings, [image])
     return Plan.of((yield from image.fit_job()), prior, settings)

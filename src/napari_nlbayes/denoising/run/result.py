@@ -18,10 +18,11 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.readout import Readout
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.run.motion import Motion
+from napari_nlbayes.denoising.run.notes import notes_on
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.verdict import judge
 from napari_nlbayes.denoising.series import moved_back, shift_of
-from napari_nlbayes.stack import PlaneIndex, Stack
+from napari_nlbayes.stack import PlaneIndex, Stack, position_of
 
 # By the number of the channel.
 Reports = dict[int, Report]
@@ -77,7 +78,9 @@ class Denoised:
 
         def find(index: PlaneIndex) -> NDArray[np.bool_]:
             raw, noise = image.stack.read_plane(index), image.at(index)
-            defects = Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
+            defects = np.zeros(raw.shape, bool)
+            if noise:
+                defects = noise.lined_up(Readout(raw, noise).defects, whole_pixels=True)
             if self._motion and self._record["stabilise"]:
                 shift = np.rint(shift_of(self.motion, image.stack, index))
                 defects = moved_back(defects.astype(np.float32), shift) == 1
@@ -102,7 +105,7 @@ class Denoised:
 def add_report(reports: Reports, plan: Plan, index: PlaneIndex, report: Report) -> None:
     if not plan.stack.is_alpha(index):
         channel = plan.stack.channel_of(index)
-        reports[channel] = reports.get(channel, Report()) + report
+        reports[channel] = reports.get(channel, Report()) + report.of_plane(position_of(index))
 
 
 def result_from(
@@ -145,6 +148,11 @@ def record_of(plan: Plan, reports: Reports) -> dict[str, Any]:
             list(zoom.factors) if channel and (zoom := channel.overall.zoom) else None
             for channel in image.noise
         ],
+        "row_offset": [
+            rows.pixels if channel and (rows := channel.overall.rows) else None
+            for channel in image.noise
+        ],
+        "mosaic": [bool(channel and channel.overall.is_mosaic) for channel in image.noise],
         "compared_frames": max(map(len, plan.blocks.series.blocks)) if plan.blocks else 0,
         **plan.settings.recorded(),
         "prior": plan.prior.summary(),
@@ -156,16 +164,16 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
     """Return the part of a record that changes as planes are denoised."""
     total = sum(reports.values(), Report())
     worked = total if total.devices else plan.denoiser.report()
+    is_noise_known = plan.settings.noise is not None
     checks = [
-        noise and judge(noise, reports.get(number, Report()), plan.settings.noise is not None)
+        noise and judge(noise, reports.get(number, Report()), plan.stack, is_noise_known)
         for number, noise in enumerate(plan.image.noise)
     ]
     path = plan.motion.path() if plan.motion else None
     judged = [check for check in checks if check]
     worst = max(judged, key=lambda check: check.severity)
     of_training = plan.prior.provenance["notes"] if plan.settings.training else []
-    notes = [*plan.stack.notes, *plan.image.notes(), *of_training]
-    notes += [*_pixel_notes(plan, total), *total.incidents]
+    notes = [*plan.stack.notes, *of_training, *notes_on(plan, total), *total.incidents]
     for number, check in enumerate(checks, 1):
         if check and check.severity:
             notes.append((f"Channel {number}: " if len(checks) > 1 else "") + check.explanation)
@@ -182,26 +190,3 @@ def reported_entries(plan: Plan, reports: Reports) -> dict[str, Any]:
         "checks": [check and asdict(check) for check in checks],
         "notes": notes,
     }
-
-
-def _pixel_notes(plan: Plan, report: Report) -> list[str]:
-    notes = []
-    if plan.motion and plan.settings.stabilise:
-        is_depth = plan.motion.series.axis == "Z"
-        notes.append(
-            ("The slices were taken for frames, and lined up. " if is_depth else "")
-            + "What a stabilised frame did not show is NaN, or 0 in whole numbers."
-        )
-        if (path := plan.motion.path()) is not None and not path.any():
-            notes[-1] = "No motion could be measured, so the frames were left where they were."
-    if report.missing:
-        notes.append(
-            "NaN or infinite pixels, masked ones and fills were left as they are: "
-            f"{report.missing} in all."
-        )
-    if report.defects:
-        fate = "kept" if plan.settings.keep_defects else "filled in"
-        notes.append(
-            f"Hot pixels, dead pixels and cosmic rays were {fate}: {report.defects} in all."
-        )
-    return notes

@@ -13,7 +13,7 @@ from napari_nlbayes import __version__
 from napari_nlbayes.core.jobs import Job, Progress, as_job
 from napari_nlbayes.denoising.hardware import choose_device
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.readout import PlaneNoise
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.denoising.patches.geometry import Geometry
 from napari_nlbayes.denoising.patches.noisy_plane import NoisyPlane
 from napari_nlbayes.denoising.patches.planes import NormalisedPlane

@@ -13,7 +13,12 @@ from napari_nlbayes.core.lazy import is_lazy
 from napari_nlbayes.core.records import is_error_bars
 from napari_nlbayes.core.threads import in_background
 from napari_nlbayes.denoising.noise.blind.blocks import NoNoiseError
-from napari_nlbayes.denoising.noise.channels import KnownNoise, noise_of_channels, unless_blank
+from napari_nlbayes.denoising.noise.channels import (
+    KnownNoise,
+    NoisyStack,
+    noise_of_channels,
+    unless_blank,
+)
 from napari_nlbayes.denoising.noise.detector import models_of
 from napari_nlbayes.denoising.run.view import View
 from napari_nlbayes.denoising.settings import DenoiseSettings, TrainingSettings
@@ -127,9 +132,8 @@ def _plans(
     """Plan each image with one prior for all. One with no noise has None, unless all are so."""
     yield from load_denoising()
     from napari_nlbayes.denoising.run.plan import Plan, prior_job
-    from napari_nlbayes.denoising.run.trial import ConfirmedStack
 
-    stacks = [ConfirmedStack(image.stack, settings.noise) for image in images]
+    stacks = [NoisyStack(image.stack, settings.noise) for image in images]
     prior = yield from prior_job(settings, stacks)
     if settings.training:
         on_trained(prior)
@@ -211,10 +215,9 @@ class TrainingRequest:
 
 def train(request: TrainingRequest, on_validation: "Callable[[Validation], None]") -> "Job[Prior]":
     yield from load_denoising()
-    from napari_nlbayes.denoising.run.trial import ConfirmedStack
     from napari_nlbayes.denoising.training.job import train_job
 
-    images = (ConfirmedStack(stack, request.settings.noise) for stack in request.stacks())
+    images = (NoisyStack(stack, request.settings.noise) for stack in request.stacks())
     return (yield from train_job(images, request.settings, on_validation))
 
 

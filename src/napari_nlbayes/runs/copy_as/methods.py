@@ -133,6 +133,13 @@ def _denoising_sentences(images: Sequence[DenoisedImage], uncertainty: bool) -> 
     sentences.append(_noise_sentence(images))
     if any(any(record.get("zoom", ())) for record in records):
         sentences.append("Enlarged images were denoised on their original pixel grid.")
+    if any(any(record.get("row_offset", ())) for record in records):
+        fate = "corrected" if records[0]["align_rows"] else "allowed for, but not corrected"
+        sentences.append(f"The offset between alternate scan lines was {fate}.")
+    if any(any(record.get("mosaic", ())) for record in records):
+        sentences.append("The four sites of the colour mosaic were denoised separately.")
+    if records[0].get("remove_stripes"):
+        sentences.append("Offsets of whole rows and columns were subtracted.")
     if any(record.get("defective_pixels") for record in records):
         fate = "kept unchanged" if records[0]["keep_defects"] else "filled in from the posterior"
         sentences.append(f"Hot pixels, dead pixels and cosmic rays were excluded, and {fate}.")

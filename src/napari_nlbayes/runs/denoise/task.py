@@ -26,7 +26,6 @@ from napari_nlbayes.denoising.run.cluster import on_cluster
 from napari_nlbayes.denoising.run.executor import Computer, this_computer
 from napari_nlbayes.denoising.run.plan import Plan, prior_job
 from napari_nlbayes.denoising.run.result import record_of
-from napari_nlbayes.denoising.run.trial import ConfirmedStack
 from napari_nlbayes.denoising.settings import are_error_bars_of
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.io.detection import is_plain_folder
@@ -115,7 +114,7 @@ class DenoiseTask(Task[DenoiseBatch]):
             name, image = "/".join([*source.subfolder.parts, stack.name]), None
             if not (self._skips_masks and is_mask(stack)):
                 chosen = _chosen(with_axes(stack, settings.axes, path), settings)
-                image = ConfirmedStack(*chosen, self._fits[hash(state.stamps), number])
+                image = NoisyStack(*chosen, self._fits[hash(state.stamps), number])
             scenes.append(_Scene(name, self, image, state, target))
         self._owners |= {file: path for stack, _ in opened for file in stack.files}
         return scenes

@@ -58,8 +58,8 @@ def fit_block(
 ) -> Job[Block]:
     """`read` gives each frame, and `shifts` are their displacements in raw pixels."""
     first = read(0)
-    shape, zoom = first.readout.values.shape, first.noise.zoom
-    canvas = Canvas(shifts / (zoom.factors if zoom else 1), shape)
+    shape, grid = first.readout.values.shape, first.noise.grid
+    canvas = Canvas(shifts / (grid.factors if grid else 1), shape)
     return _Fit(canvas, len(shifts), solver).job(lambda frame: read(frame) if frame else first)
 
 

@@ -1,7 +1,7 @@
-"""Small overlapping blocks of pixels, in which the noise is measured."""
+"""Blocks of 8×8 pixels, and the energy that each holds at each spatial frequency."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,11 @@ from napari_nlbayes.errors import InputError
 _Floats = NDArray[np.float64]
 
 BLOCK = 8
-MAX_BLOCKS = 40_000
-# With a larger share of clipped pixels, the correction rests too much on Gaussian tails.
-MAX_CLIPPING = 0.3
+# The cosines along a block's side. The constant is left out, and with it every coefficient to
+# which an offset of a whole row or column adds.
+COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T[:, 1:]
 
-
-COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T
-# The frequencies of a block's coefficients, and those that hold its coarsest detail.
-VERTICAL, HORIZONTAL = np.indices((BLOCK, BLOCK))
-COARSE = (VERTICAL + HORIZONTAL > 0) & (VERTICAL + HORIZONTAL <= 2)
+_MAX_CUT, _MAX_KEPT = 20_000, 1500
 
 
 class NoNoiseError(InputError):
@@ -32,98 +28,86 @@ class NoNoiseError(InputError):
 
 @dataclass(frozen=True)
 class Blocks:
-    """Blocks that are not constant or saturated, scaled so that the pixels span 0 to 1.
+    """Blocks that are not constant, darkest first, scaled so that the pixels span 0 to 1.
 
     Attributes
     ----------
-    detail
-        (blocks, 8, 8) whose fine detail is noise: the pixels, or a difference between frames.
-    level
-        The brightness of each of those pixels.
-    low, high
-        The share of each block that is piled up at the lowest and the highest value.
-    clipped
-        Those two shares of all pixels.
-    white_floor
-        The most variance that may be white whatever was done to the rest: that of rounding to
-        whole grey levels or, among several planes, that of one which was not shifted.
+    energy
+        (blocks, 49): the squared cosine coefficients of the pixels, or of two frames' difference.
+    level, at_lowest
+        Each block's mean, and the share of its pixels that have the image's lowest value.
+    places
+        (2, blocks): their middles, as shares of the plane's height and width.
+    independence
+        What one block counts for. It is under 1 if they overlap.
+    lowest, span
+        The pixels' range in grey levels.
+    step
+        The least difference between two pixels' values.
     """
 
-    detail: _Floats
+    energy: NDArray[np.float32]
     level: _Floats
-    low: _Floats
-    high: _Floats
+    at_lowest: _Floats
+    places: _Floats
+    independence: float
     lowest: float
     span: float
-    clipped: tuple[float, float]
-    white_floor: float
-
-    def pixel_variance(self) -> float:
-        """Return the variance of a frame. The mean of a pair has only half of its noise."""
-        if np.array_equal(self.detail, self.level):
-            return float(self.level.var())
-        return float(self.level.var() + self.detail.var(axis=(1, 2)).mean() / 2)
-
-    def where(self, chosen: NDArray[Any]) -> "Blocks":
-        if chosen.dtype == bool and chosen.all():
-            return self
-        names = "detail", "level", "low", "high"
-        return replace(self, **{name: getattr(self, name)[chosen] for name in names})
+    step: float
 
     @classmethod
-    def of(cls, groups: Sequence[Sequence[NDArray[Any]]], max_blocks: int = MAX_BLOCKS) -> "Blocks":
+    def of(cls, groups: Sequence[Sequence[NDArray[Any]]], wanted: int = _MAX_KEPT) -> "Blocks":
         """Cut up single planes, or else pairs of frames of one scene. NaN is missing."""
-        cut = [_cut(group, max_blocks // len(groups)) for group in groups]
-        pixels, gaps = (np.concatenate(parts, axis=-1) for parts in zip(*cut, strict=True))
+        measured = sum(np.count_nonzero(np.isfinite(group[0])) for group in groups)
+        stride = int(np.clip(np.sqrt(measured / wanted), BLOCK // 2, BLOCK))
+        stride = max(stride, int(np.sqrt(measured / _MAX_CUT)))
+        cut = [_cut(group, stride) for group in groups]
+        pixels, gaps, places = (np.concatenate(parts, axis=-1) for parts in zip(*cut, strict=True))
         least, most = pixels.min(axis=(1, 2)), pixels.max(axis=(1, 2))
-        gaps = np.where(
-            (np.isfinite(least) & np.isfinite(most)).all(axis=0), gaps.sum(axis=0), np.inf
-        )
+        gaps = np.where((np.isfinite(least) & np.isfinite(most)).all(axis=0), gaps, np.inf)
         if not np.isfinite(gaps).any():
             raise NoNoiseError("Too few pixels are neither NaN nor a fill to measure the noise.")
         # Bridged gaps hide a little noise, so they are let in only if most blocks have some.
-        if not (whole := gaps <= np.quantile(gaps[np.isfinite(gaps)], 0.2)).all():
-            pixels, least, most = (own.compress(whole, axis=-1) for own in (pixels, least, most))
-        lowest, highest = float(least.min()), float(most.max())
-        low, high = _piled_up(pixels, least), _piled_up(-pixels, -most)
-        usable = _vary((most.astype(np.float64) - least).min(axis=0)) & (high <= MAX_CLIPPING)
-        usable &= ~(_repeat(pixels) | _repeat(pixels.swapaxes(1, 2)))
-        if not usable.any():
+        whole = np.flatnonzero(gaps <= np.quantile(gaps[np.isfinite(gaps)], 0.2))
+        least, most = least[:, whole].astype(np.float64), most[:, whole]
+        repeats = _repeat(pixels) | _repeat(pixels.swapaxes(1, 2))
+        if not len(usable := whole[_vary((most - least).min(axis=0)) & ~repeats[whole]]):
             raise NoNoiseError("The image is constant in its areas, so it has no noise to remove.")
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
-        span = highest - lowest
-        scaled = np.moveaxis(pixels, -1, 1)[:, usable].astype(np.float64, order="C")
-        scaled -= lowest
-        scaled /= span
-        detail = level = scaled[0]
-        if len(scaled) == 2:
-            level, detail = scaled.mean(axis=0), (scaled[0] - scaled[1]) / 2**0.5
-            detail += (level - detail).mean(axis=(1, 2), keepdims=True)
-        step = np.diff(np.unique(scaled[0, :: len(level) // 200 + 1])).min()
-        clipped = float(low.mean()), float(high.mean())
-        floor = step**2 / 12 if sum(map(len, groups)) == 1 else 1.0
-        return cls(detail, level, low[usable], high[usable], lowest, span, clipped, floor)
+        lowest, span = float(least.min()), float(most.max() - least.min())
+        level = (pixels.mean(axis=(0, 1, 2), dtype=np.float64) - lowest) / span
+        kept = usable[_thinned(level[usable], wanted)]
+        scaled = pixels[..., kept].reshape(len(pixels), BLOCK**2, -1).astype(np.float64)
+        scaled = (scaled - lowest) / span
+        detail = scaled[0] if len(scaled) == 1 else (scaled[0] - scaled[1]) / 2**0.5
+        coefficients = COSINES.T @ detail.T.reshape(-1, BLOCK, BLOCK) @ COSINES
+        return cls(
+            energy=np.square(coefficients, dtype=np.float32).reshape(len(kept), -1),
+            level=level[kept],
+            at_lowest=np.mean(scaled == 0, axis=(0, 1)),
+            places=places[:, kept],
+            independence=min(stride / BLOCK, 1) ** 2,
+            lowest=lowest,
+            span=span,
+            step=float(np.diff(np.unique(scaled[0, :, :: len(kept) // 200 + 1])).min()),
+        )
 
 
-def energies(blocks: _Floats, basis: _Floats) -> _Floats:
-    """Return the squares of each block's coefficients in a basis that is the same on both axes."""
-    coefficients = basis.T @ (blocks.reshape(-1, BLOCK) @ basis).reshape(blocks.shape)
-    return np.square(coefficients, out=coefficients)
+def _thinned(level: _Floats, wanted: int) -> NDArray[np.intp]:
+    """Choose blocks in the order of their brightness, and more of the bright ones."""
+    # Rounding, which depends on the image's units, must not break ties.
+    order = np.argsort(np.round(level * 999_983), kind="stable")
+    if len(order) <= wanted:
+        return order
+    light = level[order] - level.min()
+    shares = np.cumsum(light + light.mean() + 1e-12)
+    ranks = np.searchsorted(shares, (np.arange(wanted) + 0.5) / wanted * shares[-1])
+    chosen: NDArray[np.intp] = order[np.unique(ranks)]
+    return chosen
 
 
-def band_means(energy: _Floats, band: NDArray[Any]) -> _Floats:
-    """Return each block's mean over a band of its coefficients, given as a mask or weights."""
-    means: _Floats = np.einsum("nij,ij->n", energy, band / band.sum())
-    return means
-
-
-def stable_order(values: _Floats) -> NDArray[np.intp]:
-    """Sort so that rounding, which depends on the image's units, does not break ties."""
-    return np.argsort(np.round(values / (values.max() or 1) * 999_983), kind="stable")
-
-
-def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDArray[Any]]:
-    """Return (planes, 8, 8, blocks), and the number of pixels that were bridged in each block.
+def _cut(planes: Sequence[NDArray[Any]], stride: int) -> tuple[_Floats, _Floats, _Floats]:
+    """Return (planes, 8, 8, blocks), the pixels that were bridged in each block, and its place.
 
     With the blocks innermost, sums over each of them are quick.
     """
@@ -132,9 +116,6 @@ def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDAr
             f"Planes of {shape[0]}×{shape[1]} pixels are too small to measure the "
             f"noise, which takes {BLOCK}×{BLOCK}; check the axes, or enter the noise yourself."
         )
-    gaps = [np.isnan(plane) for plane in planes]
-    measured = planes[0].size - np.count_nonzero(gaps[0])
-    stride = max(BLOCK // 2, int(np.ceil(np.sqrt(measured / max_blocks))))
 
     def windows(plane: NDArray[Any]) -> NDArray[Any]:
         squares = sliding_window_view(plane, (BLOCK, BLOCK))[::stride, ::stride]
@@ -142,11 +123,13 @@ def _cut(planes: Sequence[NDArray[Any]], max_blocks: int) -> tuple[_Floats, NDAr
 
     pixels = np.stack([windows(bridge(plane)) for plane in planes])
     pixels = pixels.astype(np.result_type(pixels.dtype, np.float32), copy=False)
-    if not any(own.any() for own in gaps):
-        return pixels, np.zeros((len(planes), pixels.shape[-1]), int)
-    counts = np.stack([windows(own).sum(axis=(0, 1), dtype=np.uint8) for own in gaps]).astype(int)
-    wanted = counts.max(axis=0) < BLOCK**2 // 2
-    return pixels.compress(wanted, axis=-1), counts[:, wanted]
+    centres = ((np.arange(0, size - BLOCK + 1, stride) + BLOCK / 2) / size for size in shape)
+    places = np.reshape(np.meshgrid(*centres, indexing="ij"), (2, -1))
+    if not (gaps := np.logical_or.reduce(np.isnan(planes))).any():
+        return pixels, np.zeros(pixels.shape[-1]), places
+    counts = windows(gaps).sum(axis=(0, 1), dtype=np.uint8)
+    wanted = counts < BLOCK**2 // 2
+    return pixels.compress(wanted, axis=-1), counts[wanted].astype(float), places[:, wanted]
 
 
 def _repeat(pixels: _Floats) -> NDArray[np.bool_]:
@@ -168,19 +151,3 @@ def _vary(ranges: _Floats) -> NDArray[np.bool_]:
     is_ringing = typical > 100 * faintest and ranges[ranges > 0].min() < faintest / 1.1
     varies: NDArray[np.bool_] = ranges > (0.05 * typical if is_ringing else 0)
     return varies
-
-
-def _piled_up(pixels: _Floats, least: _Floats) -> _Floats:
-    """Return each block's share at the lowest value, if too many are to be the noise's tail.
-
-    `least` holds the lowest value of each block in each plane.
-    """
-    lowest = least.min()
-    counts = (pixels == lowest).sum(axis=(0, 1, 2), dtype=np.uint8)
-    # Blocks overlap, so one pixel is counted up to four times.
-    if counts.sum() <= 16:
-        return np.zeros(len(counts))
-    next_lowest = np.where(pixels == lowest, np.inf, pixels).min()
-    is_piled_up = counts.sum() > np.count_nonzero(pixels == next_lowest)
-    shares: _Floats = counts * is_piled_up / pixels[..., 0].size
-    return shares

@@ -31,6 +31,8 @@ _MAX_LEFTOVER, _MAX_ROUNDING = 0.03, 0.5
 # Shares of the pixels, and the squared SDs within which that share of Gaussian noise lies.
 _NORMAL_QUANTILES = ((0.3, 0.15), (0.9, 2.7))
 _REACH = 6
+# A misfit that no refinement would mend.
+_HOPELESS = 15
 
 
 def _keys(a: float, x: _Floats) -> _Floats:
@@ -123,7 +125,8 @@ def _likely_steps(lines: _Floats) -> list[float]:
     peaks = frequencies[is_peak & (frequencies >= 1 / (_MAX_FACTOR + 0.5))]
     peaks = peaks[np.argsort(-waves[np.searchsorted(frequencies, peaks)])[:3]]
     # Below a factor of two, the pattern is seen at its alias.
-    return sorted(step for step in {*peaks, *(1 - peaks)} if step <= 1 / _MIN_FACTOR)
+    steps = np.unique(np.round([*peaks, *(1 - peaks)], 5))
+    return [float(step) for step in steps if step <= 1 / _MIN_FACTOR]
 
 
 class _Lattice:
@@ -145,10 +148,10 @@ class _Lattice:
             product(_KERNELS[:3], starts),
             key=lambda pair: self._misfit(pair[0], pair[1], span, rounding),
         )
+        if self._misfit(kernel, lattice, span, rounding) > _HOPELESS:
+            return None
         lattice = self._refined(kernel, lattice, span)
         kernel = min(_KERNELS, key=lambda own: self._misfit(own, lattice, span, rounding))
-        if self._misfit(kernel, lattice, span, rounding) > 10:
-            return None
         while span < 2 * self._size:
             span *= 4
             lattice = self._refined(kernel, lattice, span)

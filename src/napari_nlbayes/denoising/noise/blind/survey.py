@@ -1,56 +1,51 @@
-"""Fitting the noise model to blocks.
+"""The blind fit: white noise, unless the blocks are clearly likelier under something richer."""
 
-Optics pass little detail at the highest spatial frequencies, so the energy that small blocks
-hold there is noise. Blocks are binned by brightness and a line is fitted through the bins.
-"""
-
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import median_filter, uniform_filter1d
-from scipy.special import expit, logit
 
-from napari_nlbayes.core.threads import submit
-from napari_nlbayes.denoising.noise.blind.blocks import (
-    BLOCK,
-    HORIZONTAL,
-    MAX_CLIPPING,
-    VERTICAL,
-    Blocks,
-    band_means,
-    energies,
-    stable_order,
+from napari_nlbayes.core.threads import blas_on_one_thread
+from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks
+from napari_nlbayes.denoising.noise.blind.likelihood import (
+    IS_FINE,
+    ORDERS,
+    PENALTIES,
+    RESPONSE,
+    Fit,
+    Likelihood,
+    Parameters,
 )
-from napari_nlbayes.denoising.noise.blind.correlation import expected_energy, fit_spectrum
-from napari_nlbayes.denoising.noise.blind.curve import MAX_LEAKAGE, Bins, fit_curve
-from napari_nlbayes.denoising.noise.blind.interpolation import fit_interpolation
 from napari_nlbayes.denoising.noise.model import NoiseModel
-from napari_nlbayes.denoising.noise.spectrum import Spectrum
+from napari_nlbayes.denoising.noise.spectrum import (
+    Spectrum,
+    frequencies,
+    lag_one,
+    power,
+    spectrum_of,
+)
 
 _Floats = NDArray[np.float64]
 
-_MIN_BLOCKS_PER_BIN, _BLOCKS_PER_BIN = 12, 48
-_BINS_WANTED, _MAX_BINS = 6, 32
-# No detector follows the line better than this, however many blocks a bin holds.
-_MODEL_ERROR = 0.02
-_MAX_SPIKINESS = 12
-# Most raw images are near 1. Sharp, bright ones on a clipped background reach 1.6.
-_MAX_RAW_STEEPNESS = 1.8
-_MAX_CONTRAST, _MAX_BEND = 8.0, 3.0
-# By this factor at most do uneven pulses make that slope steeper than the gain.
-_PULSE_SKEW = 1.3
-_PLAIN_SHARE, _MIN_PLAIN_BLOCKS = 0.15, 120
+# The log-likelihood that a richer model must gain: for each block, and once more for chance.
+_FOR_ONE_AXIS, _FOR_BOTH_AXES, _FOR_UNEVENNESS, _FOR_CHANCE = 0.02, 0.1, 0.05, 10.0
+# And for each factor of e by which it raises the noise at low frequencies, where specimens are.
+_FOR_COARSE_NOISE = 0.1
+# Noise whose neighbours are more alike than this cannot be told from a specimen.
+_MIN_CORRELATION, _MAX_CORRELATION, _MAX_ALONG_ONE = 0.02, 0.66, 0.8
+# Noise shows in a block if it makes up this share of the finest detail.
+_MIN_SHOWN = 0.6
+_PLAIN_SHARE, _MIN_PLAIN, _MAX_STEEPNESS, _MAX_SCATTER = 0.15, 30, 1.8, 2.05
+# In squared grey levels. Rounding alone adds 1/12.
+_MAX_ROUNDING = 0.2
+_FIELD_ORDERS, _FIELD_SD = 6, 0.15
+_PLOTTED_LEVELS, _BLOCKS_PER_LEVEL = 32, 24
 
-# Orthonormal polynomials order the frequencies as a DCT does, but their highest orders take
-# up far less of a smooth edge, which matters in bright images.
-_BASIS = np.linalg.qr(np.vander(np.linspace(-1, 1, BLOCK), increasing=True)).Q
-# A band spans every frequency of one axis, so that slight correlation along it averages out.
-_NOISE_BANDS = np.stack([VERTICAL >= 6, HORIZONTAL >= 6])
-# Coarse, fine and finest detail. A specimen falls from each to the next by about one factor.
-_RINGS = np.maximum(VERTICAL, HORIZONTAL) // 2 == np.arange(1, 4)[:, None, None]
-_DETAIL_BAND = ~_NOISE_BANDS.any(axis=0) & (VERTICAL + HORIZONTAL >= 3)
+_OMEGA = frequencies()
+_IS_COARSE, _IS_FINEST = ORDERS.sum(axis=0) <= 3, ORDERS.min(axis=0) >= 6
+# It is flat around zero, as is the logarithm of any short filter's power.
+_ROLL_OFF = np.add.outer(*[np.sin(_OMEGA / 2) ** 2] * 2).ravel() ** 2
 
 
 @dataclass(frozen=True)
@@ -62,12 +57,11 @@ class Survey:
     level, variance
         Of each bin of brightness.
     is_processed
-        Whether plain areas hold far more power at fine than at the finest frequencies, beyond what
-        the model's spectrum explains. A lens passes neither, so in raw data both are noise alike.
+        Whether the finest detail is not a detector's noise.
     shows_noise
-        Whether any does beneath the fine detail. If not, the model has next to none.
+        Whether any noise shows beneath the detail. If not, the model has next to none.
     is_complete
-        Whether it also shows where there is light.
+        Whether it also shows in the bright parts. If not, the gain is set low.
     rests_on_spikes
         Whether all the light lies in lone spikes, which may be photons or defects.
     lacks_gain_map
@@ -84,138 +78,173 @@ class Survey:
     lacks_gain_map: bool = False
 
 
-def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None) -> Survey:
-    """Fit one noise model to blocks from one detector, and its spectrum unless given."""
-    # On another core, while the spectrum is fitted.
-    raw_energy = submit(lambda: energies(blocks.detail, _BASIS))
+@blas_on_one_thread()
+def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool = True) -> Survey:
+    """Fit one noise model to blocks from one detector, and its spectrum unless that is given."""
+    likelihood, unevenness = Likelihood(blocks), np.empty((0, 0))
+    given = power(spectrum, _OMEGA, _OMEGA).ravel()
+    given /= (given @ RESPONSE)[IS_FINE].mean()
+    fit, _ = likelihood.maximum(replace(likelihood.guess, power=given))
     if spectrum is None:
-        unsaturated = blocks.where(blocks.high == 0)
-        spectrum = fit_spectrum(unsaturated.where(unsaturated.low <= MAX_CLIPPING))
-        along_lines = spectrum if 1 in np.shape(spectrum) else ()
-        spectrum = fit_interpolation(unsaturated, along_lines) or spectrum
-    expected = expected_energy(spectrum, _BASIS)
-    energy = raw_energy.result()
-    energy /= expected
-    rings = np.column_stack([band_means(energy, ring) for ring in _RINGS])
-    bins = _bin_by_brightness(blocks, energy, rings, expected)
-    gain, offset, dark_variance = fit_curve(bins)
-    # Spikes that are far larger than the photons in the bins are no pulses, but defects.
-    if gain < (of_pulses := _gain_of_sparse_light(blocks, energy, expected)) < _MAX_BEND * gain:
-        gain = of_pulses
-    span, lowest = blocks.span, blocks.lowest
+        fit = _with_spectrum(likelihood, fit)
+        spectrum = _spectrum(fit)
+    if not even:
+        fit, unevenness = _with_unevenness(likelihood, fit)
+    found = fit.parameters
+    # A uniform background cannot be told from an offset, so the darkest blocks stand for both.
+    is_dark = blocks.level <= blocks.level[0] + 5 * (found.dark * found.power.mean()) ** 0.5 / BLOCK
+    offset = max(blocks.level[is_dark].mean(), found.offset)
+    gain, dark = found.gain, found.dark + found.gain * (offset - found.offset)
+    # Detail that is taken for noise would be removed, so where no noise shows, little is assumed.
+    shown = fit.noise_shares[:, _IS_FINEST].mean(axis=1) @ fit.chances
+    shown_in_light = np.average(shown, weights=found.variance(blocks.level)) / _MIN_SHOWN
+    shows_noise = bool(np.quantile(shown, 0.85) > _MIN_SHOWN)
+    share = found.power.mean() * (1 if shows_noise else 1e-3)
     model = NoiseModel(
-        float(gain * span),
-        float(offset * span + lowest),
-        float(np.sqrt(dark_variance) * span),
-        *blocks.clipped,
-        spectrum,
+        gain=float(gain * share * min(shown_in_light, 1) ** 2 * blocks.span),
+        offset=float(offset * blocks.span + blocks.lowest),
+        read_noise=float((dark * share) ** 0.5 * blocks.span),
+        spectrum=spectrum,
+        unevenness=tuple(map(tuple, unevenness.round(3).tolist())),
     )
-    level, variance = bins.level * span + lowest, bins.variance * span**2
-    is_processed = _steepness(rings, blocks.low > 0) > _MAX_RAW_STEEPNESS
-    shows_noise = bool((bins.leakage < MAX_LEAKAGE).any())
-    return Survey(model, level, variance, is_processed, shows_noise, _is_complete(bins, gain))
+    level, variance = _measured_curve(blocks, fit)
+    return Survey(
+        model,
+        level * blocks.span + blocks.lowest,
+        variance * blocks.span**2,
+        _is_processed(blocks, found),
+        shows_noise,
+        shows_noise and bool(shown_in_light >= 1),
+    )
 
 
-def _gain_of_sparse_light(blocks: Blocks, energy: _Floats, expected: _Floats) -> float:
-    """Return a lower bound on the gain if blocks differ in brightness mostly by chance.
+@blas_on_one_thread()
+def own_spectrum(blocks: Blocks, channel: NoiseModel) -> Spectrum:
+    """Return the spectrum of one plane of a channel, which may have been shifted on its own.
 
-    A photomultiplier's pulses vary in size. Bins then sort blocks by the size of their few pulses
-    and lie on a parabola, whose start is all that a robust line would follow.
+    Interpolation leaves the noise at low frequencies as it was, so the channel's line holds there.
     """
-    level = blocks.level.mean(axis=(1, 2))
-    fine = band_means(energy, _NOISE_BANDS.any(axis=0) * expected)
-    if (
-        len(level) < _MIN_PLAIN_BLOCKS
-        or not 0 < level.var() < _MAX_CONTRAST * fine.mean() * expected[0, 0] / BLOCK**2
-    ):
-        return 0.0
-    return float(np.cov(level, fine)[0, 1] / level.var() / _PULSE_SKEW)
-
-
-def _steepness(rings: _Floats, is_clipped: NDArray[np.bool_]) -> float:
-    # A background that was clipped to zero leaves specks, which look like white noise.
-    rings = rings[~is_clipped] if np.sum(~is_clipped) >= _MIN_PLAIN_BLOCKS else rings
-    coarse, fine, finest = rings.T + 1e-300
-    # Choosing by the sum of the two bands favours neither.
-    count = max(int(_PLAIN_SHARE * len(rings)), _MIN_PLAIN_BLOCKS // 4)
-    return float(np.median((fine / finest)[np.argsort(coarse / (fine + finest))[:count]]))
-
-
-def _is_complete(bins: Bins, gain: float) -> bool:
-    """Say whether the bins that show their noise also tell how it grows up to the brightest."""
-    shows = bins.leakage < MAX_LEAKAGE
-    if not shows.any():
-        return False
-    seen, whole = (np.ptp(level) for level in (bins.level[shows], bins.level))
-    return bool(seen >= whole / 4 or gain * seen >= bins.variance[shows].min() / 2)
-
-
-def _bin_by_brightness(blocks: Blocks, energy: _Floats, rings: _Floats, expected: _Floats) -> Bins:
-    # Frequencies that interpolation has emptied hold mostly its flaws.
-    weights = _NOISE_BANDS * expected
-    weights /= weights.sum(axis=(1, 2), keepdims=True)
-    # How much each pixel's variance adds to the energy of a band.
-    footprints = _BASIS**2 @ weights @ _BASIS.T**2
-    band_energy = np.column_stack([band_means(energy, own) for own in weights])
-    band_level = np.column_stack([band_means(blocks.level, own) for own in footprints])
-    detail = band_means(energy, _DETAIL_BAND)
-
-    brightness = blocks.level.mean(axis=(1, 2))
-    groups = _brightness_groups(brightness)
-    # One spike outweighs all the noise of its bin.
-    spikiness = band_energy.mean(axis=1) + detail
-    groups = [
-        own[spikiness[own] <= _MAX_SPIKINESS * np.quantile(spikiness[own], 0.15)] for own in groups
-    ]
-    smooth = [group[_smoothest(detail[group], band_energy[group].mean())] for group in groups]
-    count = np.array([len(group) for group in smooth])
-    variance = np.array([band_energy[group].mean(axis=0) for group in smooth])
-    # Correlation along the scan line hides noise from one band; the other sees all of it.
-    band = int(np.average(variance.argmax(axis=1), weights=count) > 0.5)
-    variance = np.maximum(variance[:, band], 1e-20)
-    # Where even the smoothest blocks are full of detail, some of it passes for noise.
-    coarse, fine, finest = np.transpose([rings[group].mean(axis=0) + 1e-20 for group in smooth])
-    leakage = (fine - finest).clip(0) ** 2 / np.maximum(coarse, fine) / finest
-    # A spot that a block's edge cuts off looks like a photon, except to the finest of both axes.
-    in_corner = band_means(energy, weights.prod(axis=0))
-    corner = np.array([in_corner[group].mean() for group in smooth]) + 1e-20
-    # Bins of few blocks are pooled with their neighbours, as chance would hide it in each.
-    excess, pooled = np.log(variance / corner), np.convolve(count, np.ones(5))[2:-2]
-    excess = np.where(count < _BLOCKS_PER_BIN, uniform_filter1d(excess, 5), excess)
-    pooled = np.where(count < _BLOCKS_PER_BIN, np.minimum(pooled, 5 * count), count)
-    leakage = np.maximum(leakage, np.exp(excess) / (1.1 + 3 / np.sqrt(pooled)) - 1)
-    # A bin among leaky ones owes a clean look to chance.
-    leakage = np.maximum(leakage, median_filter(leakage, 5, mode="mirror"))
-    is_bound = leakage >= MAX_LEAKAGE
-    variance[is_bound] = np.minimum(variance, corner * np.exp(2.5 / np.sqrt(count)))[is_bound]
-    # Where the light lies in a few of a block's pixels, so does the noise.
-    spread = np.einsum("nij,nij->n", blocks.level, blocks.level) / BLOCK**2 - brightness**2
-    light = spread + (brightness - brightness.min()) ** 2
-    unevenness = (np.array([spread[group].mean() for group in smooth]) - variance).clip(0)
-    unevenness /= np.array([light[group].mean() for group in smooth]).clip(0) + 1e-20
-    return Bins(
-        count=count,
-        level=np.array([band_level[group, band].mean() for group in smooth]),
-        level_error=np.sqrt(variance * expected[0, 0]) / BLOCK,
-        variance=variance,
-        relative_error=np.sqrt(0.4 / count / (1 - unevenness).clip(0.2) + _MODEL_ERROR**2),
-        leakage=leakage + 0.01 * (coarse / finest - 1).clip(0, 30),
-        clipped_low=np.array([blocks.low[group].mean() for group in smooth]),
-        clipped_high=np.array([blocks.high[group].mean() for group in smooth]),
+    likelihood, white = Likelihood(blocks), channel.whitened()
+    start = Parameters(
+        gain=white.gain / blocks.span,
+        dark=white.normalised().dark * (white.unit / blocks.span) ** 2,
+        offset=(white.offset - blocks.lowest) / blocks.span,
+        power=power(channel.spectrum, _OMEGA, _OMEGA).ravel(),
     )
+    # A plane that is merely noisier or quieter than its channel has not been interpolated.
+    usual, _ = likelihood.maximum(start)
+    start = replace(start, power=np.ones(len(RESPONSE)))
+    own, _ = likelihood.maximum(start, _along_both_axes(), keep_line=True)
+    is_better = _gain(likelihood, usual, own) > _FOR_BOTH_AXES
+    return _spectrum(own) if is_better else channel.spectrum
 
 
-def _smoothest(detail: _Floats, noise_energy: float) -> NDArray[np.intp]:
-    """Choose the blocks whose detail could be noise, or failing that the smoothest tenth."""
-    share = np.clip(np.mean(detail < 3 * noise_energy), 0.1, 0.9)
-    return stable_order(detail)[: max(math.ceil(share * len(detail)), 4)]
+def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
+    """Try noise that is correlated along a scan line, and along both axes."""
+
+    def coarse_noise(fit: Fit) -> float:
+        noise = fit.parameters.power @ RESPONSE
+        return float(np.log(noise[_IS_COARSE].mean() / noise[IS_FINE].mean()))
+
+    best = white
+    terms = max(_along_one_axis(), key=lambda own: _promise(white, own @ RESPONSE))
+    if _promise(white, terms @ RESPONSE) > _FOR_ONE_AXIS / 2:
+        along_one, _ = likelihood.maximum(white.parameters, terms)
+        needed = _FOR_ONE_AXIS + _FOR_COARSE_NOISE * coarse_noise(along_one) / 4
+        is_short = max(lag_one(_spectrum(along_one))) < _MAX_ALONG_ONE
+        best = along_one if is_short and _gain(likelihood, white, along_one) > needed else white
+    # Smoothed noise passes for a faint, sharp specimen, or else for one that is everywhere.
+    kinds = best.chances @ likelihood.weights
+    if kinds @ PENALTIES < _FOR_BOTH_AXES and kinds @ best.noise_shares[:, 0] > 0.5:
+        return best
+    along_both, _ = likelihood.maximum(likelihood.guess, _along_both_axes())
+    needed = _FOR_BOTH_AXES + _FOR_COARSE_NOISE * coarse_noise(along_both)
+    is_smoothed = all(
+        _MIN_CORRELATION < own < _MAX_CORRELATION for own in lag_one(_spectrum(along_both))
+    )
+    return along_both if is_smoothed and _gain(likelihood, best, along_both) > needed else best
 
 
-def _brightness_groups(level: _Floats) -> list[NDArray[np.intp]]:
-    """Split blocks into bins, with small bins at both ends so that the rare levels count."""
-    # A tiny image gets smaller bins, since one bin would tell no gain at all.
-    size = min(_BLOCKS_PER_BIN, max(len(level) // _BINS_WANTED, _MIN_BLOCKS_PER_BIN))
-    count = min(len(level) // size, _MAX_BINS)
-    end = logit(min(max(size / 2 / len(level), 0.005), 0.5))
-    cuts = expit(np.linspace(end, -end, max(count - 1, 0))) * len(level)
-    return np.split(stable_order(level), np.unique(cuts.astype(int)))
+def _with_unevenness(likelihood: Likelihood, even: Fit) -> tuple[Fit, _Floats]:
+    """Try a variance that changes smoothly over the field; return the terms of its logarithm."""
+    orders = np.arange(_FIELD_ORDERS)
+    spread = _FIELD_SD / (1 + np.add.outer(orders, orders) / 4)
+    spread[0, 0] = 0
+    rows, columns = (np.cos(np.pi * np.outer(orders, own)) for own in likelihood.blocks.places)
+    terms = (spread[..., None] * rows[:, None] * columns).reshape(spread.size, -1)
+    weights = likelihood.weights
+    slopes, information = terms @ (even.block_slopes * weights), even.information() * weights
+    curvature = (terms * information) @ terms.T + np.eye(len(terms)) / 100
+    # Every term gains a little by chance.
+    needed = _FOR_UNEVENNESS + len(terms) / likelihood.count
+    if slopes @ np.linalg.solve(curvature, slopes) / 2 > needed / 2:
+        uneven, amounts = likelihood.maximum(even.parameters, field_terms=terms)
+        if _gain(likelihood, even, uneven) > needed:
+            return uneven, spread * amounts.reshape(spread.shape)
+    return even, np.empty((0, 0))
+
+
+def _gain(likelihood: Likelihood, simple: Fit, rich: Fit) -> float:
+    return float(rich.log_likelihood - simple.log_likelihood - _FOR_CHANCE / likelihood.count)
+
+
+def _promise(fit: Fit, terms: _Floats) -> float:
+    """Return about what these terms in the coefficients' log power would add to the fit."""
+    terms = terms - terms.mean(axis=1, keepdims=True)
+    information = np.square(fit.noise_shares).T @ fit.chances.mean(axis=1) / 2
+    return float(np.sum((terms @ fit.frequency_slopes) ** 2 / (terms**2 @ information + 1e-3)) / 2)
+
+
+def _spectrum(fit: Fit) -> Spectrum:
+    return spectrum_of(fit.parameters.power.reshape(len(_OMEGA), -1))
+
+
+def _wave(along_y: int, along_x: int) -> _Floats:
+    return np.outer(np.cos(along_y * _OMEGA), np.cos(along_x * _OMEGA)).ravel()
+
+
+@cache
+def _along_one_axis() -> list[_Floats]:
+    return [np.array([2 * _wave(y * n, x * n) / n**2 for n in (1, 2, 3)]) for y, x in np.eye(2)]
+
+
+@cache
+def _along_both_axes() -> _Floats:
+    """Return terms that vanish at low frequencies, rotated so that they are independent."""
+    terms = np.array([2 * _ROLL_OFF * _wave(y, x) / (1 + y + x) for y, x in np.ndindex(5, 5)])
+    in_blocks = terms @ RESPONSE
+    rotated: _Floats = np.linalg.svd(in_blocks - in_blocks.mean(axis=1, keepdims=True))[0].T @ terms
+    return rotated
+
+
+def _is_processed(blocks: Blocks, found: Parameters) -> bool:
+    """Raw data has areas of noise alone, or else noise as a regular floor under all its detail."""
+    variance, share = found.variance(blocks.level), found.power.mean()
+    in_light = np.average(variance, weights=variance)
+    if max(in_light / blocks.step, found.gain) * share < _MAX_ROUNDING * blocks.step:
+        return True
+    scores = blocks.energy / (found.power @ RESPONSE) / variance[:, None] + 1e-9
+    # A background that was clipped to zero leaves specks, which look like white noise.
+    if np.count_nonzero(is_whole := blocks.at_lowest < 0.02) > 3 * _MIN_PLAIN:
+        scores = scores[is_whole]
+    coarse, fine, finest = (scores[:, ORDERS.max(axis=0) // 2 == n].mean(axis=1) for n in (1, 2, 3))
+    # Choosing by the sum of the two bands favours neither.
+    plainest = np.argsort(coarse / (fine + finest))[
+        : max(int(_PLAIN_SHARE * len(fine)), _MIN_PLAIN)
+    ]
+    # For noise, the logarithm of the mean of four squares has a mean of −0.27 and an SD of 0.8.
+    scatter = np.mean(((np.log(scores[:, _IS_FINEST].mean(axis=1)) + 0.27) / 0.8) ** 2)
+    return bool(np.median((fine / finest)[plainest]) > _MAX_STEEPNESS and scatter > _MAX_SCATTER)
+
+
+def _measured_curve(blocks: Blocks, fit: Fit) -> tuple[_Floats, _Floats]:
+    """Return the level of each bin of brightness, and the variance that its blocks alone tell."""
+    count = np.clip(len(blocks.level) // _BLOCKS_PER_LEVEL, 1, _PLOTTED_LEVELS)
+    starts = np.arange(count) * len(blocks.level) // count
+    sizes = np.diff(starts, append=len(blocks.level))
+    level, slopes, information = (
+        np.add.reduceat(own, starts) / sizes
+        for own in (blocks.level, fit.block_slopes, fit.information())
+    )
+    line = replace(fit.parameters, unevenness=1.0).variance(level) * fit.parameters.power.mean()
+    return level, line * np.exp(slopes / (information + 1))

@@ -1,0 +1,66 @@
+"""Pixels that say only that the light was at least, or at most, their value."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.filters import box_mean, over_squares
+from napari_nlbayes.denoising.noise.model import NoiseModel
+from napari_nlbayes.denoising.noise.spectrum import frequencies, power
+
+_Mask = NDArray[np.bool_]
+
+_LAST_VALUES = {2**bits - 1 for bits in range(8, 17)}
+_MIN_PILE = 4
+# With less than this share of the model's noise, an area has none.
+_QUIET = 0.01
+
+
+def piled_at_the_top(plane: NDArray[Any], is_sound: _Mask) -> _Mask:
+    """Mark the brightest value if it is a converter's last, or if pixels pile up at it."""
+    values = plane if is_sound.all() else plane[is_sound]
+    if not values.size:
+        return is_sound
+    at_top: _Mask = is_sound & (plane == (top := values.max()))
+    count = np.count_nonzero(at_top)
+    is_last = float(top) in _LAST_VALUES and (count > 1 or top == 256**plane.itemsize - 1)
+    if is_last or count <= _MIN_PILE:
+        return at_top & is_last
+    below = values[values != top]
+    return at_top & bool(below.size and count > 2 * np.count_nonzero(below == below.max()))
+
+
+def without_noise(plane: NDArray[Any], model: NoiseModel) -> _Mask:
+    """Mark bright areas of 5×5 pixels that lack their noise. NaN is missing.
+
+    They were saturated, though a flat field or a dark frame has since given them many values.
+    """
+    is_bright = plane > (np.fmax.reduce(plane, None) + model.offset) / 2
+    if not (cores := over_squares(np.logical_and, is_bright, 5)).any():
+        return cores
+    pixels = model.normalise(plane)
+    smooth = box_mean(pixels, 3)
+    found = box_mean(np.square(pixels - smooth), 3)
+    due = _fine_share(model) * model.normalised().variance(smooth)
+    areas: _Mask = over_squares(np.logical_or, cores & (found < _QUIET * due), 5)
+    return areas
+
+
+def piled_at_the_bottom(plane: NDArray[Any], is_sound: _Mask, model: NoiseModel) -> _Mask:
+    """Mark the lowest value if pixels pile up at it. A photon counter's zeros are true counts."""
+    values = plane[is_sound]
+    if not values.size or not (above := values[values != (lowest := values.min())]).size:
+        return np.zeros(plane.shape, bool)
+    count, next_lowest = values.size - above.size, above.min()
+    is_pile = count > max(2 * np.count_nonzero(above == next_lowest), _MIN_PILE)
+    are_counts = float(next_lowest) - float(lowest) > model.gain / 2 > 0
+    clipped: _Mask = is_sound & (plane == lowest) & (is_pile and not are_counts)
+    return clipped
+
+
+def _fine_share(model: NoiseModel) -> float:
+    """Return the share of the noise's variance that is left after subtracting a 3×3 mean."""
+    omega = frequencies()
+    shares, passed = power(model.spectrum, omega, omega), (1 + 2 * np.cos(omega)) / 3
+    return float(np.average((1 - np.outer(passed, passed)) ** 2, weights=shares))

@@ -1,0 +1,96 @@
+"""Planes that interleave several grids: a scan's two directions, or the sites of a colour mosaic.
+
+They are denoised on a canvas on which each pixel lies beside those that saw the same light.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_nlbayes.denoising.filters import shifted_finely
+from napari_nlbayes.denoising.noise.missing import fill_in
+
+_Plane = NDArray[Any]
+_Places = tuple[NDArray[np.intp], NDArray[np.intp]]
+_Box = tuple[slice, slice]
+
+# Missing pixels between a mosaic's four pictures, which keep each from informing the next.
+_GUTTER = 8
+
+
+@dataclass(frozen=True)
+class RowOffset:
+    """How many pixels the odd rows lie beside the even ones. With `axis` 1, they are columns."""
+
+    pixels: float
+    axis: int = 0
+
+    def undone(self, plane: _Plane, *, whole_pixels: bool = False) -> _Plane:
+        """Put the odd rows in line with the even ones, and repeat the pixels at their ends."""
+        whole = round(self.pixels)
+        lined_up = plane.copy() if whole_pixels else self.moved(plane, whole - self.pixels)
+        odd = lined_up.swapaxes(0, self.axis)[1::2]
+        odd[:] = odd[:, (np.arange(odd.shape[1]) + whole).clip(0, odd.shape[1] - 1)]
+        return lined_up
+
+    def moved(self, plane: _Plane, fraction: float) -> _Plane:
+        """Return a copy whose odd rows are shifted by less than a pixel. NaN stays in place."""
+        moved = plane.copy()
+        if fraction and (odd := moved.swapaxes(0, self.axis)[1::2]).size:
+            shifted = shifted_finely(fill_in(odd), np.array([0, fraction]))
+            np.copyto(odd, shifted, where=np.isfinite(odd))
+        return moved
+
+
+@dataclass(frozen=True)
+class Interleaving:
+    """The grid of a raw plane of this shape: with `rows` aside, or else a mosaic of 2×2 sites."""
+
+    shape: tuple[int, ...]
+    rows: RowOffset | None = None
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        return (1, 1) if self.rows else (2, 2)
+
+    def undo(self, plane: _Plane) -> _Plane:
+        """Return the canvas, with NaN where no pixel belongs."""
+        if self.rows:
+            plane = self.rows.moved(plane, round(self.rows.pixels) - self.rows.pixels)
+        return self._spread(plane, np.nan)
+
+    def redo(self, canvas: _Plane) -> _Plane:
+        plane = self.nearest(canvas)
+        if self.rows:
+            plane = self.rows.moved(plane, self.rows.pixels - round(self.rows.pixels))
+        return plane
+
+    def nearest(self, canvas: _Plane) -> _Plane:
+        plane: _Plane = canvas[self._places()]
+        return plane
+
+    def cropped(self, box: _Box) -> tuple["Interleaving", _Places]:
+        """Return the grid of this part, and the index that cuts its canvas from the whole one."""
+        rows, columns = (own[box] for own in np.broadcast_arrays(*self._places()))
+        part = replace(self, shape=rows.shape)
+        if self.rows and (box[self.rows.axis].start or 0) % 2:
+            part = replace(part, rows=replace(self.rows, pixels=-self.rows.pixels))
+        return part, (part._spread(rows, 0), part._spread(columns, 0))
+
+    def _spread(self, plane: _Plane, fill: float) -> _Plane:
+        places = self._places()
+        canvas = np.full([own.max() + 1 for own in places], fill, plane.dtype)
+        canvas[places] = plane
+        return canvas
+
+    def _places(self) -> _Places:
+        """Return each raw pixel's row and column on the canvas."""
+        places = list(np.indices(self.shape, sparse=True))
+        if self.rows:
+            whole, axis = round(self.rows.pixels), self.rows.axis
+            places[1 - axis] = places[1 - axis] - places[axis] % 2 * whole + max(whole, 0)
+        else:
+            places = [own // 2 + own % 2 * (-(-own.size // 2) + _GUTTER) for own in places]
+        return places[0], places[1]

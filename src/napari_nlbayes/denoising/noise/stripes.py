@@ -1,0 +1,65 @@
+"""Offsets of whole rows or columns, which are taken to be independent from one to the next.
+
+A line's offset is the same all along it, and a specimen's profile is not. So each line is cut into
+segments, whose means are compared frequency by frequency.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft
+from scipy.ndimage import uniform_filter1d
+
+from napari_nlbayes.denoising.noise.missing import fill_in
+
+_Floats = NDArray[np.float64]
+
+_SEGMENTS, _MIN_SIDE, _SMOOTHING = 8, 32, 15
+# Stripes count if their variance is this many times that of the noise in a line's mean.
+_MIN_VARIANCE = 3.0
+
+
+def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
+    """Return the variance of the rows' offsets and of the columns', or 0 if they are not clear."""
+    if min(planes[0].shape) < _MIN_SIDE:
+        return 0.0, 0.0
+    filled = [fill_in(plane) for plane in planes]
+    found = [[_of_rows(plane.swapaxes(0, axis))[1:] for plane in filled] for axis in (0, 1)]
+    rows, columns = (
+        float(variance) * bool(variance > _MIN_VARIANCE * error)
+        for variance, error in np.median(found, axis=1)
+    )
+    return rows, columns
+
+
+def stripes_of(plane: NDArray[Any]) -> NDArray[Any]:
+    """Return the likeliest offsets of rows and of columns, added up. They hold no light in all."""
+    if min(plane.shape) < _MIN_SIDE:
+        return np.zeros_like(plane)
+    filled = fill_in(plane)
+    return np.add.outer(_of_rows(filled)[0], _of_rows(filled.T)[0]).astype(plane.dtype)
+
+
+def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
+    """Return the rows' offsets, their variance, and the variance of their error."""
+    segments = np.array_split(plane, _SEGMENTS, axis=1)
+    waves = fft.dct([own.mean(axis=1, dtype=np.float64) for own in segments], norm="ortho")
+    waves[:, 0] = 0
+    # A segment counts for little at the frequencies at which it differs from the others.
+    apart = _smoothed((waves - np.median(waves, axis=0)) ** 2)
+    apart = np.maximum(apart, np.median(apart, axis=0)) + 1e-30
+    shared, errors = np.average(waves, axis=0, weights=1 / apart), 1 / (1 / apart).sum(axis=0)
+    # The median of a squared normal number is 0.455, which a few strong frequencies do not raise.
+    finest = slice(len(shared) // 2, None)
+    error = float(np.median(errors[finest]))
+    variance = max(float(np.median(shared[finest] ** 2)) / 0.455 - error, 0)
+    # What all segments share beyond the stripes' power is the specimen's, as is a gradient.
+    total = np.maximum(_smoothed(shared**2) / 1.5, variance + errors)
+    return fft.idct(shared * variance / total, norm="ortho"), variance, error
+
+
+def _smoothed(powers: _Floats) -> _Floats:
+    smooth: _Floats = uniform_filter1d(powers, _SMOOTHING).clip(0)
+    return smooth
