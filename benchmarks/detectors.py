@@ -17,7 +17,7 @@ import napari_nlbayes as nlb
 from napari_nlbayes import simulate
 from napari_nlbayes.stack import middle_of
 
-PHANTOMS, REGION, SCORED_SIDE = 200, 24, 384
+SEEDS, REGION, SCORED_SIDE = range(5000, 5300), 24, 384
 # The share of a raw image's squared difference from its reference that is the reference's own.
 REFERENCE_NOISE = {"nikon_confocal_repeats": 1 / 2, "photon_counting": 1 / 16}
 # In the dark parts of the raw frames, a pixel's variance rises by this much per unit of the map.
@@ -55,37 +55,35 @@ def pairs():
     print(f"\nLeast gain {ours.min():.2f} dB; lead {lead.mean():.2f} dB, at least {lead.min():.2f}")
 
 
+def judged(seed):
+    """Return a phantom's errors over those of its input and of a flawless run, and its verdict."""
+    phantom = flawed_phantom(seed)
+    result = nlb.denoise(phantom.raw, "TYX")
+    ours, raw, ideal = map(phantom.error_elsewhere, (result.image, phantom.raw, phantom.ideal()))
+    stated = phantom.stated_errors(result) if result.verdict == "fine" else 1
+    ratios = phantom.error(result.image) / phantom.error(phantom.raw), ours / raw, ours / ideal
+    return (*ratios, 1 + abs(stated - 1)), result.verdict, phantom.description
+
+
 def phantoms():
-    rows, verdicts = [], Counter()
-    for seed in range(PHANTOMS):
-        phantom = flawed_phantom(seed)
-        result = nlb.denoise(phantom.raw, "TYX")
-        told = nlb.denoise(phantom.raw, "TYX", noise=phantom.noise).image
-        ideal = phantom.resample(nlb.denoise(phantom.flawless, "TYX", noise=phantom.noise).image)
-        ratios = [phantom.error(result.image) / phantom.error(own) for own in (phantom.raw, told)]
-        elsewhere = [phantom.error_elsewhere(own) for own in (result.image, phantom.raw, ideal)]
-        ratios += [elsewhere[0] / elsewhere[1], elsewhere[0] / elsewhere[2]]
-        is_fine = result.verdict == "fine"
-        if max(ratios[0], ratios[2]) > 1 or (is_fine and max(ratios[1], ratios[3]) > 1.5):
-            print(seed, np.round(ratios, 2), result.verdict, phantom.description, flush=True)
-        rows.append((*ratios, is_fine))
-        verdicts[result.verdict] += 1
-    *ratios, is_fine = np.transpose(rows)
-    print("\n| error over that of | median | largest | over the limit |\n|---|---|---|---|")
-    for name, ratio, limit, counted in zip(
-        (
-            "the input",
-            "the true model",
-            "the input, beside defects",
-            "a flawless image, beside them",
-        ),
-        ratios,
-        (1, 1.5, 1, 1.5),
-        (True, is_fine > 0, True, is_fine > 0),
-        strict=True,
-    ):
-        over = np.sum((ratio > limit) & counted)
-        print(f"| {name} | {np.median(ratio):.2f} | {ratio.max():.2f} | {over} |")
+    rows, verdicts, limits = [], Counter(), np.array([1.001, 1.001, 1.5, 1.3])
+    for seed in SEEDS:
+        ratios, verdict, description = judged(seed)
+        counted = np.where([True, True, *[verdict == "fine"] * 2], ratios, np.nan)
+        if (counted > limits).any():
+            print(seed, np.round(ratios, 2), verdict, description, flush=True)
+        rows.append(counted)
+        verdicts[verdict] += 1
+    print("\n| | median | largest | over the limit |\n|---|---|---|---|")
+    names = (
+        "error over the input's",
+        "the same, beside defects",
+        "error over a flawless run's, beside defects",
+        "1 + the standard errors' relative error",
+    )
+    for name, ratios, limit in zip(names, np.transpose(rows), limits, strict=True):
+        summary = f"{np.nanmedian(ratios):.2f} | {np.nanmax(ratios):.2f} | {np.sum(ratios > limit)}"
+        print(f"| {name} | {summary} |")
     print(dict(verdicts))
 
 

@@ -15,16 +15,23 @@ SIDE = 128
 
 @dataclass(frozen=True)
 class Flawed:
-    """`raw` is `flawless` with defects, then `resample`d plane by plane, and then with fills."""
+    """`raw` is an exposure with defects and censoring, then `resample`d, and then with fills.
+
+    `flawless` is an exposure without any of that, and without `pattern`, the part of the truth that
+    striped illumination adds. `variance` is that of the exposure's pixels.
+    """
 
     description: str
     raw: np.ndarray
     flawless: np.ndarray
     truth: np.ndarray
+    pattern: np.ndarray
+    variance: np.ndarray
     is_measured: np.ndarray
     is_sound: np.ndarray
     noise: nlb.NoiseModel
     resample: Callable
+    is_mosaic: bool
 
     def error(self, image):
         return np.sqrt(np.mean((image - self.truth)[self.is_measured] ** 2))
@@ -32,6 +39,27 @@ class Flawed:
     def error_elsewhere(self, image):
         """Leave the defects out, as removing them would hide any harm to the other pixels."""
         return np.sqrt(np.mean((image - self.truth)[self.is_measured & self.is_sound] ** 2))
+
+    def ideal(self):
+        """Return the flawless exposure's result with the true noise, as the raw image lies."""
+        clean, step = self.pattern.copy(), 1 + self.is_mosaic
+        for y, x in np.ndindex(step, step):
+            site = np.s_[:, y::step, x::step]
+            clean[site] += nlb.denoise(self.flawless[site], "TYX", noise=self.noise).image
+        return self.resample(clean)
+
+    def stated_errors(self, result, side=16, draws=40):
+        """Return the median ratio of stated to true standard errors, over squares of one frame."""
+        rows, columns = np.indices(self.raw.shape[1:]) // side
+        labels = 1 + rows * 100 + columns
+        table = nlb.measure_regions(result, labels).query("T == 0")
+        table = table[ndimage.mean(self.is_measured[0], labels, table.region) == 1]
+        table = table[ndimage.mean(self.is_sound[0], labels, table.region) > 0.8]
+        rng, dark = np.random.default_rng(0), self.resample(0 * self.variance)[0]
+        noises = (self.resample(rng.normal(0, self.variance**0.5))[0] - dark for _ in range(draws))
+        means = [ndimage.mean(noise, labels, table.region) for noise in noises]
+        ratios = table.raw_standard_error / np.sqrt(np.mean(np.square(means), axis=0))
+        return float(np.median(ratios)) if len(table) else 1.0
 
 
 def soft_bodies(seed):
@@ -61,18 +89,79 @@ def flawed_phantom(seed):
         gain = 2 * 10 ** rng.random()
         noise = nlb.NoiseModel(gain, 100 + 5 * gain, gain * 0.15 * 10 ** rng.random())
     detector = {name: getattr(noise, name) for name in ("gain", "offset", "read_noise")}
-    flawless = simulate.detect(photons, seed=seed, **detector).round()
     words = [f"{frames} × {specimen.__name__}, {mean:.2g} photons, gain {noise.gain:.2g}"]
-    raw, is_good = _with_defects(flawless, noise, rng, words)
     changes = _resampling(frames, rng, words)
+    # Only an image that lies on its detector's grid has one of these.
+    kinds = ["", "", "flat field", "odd rows", "mosaic", "illumination stripes"]
+    kind = rng.choice(kinds) if changes[0] is np.asarray else ""
+    sensitivity, stripes, correct = _optics(kind, noise, rng, words)
+    photons = photons * sensitivity
+    flawless, exposed = (
+        simulate.detect(own, seed=seed, **detector).round() for own in (photons, photons * stripes)
+    )
+    truth = noise.gain * photons * stripes + noise.offset
+    raw, is_good = _with_defects(exposed, noise, rng, words)
+    raw, is_uncensored = _censored(raw, truth, noise, rng, words)
 
     def resample(planes):
-        return np.stack([change(own) for change, own in zip(changes, planes, strict=True)])
+        return np.stack([correct(change(own)) for change, own in zip(changes, planes, strict=True)])
 
-    raw, truth = resample(raw), resample(noise.gain * photons + noise.offset)
-    is_sound = np.abs(resample(is_good.astype(float)) - 1) < 1e-3
-    raw, is_measured = _with_fills(raw, rng, words)
-    return Flawed(", ".join(words), raw, flawless, truth, is_measured, is_sound, noise, resample)
+    is_bad = ~(is_good & is_uncensored)
+    is_sound = np.abs(resample(is_bad * 1.0) - resample(0.0 * is_bad)) < 1e-3
+    raw, is_measured = _with_fills(resample(raw), rng, words)
+    return Flawed(
+        description=", ".join(words),
+        raw=raw,
+        flawless=flawless,
+        truth=resample(truth),
+        pattern=noise.gain * photons * (stripes - 1),
+        variance=noise.variance(truth) + (noise.read_noise > 0) / 12,
+        is_measured=is_measured,
+        is_sound=is_sound,
+        noise=noise,
+        resample=resample,
+        is_mosaic=kind == "mosaic",
+    )
+
+
+def _optics(kind, noise, rng, words):
+    """Return each pixel's sensitivity, the illumination's stripes, and what is done to a plane."""
+    y, x = np.indices((SIDE, SIDE))
+    words += [kind] if kind else []
+    if kind == "flat field":
+        flat = 1 - rng.uniform(0.4, 1) * (np.hypot(y - SIDE / 2, x - SIDE / 2) / SIDE) ** 2
+        return flat, 1, lambda plane: (plane - noise.offset) / flat + noise.offset
+    if kind == "odd rows":
+        columns = (x - y % 2 * rng.choice([-4, -2, -1, 1, 2, 3])).clip(0, SIDE - 1)
+        return 1, 1, lambda plane: plane[y, columns]
+    if kind == "mosaic":
+        red, blue = rng.uniform(0.2, 0.8, 2)
+        return np.array([[red, 1], [1, blue]])[y % 2, x % 2], 1, np.asarray
+    if kind == "illumination stripes":
+        angle, period = rng.uniform(0, np.pi), rng.uniform(2.5, 5)
+        phase = 2 * np.pi * (np.sin(angle) * y + np.cos(angle) * x) / period
+        return 1, 1 + rng.uniform(0.05, 0.3) * np.cos(phase), np.asarray
+    return 1, 1, np.asarray
+
+
+def _censored(raw, truth, noise, rng, words):
+    """Return the pixels, and those whose noise is all but never cut off."""
+    kind, margin = (
+        rng.choice(["", "", "", "", "saturated", "clipped"]),
+        noise.variance(truth) ** 0.5,
+    )
+    if kind == "saturated":
+        limit = max(
+            np.quantile(truth, rng.uniform(0.95, 0.998)), np.quantile(truth + 2 * margin, 0.7)
+        )
+        raw, is_uncensored = np.minimum(raw, np.ceil(limit)), truth + 2 * margin < np.ceil(limit)
+    elif kind == "clipped":
+        limit = np.floor(np.quantile(truth - 2 * margin, rng.uniform(0.1, 0.5)))
+        raw, is_uncensored = np.maximum(raw, limit), truth - 2 * margin > limit
+    else:
+        return raw, True
+    words.append(kind)
+    return raw, is_uncensored
 
 
 def _with_defects(flawless, noise, rng, words):

@@ -10,7 +10,7 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur
 from napari_nlbayes.denoising.priors.convolutional.merging import places_of
 from napari_nlbayes.denoising.priors.convolutional.network import Observation
 from recipe.exposures import expose
-from recipe.scenes import LAYOUTS
+from recipe.scenes import LAYOUTS, smooth_scene
 
 # As a share of the noise variance. Without it, the emptiest scenes would count for most.
 _NEGLIGIBLE_ERROR = 0.02
@@ -26,13 +26,15 @@ class Batch:
     truth: torch.Tensor
     emphasis: torch.Tensor
     truth_variance: torch.Tensor
+    is_smooth: torch.Tensor
 
 
 def draw_batch(rng, scenes, pairs, stage, is_stack):
     count, side = stage.stacks if is_stack else stage.planes, stage.side
     steps = LAYOUTS[rng.integers(len(LAYOUTS))] if is_stack else (0,)
-    examples = []
-    for _ in range(count):
+    smooth = 0 if is_stack else round(stage.smooth_share * count)
+    examples = [expose(rng, smooth_scene(rng, side), steps, 1) for _ in range(smooth)]
+    for _ in range(count - smooth):
         example = pairs.example(rng, side, len(steps)) if rng.random() < stage.real_share else None
         if example is None:
             light = scenes.stack(rng, side, steps) if is_stack else scenes.plane(rng, side)
@@ -57,6 +59,7 @@ def draw_batch(rng, scenes, pairs, stage, is_stack):
         stacked(lambda e: e.truth, side, side),
         stacked(lambda e: e.emphasis, side, side),
         stacked(lambda e: e.truth_variance, 1, 1),
+        (torch.arange(count) < smooth).view(-1, 1, 1, 1),
     )
 
 
@@ -81,9 +84,11 @@ def total_loss(network, batch, stage):
         noticed = batch.emphasis.clamp(max=1) * (expected > _NOTICED * variance)
         weights = counted * (1 + _COVERAGE_EMPHASIS * noticed)
     if stage.miss_emphasis:
-        on_edges, on_spots, in_the_dark = stage.miss_emphasis
+        on_edges, on_spots, in_the_dark, on_smooth = stage.miss_emphasis
         errors, weights = errors.detach(), counted
-        miss_cost = 1 + on_edges * _edges(batch.truth) + on_spots * noticed
+        miss_cost = (
+            1 + on_edges * _edges(batch.truth) + on_spots * noticed + on_smooth * batch.is_smooth
+        )
         miss_cost = miss_cost * (1 + in_the_dark * (batch.truth.mean((2, 3), True) < _FEW_PHOTONS))
     misfit = _error_bar_misfit(
         error.detach() ** 2 / variance, expected / variance, stage.coverage, miss_cost

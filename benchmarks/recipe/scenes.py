@@ -39,6 +39,13 @@ def smooth_field(rng, count, side, size):
     return functional.interpolate(knots, (side, side), mode="bicubic")[0].numpy()
 
 
+def smooth_scene(rng, side):
+    """Return one plane of light that varies smoothly everywhere, with no edge and no flat area."""
+    field = gaussian_filter(rng.normal(size=(side, side)), between(rng, 1.2, 8), mode="wrap")
+    field *= between(rng, 0.25, 1) / field.std()
+    return unit_brightness(np.exp(field) if rng.random() < 0.6 else 1.1 + np.tanh(field))[None]
+
+
 class Picture:
     """A clean real image at several magnifications. Bright places are cut out more often."""
 

@@ -13,6 +13,8 @@ class Stage:
         The size of a crop, and how many single planes and stacks each step takes.
     picture_share, real_share
         How often a scene is cut from a real picture, and how often an example is a real pair.
+    smooth_share
+        How often a single plane is a smooth field with no edges and no background.
     emphasis
         The weight that spots have in the loss, over the usual 1: in single planes, and in stacks.
     change_emphasis
@@ -25,7 +27,7 @@ class Stage:
         frequencies than a blind fit can find.
     miss_emphasis
         If given, only the error bars are trained. An interval that misses then costs this much
-        more on edges, on spots, and where there is hardly a photon.
+        more on edges, on spots, where there is hardly a photon, and on smooth fields.
     """
 
     steps: int
@@ -35,11 +37,12 @@ class Stage:
     stacks: int
     picture_share: float = 0.55
     real_share: float = 0.17
+    smooth_share: float = 0
     emphasis: tuple[float, float] = (1.5, 3)
     change_emphasis: float = 1
     coverage: float | None = None
     uses_widefield: bool = False
-    miss_emphasis: tuple[float, float, float] | None = None
+    miss_emphasis: tuple[float, float, float, float] | None = None
 
 
 # The first stage sees no specimens. Its prior removes their noise, and FMD's, for the others.
@@ -66,7 +69,8 @@ STAGES = [
         side=96,
         planes=8,
         stacks=3,
-        coverage=0.855,
-        miss_emphasis=(2.6, 100, 2.2),
+        smooth_share=0.3,
+        coverage=0.83,
+        miss_emphasis=(3.2, 120, 2.2, 1.9),
     ),
 ]

@@ -20,6 +20,14 @@ def over_squares(combine: Callable[[Any, Any], Any], plane: _Plane, side: int) -
     return combined
 
 
+def highest_neighbour(plane: _Plane) -> _Plane:
+    padded = np.pad(plane, 1, "reflect")
+    beside = np.fmax(padded[:, :-2], padded[:, 2:])
+    rows = np.fmax(beside, padded[:, 1:-1])
+    highest: _Plane = np.fmax(beside[1:-1], np.fmax(rows[:-2], rows[2:]))
+    return highest
+
+
 def box_mean(plane: _Plane, side: int) -> _Plane:
     means: _Plane = over_squares(np.add, plane, side) / side**2
     return means

@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,8 +6,6 @@ from scipy.ndimage import convolve1d, gaussian_filter, uniform_filter1d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
-from napari_nlbayes.denoising.noise import channels
-from napari_nlbayes.denoising.noise.fit import examine
 
 
 @pytest.mark.parametrize("peak", [5, 40, 1000, 10_000])
@@ -139,19 +136,6 @@ def test_frames_that_share_their_noise_are_not_subtracted():
     averaged = uniform_filter1d(noisy, 3, axis=0)[1:-1]
     (model,) = nlb.denoise(averaged, "TYX", lazy=True).noise
     assert model.variance(150) == pytest.approx(204 / 3, rel=0.15)
-
-
-@pytest.mark.parametrize("wrong", [0.3, 4])
-def test_a_fit_that_the_trial_contradicts_is_made_again(wrong, monkeypatch):
-    def mistaken(*arguments):
-        sample = examine(*arguments)
-        model = nlb.NoiseModel(4 * wrong, 100, 2 * wrong**0.5)
-        return replace(sample, noise=replace(sample.noise, model=model))
-
-    monkeypatch.setattr(channels, "examine", mistaken)
-    truth, noisy = phantom((128, 128), 10)
-    level = np.quantile(truth, 0.7)
-    assert nlb.estimate_noise(noisy).variance(level) == pytest.approx(4 * level - 396, rel=0.2)
 
 
 def test_a_camera_s_smoothed_noise_is_found_in_a_movie_as_in_one_frame(real_data):

@@ -88,9 +88,7 @@ def conclude(
 
     sums = yield from _sums_by_cell(conserve, estimate.shape)
     signs += weigh_evidence(Powers(*sums))
-    return Conclusion(
-        final, signs, pattern.noise_share if pattern else 0, sample_of(scores)
-    )
+    return Conclusion(final, signs, pattern.noise_share if pattern else 0, sample_of(scores))
 
 
 def _sums_by_cell(

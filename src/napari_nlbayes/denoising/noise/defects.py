@@ -19,7 +19,7 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 _Mask = NDArray[np.bool_]
 _Floats = NDArray[np.float64]
 
-_MIN_LENS_SD = 0.6
+_MIN_LENS_SD, _MIN_LENS_SD_IN_A_MOSAIC = 0.6, 0.4
 # A bright spot that the pixels sample too coarsely breaks the bound too, but by less than this.
 _MIN_BREACH, _UNDERSAMPLED_RATIO = 3.0, 5.0
 # In noise SDs: how high a defect is, and by how much it breaks the bound.
@@ -44,11 +44,15 @@ class Spikes:
 
 
 def find_spikes(
-    plane: NDArray[Any], noise: NoiseModel, excess: NDArray[Any] | None = None
+    plane: NDArray[Any],
+    noise: NoiseModel,
+    excess: NDArray[Any] | None = None,
+    is_mosaic: bool = False,
 ) -> Spikes:
     """Examine a plane of real numbers, in which NaN is missing.
 
-    `excess` is each pixel's variance over the model's, where a calibration tells it.
+    `excess` is each pixel's variance over the model's, where a calibration tells it. A mosaic's
+    sites lie two pixels apart, so spots are narrower in them.
     """
     if min(plane.shape) < 5:
         return Spikes(*np.zeros((2, *plane.shape), bool))
@@ -58,7 +62,7 @@ def find_spikes(
     stands_out = np.concatenate([_stands_out(band, noise) for band in bands])
     places = np.array(np.divmod(np.flatnonzero(stands_out), plane.shape[1]))
     windows = _Windows(padded, places, noise, 0.0 if excess is None else excess[*places])
-    scores = windows.scores()
+    scores = windows.scores(_MIN_LENS_SD_IN_A_MOSAIC if is_mosaic else _MIN_LENS_SD)
     suspects = windows.isolated(scores > _SUSPECT)
     # No spot is a dip, so a dip gets no benefit of the doubt.
     is_sure = (scores > np.where(windows.is_dip, _SUSPECT, _SURE)) & suspects[*windows.places]
@@ -129,10 +133,10 @@ class _Windows:
         self.height: _Floats = np.abs(heights[:, _CENTRE])
         self._heights: _Floats = heights * np.sign(heights[:, [_CENTRE]])
 
-    def scores(self) -> _Floats:
+    def scores(self, lens_sd: float) -> _Floats:
         """Return by how many noise SDs each centre breaks the bound."""
         # Whatever smoothed the noise has smoothed the spots too.
-        ratio = np.exp(0.5 / (_MIN_LENS_SD**2 + np.clip(self._noise.correlation, 0, 0.5) / 2))
+        ratio = np.exp(0.5 / (lens_sd**2 + np.clip(self._noise.correlation, 0, 0.5) / 2))
         height = self._heights[:, [_CENTRE]]
         first, second = (self._heights[:, side] for side in _OPPOSITES)
         dimmer, brighter = np.minimum(first, second), np.maximum(first, second)
@@ -218,7 +222,7 @@ def _median(rows: _Floats) -> _Floats:
 
 
 def find_lasting_defects(
-    planes: Sequence[NDArray[Any]], noise: NoiseModel, excess: NDArray[Any] | None
+    planes: Sequence[NDArray[Any]], noise: NoiseModel, excess: NDArray[Any] | None, is_mosaic: bool
 ) -> _Mask:
     """Mark the defects of the planes' mean, in which fainter ones stand out of the noise."""
     if len(planes) < _MIN_PLANES:
@@ -235,4 +239,4 @@ def find_lasting_defects(
     mean[counts < max(_MIN_PLANES, 0.75 * len(planes))] = np.nan
     count = len(planes) - 1
     of_mean = replace(noise, gain=noise.gain / count, read_noise=noise.read_noise / count**0.5)
-    return find_spikes(mean, of_mean, None if excess is None else excess / count).defects
+    return find_spikes(mean, of_mean, None if excess is None else excess / count, is_mosaic).defects

@@ -16,6 +16,7 @@ from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.ceiling import noise_ceiling
 from napari_nlbayes.denoising.noise.blind.darkest import extended_into_the_dark
 from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
+from napari_nlbayes.denoising.noise.blind.periodic import without_periodic
 from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
 from napari_nlbayes.denoising.noise.censored import (
     piled_at_the_bottom,
@@ -30,7 +31,6 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.plane_noise import Grid, PlaneNoise
 from napari_nlbayes.denoising.noise.sampling import Run, evenly_spaced
 from napari_nlbayes.denoising.noise.stripes import stripe_variances
-from napari_nlbayes.denoising.noise.blind.periodic import without_periodic
 from napari_nlbayes.errors import InputError
 from napari_nlbayes.stack import middle_of
 
@@ -40,6 +40,7 @@ _Mask = NDArray[np.bool_]
 _MAX_ROUNDS, _NEGLIGIBLE_SHARE = 3, 5e-5
 _MIN_PHOTONS, _MAX_OVER_CEILING, _MIN_PASSING_SHARE = 0.5, 10.0, 0.001
 _COMPARED_SIDE, _PATTERN_PIXELS = 512, 2**20
+_MAX_PERIODIC = 0.2
 _MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
 
 
@@ -63,11 +64,14 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     elif grid := grid or find_interleaving(_some([plane for run in runs for plane in run])):
         runs = [[grid.undo(plane) for plane in run] for run in runs]
     planes = [plane for run in runs for plane in run]
+    rows = grid.rows if isinstance(grid, Interleaving) else None
+    is_mosaic = isinstance(grid, Interleaving) and not rows
     # The place on a mosaic's canvas is not that in the field.
-    is_even = bool(known) or (isinstance(grid, Interleaving) and not grid.rows)
+    is_even = bool(known) or is_mosaic
 
     def without(masks: Sequence[_Mask]) -> list[Run]:
-        cleaned = iter(map(with_nan, planes, masks))
+        cleaned = map(with_nan, planes, masks)
+        cleaned = map(rows.without_fraction, cleaned) if rows else cleaned
         return [[next(cleaned) for _ in run] for run in runs]
 
     piles = [piled_at_the_top(plane, np.isfinite(plane)) for plane in planes]
@@ -79,8 +83,10 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
     # Flawed pixels sway a fit, and a better fit shows more of them.
     removed, few = _count(piles), _NEGLIGIBLE_SHARE * sum(plane.size for plane in planes)
     for _ in range(_MAX_ROUNDS):
-        lasting = find_lasting_defects(planes, model, excess)
-        spikes = in_parallel(partial(find_spikes, noise=model, excess=excess), planes)
+        lasting = find_lasting_defects(planes, model, excess, is_mosaic)
+        spikes = in_parallel(
+            partial(find_spikes, noise=model, excess=excess, is_mosaic=is_mosaic), planes
+        )
         defects, saturated = [lasting | own.suspects for own in spikes], piles
         # The ceiling has far more noise than any area.
         if model is not ceiling:
@@ -139,7 +145,11 @@ def _survey(runs: Sequence[Run], is_even: bool) -> Survey:
 
     Frames that were each shifted differently add up to what looks like white noise and a specimen.
     """
-    runs = [list(map(without_periodic, run)) for run in runs]
+    plain = [list(map(without_periodic, run)) for run in runs]
+    runs = [[plane for plane, _ in run] for run in plain]
+    if max(share for run in plain for _, share in run) > _MAX_PERIODIC:
+        # What is left of so strong a pattern would pass for correlated noise.
+        return survey_noise(_blocks(runs), (), even=is_even)
     survey = survey_noise(_blocks(runs), even=is_even)
     planes = [middle_of(plane, _COMPARED_SIDE) for run in runs for plane in run]
     if len(planes) == 1 or min(survey.model.correlation) > 0:

@@ -30,14 +30,14 @@ class RowOffset:
     def undone(self, plane: _Plane, *, whole_pixels: bool = False) -> _Plane:
         """Put the odd rows in line with the even ones, and repeat the pixels at their ends."""
         whole = round(self.pixels)
-        lined_up = plane.copy() if whole_pixels else self.moved(plane, whole - self.pixels)
+        lined_up = plane.copy() if whole_pixels else self.without_fraction(plane)
         odd = lined_up.swapaxes(0, self.axis)[1::2]
         odd[:] = odd[:, (np.arange(odd.shape[1]) + whole).clip(0, odd.shape[1] - 1)]
         return lined_up
 
-    def moved(self, plane: _Plane, fraction: float) -> _Plane:
-        """Return a copy whose odd rows are shifted by less than a pixel. NaN stays in place."""
-        moved = plane.copy()
+    def without_fraction(self, plane: _Plane, direction: int = 1) -> _Plane:
+        """Return a copy whose offset is whole, or with −1 put the fraction back. NaN stays."""
+        moved, fraction = plane.copy(), direction * (round(self.pixels) - self.pixels)
         if fraction and (odd := moved.swapaxes(0, self.axis)[1::2]).size:
             shifted = shifted_finely(fill_in(odd), np.array([0, fraction]))
             np.copyto(odd, shifted, where=np.isfinite(odd))
@@ -56,16 +56,11 @@ class Interleaving:
         return (1, 1) if self.rows else (2, 2)
 
     def undo(self, plane: _Plane) -> _Plane:
-        """Return the canvas, with NaN where no pixel belongs."""
-        if self.rows:
-            plane = self.rows.moved(plane, round(self.rows.pixels) - self.rows.pixels)
+        """Return the canvas, with NaN where no pixel belongs. Rows move by whole pixels."""
         return self._spread(plane, np.nan)
 
     def redo(self, canvas: _Plane) -> _Plane:
-        plane = self.nearest(canvas)
-        if self.rows:
-            plane = self.rows.moved(plane, self.rows.pixels - round(self.rows.pixels))
-        return plane
+        return self.nearest(canvas)
 
     def nearest(self, canvas: _Plane) -> _Plane:
         plane: _Plane = canvas[self._places()]

@@ -80,7 +80,7 @@ class Readout:
         if known:
             spikes = Spikes(*(_unpacked(x, values.shape) for x in (known.defects, known.left_out)))
         elif noise.is_raw:
-            spikes = find_spikes(values, noise.model, self._excess)
+            spikes = find_spikes(values, noise.model, self._excess, noise.is_mosaic)
         self._left_out = left_out = spikes.suspects | lasting
         self._with_spikes, self.values = (
             values,
@@ -137,9 +137,10 @@ class Readout:
 
     def whitened(self, model: NoiseModel) -> _Floats:
         """Return the plane in normalised units, with white, even noise and no gaps."""
-        return whiten(
-            fill_in(self._evened(model.whitened().normalise(self.values))), model.spectrum
-        )
+        pixels = fill_in(self._evened(model.whitened().normalise(self.values)))
+        if rows := self._noise.rows:
+            pixels = rows.without_fraction(pixels)
+        return whiten(pixels, model.spectrum)
 
     def _evened(self, pixels: _Floats) -> _Floats:
         return pixels if self._scale is None else pixels / self._scale
@@ -165,6 +166,8 @@ class Readout:
         # What was taken from a fill must not be filtered into the pixels beside it.
         is_known = np.isfinite(self._with_spikes)
         removed = self.in_grey_levels(colour(residual * is_known, model.spectrum), model)
+        if rows := self._noise.rows:
+            removed = rows.without_fraction(removed, -1)
         clean = fill_in(self.values) - removed
         # A spike that may be a spot is left as it is, so that it is neither lost nor spread.
         is_kept = np.isnan(self.values) & is_known
@@ -185,11 +188,12 @@ class Readout:
         """Return what the zoom cannot have made, such as a scale bar. Mere rounding is dropped."""
         rebuilt = zoom.redo(fill_in(self._with_spikes))
         leftover = np.nan_to_num(with_nan(self._raw, self.missing) - rebuilt)
-        tolerance = 0.05 * self._noise.model.variance(rebuilt) + (self._raw.dtype.kind != "f") / 4
-        # Beside a gap, the leftover comes from what filled it.
-        is_beyond = (uniform_filter(leftover**2, 5) > tolerance) & ~maximum_filter(
-            self.missing, 6 * round(max(zoom.factors)) + 1
-        )
+        # Beside a gap, noise is left over too, as the fill has none of it.
+        reach = 6 * round(max(zoom.factors)) + 1
+        is_near_a_gap = maximum_filter(self.missing, reach)
+        tolerance = np.where(is_near_a_gap, 2, 0.05) * self._noise.model.variance(rebuilt)
+        is_beyond = uniform_filter(leftover**2, 5) > tolerance + (self._raw.dtype.kind != "f") / 4
+        is_beyond &= ~(is_near_a_gap & maximum_filter(zoom.nearest(self._left_out), reach))
         beyond: NDArray[Any] = leftover * is_beyond
         return beyond
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import uniform_filter1d
 
-from napari_nlbayes.denoising.noise.missing import fill_in
+from napari_nlbayes.denoising.noise.missing import bridge
 
 _Floats = NDArray[np.float64]
 
@@ -25,7 +25,7 @@ def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
     """Return the variance of the rows' offsets and of the columns', or 0 if they are not clear."""
     if min(planes[0].shape) < _MIN_SIDE:
         return 0.0, 0.0
-    filled = [fill_in(plane) for plane in planes]
+    filled = [_filled(plane) for plane in planes]
     found = [[_of_rows(plane.swapaxes(0, axis))[1:] for plane in filled] for axis in (0, 1)]
     rows, columns = (
         float(variance) * bool(variance > _MIN_VARIANCE * error)
@@ -38,7 +38,7 @@ def stripes_of(plane: NDArray[Any]) -> NDArray[Any]:
     """Return the likeliest offsets of rows and of columns, added up. They hold no light in all."""
     if min(plane.shape) < _MIN_SIDE:
         return np.zeros_like(plane)
-    filled = fill_in(plane)
+    filled = _filled(plane)
     return np.add.outer(_of_rows(filled)[0], _of_rows(filled.T)[0]).astype(plane.dtype)
 
 
@@ -58,6 +58,13 @@ def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
     # What all segments share beyond the stripes' power is the specimen's, as is a gradient.
     total = np.maximum(_smoothed(shared**2) / 1.5, variance + errors)
     return fft.idct(shared * variance / total, norm="ortho"), variance, error
+
+
+def _filled(plane: NDArray[Any]) -> NDArray[Any]:
+    """A mirrored fill would repeat the specimen along a line, as a stripe does."""
+    bridged = bridge(plane)
+    is_known = np.isfinite(bridged)
+    return np.where(is_known, bridged, bridged[is_known].mean() if is_known.any() else 0)
 
 
 def _smoothed(powers: _Floats) -> _Floats:

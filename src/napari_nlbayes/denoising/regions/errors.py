@@ -42,7 +42,11 @@ def raw_variance(region: Region, mean: float, noise: PlaneNoise, unevenness: flo
         weights = colour(np.pad(weights, _FILTER_REACH), noise.model.spectrum)
     # With one photon more than was counted, as a count of none does not prove darkness.
     photon = (white.gain * weights.max()) ** 2
-    of_pixels = unevenness * white.variance(mean) * np.square(weights).sum()
+    # A blind fit puts the offset at its darkest blocks, and some regions are darker still.
+    variance = max(
+        white.gain * (mean - white.offset) + white.read_noise**2, white.read_noise**2 / 4
+    )
+    of_pixels = unevenness * variance * np.square(weights).sum()
     return float(of_pixels + photon + of_maps + of_stripes)
 
 

@@ -7,25 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
+from napari_nlbayes.denoising.filters import highest_neighbour
 from napari_nlbayes.denoising.noise.interleaving import Interleaving, RowOffset
-from napari_nlbayes.denoising.noise.missing import fill_in
 from napari_nlbayes.stack import middle_of
 
 _Plane = NDArray[Any]
 
 _MIN_SIDE, _EXAMINED_SIDE = 32, 512
-_BANDS, _MIN_SIGNIFICANCE = 16, 6.0
+_BANDS, _MIN_SIGNIFICANCE = 16, 5.5
 # In pixels. An offset this near to a whole number is taken for it.
-_OFFSETS, _NEARLY_WHOLE = np.arange(-12 * 16, 12 * 16 + 1) / 16, 0.15
+_NEARLY_WHOLE = 0.15
+# Twice the offset is sought in eighths of a pixel, up to 24 pixels.
+_FINENESS, _LAGS = 8, np.arange(-192, 193)
+_OFFSETS = _LAGS / _FINENESS / 2
 # The power of a mosaic's pattern over that of the specimen and the noise at lower frequencies.
-_MIN_MOSAIC = 30.0
+_MIN_MOSAIC = 12.0
+# Or else the share of the pattern that follows the specimen, and its size beside that.
+_MIN_FOLLOWING, _MIN_CONTRAST = 0.6, 0.05
 
 
 def find_interleaving(planes: Sequence[_Plane]) -> Interleaving | None:
     """Examine some planes of one channel, in which NaN is missing."""
     if min(shape := planes[0].shape) < _MIN_SIDE:
         return None
-    middles = [_standardised(middle_of(plane, _EXAMINED_SIDE)) for plane in planes]
+    middles = [_compressed(middle_of(plane, _EXAMINED_SIDE)) for plane in planes]
     for axis in (0, 1):
         if pixels := _row_offset([plane.swapaxes(0, axis) for plane in middles]):
             # The middle may start at an odd row.
@@ -34,10 +39,15 @@ def find_interleaving(planes: Sequence[_Plane]) -> Interleaving | None:
     return Interleaving(shape) if _is_mosaic(middles) else None
 
 
-def _standardised(plane: _Plane) -> NDArray[np.float32]:
-    plane = fill_in(plane) - np.float64(0)
-    plane -= plane.mean()
-    return np.asarray(plane / (np.abs(plane).max() or 1), np.float32)
+def _compressed(plane: _Plane) -> NDArray[np.float32]:
+    """Return about the logarithm of the light, so that no hot pixel outweighs the specimen."""
+    tamed = np.minimum(plane, highest_neighbour(plane))
+    some = tamed[::3, ::3][np.isfinite(tamed[::3, ::3])].astype(np.float64)
+    if not some.size:
+        return np.full(plane.shape, np.nan, np.float32)
+    dark, bright = np.quantile(some, [0.1, 0.995])
+    light = (tamed - dark) / ((bright - dark) or np.ptp(some) or 1)
+    return np.arcsinh(4 * light.clip(-1e9, 1e9), dtype=np.float32)
 
 
 def _row_offset(planes: Sequence[_Plane]) -> float:
@@ -46,36 +56,56 @@ def _row_offset(planes: Sequence[_Plane]) -> float:
     A slanted specimen makes both steps alike. An offset δ adds to one and takes from the other, so
     their cross-spectra differ in phase by 2 ω δ.
     """
-    pairs = (len(planes[0]) - 1) // 2
-    starts = np.unique(np.arange(_BANDS) * pairs // _BANDS)
-    omega = 2 * np.pi * fft.rfftfreq(planes[0].shape[1])
+    pairs, omega = (len(planes[0]) - 1) // 2, 2 * np.pi * fft.rfftfreq(planes[0].shape[1] - 1)
     # Higher frequencies hold mostly noise, or a mosaic.
-    omega = omega[omega < np.pi / 2]
-    steps = np.zeros((2, len(starts), len(omega)), complex)
+    omega = omega[1 : len(omega) // 2]
+    steps = np.zeros((pairs, 2, len(omega)), np.complex64)
     for plane in planes:
-        waves = fft.rfft(plane * np.hanning(plane.shape[1]).astype(np.float32))[:, : len(omega)]
-        crossed = (waves[1:] * waves[:-1].conj())[: 2 * pairs]
-        steps += np.add.reduceat(crossed.reshape(pairs, 2, -1), starts).swapaxes(0, 1)
-    turns = steps[0] * steps[1].conj() * omega**3
-    turns /= np.abs(turns).sum(axis=1, keepdims=True) + 1e-300
-    pooled = turns.sum(axis=0)
-    agreement = np.einsum("k,kd->d", pooled, np.exp(2j * np.outer(omega, _OFFSETS))).real
-    offset = _OFFSETS[agreement.argmax()]
-    gains = (turns * (np.exp(2j * omega * offset) - (pooled.sum().real > 0))).real.sum(axis=1)
-    if gains.mean() <= _MIN_SIGNIFICANCE * gains.std() / (len(gains) - 1) ** 0.5:
+        waves = fft.rfft(np.nan_to_num(np.diff(plane), copy=False))[:, 1 : len(omega) + 1]
+        steps += (waves[1:] * waves[:-1].conj())[: 2 * pairs].reshape(steps.shape)
+    steps *= np.cos(omega) ** 2
+    bands = np.add.reduceat(steps, np.unique(np.arange(_BANDS) * pairs // _BANDS))
+    turns = (bands[:, 0] * bands[:, 1].conj()).sum(axis=0)
+    offset = _OFFSETS[
+        fft.irfft(np.r_[0, turns], _FINENESS * (planes[0].shape[1] - 1))[_LAGS].argmax()
+    ]
+    # Each pair of steps votes. One with much detail counts for more, but not for much more.
+    votes = ((steps[:, 1] - steps[:, 0]).imag * np.sin(omega * offset)).sum(axis=1)
+    votes = np.sign(votes) * np.abs(votes) ** 0.5
+    if votes.mean() <= _MIN_SIGNIFICANCE * votes.std() / (pairs - 1) ** 0.5:
         return 0.0
     return float(round(offset) if abs(offset - round(offset)) < _NEARLY_WHOLE else offset)
 
 
 def _is_mosaic(planes: Sequence[_Plane]) -> bool:
-    """Sites that differ in sensitivity copy the specimen to the highest frequency of an axis."""
-    taper = np.outer(*map(np.hanning, planes[0].shape)).astype(np.float32)
-    powers = sum(np.abs(fft.rfft2(plane * taper)) ** 2 for plane in planes)
-    along_y, along_x = np.abs(fft.fftfreq(len(taper))), fft.rfftfreq(planes[0].shape[1])
+    """Sites that differ in sensitivity copy the specimen to the highest frequency of an axis.
 
-    def near(y: float, x: float) -> float:
-        rows, columns = np.abs(along_y - y) <= 1 / 32, np.abs(along_x - x) <= 1 / 32
-        return float(np.asarray(powers)[rows][:, columns].mean())
+    The copy stands out of the spectrum. If the specimen is too sharp for that, the copy still
+    follows it from place to place.
+    """
+    shape = [size // 2 * 2 for size in planes[0].shape]
+    planes = [own[: shape[0], : shape[1]] for own in planes]
+    taper = np.outer(*map(np.hanning, shape)).astype(np.float32)
+    centred = [np.nan_to_num(own - np.nanmean(own)) for own in planes if np.isfinite(own).any()]
+    waves = np.array([fft.rfft2(own * taper) for own in centred or [0 * taper]])
+    rows, columns = (np.arange(-(n // 16), n // 16 + 1) for n in shape)
+    columns = columns[columns >= 0]
 
-    corners = (0, 0.5), (0.5, 0), (0.5, 0.5)
-    return any(near(y, x) > _MIN_MOSAIC * near(y * 9 / 16, x * 9 / 16) for y, x in corners)
+    def near(y: float, x: float) -> NDArray[np.complex64]:
+        """Return the waves around a frequency, which is given as a share of the highest."""
+        y, x = round(y * (shape[0] // 2)), round(x * (shape[1] // 2))
+        # The spectrum of real numbers is its own mirror image.
+        around = (
+            waves[:, y - rows][..., x - columns].conj() if x else waves[:, y + rows][..., columns]
+        )
+        return around.ravel()
+
+    specimen = near(0, 0)
+    for y, x in (0, 1), (1, 0), (1, 1):
+        copy, between = near(y, x), near(y * 9 / 16, x * 9 / 16)
+        power, of_specimen = (np.vdot(own, own).real for own in (copy, specimen))
+        follows = np.vdot(copy, specimen).real ** 2 > _MIN_FOLLOWING * power * of_specimen
+        stands_out = power > _MIN_MOSAIC * np.vdot(between, between).real
+        if stands_out or (follows and power > _MIN_CONTRAST**2 * of_specimen):
+            return True
+    return False

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_nlbayes.denoising.filters import highest_neighbour
 from napari_nlbayes.denoising.noise.model import NoiseModel
 
 _Floats = NDArray[np.float64]
@@ -20,7 +21,7 @@ def noise_ceiling(planes: Sequence[NDArray[Any]]) -> NoiseModel | None:
     Light that comes in photons of a size g has a variance of at least g times its mean, so any
     lit and even area bounds g.
     """
-    tamed = [np.minimum(plane, _highest_neighbour(plane)) for plane in planes]
+    tamed = [np.minimum(plane, highest_neighbour(plane)) for plane in planes]
     gain, dark_level, dark_sd = np.inf, 0.0, 0.0
     for side in _CELL_SIDES:
         cells = np.concatenate([_cells(plane, side) for plane in tamed])
@@ -43,14 +44,6 @@ def noise_ceiling(planes: Sequence[NDArray[Any]]) -> NoiseModel | None:
         is_lit = (light > 1e-4 * span) & (highest < highest.max()) & (sd >= dark_sd) & (sd > 0)
         gain = np.min(sd[is_lit] ** 2 / light[is_lit], initial=gain)
     return NoiseModel(2 * gain, dark_level, dark_sd) if np.isfinite(gain) else None
-
-
-def _highest_neighbour(plane: NDArray[Any]) -> NDArray[Any]:
-    padded = np.pad(plane, 1, "reflect")
-    beside = np.fmax(padded[:, :-2], padded[:, 2:])
-    rows = np.fmax(beside, padded[:, 1:-1])
-    highest: NDArray[Any] = np.fmax(beside[1:-1], np.fmax(rows[:-2], rows[2:]))
-    return highest
 
 
 def _cells(plane: NDArray[Any], side: int) -> _Floats:

@@ -33,7 +33,9 @@ _FOR_ONE_AXIS, _FOR_BOTH_AXES, _FOR_UNEVENNESS, _FOR_CHANCE = 0.02, 0.1, 0.05, 1
 # And for each factor of e by which it raises the noise at low frequencies, where specimens are.
 _FOR_COARSE_NOISE = 0.1
 # Noise whose neighbours are more alike than this cannot be told from a specimen.
-_MIN_CORRELATION, _MAX_CORRELATION, _MAX_ALONG_ONE = 0.02, 0.66, 0.8
+_MAX_CORRELATION = 0.66
+# An amplifier may overshoot along a scan line. Only smoothing correlates both axes.
+_MIN_ALONG_ONE, _MIN_ALONG_BOTH = -0.3, 0.02
 # Noise shows in a block if it makes up this share of the finest detail.
 _MIN_SHOWN = 0.6
 _PLAIN_SHARE, _MIN_PLAIN, _MAX_STEEPNESS, _MAX_SCATTER = 0.15, 30, 1.8, 2.05
@@ -151,7 +153,7 @@ def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
     if _promise(white, terms @ RESPONSE) > _FOR_ONE_AXIS / 2:
         along_one, _ = likelihood.maximum(white.parameters, terms)
         needed = _FOR_ONE_AXIS + _FOR_COARSE_NOISE * coarse_noise(along_one) / 4
-        is_short = max(lag_one(_spectrum(along_one))) < _MAX_ALONG_ONE
+        is_short = _MIN_ALONG_ONE < sum(lag_one(_spectrum(along_one))) < _MAX_CORRELATION
         best = along_one if is_short and _gain(likelihood, white, along_one) > needed else white
     # Smoothed noise passes for a faint, sharp specimen, or else for one that is everywhere.
     kinds = best.chances @ likelihood.weights
@@ -160,7 +162,7 @@ def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
     along_both, _ = likelihood.maximum(likelihood.guess, _along_both_axes())
     needed = _FOR_BOTH_AXES + _FOR_COARSE_NOISE * coarse_noise(along_both)
     is_smoothed = all(
-        _MIN_CORRELATION < own < _MAX_CORRELATION for own in lag_one(_spectrum(along_both))
+        _MIN_ALONG_BOTH < own < _MAX_CORRELATION for own in lag_one(_spectrum(along_both))
     )
     return along_both if is_smoothed and _gain(likelihood, best, along_both) > needed else best
 
