@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from phantoms import phantom, rmse

@@ -71,7 +71,7 @@ def conclude(
 
     taken, around = yield from _sums_by_cell(limit, estimate.shape)
     signs = []
-    if pattern := find_pattern(scores):
+    if pattern := find_pattern(scores, plane.spectrum):
         returned = pattern.scores * np.sqrt(plane.noise.variance(estimate)) * plane.measured
         residual -= returned
         scores -= pattern.scores

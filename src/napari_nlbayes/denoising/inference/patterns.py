@@ -8,6 +8,7 @@ from scipy import fft, ndimage
 from scipy.special import gammainccinv
 
 from napari_nlbayes.denoising.filters import cell_sums
+from napari_nlbayes.denoising.noise.spectrum import Spectrum, colour, mean_power
 
 _Floats = NDArray[np.float32]
 
@@ -37,8 +38,8 @@ class Pattern:
     noise_share: float
 
 
-def find_pattern(scores: _Floats) -> Pattern | None:
-    """`scores` is the residual over the noise SD, with 0 where nothing was measured."""
+def find_pattern(scores: _Floats, spectrum: Spectrum) -> Pattern | None:
+    """`scores` is the whitened residual over the noise SD, with 0 where nothing was measured."""
     if min(scores.shape) < _MIN_SIDE:
         return None
     waves = fft.rfft2(scores, norm="ortho")
@@ -63,4 +64,5 @@ def find_pattern(scores: _Floats) -> Pattern | None:
     smooth = ndimage.gaussian_filter(powers, _SMOOTHING, mode=("wrap", "mirror"))
     wiener = is_near * (1 - level / smooth.clip(level))
     pattern = fft.irfft2(waves * wiener, scores.shape, norm="ortho")
-    return Pattern(pattern, float(np.square(pattern).mean() / level), float(wiener.mean()))
+    share = np.square(colour(pattern, spectrum)).mean() / mean_power(spectrum) / level
+    return Pattern(pattern, float(share), float(wiener.mean()))

@@ -19,6 +19,7 @@ _Floats = NDArray[np.float64]
 _SEGMENTS, _MIN_SIDE, _SMOOTHING = 8, 32, 15
 # Stripes count if their variance is this many times that of the noise in a line's mean.
 _MIN_VARIANCE = 3.0
+_MAX_STEP, _SAMPLED_PER_LINE = 2.0, 128
 
 
 def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
@@ -26,7 +27,10 @@ def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
     if min(planes[0].shape) < _MIN_SIDE:
         return 0.0, 0.0
     filled = [_filled(plane) for plane in planes]
-    found = [[_of_rows(plane.swapaxes(0, axis))[1:] for plane in filled] for axis in (0, 1)]
+    found = [
+        [_of_rows(own[:, :: max(own.shape[1] // _SAMPLED_PER_LINE, 1)])[1:] for own in lines]
+        for lines in (filled, [plane.T for plane in filled])
+    ]
     rows, columns = (
         float(variance) * bool(variance > _MIN_VARIANCE * error)
         for variance, error in np.median(found, axis=1)
@@ -44,17 +48,23 @@ def stripes_of(plane: NDArray[Any]) -> NDArray[Any]:
 
 def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
     """Return the rows' offsets, their variance, and the variance of their error."""
-    segments = np.array_split(plane, _SEGMENTS, axis=1)
-    waves = fft.dct([own.mean(axis=1, dtype=np.float64) for own in segments], norm="ortho")
+    steps = np.diff(plane, axis=0, prepend=plane[:1])
+    usual = np.median(steps, axis=1, keepdims=True)
+    steps -= usual
+    # The specimen's edges are cut down to the size of the noise.
+    limit = _MAX_STEP * np.quantile(np.abs(steps[::4]), 0.75) or np.inf
+    segments = np.array_split(steps.clip(-limit, limit) + usual, _SEGMENTS, axis=1)
+    profiles = np.cumsum([own.mean(axis=1, dtype=np.float64) for own in segments], axis=1)
+    waves = fft.dct(profiles, norm="ortho")
     waves[:, 0] = 0
     # A segment counts for little at the frequencies at which it differs from the others.
     apart = _smoothed((waves - np.median(waves, axis=0)) ** 2)
     apart = np.maximum(apart, np.median(apart, axis=0)) + 1e-30
     shared, errors = np.average(waves, axis=0, weights=1 / apart), 1 / (1 / apart).sum(axis=0)
-    # The median of a squared normal number is 0.455, which a few strong frequencies do not raise.
-    finest = slice(len(shared) // 2, None)
-    error = float(np.median(errors[finest]))
-    variance = max(float(np.median(shared[finest] ** 2)) / 0.455 - error, 0)
+    # The median of a squared normal number is 0.455, which a few edges do not raise.
+    steps = np.diff(fft.idct(shared, norm="ortho"), 4) ** 2 / 70
+    error = float(np.median(errors[len(errors) // 2 :]))
+    variance = max(float(np.median(steps)) / 0.455 - error, 0)
     # What all segments share beyond the stripes' power is the specimen's, as is a gradient.
     total = np.maximum(_smoothed(shared**2) / 1.5, variance + errors)
     return fft.idct(shared * variance / total, norm="ortho"), variance, error

@@ -31,6 +31,7 @@ class NoisyPlane:
     def __init__(self, plane: NormalisedPlane, geometry: Geometry, adjacent: Adjacent = ()) -> None:
         white = plane.model.whitened()
         self.unit, self.noise, self.pixels = white.unit, white.normalised(), plane.pixels
+        self.spectrum = plane.model.spectrum
         self.measured: NDArray[np.bool_] = np.isfinite(plane.readout.values)
         self.excess_variance = plane.readout.excess_variance(self.pixels, white)
         self.adjacent = choose_adjacent(plane, adjacent)

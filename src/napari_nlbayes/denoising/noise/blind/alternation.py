@@ -21,8 +21,8 @@ _NEARLY_WHOLE = 0.15
 _FINENESS, _LAGS = 8, np.arange(-192, 193)
 _OFFSETS = _LAGS / _FINENESS / 2
 # The power of a mosaic's pattern over that of the specimen and the noise at lower frequencies.
-_MIN_MOSAIC = 12.0
-# Or else the share of the pattern that follows the specimen, and its size beside that.
+_MIN_RISE, _MIN_RISE_OF_A_COPY = 12.0, 1.5
+# A copy is a pattern of which this share follows the specimen, and has this size beside it.
 _MIN_FOLLOWING, _MIN_CONTRAST = 0.6, 0.05
 
 
@@ -80,8 +80,8 @@ def _row_offset(planes: Sequence[_Plane]) -> float:
 def _is_mosaic(planes: Sequence[_Plane]) -> bool:
     """Sites that differ in sensitivity copy the specimen to the highest frequency of an axis.
 
-    The copy stands out of the spectrum. If the specimen is too sharp for that, the copy still
-    follows it from place to place.
+    The copy stands out of the spectrum. That of a sharp specimen does so by little, but follows
+    the specimen from place to place.
     """
     shape = [size // 2 * 2 for size in planes[0].shape]
     planes = [own[: shape[0], : shape[1]] for own in planes]
@@ -105,7 +105,8 @@ def _is_mosaic(planes: Sequence[_Plane]) -> bool:
         copy, between = near(y, x), near(y * 9 / 16, x * 9 / 16)
         power, of_specimen = (np.vdot(own, own).real for own in (copy, specimen))
         follows = np.vdot(copy, specimen).real ** 2 > _MIN_FOLLOWING * power * of_specimen
-        stands_out = power > _MIN_MOSAIC * np.vdot(between, between).real
-        if stands_out or (follows and power > _MIN_CONTRAST**2 * of_specimen):
+        is_copy = follows and power > _MIN_CONTRAST**2 * of_specimen
+        # No lens passes more of a higher frequency.
+        if power > (_MIN_RISE_OF_A_COPY if is_copy else _MIN_RISE) * np.vdot(between, between).real:
             return True
     return False

@@ -129,8 +129,9 @@ class Likelihood:
 
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.guess = blocks, Parameters.guess(blocks)
-        # Most of a result's error lies where there is most noise. Clipping hides some of it.
-        weights = self.guess.variance(blocks.level) ** 0.5 * (1.05 - blocks.at_lowest) ** 3
+        # Clipping hides noise. Where that is no more than a count or two, the zeros are true.
+        is_clipped = blocks.energy[:, IS_FINE].mean(axis=1) > (2 * blocks.step) ** 2
+        weights = (1.05 - is_clipped * blocks.at_lowest) ** 3
         self.weights: _Floats = weights / weights.sum()
         self.count = blocks.independence / (self.weights @ self.weights)
         self._is_dim = blocks.level < (blocks.level[0] + 1) / 2

@@ -39,6 +39,7 @@ _MIN_ALONG_ONE, _MIN_ALONG_BOTH = -0.3, 0.02
 # Noise shows in a block if it makes up this share of the finest detail.
 _MIN_SHOWN = 0.6
 _PLAIN_SHARE, _MIN_PLAIN, _MAX_STEEPNESS, _MAX_SCATTER = 0.15, 30, 1.8, 2.05
+_MANY_PHOTONS, _SMOOTH, _MAX_SCATTER_OF_A_REMNANT = 2000, 0.2, 1.45
 # In squared grey levels. Rounding alone adds 1/12.
 _MAX_ROUNDING = 0.2
 _FIELD_ORDERS, _FIELD_SD = 6, 0.15
@@ -114,7 +115,7 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool
         model,
         level * blocks.span + blocks.lowest,
         variance * blocks.span**2,
-        _is_processed(blocks, found),
+        _is_processed(blocks, found, spectrum),
         shows_noise,
         shows_noise and bool(shown_in_light >= 1),
     )
@@ -219,7 +220,7 @@ def _along_both_axes() -> _Floats:
     return rotated
 
 
-def _is_processed(blocks: Blocks, found: Parameters) -> bool:
+def _is_processed(blocks: Blocks, found: Parameters, spectrum: Spectrum) -> bool:
     """Raw data has areas of noise alone, or else noise as a regular floor under all its detail."""
     variance, share = found.variance(blocks.level), found.power.mean()
     in_light = np.average(variance, weights=variance)
@@ -236,7 +237,15 @@ def _is_processed(blocks: Blocks, found: Parameters) -> bool:
     ]
     # For noise, the logarithm of the mean of four squares has a mean of −0.27 and an SD of 0.8.
     scatter = np.mean(((np.log(scores[:, _IS_FINEST].mean(axis=1)) + 0.27) / 0.8) ** 2)
-    return bool(np.median((fine / finest)[plainest]) > _MAX_STEEPNESS and scatter > _MAX_SCATTER)
+    is_steep = np.median((fine / finest)[plainest]) > _MAX_STEEPNESS
+    # What another denoiser leaves is smooth, and far fainter than the noise of any usual exposure.
+    is_remnant = (
+        np.median(variance) > _MANY_PHOTONS * found.gain**2 * share
+        and max(lag_one(spectrum)) > _SMOOTH
+    )
+    return bool(
+        scatter > _MAX_SCATTER_OF_A_REMNANT if is_remnant else is_steep and scatter > _MAX_SCATTER
+    )
 
 
 def _measured_curve(blocks: Blocks, fit: Fit) -> tuple[_Floats, _Floats]:
