@@ -70,7 +70,7 @@ STAGES = [
         planes=8,
         stacks=3,
         smooth_share=0.3,
-        coverage=0.83,
-        miss_emphasis=(3.2, 120, 2.2, 1.9),
+        coverage=0.815,
+        miss_emphasis=(3.6, 135, 2.4, 2.3),
     ),
 ]

@@ -30,6 +30,7 @@ def test_it_beats_the_best_gaussian_blur(prior):
 
 @pytest.mark.filterwarnings("ignore:Structure was removed")
 @pytest.mark.filterwarnings("ignore:Hot pixels", "ignore:Some noise was left in")
+@pytest.mark.filterwarnings("ignore:.* clipped at the lowest")
 def test_a_prior_from_other_data_keeps_each_plane_s_light(prior):
     specks = np.random.default_rng(0).exponential(1, (2, 96, 96)) ** 4 // 3
     restored = nlb.denoise(specks, "ZYX", prior, keep_defects=True).image
@@ -94,6 +95,7 @@ def test_the_type_and_scaling_do_not_matter(prior, dtype, scale, shift, precisio
     np.testing.assert_allclose((restored - shift) / scale, expected, atol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:10% of the pixels are clipped")
 def test_saturated_areas_get_no_holes_and_the_user_is_told(prior):
     _, noisy = phantom((256, 256), 400, gain=20, read_noise=20)
     low, high = np.quantile(noisy, [0.1, 0.95])
@@ -191,7 +193,7 @@ def test_one_prior_serves_any_mix_of_axes(prior, order):
 def test_known_noise_replaces_the_fit(prior):
     _, noisy = phantom((2, 64, 64))
     models = [nlb.NoiseModel(4, 100, 2), nlb.NoiseModel(0, 0, 0.01)]
-    with pytest.warns(UserWarning, match="Channel 2: Some noise was left|Hot pixels"):
+    with pytest.warns(UserWarning, match="Channel 2: Next to nothing was removed|Hot pixels"):
         result = nlb.denoise(noisy, "CYX", prior, noise=models)
     assert result.noise == tuple(models)
     assert rmse(result.image[1], noisy[1]) < 0.1 * rmse(result.image[0], noisy[0])

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from phantoms import phantom
@@ -65,23 +67,29 @@ def test_the_worst_channel_gives_the_verdict_and_blank_ones_and_gaps_are_passed_
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("name", "verdicts"),
-    [
-        ("T3_Z6_CH1_X300_Y200_DCV_ZSTD", {"processed"}),
-        ("T3_Z5_CH2_X240_Y170", {"fine", "noise left"}),
-        pytest.param(
-            "T3_Z5_CH2_X240_Y170",
-            {"fine"},
-            marks=pytest.mark.xfail(
-                reason="Its clipped background has 1.3 times the model's noise."
-            ),
-        ),
-    ],
-)
-def test_a_real_deconvolved_file_is_told_from_a_raw_one(real_data, name, verdicts):
+@pytest.mark.parametrize("name", ["T3_Z6_CH1_X300_Y200_DCV_ZSTD", "T3_Z5_CH2_X240_Y170"])
+def test_real_deconvolved_files_are_recognised(real_data, name):
+    """The second has no mark in its name, but its background is smooth blobs between zeros."""
     (stack,) = nlb.read(real_data / f"formats/czi/CellDivision_{name}.czi")
-    assert nlb.check(nlb.denoise(stack.read_plane(stack.channels()[0][7]))).verdict in verdicts
+    assert nlb.denoise(stack.read_plane(stack.channels()[0][7])).verdict == "processed"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "name", ["more_formats/scanimage_3.8.tif", "fmd/train/raw/WideField_BPAE_B_1.png"]
+)
+def test_real_raw_files_are_fine(real_data, name):
+    stack = nlb.read(real_data / name)[0]
+    assert nlb.denoise(stack.read_plane(stack.channels()[0][0])).verdict == "fine"
+
+
+@pytest.mark.parametrize(("sd", "peak"), [(1, 100), (1.3, 1000), (1.8, 10_000)])
+def test_dense_beads_are_raw_and_get_their_errors(sd, peak):
+    points = np.random.default_rng(2).random((192, 192)) < 0.04
+    photons = gaussian_filter(points * 2 * np.pi * sd**2 * peak, sd) + 2
+    result = nlb.denoise(simulate.detect(photons, gain=4, offset=100, read_noise=3))
+    (error,) = nlb.measure_regions(result, np.ones(points.shape, int)).raw_standard_error
+    assert error == pytest.approx(4 * photons.sum() ** 0.5 / photons.size, rel=0.3)
 
 
 def test_the_verdict_is_in_the_record_and_one_bad_plane_decides_it():
@@ -91,6 +99,37 @@ def test_the_verdict_is_in_the_record_and_one_bad_plane_decides_it():
     with pytest.warns(UserWarning, match="Some noise was left in"):
         result = nlb.denoise(noisy, "TYX")
     assert (result.record["verdict"], result.record["checked_planes"]) == ("noise left", 9)
+    assert "(at T = 7)" in nlb.check(result).explanation
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_verdict_names_the_planes_and_the_place():
+    _, noisy = phantom((6, 96, 128), 10)
+    noisy[[1, 4], 20:50, 80:110] = 4095
+    noisy[4, 18:52, 78:112] = 4095
+    explanation = nlb.check(nlb.denoise(noisy, "ZYX", adjacent_planes=False)).explanation
+    y, x = map(int, re.search(r"at Z = 4; Z = 1, .* Y = (\d+), X = (\d+)", explanation).groups())
+    assert noisy[4, y, x] == 4095
+
+
+def test_detail_that_every_plane_loses_is_found_between_planes():
+    truth, noisy = phantom((4, 96, 96), 10)
+    fixed = np.random.default_rng(5).normal(size=(96, 96)) * (4 * (truth[0] - 99)) ** 0.5
+    with pytest.warns(UserWarning, match="same fine detail"):
+        assert (
+            nlb.denoise(noisy + fixed, "TYX", adjacent_planes=False).verdict == "structure removed"
+        )
+
+
+@pytest.mark.filterwarnings("ignore:The image has a fine|A strong, fine pattern")
+@pytest.mark.parametrize("waves", [(0.27, 0.09), (0, 0.3), (0.21, -0.33)])
+def test_a_fine_pattern_is_given_back(waves):
+    photons = 2 * simulate.confocal_specimen((160, 160), peak_photons=40) + 30
+    stripes = 0.08 * photons * np.cos(2 * np.pi * np.tensordot(waves, np.indices((160, 160)), 1))
+    result = nlb.denoise(simulate.detect(photons + stripes), uncertainty=True)
+    assert result.noise[0].correlation == (0, 0)
+    assert np.sum((result.image - photons) * stripes) > 0.75 * np.sum(stripes**2)
+    assert np.mean(np.abs(result.image - photons - stripes) < 1.96 * result.std) > 0.88
 
 
 @pytest.mark.filterwarnings("ignore:Hot pixels")
@@ -107,6 +146,7 @@ def test_a_lazy_result_has_no_verdict_until_it_is_seen():
     assert nlb.check(result).verdict == result.verdict == "fine"
 
 
+@pytest.mark.filterwarnings("ignore:Whole rows or columns")
 def test_noise_that_cannot_be_measured_is_said_so_and_little_is_removed():
     points = np.zeros((96, 96))
     points[4::8, 4::8] = 1e5

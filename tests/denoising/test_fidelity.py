@@ -97,6 +97,7 @@ def test_unrelated_frames_do_no_harm():
 
 @pytest.mark.filterwarnings("ignore:.*Faint structure was removed")
 @pytest.mark.parametrize("mix", [[1], [0.5, 0.5]])
+@pytest.mark.filterwarnings("ignore:The same fine detail")
 def test_planes_that_share_their_noise_do_no_harm(mix):
     truth = np.stack([cells((96, 96))] * 3)
     noisy = simulate.detect(truth)
@@ -157,6 +158,7 @@ def test_a_bright_texture_is_not_taken_for_correlated_noise(grain, photons):
     assert nlb.estimate_noise(noisy).correlation == (0, 0)
 
 
+@pytest.mark.filterwarnings("ignore:Whole rows or columns")
 def test_stripes_are_not_amplified():
     truth = cells((192, 192)) / 4 + 20
     offsets = np.random.default_rng(1).normal(0, 0.5 * 20**0.5, (192, 1))

@@ -143,6 +143,7 @@ def test_without_other_frames_each_rests_on_its_own_photons():
 
 
 @pytest.mark.filterwarnings("ignore:.*Faint structure was removed")
+@pytest.mark.filterwarnings("ignore:The same fine detail")
 def test_repeated_frames_are_not_taken_for_more_photons():
     photons = np.stack([cells()] * 12)
     noisy = expose(photons[:2]).repeat(6, axis=0)

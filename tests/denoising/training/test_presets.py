@@ -61,6 +61,7 @@ def test_the_command_trains_each_preset_at_full_size(preset, tmp_path, checkpoin
 @pytest.mark.parametrize("patch", [1, 3, 5, 7])
 @pytest.mark.parametrize("neighbours", [4, 8, 16])
 @pytest.mark.parametrize("preset", ["compact", "nlbnn-p", "nl-bayes"])
+@pytest.mark.filterwarnings("ignore:Next to nothing was removed")
 def test_every_patch_size_and_k(preset, patch, neighbours, tmp_path):
     truth, noisy = phantom((52, 56), 5)
     options = {"architecture": SMALL, "steps": 2} if preset == "nlbnn-p" else {"steps": 10}

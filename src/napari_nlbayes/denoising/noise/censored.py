@@ -37,8 +37,8 @@ def without_noise(plane: NDArray[Any], model: NoiseModel) -> _Mask:
     They were saturated, though a flat field or a dark frame has since given them many values.
     """
     is_bright = plane > (np.fmax.reduce(plane, None) + model.offset) / 2
-    if not (cores := over_squares(np.logical_and, is_bright, 5)).any():
-        return cores
+    if min(plane.shape) < 5 or not (cores := over_squares(np.logical_and, is_bright, 5)).any():
+        return np.zeros(plane.shape, bool)
     pixels = model.normalise(plane)
     smooth = box_mean(pixels, 3)
     found = box_mean(np.square(pixels - smooth), 3)

@@ -59,7 +59,7 @@ def lag_one(spectrum: Any) -> tuple[float, float]:
     omega = frequencies()
     shares = power(spectrum, omega, omega)
     along_y, along_x = (shares.sum(axis) @ np.cos(omega) / shares.sum() for axis in (1, 0))
-    return float(along_y), float(along_x)
+    return round(float(along_y), 6) + 0.0, round(float(along_x), 6) + 0.0
 
 
 @lru_cache

@@ -47,7 +47,7 @@ def _compressed(plane: _Plane) -> NDArray[np.float32]:
         return np.full(plane.shape, np.nan, np.float32)
     dark, bright = np.quantile(some, [0.1, 0.995])
     light = (tamed - dark) / ((bright - dark) or np.ptp(some) or 1)
-    return np.arcsinh(4 * light.clip(-1e9, 1e9), dtype=np.float32)
+    return np.asarray(np.arcsinh(4 * light.clip(-1e9, 1e9), dtype=np.float32))
 
 
 def _row_offset(planes: Sequence[_Plane]) -> float:

@@ -81,8 +81,15 @@ class Blocks:
         scaled = (scaled - lowest) / span
         detail = scaled[0] if len(scaled) == 1 else (scaled[0] - scaled[1]) / 2**0.5
         coefficients = COSINES.T @ detail.T.reshape(-1, BLOCK, BLOCK) @ COSINES
+        energy = np.square(coefficients, dtype=np.float32).reshape(len(kept), -1)
+        # A block of nothing but stripes has none.
+        if not (has_energy := energy.max(axis=1) > 1e-24).any():
+            raise NoNoiseError(
+                "The image is constant along its rows or columns, so it has no noise."
+            )
+        kept, scaled = kept[has_energy], scaled[..., has_energy]
         return cls(
-            energy=np.square(coefficients, dtype=np.float32).reshape(len(kept), -1),
+            energy=energy[has_energy],
             level=level[kept],
             at_lowest=np.mean(scaled == 0, axis=(0, 1)),
             places=places[:, kept],
@@ -94,13 +101,13 @@ class Blocks:
 
 
 def _thinned(level: _Floats, wanted: int) -> NDArray[np.intp]:
-    """Choose blocks in the order of their brightness, and more of the bright ones."""
+    """Choose blocks in the order of their brightness, and more of those far from the usual."""
     # Rounding, which depends on the image's units, must not break ties.
     order = np.argsort(np.round(level * 999_983), kind="stable")
     if len(order) <= wanted:
         return order
-    light = level[order] - level.min()
-    shares = np.cumsum(light + light.mean() + 1e-12)
+    leverage = np.abs(level[order] - level[order[len(order) // 2]])
+    shares = np.cumsum(leverage + leverage.mean() / 2 + 1e-12)
     ranks = np.searchsorted(shares, (np.arange(wanted) + 0.5) / wanted * shares[-1])
     chosen: NDArray[np.intp] = order[np.unique(ranks)]
     return chosen

@@ -37,6 +37,8 @@ _EVEN_SHARE = 0.05
 _THRIFT_PER_BLOCK, _THRIFT_OF_GAIN = 0.05, 0.5
 # No term's prior counts for less than its share beside this many blocks, as the model is not exact.
 _PRIOR_BLOCKS = 100
+# A block with this share of clipped pixels hardly counts, unless there are no others.
+_MUCH_CLIPPING, _WEIGHT_IF_CLIPPED = 0.05, 0.02
 _ROUNDS, _REWEIGHTINGS, _MAX_EVALUATIONS, _TOLERANCE = 3, 10, 30, 0.01
 
 _OMEGA = frequencies()
@@ -44,7 +46,8 @@ _ALONG_A_SIDE = np.abs(np.exp(1j * np.outer(_OMEGA, range(BLOCK))) @ COSINES) **
 # The share that each pair of `frequencies` has in each of a block's coefficients.
 RESPONSE = np.kron(_ALONG_A_SIDE, _ALONG_A_SIDE)
 ORDERS = np.indices((BLOCK - 1, BLOCK - 1)).reshape(2, -1) + 1
-IS_FINE, _COUNT = ORDERS.sum(axis=0) >= 10, ORDERS.shape[1]
+IS_FINE, IS_FINEST = ORDERS.sum(axis=0) >= 10, ORDERS.min(axis=0) >= 6
+_COUNT = ORDERS.shape[1]
 
 
 def _kinds() -> tuple[_Floats, _Floats, _Floats]:
@@ -84,9 +87,10 @@ class Parameters:
         groups = np.array_split(np.arange(len(fine)), np.clip(len(fine) // 12, 1, 10))
         light = np.array([blocks.level[own].mean() for own in groups]) - blocks.level[0]
         variance = np.array([np.sort(fine[own])[len(own) // 3] for own in groups]) + 1e-18
-        rises = np.maximum(variance - variance[0], 0.05 * variance[0]) / (light + 1e-9)
+        level_error = variance[0] ** 0.5 / BLOCK
+        rises = np.maximum(variance - variance[0], 0.05 * variance[0]) / (light + level_error)
         gain = float(np.median(rises[len(groups) // 3 :]))
-        return cls(gain, variance[0], blocks.level[0] + variance[0] ** 0.5 / BLOCK)
+        return cls(gain, variance[0], blocks.level[0] + level_error)
 
     def variance(self, level: _Floats) -> _Floats:
         variance: _Floats = self.gain * (level - self.offset).clip(0) + self.dark
@@ -127,11 +131,12 @@ class Fit:
 class Likelihood:
     """`weights` say what each block counts for, and sum to 1. They are worth `count` blocks."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, penalties: _Floats = PENALTIES) -> None:
+        self._penalties = penalties
         self.blocks, self.guess = blocks, Parameters.guess(blocks)
         # Clipping hides noise. Where that is no more than a count or two, the zeros are true.
         is_clipped = blocks.energy[:, IS_FINE].mean(axis=1) > (2 * blocks.step) ** 2
-        weights = (1.05 - is_clipped * blocks.at_lowest) ** 3
+        weights = np.exp(-(is_clipped * blocks.at_lowest) / _MUCH_CLIPPING) + _WEIGHT_IF_CLIPPED
         self.weights: _Floats = weights / weights.sum()
         self.count = blocks.independence / (self.weights @ self.weights)
         self._is_dim = blocks.level < (blocks.level[0] + 1) / 2
@@ -142,7 +147,9 @@ class Likelihood:
         energy = self.blocks.energy * (1 / variance).astype(np.float32)[:, None]
         distances = inverse.astype(np.float32) @ energy.T + (_DEGREES_OF_FREEDOM - 1)
         exponent = (_COUNT + _DEGREES_OF_FREEDOM) / 2
-        constants = np.log(parameters.kind_weights) - PENALTIES + np.log(inverse).sum(axis=1) / 2
+        constants = (
+            np.log(parameters.kind_weights) - self._penalties + np.log(inverse).sum(axis=1) / 2
+        )
         chances = constants.astype(np.float32)[:, None] - exponent * np.log(distances)
         chances[0, self._is_dim] = -np.inf
         highest = chances.max(axis=0)
@@ -189,7 +196,12 @@ class Likelihood:
         stiffness = 1 / self.count + 1 / _PRIOR_BLOCKS
         # Steps of about one standard error of a single block make the search short.
         in_blocks = np.square(in_power @ RESPONSE).sum(axis=1), in_field**2 @ self.weights * _COUNT
-        steps = np.r_[0.3, 0.3, 3, (np.concatenate(in_blocks) / 4 + stiffness) ** -0.5]
+        dark_share = start.dark * start.unevenness / start.variance(level)
+        in_line = np.array(
+            [1 - dark_share, dark_share, dark_share * start.gain * level_error / start.dark]
+        )
+        curvatures = np.r_[in_line**2 @ self.weights * _COUNT, *in_blocks] / 4
+        steps = (curvatures + stiffness) ** -0.5
         latest: list[Fit] = []
 
         def cost(scaled: _Floats, weights: _Floats) -> tuple[float, _Floats]:
@@ -198,7 +210,7 @@ class Likelihood:
                 start.gain * np.exp(gain),
                 start.dark * np.exp(dark),
                 start.offset + level_error * offset,
-                start.power * np.exp(amounts[: len(in_power)] @ in_power),
+                start.power * np.exp((amounts[: len(in_power)] @ in_power).clip(-15, 15)),
                 start.unevenness * np.exp(amounts[len(in_power) :] @ in_field),
                 weights,
             )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from napari_nlbayes.denoising.filters import cell_sums
+from napari_nlbayes.denoising.filters import box_mean, cell_sums
 
 _CELLS, _MIN_CELL_SIDE, _MIN_PEAK = 32, 3, 8.0
 
@@ -39,5 +39,16 @@ def without_periodic(plane: NDArray[Any]) -> tuple[NDArray[Any], float]:
     is_near = ndimage.maximum_filter(is_peak, 5) & (powers > around)
     excess = 1 - np.sqrt(np.divide(around, powers, out=np.ones_like(around), where=is_near))
     excess = excess.repeat(side, 0).repeat(side, 1)[: len(waves), : waves.shape[1]]
-    plain: NDArray[Any] = plane - scale * fft.irfft2(waves * excess, plane.shape)
-    return plain, float((powers - around)[is_peak].sum() / np.median(powers) / powers.size)
+    pattern = fft.irfft2(waves * excess, plane.shape)
+    # A sharp, bright object has peaks too. Taking them out would spread ripples over the plane.
+    if not _roughness(centred / scale - pattern) < _roughness(centred / scale):
+        return plane, 0.0
+    return plane - scale * pattern, float(
+        (powers - around)[is_peak].sum() / np.median(powers) / powers.size
+    )
+
+
+def _roughness(plane: NDArray[Any]) -> float:
+    """Return the mean logarithm of the fine detail's power, in which quiet areas count too."""
+    powers = cell_sums(np.square(plane - box_mean(plane, 3)), 8)
+    return float(np.log(powers + 1e-6 * powers.mean()).mean())

@@ -5,11 +5,13 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from napari_nlbayes.core.threads import blas_on_one_thread
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks
 from napari_nlbayes.denoising.noise.blind.likelihood import (
     IS_FINE,
+    IS_FINEST,
     ORDERS,
     PENALTIES,
     RESPONSE,
@@ -17,6 +19,7 @@ from napari_nlbayes.denoising.noise.blind.likelihood import (
     Likelihood,
     Parameters,
 )
+from napari_nlbayes.denoising.noise.blind.processed import is_processed
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.spectrum import (
     Spectrum,
@@ -32,21 +35,22 @@ _Floats = NDArray[np.float64]
 _FOR_ONE_AXIS, _FOR_BOTH_AXES, _FOR_UNEVENNESS, _FOR_CHANCE = 0.02, 0.1, 0.05, 10.0
 # And for each factor of e by which it raises the noise at low frequencies, where specimens are.
 _FOR_COARSE_NOISE = 0.1
+# Over a sharp texture; and if the noise would be nearly all that the image holds.
+_OVER_A_TEXTURE, _OVER_A_TEXTURE_IF_ALL = 0.3, 0.9
 # Noise whose neighbours are more alike than this cannot be told from a specimen.
-_MAX_CORRELATION = 0.66
+_MAX_CORRELATION, _AS_SMOOTH_AS_A_SPECIMEN = 0.66, 0.38
 # An amplifier may overshoot along a scan line. Only smoothing correlates both axes.
 _MIN_ALONG_ONE, _MIN_ALONG_BOTH = -0.3, 0.02
+# In photons per pixel.
+_SPARSE = 0.3
+_MAX_PULSE = 6
 # Noise shows in a block if it makes up this share of the finest detail.
 _MIN_SHOWN = 0.6
-_PLAIN_SHARE, _MIN_PLAIN, _MAX_STEEPNESS, _MAX_SCATTER = 0.15, 30, 1.8, 2.05
-_MANY_PHOTONS, _SMOOTH, _MAX_SCATTER_OF_A_REMNANT = 2000, 0.2, 1.45
-# In squared grey levels. Rounding alone adds 1/12.
-_MAX_ROUNDING = 0.2
 _FIELD_ORDERS, _FIELD_SD = 6, 0.15
 _PLOTTED_LEVELS, _BLOCKS_PER_LEVEL = 32, 24
 
 _OMEGA = frequencies()
-_IS_COARSE, _IS_FINEST = ORDERS.sum(axis=0) <= 3, ORDERS.min(axis=0) >= 6
+_IS_COARSE = ORDERS.sum(axis=0) <= 3
 # It is flat around zero, as is the logarithm of any short filter's power.
 _ROLL_OFF = np.add.outer(*[np.sin(_OMEGA / 2) ** 2] * 2).ravel() ** 2
 
@@ -97,9 +101,9 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool
     # A uniform background cannot be told from an offset, so the darkest blocks stand for both.
     is_dark = blocks.level <= blocks.level[0] + 5 * (found.dark * found.power.mean()) ** 0.5 / BLOCK
     offset = max(blocks.level[is_dark].mean(), found.offset)
-    gain, dark = found.gain, found.dark + found.gain * (offset - found.offset)
+    gain, dark = _gain_of_pulses(blocks, found), found.dark + found.gain * (offset - found.offset)
     # Detail that is taken for noise would be removed, so where no noise shows, little is assumed.
-    shown = fit.noise_shares[:, _IS_FINEST].mean(axis=1) @ fit.chances
+    shown = fit.noise_shares[:, IS_FINEST].mean(axis=1) @ fit.chances
     shown_in_light = np.average(shown, weights=found.variance(blocks.level)) / _MIN_SHOWN
     shows_noise = bool(np.quantile(shown, 0.85) > _MIN_SHOWN)
     share = found.power.mean() * (1 if shows_noise else 1e-3)
@@ -115,7 +119,7 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool
         model,
         level * blocks.span + blocks.lowest,
         variance * blocks.span**2,
-        _is_processed(blocks, found, spectrum),
+        is_processed(blocks, replace(found, gain=gain), spectrum),
         shows_noise,
         shows_noise and bool(shown_in_light >= 1),
     )
@@ -139,7 +143,8 @@ def own_spectrum(blocks: Blocks, channel: NoiseModel) -> Spectrum:
     start = replace(start, power=np.ones(len(RESPONSE)))
     own, _ = likelihood.maximum(start, _along_both_axes(), keep_line=True)
     is_better = _gain(likelihood, usual, own) > _FOR_BOTH_AXES
-    return _spectrum(own) if is_better else channel.spectrum
+    is_short = all(_MIN_ALONG_ONE < lag < _MAX_CORRELATION for lag in lag_one(_spectrum(own)))
+    return _spectrum(own) if is_better and is_short else channel.spectrum
 
 
 def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
@@ -150,8 +155,10 @@ def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
         return float(np.log(noise[_IS_COARSE].mean() / noise[IS_FINE].mean()))
 
     best = white
-    terms = max(_along_one_axis(), key=lambda own: _promise(white, own @ RESPONSE))
-    if _promise(white, terms @ RESPONSE) > _FOR_ONE_AXIS / 2:
+    promises = [_promise(white, own @ RESPONSE) for own in _along_one_axis()]
+    # What both axes promise alike is the specimen's.
+    if max(promises) > _FOR_ONE_AXIS / 2 + 2 * min(promises):
+        terms = _along_one_axis()[np.argmax(promises)]
         along_one, _ = likelihood.maximum(white.parameters, terms)
         needed = _FOR_ONE_AXIS + _FOR_COARSE_NOISE * coarse_noise(along_one) / 4
         is_short = _MIN_ALONG_ONE < sum(lag_one(_spectrum(along_one))) < _MAX_CORRELATION
@@ -162,10 +169,19 @@ def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
         return best
     along_both, _ = likelihood.maximum(likelihood.guess, _along_both_axes())
     needed = _FOR_BOTH_AXES + _FOR_COARSE_NOISE * coarse_noise(along_both)
-    is_smoothed = all(
-        _MIN_ALONG_BOTH < own < _MAX_CORRELATION for own in lag_one(_spectrum(along_both))
-    )
-    return along_both if is_smoothed and _gain(likelihood, best, along_both) > needed else best
+    lags = lag_one(_spectrum(along_both))
+    if _gain(likelihood, best, along_both) <= needed or not all(
+        _MIN_ALONG_BOTH < own < _MAX_CORRELATION for own in lags
+    ):
+        return best
+    if min(lags) < _AS_SMOOTH_AS_A_SPECIMEN:
+        return along_both
+    # Such noise must have a shape that no specimen has, as it would be worse to erase a texture.
+    textured, _ = Likelihood(likelihood.blocks, 0 * PENALTIES).maximum(likelihood.guess)
+    level, found = likelihood.blocks.level, along_both.parameters
+    is_all = level.var() < found.variance(level).mean() * found.power.mean() / 2
+    needed = _OVER_A_TEXTURE_IF_ALL if is_all else _OVER_A_TEXTURE
+    return along_both if _gain(likelihood, textured, along_both) > needed else textured
 
 
 def _with_unevenness(likelihood: Likelihood, even: Fit) -> tuple[Fit, _Floats]:
@@ -176,6 +192,9 @@ def _with_unevenness(likelihood: Likelihood, even: Fit) -> tuple[Fit, _Floats]:
     rows, columns = (np.cos(np.pi * np.outer(orders, own)) for own in likelihood.blocks.places)
     terms = (spread[..., None] * rows[:, None] * columns).reshape(spread.size, -1)
     weights = likelihood.weights
+    # The line stays that of the usual block.
+    means = terms @ weights
+    terms -= means[:, None]
     slopes, information = terms @ (even.block_slopes * weights), even.information() * weights
     curvature = (terms * information) @ terms.T + np.eye(len(terms)) / 100
     # Every term gains a little by chance.
@@ -183,7 +202,9 @@ def _with_unevenness(likelihood: Likelihood, even: Fit) -> tuple[Fit, _Floats]:
     if slopes @ np.linalg.solve(curvature, slopes) / 2 > needed / 2:
         uneven, amounts = likelihood.maximum(even.parameters, field_terms=terms)
         if _gain(likelihood, even, uneven) > needed:
-            return uneven, spread * amounts.reshape(spread.shape)
+            found = spread * amounts.reshape(spread.shape)
+            found[0, 0] = -means @ amounts
+            return uneven, found
     return even, np.empty((0, 0))
 
 
@@ -220,38 +241,32 @@ def _along_both_axes() -> _Floats:
     return rotated
 
 
-def _is_processed(blocks: Blocks, found: Parameters, spectrum: Spectrum) -> bool:
-    """Raw data has areas of noise alone, or else noise as a regular floor under all its detail."""
-    variance, share = found.variance(blocks.level), found.power.mean()
-    in_light = np.average(variance, weights=variance)
-    if max(in_light / blocks.step, found.gain) * share < _MAX_ROUNDING * blocks.step:
-        return True
-    scores = blocks.energy / (found.power @ RESPONSE) / variance[:, None] + 1e-9
-    # A background that was clipped to zero leaves specks, which look like white noise.
-    if np.count_nonzero(is_whole := blocks.at_lowest < 0.02) > 3 * _MIN_PLAIN:
-        scores = scores[is_whole]
-    coarse, fine, finest = (scores[:, ORDERS.max(axis=0) // 2 == n].mean(axis=1) for n in (1, 2, 3))
-    # Choosing by the sum of the two bands favours neither.
-    plainest = np.argsort(coarse / (fine + finest))[
-        : max(int(_PLAIN_SHARE * len(fine)), _MIN_PLAIN)
-    ]
-    # For noise, the logarithm of the mean of four squares has a mean of −0.27 and an SD of 0.8.
-    scatter = np.mean(((np.log(scores[:, _IS_FINEST].mean(axis=1)) + 0.27) / 0.8) ** 2)
-    is_steep = np.median((fine / finest)[plainest]) > _MAX_STEEPNESS
-    # What another denoiser leaves is smooth, and far fainter than the noise of any usual exposure.
-    is_remnant = (
-        np.median(variance) > _MANY_PHOTONS * found.gain**2 * share
-        and max(lag_one(spectrum)) > _SMOOTH
-    )
-    return bool(
-        scatter > _MAX_SCATTER_OF_A_REMNANT if is_remnant else is_steep and scatter > _MAX_SCATTER
-    )
+def _gain_of_pulses(blocks: Blocks, found: Parameters) -> float:
+    """Return the gain, raised if most light comes as lone pulses that differ in size.
+
+    A robust fit follows the usual pulse, whereas the large ones make up most of the variance.
+    """
+    variance = (blocks.energy / (found.power @ RESPONSE)).mean(axis=1)
+    # Where most pixels caught nothing, the line passes through the lowest value.
+    if np.count_nonzero(is_sparse := blocks.at_lowest > 0.5) > len(variance) / 2:
+        ratios = variance / blocks.level
+        # Defects that have yet to be found are far larger than any pulse.
+        is_sparse &= ratios < _MAX_PULSE * np.median(ratios[is_sparse])
+        return float(variance[is_sparse].sum() / blocks.level[is_sparse].sum())
+    light = (blocks.level - found.offset).clip(0)
+    is_sparse = light < _SPARSE * found.gain * found.power.mean()
+    if light[is_sparse].sum() <= light.sum() / 2:
+        return found.gain
+    gain = (variance[is_sparse] - found.dark).sum() / light[is_sparse].sum()
+    return float(np.clip(gain, found.gain, 2 * found.gain))
 
 
 def _measured_curve(blocks: Blocks, fit: Fit) -> tuple[_Floats, _Floats]:
     """Return the level of each bin of brightness, and the variance that its blocks alone tell."""
     count = np.clip(len(blocks.level) // _BLOCKS_PER_LEVEL, 1, _PLOTTED_LEVELS)
-    starts = np.arange(count) * len(blocks.level) // count
+    # The bins at both ends are small, so that the rare levels show.
+    starts = np.unique((expit(np.linspace(-4, 4, count + 1)[1:-1]) * len(blocks.level)).astype(int))
+    starts = np.r_[0, starts]
     sizes = np.diff(starts, append=len(blocks.level))
     level, slopes, information = (
         np.add.reduceat(own, starts) / sizes

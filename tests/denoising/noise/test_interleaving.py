@@ -1,0 +1,108 @@
+"""Bidirectional scans, colour mosaics and stripes."""
+
+import numpy as np
+import pytest
+from phantoms import rmse
+from scipy import ndimage
+
+import napari_nlbayes as nlb
+from napari_nlbayes import simulate
+from napari_nlbayes.cli import main
+from napari_nlbayes.core.jobs import finish
+from napari_nlbayes.denoising.run.plan import plan_job
+from napari_nlbayes.denoising.settings import DenoiseSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Alternate|Whole rows")
+
+PHOTONS = simulate.confocal_specimen((160, 160), peak_photons=40, seed=3) + 1
+SITES = np.tile([[0.5, 1], [1, 0.25]], (80, 80))
+
+
+def scanned(photons, by):
+    moved = photons.copy()
+    moved[1::2] = ndimage.shift(photons[1::2], (0, by), mode="nearest")
+    return moved
+
+
+@pytest.fixture(scope="module")
+def error_in_line():
+    return rmse(nlb.denoise(simulate.detect(PHOTONS)).image, PHOTONS)
+
+
+@pytest.mark.parametrize("by", [1, -2, 7, 1.5, -0.6])
+@pytest.mark.parametrize("turn", [np.asarray, np.transpose])
+def test_odd_rows_are_denoised_in_line_and_moved_only_on_request(by, turn, error_in_line):
+    light = turn(scanned(PHOTONS, by))
+    left, aligned = (nlb.denoise(simulate.detect(light), align_rows=own) for own in (False, True))
+    assert left.record["row_offset"] == [pytest.approx(by, abs=0.2)]
+    assert left.verdict == "fine"
+    assert rmse(left.image, light) < 1.1 * error_in_line
+    inner = np.s_[8:-8, 8:-8]
+    assert rmse(aligned.image[inner], turn(PHOTONS)[inner]) < 1.15 * error_in_line
+    assert np.abs(np.asarray(nlb.check(aligned).residual)).mean() < 1.1 * np.mean(PHOTONS**0.5)
+
+
+def test_regions_on_aligned_rows_hold_the_same_cells_in_every_channel(tmp_path):
+    light = np.stack([scanned(PHOTONS, 4), scanned(PHOTONS, 4) / 400])
+    nlb.write(tmp_path / "scan.tif", nlb.Stack(simulate.detect(light).astype(np.uint16), "CYX"))
+    paths = [str(tmp_path / name) for name in ("scan.tif", "out.tif")]
+    assert main(["denoise", paths[0], "-o", paths[1], "--align-rows"]) == 0
+    result = nlb.denoise(nlb.read(paths[0])[0], align_rows=True)
+    np.testing.assert_allclose(nlb.read(paths[1])[0].data, result.image, atol=1e-4)
+    bright = PHOTONS > 25
+    table = nlb.measure_regions(result, bright * 1)
+    errors = table.raw_mean - PHOTONS[bright].mean() / np.array([1, 400])
+    assert (np.abs(errors) < 3 * table.raw_standard_error).all()
+
+
+@pytest.mark.parametrize("slope", [0.5, 2, 5])
+def test_a_slanted_specimen_is_no_offset(slope):
+    rows, columns = np.indices((128, 128))
+    profile = ndimage.gaussian_filter1d(np.random.default_rng(0).random(800) ** 8, slope + 1)
+    light = 5 + 300 * np.interp(columns + slope * rows, range(800), profile)
+    record = nlb.denoise(simulate.detect(light), lazy=True).record
+    assert (record["row_offset"], record["mosaic"]) == ([None], [False])
+
+
+@pytest.mark.parametrize("shape", [(160, 160), (159, 131)])
+def test_a_mosaic_is_as_good_as_its_sites_apart(shape):
+    light = (3 * PHOTONS * SITES)[: shape[0], : shape[1]]
+    raw, apart = simulate.detect(light), np.empty(shape)
+    for y, x in np.ndindex(2, 2):
+        apart[y::2, x::2] = nlb.denoise(raw[y::2, x::2], noise=nlb.NoiseModel(1)).image
+    result = nlb.denoise(raw)
+    assert (result.record["mosaic"], result.verdict) == ([True], "fine")
+    assert rmse(result.image, light) < 1.05 * rmse(apart, light)
+
+
+@pytest.mark.filterwarnings("ignore:Hot pixels")
+@pytest.mark.parametrize(
+    "light", [scanned(PHOTONS, 3), 3 * PHOTONS * SITES], ids=["rows", "mosaic"]
+)
+def test_a_movie_s_hot_pixels_and_its_preview_follow_the_grid(light):
+    raw = simulate.detect(np.stack([light] * 8))
+    raw[:, 61, 70] = 60_000
+    result = nlb.denoise(raw, "TYX")
+    assert np.argwhere(np.asarray(result.defects[3])).tolist() == [[61, 70]]
+    assert rmse(result.image, light) < 0.2 * light.mean() ** 0.5
+    plan = finish(plan_job(nlb.Stack(raw, "TYX"), DenoiseSettings()))
+    cropped = plan.cropped(np.s_[21:150, 11:140], plan.stack.read_plane)
+    part = finish(plan.denoiser.job(finish(cropped.task_job(np.s_[3, :, :])))).image
+    assert rmse(part[20:-20, 20:-20], light[41:130, 31:120]) < 0.25 * light.mean() ** 0.5
+
+
+@pytest.mark.parametrize("shape", [(160, 1), (1, 160)])
+def test_stripes_are_suggested_counted_in_the_errors_and_removed_on_request(shape):
+    offsets = np.random.default_rng(0).normal(0, 1.5, shape)
+    raw = simulate.detect(PHOTONS + 10) + offsets - offsets.mean()
+    with pytest.warns(UserWarning, match="remove stripes"):
+        kept = nlb.denoise(raw)
+    removed = nlb.denoise(raw, remove_stripes=True)
+    along = shape.index(1)
+    left = [np.std((own.image - PHOTONS - 10).mean(axis=along)) for own in (kept, removed)]
+    assert left[1] < 0.6 * left[0]
+    assert (removed.notes, removed.image.mean()) == ((), pytest.approx(raw.mean(), rel=1e-4))
+    lines = np.broadcast_to(1 + np.arange(160).reshape(shape), raw.shape)
+    table = nlb.measure_regions(kept, lines)
+    scores = (table.raw_mean - PHOTONS.mean(axis=along) - 10) / table.raw_standard_error
+    assert scores.std() == pytest.approx(1, abs=0.2)
