@@ -1,20 +1,24 @@
 """Default settings on real detectors' flaws: real pairs, flawed phantoms, regions and camera maps.
 
-Usage: NLBAYES_DATA=folder python benchmarks/detectors.py [pairs] [phantoms] [regions] [maps]
+Usage: NLBAYES_DATA=folder python benchmarks/detectors.py [pairs] [phantoms] [speed] [...]
 """
 
 import sys
+import time
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import tifffile
-from common import data_folder
+from common import data_folder, timed
 from flawed import beads, cells, flawed_phantom, soft_bodies
+from fmd import SETS, load_field
 from peers import stabilised_bm3d
 
 import napari_nlbayes as nlb
 from napari_nlbayes import simulate
+from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.stack import middle_of
 
 SEEDS, REGION, SCORED_SIDE = range(5000, 5300), 24, 384
@@ -87,6 +91,24 @@ def phantoms():
     print(dict(verdicts))
 
 
+def speed():
+    """Time all of a frame's denoising but the network and the patches."""
+    estimate, in_the_solver = ConvolutionalSolver.estimate, []
+
+    def timed_estimate(*arguments):
+        start = time.perf_counter()
+        result = yield from estimate(*arguments)
+        in_the_solver.append(time.perf_counter() - start)
+        return result
+
+    fields = [load_field(f"Confocal_{name}") for names in SETS.values() for name in names]
+    rest = []
+    with mock.patch.object(ConvolutionalSolver, "estimate", timed_estimate):
+        for frame in [frame for field in fields for frame in field.frames] * 2:
+            rest.append(timed(nlb.denoise, frame)[1] - in_the_solver[-1])
+    print(f"The noise stage and the corrections take {np.median(rest) * 1e3:.0f} ms a frame.")
+
+
 def regions():
     """Regions are classed by their true brightness, so that their noise does not choose them."""
     rows = []
@@ -131,7 +153,7 @@ def maps():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in (pairs, phantoms, regions, maps):
+    for part in (pairs, phantoms, speed, regions, maps):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()
             print()

@@ -71,6 +71,6 @@ STAGES = [
         stacks=3,
         smooth_share=0.3,
         coverage=0.815,
-        miss_emphasis=(3.6, 135, 2.4, 2.3),
+        miss_emphasis=(3.1, 135, 2.4, 2.4),
     ),
 ]

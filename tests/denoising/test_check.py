@@ -104,9 +104,10 @@ def test_the_verdict_is_in_the_record_and_one_bad_plane_decides_it():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_verdict_names_the_planes_and_the_place():
-    _, noisy = phantom((6, 96, 128), 10)
-    noisy[[1, 4], 20:50, 80:110] = 4095
-    noisy[4, 18:52, 78:112] = 4095
+    truth, _ = phantom((6, 96, 128), 10, gain=1, offset=0)
+    blob = gaussian_filter(np.pad(np.ones((16, 16)), ((25, 55), (85, 27))), 3)
+    light = truth + np.reshape([0, 2000, 0, 0, 9000, 0], (6, 1, 1)) * blob
+    noisy = simulate.detect(light, gain=4, offset=100, read_noise=2).round().clip(max=4095)
     explanation = nlb.check(nlb.denoise(noisy, "ZYX", adjacent_planes=False)).explanation
     y, x = map(int, re.search(r"at Z = 4; Z = 1, .* Y = (\d+), X = (\d+)", explanation).groups())
     assert noisy[4, y, x] == 4095
@@ -121,7 +122,7 @@ def test_detail_that_every_plane_loses_is_found_between_planes():
         )
 
 
-@pytest.mark.filterwarnings("ignore:The image has a fine|A strong, fine pattern")
+@pytest.mark.filterwarnings("ignore:The image has a fine|A strong, fine pattern|Whole rows")
 @pytest.mark.parametrize("waves", [(0.27, 0.09), (0, 0.3), (0.21, -0.33)])
 def test_a_fine_pattern_is_given_back(waves):
     photons = 2 * simulate.confocal_specimen((160, 160), peak_photons=40) + 30
@@ -146,7 +147,6 @@ def test_a_lazy_result_has_no_verdict_until_it_is_seen():
     assert nlb.check(result).verdict == result.verdict == "fine"
 
 
-@pytest.mark.filterwarnings("ignore:Whole rows or columns")
 def test_noise_that_cannot_be_measured_is_said_so_and_little_is_removed():
     points = np.zeros((96, 96))
     points[4::8, 4::8] = 1e5

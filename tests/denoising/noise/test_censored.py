@@ -35,15 +35,16 @@ def test_a_saturated_cell_is_found_after_corrections_and_harms_nothing_else(ligh
     near = binary_dilation(CELL, iterations=6)
     table = nlb.measure_regions(result, near + 2 * far * (Y > 128))
     assert table.saturated_pixels.tolist() == [pytest.approx(saturated.sum(), rel=0.1), 0]
+    assert table.bias.tolist() == ["too low", "none"]
 
 
 def test_a_subtracted_background_is_clipped_and_its_regions_are_flagged():
     image = (expose(PHOTONS) - 190).clip(0).astype(np.uint16)
     result = nlb.denoise(image)
     assert any("clipped at the lowest value" in note for note in result.notes)
-    with pytest.warns(UserWarning, match="means are too high"):
-        table = nlb.measure_regions(result, (PHOTONS < 12) + 2 * (PHOTONS > 60))
+    table = nlb.measure_regions(result, (PHOTONS < 12) + 2 * (PHOTONS > 60))
     assert table.clipped_pixels.tolist() == [np.sum(image[PHOTONS < 12] == 0), 0]
+    assert table.bias.tolist() == ["too high", "none"]
 
 
 @pytest.mark.parametrize("gain", [1, 16])

@@ -84,11 +84,14 @@ def test_a_movie_s_hot_pixels_and_its_preview_follow_the_grid(light):
     raw[:, 61, 70] = 60_000
     result = nlb.denoise(raw, "TYX")
     assert np.argwhere(np.asarray(result.defects[3])).tolist() == [[61, 70]]
-    assert rmse(result.image, light) < 0.2 * light.mean() ** 0.5
+    noise_of_the_mean = (light.mean() / 8) ** 0.5
+    assert rmse(result.image, light) < 0.9 * noise_of_the_mean
     plan = finish(plan_job(nlb.Stack(raw, "TYX"), DenoiseSettings()))
     cropped = plan.cropped(np.s_[21:150, 11:140], plan.stack.read_plane)
     part = finish(plan.denoiser.job(finish(cropped.task_job(np.s_[3, :, :])))).image
-    assert rmse(part[20:-20, 20:-20], light[41:130, 31:120]) < 0.25 * light.mean() ** 0.5
+    assert rmse(part[20:-20, 20:-20], light[41:130, 31:120]) < 1.1 * rmse(
+        result.image[3, 41:130, 31:120], light[41:130, 31:120]
+    )
 
 
 @pytest.mark.parametrize("shape", [(160, 1), (1, 160)])

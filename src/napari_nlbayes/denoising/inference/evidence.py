@@ -30,6 +30,7 @@ _WINDOW, _SAMPLED_PIXELS = 16, 512
 # The shares of white noise's power that `binomial_blur` keeps, and that each band holds.
 _KEPT_BY_BLUR, _FINE_POWER, _MIDDLE_POWER = (70 / 256) ** 2, 8 / 9, 1 / 9 - 1 / 25
 _TOO_MUCH_POWER, _MAX_MIDDLE = 3.0, 2.0
+_MAX_BLOTCHES = 1.5
 _MAX_KURTOSIS, _LEAKAGE = 30.0, 0.25
 # No detector follows a line more closely at every brightness.
 _BEND = 1.15
@@ -136,6 +137,8 @@ def _structure(powers: Powers, excess_noise: float) -> Sign:
     # A model that overstates the noise must not excuse what it removed.
     noise = np.minimum(allowed, 1.5 * present) + 0.1 * powers.variance.sum() / pixels
     excess = coarse / (_TOO_MUCH_POWER * _KEPT_BY_BLUR * noise)
+    # A camera's blotches raise the coarse noise everywhere.
+    excess /= np.clip(_TOO_MUCH_POWER * np.median(excess[powers.pixels > 0]), 1, _MAX_BLOTCHES)
     place = tuple(int(cell) * CELL for cell in np.unravel_index(excess.argmax(), excess.shape))
     # One window may be flagged by chance, and is a large share of a small plane.
     return Sign(STRUCTURE, float((powers.pixels[excess > 1].sum() - _WINDOW**2) / pixels), place)

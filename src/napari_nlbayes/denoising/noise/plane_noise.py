@@ -25,6 +25,8 @@ class PlaneNoise:
     ----------
     lasting_defects
         They lie on the detector's grid. Unless the plane `is_raw`, no defects are sought.
+    grain
+        What `grain_of` gives for a plane that the model fits.
     stripes
         The variances of the offsets of whole rows and of whole columns.
     undone_rows
@@ -38,6 +40,7 @@ class PlaneNoise:
     maps: PixelMaps | None = None
     lasting_defects: NDArray[np.bool_] | None = None
     is_raw: bool = True
+    grain: float = 1.0
     stripes: tuple[float, float] = (0.0, 0.0)
     removes_stripes: bool = False
     undone_rows: RowOffset | None = None

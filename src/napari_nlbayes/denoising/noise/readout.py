@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter, uniform_filter
 
+from napari_nlbayes.core.lazy import computed_once
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.survey import own_spectrum
 from napari_nlbayes.denoising.noise.censored import (
@@ -22,10 +23,11 @@ from napari_nlbayes.denoising.noise.censored import (
     without_noise,
 )
 from napari_nlbayes.denoising.noise.defects import Spikes, find_spikes
+from napari_nlbayes.denoising.noise.grain import grain_of
 from napari_nlbayes.denoising.noise.missing import fill_in, find_missing, with_nan
 from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
-from napari_nlbayes.denoising.noise.spectrum import colour, grain_share, whiten
+from napari_nlbayes.denoising.noise.spectrum import colour, whiten
 from napari_nlbayes.denoising.noise.stripes import stripes_of
 from napari_nlbayes.denoising.noise.zoom import Zoom
 from napari_nlbayes.errors import InputError
@@ -40,9 +42,8 @@ _UNMEASURED = 1000.0
 # Dividing by the variance's factor evens out shot noise, and dividing by its root dark noise.
 _EVENING_POWER = 0.75
 _BLOCKS_PER_PLANE = 500
-# In noise variances. A bilinear shift of 0.04 pixels leaves the first, and sharp details count for
-# no more than the second.
-_USUAL_GRAIN, _MAX_GRAIN, _MIN_SQUARES = 0.9, 9.0, 1000
+# A bilinear shift of 0.04 pixels leaves the first.
+_MIN_GRAIN, _MAX_GRAIN = 0.9, 1.25
 
 
 @dataclass(frozen=True)
@@ -76,23 +77,23 @@ class Readout:
         if noise.lasting_defects is not None:
             lasting = noise.lasting_defects & np.isfinite(values)
         self._excess = noise.maps.excess_variance(noise.model) if noise.maps else None
-        spikes = Spikes(lasting, lasting)
+        self._scale: _Floats | None = None
+        if (unevenness := noise.unevenness(values.shape)) is not None:
+            self._scale = (unevenness**_EVENING_POWER).astype(np.float32)
+        self._with_spikes, spikes = values, Spikes(lasting, lasting)
         if known:
             spikes = Spikes(*(_unpacked(x, values.shape) for x in (known.defects, known.left_out)))
         elif noise.is_raw:
-            spikes = find_spikes(values, noise.model, self._excess, noise.is_mosaic)
+            # In a channel of smoothed planes, the grain of one that is not would pass for spikes.
+            is_rougher = noise.model.spectrum and self._grain > _MAX_GRAIN
+            model = noise.model.whitened() if is_rougher else noise.model
+            spikes = find_spikes(values, model, self._excess, noise.is_mosaic)
         self._left_out = left_out = spikes.suspects | lasting
-        self._with_spikes, self.values = (
-            values,
-            with_nan(values, left_out) if left_out.any() else values,
-        )
+        self.values = with_nan(values, left_out) if left_out.any() else values
         self._defects = spikes.defects | lasting
         self.defects: _Mask = noise.on_raw_grid(self._defects) & ~self.missing
         if noise.removes_stripes:
             self.values = self.values - stripes_of(self.values)
-        self._scale: _Floats | None = None
-        if (unevenness := noise.unevenness(values.shape)) is not None:
-            self._scale = (unevenness**_EVENING_POWER).astype(np.float32)
 
     def saturated(self) -> _Mask:
         """On the raw plane's grid."""
@@ -111,29 +112,17 @@ class Readout:
     def own_model(self) -> NoiseModel:
         """Return the channel's model, with this plane's spectrum if it was shifted on its own."""
         model = self._noise.model
-        if min(self.values.shape) >= BLOCK and not self._has_usual_grain():
+        # Only noise that was smoothed can turn out to be rougher.
+        is_usual = _MIN_GRAIN < self._grain < (_MAX_GRAIN if model.spectrum else np.inf)
+        if min(self.values.shape) >= BLOCK and not is_usual:
             with suppress(NoNoiseError):
                 blocks = Blocks.of([[self.values]], _BLOCKS_PER_PLANE)
                 return model.whitened().coloured(own_spectrum(blocks, model))
         return model
 
-    def _has_usual_grain(self) -> bool:
-        """Say quickly that the finest detail has the noise that the channel's model gives it.
-
-        Any interpolation changes that most, so the costly fit of one is then needless.
-        """
-        model = self._noise.model
-        rows, columns = (size // 2 * 2 for size in self.values.shape)
-        pixels = self._evened(model.normalise(self.values))[:rows, :columns]
-        # For white noise, the finest detail of a square of 2×2 pixels has the variance of one.
-        a, b, c, d = (pixels[y::2, x::2] for y, x in np.ndindex(2, 2))
-        variance = model.normalised().variance((a + b + c + d) / 4) * grain_share(model.spectrum)
-        powers = (a - b - c + d) ** 2 / 4 / variance
-        if (powers := powers[np.isfinite(powers)].clip(max=_MAX_GRAIN)).size < _MIN_SQUARES:
-            return False
-        # Only noise that was smoothed can turn out to be rougher.
-        highest = 1 / _USUAL_GRAIN**2 if model.spectrum else np.inf
-        return bool(_USUAL_GRAIN < powers.mean() < highest)
+    @computed_once
+    def _grain(self) -> float:
+        return grain_of(self._with_spikes, self._noise.model) / self._noise.grain
 
     def whitened(self, model: NoiseModel) -> _Floats:
         """Return the plane in normalised units, with white, even noise and no gaps."""

@@ -5,7 +5,6 @@ filter that passes constants. A plane is denoised as ``H⁻¹ y``, in which no p
 of another's, and the result is filtered by ``H`` again.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,14 +59,6 @@ def lag_one(spectrum: Any) -> tuple[float, float]:
     shares = power(spectrum, omega, omega)
     along_y, along_x = (shares.sum(axis) @ np.cos(omega) / shares.sum() for axis in (1, 0))
     return round(float(along_y), 6) + 0.0, round(float(along_x), 6) + 0.0
-
-
-@lru_cache
-def grain_share(spectrum: Spectrum) -> float:
-    """Return the noise's power in the finest detail of 2×2 pixels, over that of white noise."""
-    omega = frequencies()
-    passed = np.outer(*[1 - np.cos(omega)] * 2)
-    return float(np.average(passed, weights=power(spectrum, omega, omega)))
 
 
 def whiten(plane: NDArray[Any], spectrum: Spectrum) -> NDArray[Any]:

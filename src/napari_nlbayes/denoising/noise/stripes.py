@@ -61,13 +61,25 @@ def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
     apart = _smoothed((waves - np.median(waves, axis=0)) ** 2)
     apart = np.maximum(apart, np.median(apart, axis=0)) + 1e-30
     shared, errors = np.average(waves, axis=0, weights=1 / apart), 1 / (1 / apart).sum(axis=0)
-    # The median of a squared normal number is 0.455, which a few edges do not raise.
-    steps = np.diff(fft.idct(shared, norm="ortho"), 4) ** 2 / 70
-    error = float(np.median(errors[len(errors) // 2 :]))
-    variance = max(float(np.median(steps)) / 0.455 - error, 0)
+    # With alternate signs the stripes cancel, and the segments' noise and specimen remain.
+    signs = (-1) ** np.arange(_SEGMENTS)[:, None]
+    of_the_rest = _white_variance(np.average(signs * waves, axis=0, weights=1 / apart))
+    finest = slice(len(shared) // 2, None)
+    error = max(of_the_rest, float(np.median(errors[finest])))
+    # Stripes are spread over all lines, and over all frequencies.
+    variance = max(min(_white_variance(shared), _variance(shared[finest])) - error, 0)
     # What all segments share beyond the stripes' power is the specimen's, as is a gradient.
     total = np.maximum(_smoothed(shared**2) / 1.5, variance + errors)
     return fft.idct(shared * variance / total, norm="ortho"), variance, error
+
+
+def _white_variance(waves: _Floats) -> float:
+    return _variance(np.diff(fft.idct(waves, norm="ortho"), 4)) / 70
+
+
+def _variance(values: _Floats) -> float:
+    """The median of a squared normal number is 0.455, which a few large ones do not raise."""
+    return float(np.median(values**2)) / 0.455
 
 
 def _filled(plane: NDArray[Any]) -> NDArray[Any]:

@@ -32,8 +32,15 @@ _ORDER = (
     *("raw_mean", "raw_standard_error", "raw_integrated", "raw_dff", "raw_dff_standard_error"),
     *("mean", "standard_error", "integrated", "dff", "raw_background", "background"),
     *("pixels", "area_um2", "volume_um3", "z", "y", "x", "z_um", "y_um", "x_um"),
-    *("saturated_pixels", "clipped_pixels", "offset", "verdict"),
+    *("saturated_pixels", "clipped_pixels", "bias", "offset", "verdict"),
 )
+# By whether a region holds saturated pixels, and clipped ones.
+_BIASES = {
+    (False, False): "none",
+    (True, False): "too low",
+    (False, True): "too high",
+    (True, True): "unknown",
+}
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,7 @@ def _row(
     row |= {"offset": offset, "verdict": judged[stack.channel_of(index)]}
     row["saturated_pixels"] = sum(part.saturated for _, part in parts)
     row["clipped_pixels"] = sum(part.clipped for _, part in parts)
+    row["bias"] = _BIASES[row["saturated_pixels"] > 0, row["clipped_pixels"] > 0]
     row |= _intensities([part for _, part in parts])
     if row["verdict"] == PROCESSED:
         # Its noise could not be measured, so these would be far too small.

@@ -19,7 +19,8 @@ BLOCK = 8
 # which an offset of a whole row or column adds.
 COSINES = fft.dct(np.eye(BLOCK), norm="ortho", axis=0).T[:, 1:]
 
-_MAX_CUT, _MAX_KEPT = 20_000, 1500
+_MAX_CUT, _MAX_KEPT = 20_000, 1200
+_EVEN, _MORE_IF_EVEN = 0.07, 6
 
 
 class NoNoiseError(InputError):
@@ -76,6 +77,9 @@ class Blocks:
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
         lowest, span = float(least.min()), float(most.max() - least.min())
         level = (pixels.mean(axis=(0, 1, 2), dtype=np.float64) - lowest) / span
+        # If the levels differ by little more than chance, the gain shows only in many blocks.
+        if level[usable].std() * span < _EVEN * np.median((most - least)[0]):
+            wanted *= _MORE_IF_EVEN
         kept = usable[_thinned(level[usable], wanted)]
         scaled = pixels[..., kept].reshape(len(pixels), BLOCK**2, -1).astype(np.float64)
         scaled = (scaled - lowest) / span

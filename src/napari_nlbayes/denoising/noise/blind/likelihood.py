@@ -11,9 +11,11 @@ The coefficients of a block follow Student's t together, so that no odd block ca
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import uniform_filter1d
 from scipy.optimize import minimize
 
 from napari_nlbayes.denoising.noise.blind.blocks import BLOCK, COSINES, Blocks
@@ -23,6 +25,8 @@ _Floats = NDArray[np.float64]
 _Singles = NDArray[np.float32]
 
 _DEGREES_OF_FREEDOM = 60
+# How common each kind is, is fitted for this many groups of brightness.
+_GROUPS = 4
 _LENS_VARIANCES, _STRENGTHS = (0.36, 0.48, 0.62, 0.8, 1.1, 1.7, 3.5), 2 * 5.0 ** np.arange(12)
 # A kind whose finest detail is this many times the noise stands for all stronger ones.
 _MAX_FINEST = 300
@@ -34,11 +38,11 @@ _SATURATED = 0.02
 # The share of the kinds' weights that is spread evenly, so that none is ever ruled out.
 _EVEN_SHARE = 0.05
 # Too little noise is the safer error. Where the blocks allow any, these choose a low one.
-_THRIFT_PER_BLOCK, _THRIFT_OF_GAIN = 0.05, 0.5
+_THRIFT_PER_BLOCK, _THRIFT_OF_LINE = 0.05, 0.5
 # No term's prior counts for less than its share beside this many blocks, as the model is not exact.
 _PRIOR_BLOCKS = 100
 # A block with this share of clipped pixels hardly counts, unless there are no others.
-_MUCH_CLIPPING, _WEIGHT_IF_CLIPPED = 0.05, 0.02
+_MUCH_CLIPPING, _WEIGHT_IF_CLIPPED, _BLOCKS_OF_A_LEVEL = 0.04, 0.01, 15
 _ROUNDS, _REWEIGHTINGS, _MAX_EVALUATIONS, _TOLERANCE = 3, 10, 30, 0.01
 
 _OMEGA = frequencies()
@@ -78,7 +82,7 @@ class Parameters:
     offset: float
     power: _Floats = field(default_factory=lambda: np.ones(len(RESPONSE)))
     unevenness: _Floats | float = 1.0
-    kind_weights: _Floats = field(default_factory=_FIRST_WEIGHTS.copy)
+    kind_weights: _Floats = field(default_factory=lambda: np.tile(_FIRST_WEIGHTS, (_GROUPS, 1)))
 
     @classmethod
     def guess(cls, blocks: Blocks) -> "Parameters":
@@ -136,21 +140,27 @@ class Likelihood:
         self.blocks, self.guess = blocks, Parameters.guess(blocks)
         # Clipping hides noise. Where that is no more than a count or two, the zeros are true.
         is_clipped = blocks.energy[:, IS_FINE].mean(axis=1) > (2 * blocks.step) ** 2
-        weights = np.exp(-(is_clipped * blocks.at_lowest) / _MUCH_CLIPPING) + _WEIGHT_IF_CLIPPED
+        # A block that chance left unclipped is too quiet, so blocks of one level share their fate.
+        clipped = uniform_filter1d(is_clipped * blocks.at_lowest, _BLOCKS_OF_A_LEVEL)
+        weights = np.exp(-clipped / _MUCH_CLIPPING) + _WEIGHT_IF_CLIPPED
         self.weights: _Floats = weights / weights.sum()
         self.count = blocks.independence / (self.weights @ self.weights)
+        ends = np.arange(_GROUPS + 1) * len(weights) // _GROUPS
+        self._groups = list(starmap(slice, pairwise(ends)))
         self._is_dim = blocks.level < (blocks.level[0] + 1) / 2
 
     def at(self, parameters: Parameters) -> Fit:
         variance, noise = parameters.variance(self.blocks.level), parameters.power @ RESPONSE
         inverse = 1 / (_NOISE * noise + _SPECIMENS)
         energy = self.blocks.energy * (1 / variance).astype(np.float32)[:, None]
-        distances = inverse.astype(np.float32) @ energy.T + (_DEGREES_OF_FREEDOM - 1)
+        distances = inverse.astype(np.float32) @ energy.T + (_DEGREES_OF_FREEDOM - 2)
         exponent = (_COUNT + _DEGREES_OF_FREEDOM) / 2
         constants = (
             np.log(parameters.kind_weights) - self._penalties + np.log(inverse).sum(axis=1) / 2
         )
-        chances = constants.astype(np.float32)[:, None] - exponent * np.log(distances)
+        chances = -exponent * np.log(distances)
+        for group, own in zip(self._groups, constants.astype(np.float32), strict=True):
+            chances[:, group] += own[:, None]
         chances[0, self._is_dim] = -np.inf
         highest = chances.max(axis=0)
         chances -= highest
@@ -168,7 +178,7 @@ class Likelihood:
             float(self.weights @ of_blocks),
             chances,
             shares,
-            exponent * (1 - (_DEGREES_OF_FREEDOM - 1) * nearness.sum(axis=0)) - scale_term,
+            exponent * (1 - (_DEGREES_OF_FREEDOM - 2) * nearness.sum(axis=0)) - scale_term,
             ((found - (chances @ weights)[:, None]) * shares).sum(axis=0) / 2,
         )
 
@@ -219,20 +229,22 @@ class Likelihood:
             by_line = by_block / (own.gain * light + own.dark)
             by_power = own.power * (RESPONSE @ (fit.frequency_slopes / (own.power @ RESPONSE)))
             slopes = np.r_[
-                own.gain * by_line @ light - _THRIFT_OF_GAIN / self.count,
+                own.gain * by_line @ light - _THRIFT_OF_LINE / self.count,
                 own.dark * by_line.sum(),
-                -own.gain * level_error * by_line @ (light > 0),
+                -own.gain * level_error * by_line @ (light > 0) - _THRIFT_OF_LINE / self.count,
                 np.r_[in_power @ by_power, in_field @ by_block] - stiffness * amounts,
             ]
             prior = stiffness * amounts @ amounts / 2
             latest[:] = [replace(fit, log_likelihood=fit.log_likelihood - prior)]
-            return prior + _THRIFT_OF_GAIN / self.count * gain - fit.log_likelihood, -slopes * steps
+            return prior + _THRIFT_OF_LINE / self.count * (
+                gain + offset
+            ) - fit.log_likelihood, -slopes * steps
 
         darkest = (level[0] - start.offset) / level_error
         of_line = np.array([(-8, 8), (-8, 8), (min(darkest, 0), max(darkest + 6, 0))])
         bounds = np.vstack([of_line * (not keep_line), np.tile([-30, 30], (len(steps) - 3, 1))])
         scaled, weights = np.zeros(len(steps)), start.kind_weights
-        for _ in range(_ROUNDS):
+        for number in range(_ROUNDS):
             found = minimize(
                 cost,
                 scaled,
@@ -243,15 +255,20 @@ class Likelihood:
                 options={"ftol": 0, "gtol": _TOLERANCE, "maxfun": _MAX_EVALUATIONS, "maxcor": 20},
             )
             scaled, weights = found.x, self._reweighted(latest[0])
+            if number and found.nit <= 1:
+                break
         cost(scaled, weights)
         return latest[0], (scaled * steps)[3:]
 
     def _reweighted(self, fit: Fit) -> _Floats:
         """Fit how common each kind is, by expectation and maximisation."""
-        weights = before = fit.parameters.kind_weights
-        of_blocks = self.weights.astype(np.float32)
-        for _ in range(_REWEIGHTINGS):
-            change = (weights / before).astype(np.float32)
-            shares = change * (fit.chances @ (of_blocks / (change @ fit.chances)))
-            weights = (1 - _EVEN_SHARE) * shares.astype(np.float64) + _EVEN_SHARE / len(shares)
-        return weights
+        found = fit.parameters.kind_weights.copy()
+        for weights, group in zip(found, self._groups, strict=True):
+            if not (of_blocks := self.weights[group].astype(np.float32)).size:
+                continue
+            likelihoods = fit.chances[:, group] / weights.astype(np.float32)[:, None]
+            for _ in range(_REWEIGHTINGS):
+                shares = weights.astype(np.float32)
+                shares *= likelihoods @ (of_blocks / (shares @ likelihoods))
+                weights[:] = (1 - _EVEN_SHARE) * shares / shares.sum() + _EVEN_SHARE / len(shares)
+        return found

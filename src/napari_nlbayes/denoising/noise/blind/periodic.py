@@ -13,6 +13,8 @@ from scipy import fft, ndimage
 from napari_nlbayes.denoising.filters import box_mean, cell_sums
 
 _CELLS, _MIN_CELL_SIDE, _MIN_PEAK = 32, 3, 8.0
+# A pattern with more power than this, over that of the noise, is the specimen itself.
+_MAX_SHARE = 200
 
 
 def without_periodic(plane: NDArray[Any]) -> tuple[NDArray[Any], float]:
@@ -34,7 +36,8 @@ def without_periodic(plane: NDArray[Any]) -> tuple[NDArray[Any], float]:
         around[axis] = np.maximum(around[axis], ndimage.median_filter(powers[axis], 7))
     is_peak = powers > _MIN_PEAK * around
     is_peak[:5, :5] = is_peak[-6:, :5] = False
-    if not is_peak.any():
+    share = float((powers - around)[is_peak].sum() / (np.median(powers) * powers.size or 1))
+    if not 0 < share < _MAX_SHARE:
         return plane, 0.0
     is_near = ndimage.maximum_filter(is_peak, 5) & (powers > around)
     excess = 1 - np.sqrt(np.divide(around, powers, out=np.ones_like(around), where=is_near))
@@ -43,9 +46,7 @@ def without_periodic(plane: NDArray[Any]) -> tuple[NDArray[Any], float]:
     # A sharp, bright object has peaks too. Taking them out would spread ripples over the plane.
     if not _roughness(centred / scale - pattern) < _roughness(centred / scale):
         return plane, 0.0
-    return plane - scale * pattern, float(
-        (powers - around)[is_peak].sum() / np.median(powers) / powers.size
-    )
+    return plane - scale * pattern, share
 
 
 def _roughness(plane: NDArray[Any]) -> float:

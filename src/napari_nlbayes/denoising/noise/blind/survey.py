@@ -105,12 +105,18 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool
     # Detail that is taken for noise would be removed, so where no noise shows, little is assumed.
     shown = fit.noise_shares[:, IS_FINEST].mean(axis=1) @ fit.chances
     shown_in_light = np.average(shown, weights=found.variance(blocks.level)) / _MIN_SHOWN
+    was_processed = is_processed(blocks, replace(found, gain=gain), spectrum)
+    if was_processed:
+        shown = fit.noise_shares.mean(axis=1) @ fit.chances
     shows_noise = bool(np.quantile(shown, 0.85) > _MIN_SHOWN)
     share = found.power.mean() * (1 if shows_noise else 1e-3)
+    # Single precision drops the last digits, which depend on the image's units.
+    scaled = gain * share * min(shown_in_light, 1) ** 2, offset, (dark * share) ** 0.5
+    grey_gain, grey_offset, read_noise = (float(np.float32(own)) * blocks.span for own in scaled)
     model = NoiseModel(
-        gain=float(gain * share * min(shown_in_light, 1) ** 2 * blocks.span),
-        offset=float(offset * blocks.span + blocks.lowest),
-        read_noise=float((dark * share) ** 0.5 * blocks.span),
+        grey_gain,
+        grey_offset + blocks.lowest,
+        read_noise,
         spectrum=spectrum,
         unevenness=tuple(map(tuple, unevenness.round(3).tolist())),
     )
@@ -119,7 +125,7 @@ def survey_noise(blocks: Blocks, spectrum: Spectrum | None = None, *, even: bool
         model,
         level * blocks.span + blocks.lowest,
         variance * blocks.span**2,
-        is_processed(blocks, replace(found, gain=gain), spectrum),
+        was_processed,
         shows_noise,
         shows_noise and bool(shown_in_light >= 1),
     )
@@ -143,8 +149,10 @@ def own_spectrum(blocks: Blocks, channel: NoiseModel) -> Spectrum:
     start = replace(start, power=np.ones(len(RESPONSE)))
     own, _ = likelihood.maximum(start, _along_both_axes(), keep_line=True)
     is_better = _gain(likelihood, usual, own) > _FOR_BOTH_AXES
-    is_short = all(_MIN_ALONG_ONE < lag < _MAX_CORRELATION for lag in lag_one(_spectrum(own)))
-    return _spectrum(own) if is_better and is_short else channel.spectrum
+    lags = lag_one(_spectrum(own))
+    if not (is_better and min(lags) > _MIN_ALONG_ONE and max(lags) < _MAX_CORRELATION):
+        return channel.spectrum
+    return _spectrum(own) if max(lags) > _MIN_ALONG_BOTH else ()
 
 
 def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
