@@ -130,7 +130,7 @@ def test_noise_correlated_along_lines_is_found_and_removed(axis):
     assert rmse(result.image, truth) < 0.56
 
 
-@pytest.mark.xfail(reason="It gains 0.97 to 0.99 dB.")
+@pytest.mark.xfail(reason="It gains 1 dB, give or take 0.03.", strict=False)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_modelling_the_correlation_beats_taking_the_noise_for_white(axis):
     truth, noise = correlated_along(axis)

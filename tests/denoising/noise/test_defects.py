@@ -44,7 +44,7 @@ def test_kept_defects_still_spare_the_other_pixels():
     np.testing.assert_array_equal(kept, np.where(is_defect, np.float32(raw), filled))
 
 
-@pytest.mark.filterwarnings("ignore:Lone bright pixels")
+@pytest.mark.filterwarnings("ignore:All the light is in lone pixels")
 @pytest.mark.parametrize("peak", [0.3, 40])
 def test_many_hot_pixels_sway_neither_the_fit_nor_the_rest(peak):
     truth, noisy = phantom((128, 128), peak)

@@ -144,7 +144,9 @@ def test_frames_can_be_read_in_any_order(tmp_path, codec, suffix):
     rows, columns = np.indices((32, 48))
     frames = np.array([np.dstack([rows + n, columns + 2 * n, 0 * rows]) for n in range(90)], "u1")
     with av.open(str(path := tmp_path / f"a.{suffix}"), "w") as file:
-        options = {"g": "12", "bf": "0" if codec == "mjpeg" else "2", "x264-params": "open-gop=1"}
+        options = {"g": "12", "bf": "0" if codec == "mjpeg" else "2"}
+        if codec == "libx264":
+            options["x264-params"] = "open-gop=1"
         stream = file.add_stream(codec, 20, options)
         stream.height, stream.width = 32, 48
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"

@@ -4,7 +4,6 @@ from phantoms import phantom, rmse
 
 import napari_nlbayes as nlb
 from napari_nlbayes.denoising.inference.plane import PlaneDenoiser
-from napari_nlbayes.denoising.run import trial
 
 TRUTH, NOISY = phantom((2, 400, 600))
 
@@ -35,8 +34,7 @@ def tiles(monkeypatch):
     firsts, job = [], PlaneDenoiser.job
 
     def noted(denoiser, task):
-        if denoiser is not trial._denoiser():
-            firsts.append(task.plane.raw[0, 0])
+        firsts.append(task.plane.raw[0, 0])
         return job(denoiser, task)
 
     monkeypatch.setattr(PlaneDenoiser, "job", noted)

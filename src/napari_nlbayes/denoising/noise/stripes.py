@@ -1,7 +1,7 @@
 """Offsets of whole rows or columns, which are taken to be independent from one to the next.
 
 A line's offset is the same all along it, and a specimen's profile is not. So each line is cut into
-segments, whose means are compared frequency by frequency.
+segments, whose means are compared.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
-from scipy.ndimage import uniform_filter1d
+from scipy.ndimage import uniform_filter, uniform_filter1d
 
 from napari_nlbayes.denoising.noise.missing import bridge
 
@@ -20,6 +20,9 @@ _SEGMENTS, _MIN_SIDE, _SMOOTHING = 8, 32, 15
 # Stripes count if their variance is this many times that of the noise in a line's mean.
 _MIN_VARIANCE = 3.0
 _MAX_STEP, _SAMPLED_PER_LINE = 2.0, 128
+_SHORT_SEGMENTS, _ROUNDS = 32, 3
+# No segment counts for much more than the usual one, and no offsets have this many times their due.
+_LEAST_POWER, _MAX_EXCESS = 0.3, 3.0
 
 
 def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
@@ -28,7 +31,7 @@ def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
         return 0.0, 0.0
     filled = [_filled(plane) for plane in planes]
     found = [
-        [_of_rows(own[:, :: max(own.shape[1] // _SAMPLED_PER_LINE, 1)])[1:] for own in lines]
+        [_row_variance(own[:, :: max(own.shape[1] // _SAMPLED_PER_LINE, 1)]) for own in lines]
         for lines in (filled, [plane.T for plane in filled])
     ]
     rows, columns = (
@@ -43,11 +46,36 @@ def stripes_of(plane: NDArray[Any]) -> NDArray[Any]:
     if min(plane.shape) < _MIN_SIDE:
         return np.zeros_like(plane)
     filled = _filled(plane)
-    return np.add.outer(_of_rows(filled)[0], _of_rows(filled.T)[0]).astype(plane.dtype)
+    return np.add.outer(_row_offsets(filled), _row_offsets(filled.T)).astype(plane.dtype)
 
 
-def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
-    """Return the rows' offsets, their variance, and the variance of their error."""
+def _row_offsets(plane: NDArray[Any]) -> _Floats:
+    """In each octave of frequency, average along the rows, mostly where the specimen is plain."""
+    segments = np.array_split(plane, _SHORT_SEGMENTS, axis=1)
+    means = np.transpose([own.mean(axis=1, dtype=np.float64) for own in segments])
+    waves, (variance, _) = fft.dct(means, axis=0), _row_variance(plane)
+    octaves = (np.log2(len(plane) / np.arange(len(plane)).clip(1e-9)) - 0.5).clip(0)
+    offsets = np.zeros(len(plane))
+    for octave in range(int(np.log2(len(plane))) - 2):
+        passed, reach = (1 - np.abs(octaves - octave)).clip(0), 2 ** (octave + 1) + 1
+        band = fft.idct(waves * passed[:, None], axis=0)
+        shared = np.median(band, axis=1)
+        for _ in range(_ROUNDS):
+            rest = band - shared[:, None]
+            power = uniform_filter(rest**2, (reach, 3)).clip(1e-30)
+            weights = 1 / (power + _LEAST_POWER * np.median(power, axis=1, keepdims=True))
+            weights /= weights.sum(axis=1, keepdims=True)
+            shared = (weights * band).sum(axis=1)
+        # The specimen is alike in about four adjacent segments.
+        error = uniform_filter1d(4 * np.square(uniform_filter1d(weights * rest, 4)).sum(1), reach)
+        due, found = variance * np.mean(passed**2), uniform_filter1d(shared**2, 2 * reach)
+        offsets += shared * due / np.maximum(due + error, found / _MAX_EXCESS).clip(1e-30)
+    offsets -= offsets.mean()
+    return offsets
+
+
+def _row_variance(plane: NDArray[Any]) -> tuple[float, float]:
+    """Return the variance of the rows' offsets, and that of the error in one of them."""
     steps = np.diff(plane, axis=0, prepend=plane[:1])
     usual = np.median(steps, axis=1, keepdims=True)
     steps -= usual
@@ -67,10 +95,7 @@ def _of_rows(plane: NDArray[Any]) -> tuple[_Floats, float, float]:
     finest = slice(len(shared) // 2, None)
     error = max(of_the_rest, float(np.median(errors[finest])))
     # Stripes are spread over all lines, and over all frequencies.
-    variance = max(min(_white_variance(shared), _variance(shared[finest])) - error, 0)
-    # What all segments share beyond the stripes' power is the specimen's, as is a gradient.
-    total = np.maximum(_smoothed(shared**2) / 1.5, variance + errors)
-    return fft.idct(shared * variance / total, norm="ortho"), variance, error
+    return max(min(_white_variance(shared), _variance(shared[finest])) - error, 0), error
 
 
 def _white_variance(waves: _Floats) -> float:

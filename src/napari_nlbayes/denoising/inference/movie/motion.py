@@ -23,7 +23,6 @@ from napari_nlbayes.denoising.priors.convolutional.filters import blur
 _MAX_REDUCED_SIDE = 256
 # What is broader than this many reduced pixels is background, which need not move.
 _BACKGROUND_SIDE = 8
-# The window does not move with the specimen, so a steep one would shrink the measured drift.
 _TAPERED_SHARE = 0.5
 _REMEMBERED_FRAMES = 32
 # A jump of d reduced pixels has prior odds of e⁻⁴ (1 + d²)⁻³, so a dark frame stays in place.
@@ -85,7 +84,8 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
     for _ in range(_ROUNDS):
         steps, sd = _newton_step(spectra, nearby, waves)
         _undo(spectra, steps, waves)
-        means = _weighted_means(membership, spectra)
+        undone = _weighted_means(membership, shifts + steps)
+        means = _in_one_window(_weighted_means(membership, spectra), undone, reduced, waves)
         drift = torch.zeros(groups, 2)
         for _ in range(_ROUNDS):
             step, drift_sd = _newton_step(means, torch.ones(groups, groups), waves)
@@ -103,6 +103,17 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
     path = torch.where(shakes, smooth, slow * drifts).double().numpy()
     scaled: NDArray[np.float64] = (path - np.median(path, axis=0)) * np.divide(shape, reduced)
     return scaled
+
+
+def _in_one_window(
+    spectra: Tensor, undone: Tensor, shape: list[int], waves: tuple[Tensor, Tensor]
+) -> Tensor:
+    """Keep the area that all show. Tapers that differ in place would shrink the measured drift."""
+    tapers = torch.fft.rfft2(_taper(*shape)).repeat(len(spectra), 1, 1, 1)
+    _undo(tapers, undone, waves)
+    windows = torch.fft.irfft2(tapers, shape).clamp(min=1e-3)
+    shared: Tensor = torch.fft.rfft2(torch.fft.irfft2(spectra, shape) * windows.amin(0) / windows)
+    return shared
 
 
 def _likeness(means: Tensor, waves: tuple[Tensor, Tensor]) -> float:

@@ -77,6 +77,8 @@ class Blocks:
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
         lowest, span = float(least.min()), float(most.max() - least.min())
         level = (pixels.mean(axis=(0, 1, 2), dtype=np.float64) - lowest) / span
+        # The last digits depend on the image's units, and would steer the search for the fit.
+        level = level.astype(np.float32).astype(np.float64)
         # If the levels differ by little more than chance, the gain shows only in many blocks.
         if level[usable].std() * span < _EVEN * np.median((most - least)[0]):
             wanted *= _MORE_IF_EVEN
@@ -106,8 +108,7 @@ class Blocks:
 
 def _thinned(level: _Floats, wanted: int) -> NDArray[np.intp]:
     """Choose blocks in the order of their brightness, and more of those far from the usual."""
-    # Rounding, which depends on the image's units, must not break ties.
-    order = np.argsort(np.round(level * 999_983), kind="stable")
+    order = np.argsort(level, kind="stable")
     if len(order) <= wanted:
         return order
     leverage = np.abs(level[order] - level[order[len(order) // 2]])

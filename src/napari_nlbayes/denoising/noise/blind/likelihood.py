@@ -42,7 +42,7 @@ _THRIFT_PER_BLOCK, _THRIFT_OF_LINE = 0.05, 0.5
 # No term's prior counts for less than its share beside this many blocks, as the model is not exact.
 _PRIOR_BLOCKS = 100
 # A block with this share of clipped pixels hardly counts, unless there are no others.
-_MUCH_CLIPPING, _WEIGHT_IF_CLIPPED, _BLOCKS_OF_A_LEVEL = 0.04, 0.01, 15
+_MUCH_CLIPPING, _WEIGHT_IF_CLIPPED, _BLOCKS_OF_A_LEVEL = 0.04, 0.001, 15
 _ROUNDS, _REWEIGHTINGS, _MAX_EVALUATIONS, _TOLERANCE = 3, 10, 30, 0.01
 
 _OMEGA = frequencies()
@@ -140,6 +140,9 @@ class Likelihood:
         self.blocks, self.guess = blocks, Parameters.guess(blocks)
         # Clipping hides noise. Where that is no more than a count or two, the zeros are true.
         is_clipped = blocks.energy[:, IS_FINE].mean(axis=1) > (2 * blocks.step) ** 2
+        is_clipped |= (
+            np.average(is_clipped, weights=blocks.at_lowest * (1 - blocks.at_lowest) + 1e-9) > 0.5
+        )
         # A block that chance left unclipped is too quiet, so blocks of one level share their fate.
         clipped = uniform_filter1d(is_clipped * blocks.at_lowest, _BLOCKS_OF_A_LEVEL)
         weights = np.exp(-clipped / _MUCH_CLIPPING) + _WEIGHT_IF_CLIPPED

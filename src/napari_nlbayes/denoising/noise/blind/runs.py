@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from napari_nlbayes.denoising.noise.blind.blocks import Blocks, NoNoiseError
 from napari_nlbayes.denoising.noise.blind.periodic import without_periodic
-from napari_nlbayes.denoising.noise.blind.survey import Survey, survey_noise
+from napari_nlbayes.denoising.noise.blind.survey import Survey, own_spectrum, survey_noise
 from napari_nlbayes.denoising.noise.sampling import Run
 from napari_nlbayes.stack import middle_of
 
@@ -36,9 +37,16 @@ def survey_runs(runs: Sequence[Run], is_even: bool) -> Survey:
     roughnesses = [_roughness(plane) / (_roughness(plane, 1) or 1) for plane in planes]
     if max(roughnesses) > _MIN_UNLIKENESS * min(roughnesses):
         with suppress(NoNoiseError):
-            smoothest = survey_noise(Blocks.of([[planes[np.argmin(roughnesses)]]]))
-            if min(smoothest.model.correlation) > 0:
-                return smoothest
+            smooth, rough = (
+                Blocks.of([[planes[pick(roughnesses)]]]) for pick in (np.argmin, np.argmax)
+            )
+            if min((smoothest := survey_noise(smooth)).model.correlation) > 0:
+                # The plane that was interpolated least shows best how much noise there was.
+                line = survey_noise(rough).model.whitened()
+                return replace(
+                    smoothest,
+                    model=line.coloured(own_spectrum(smooth, line) or smoothest.model.spectrum),
+                )
     return survey
 
 

@@ -162,6 +162,8 @@ def _with_spectrum(likelihood: Likelihood, white: Fit) -> Fit:
         noise = fit.parameters.power @ RESPONSE
         return float(np.log(noise[_IS_COARSE].mean() / noise[IS_FINE].mean()))
 
+    if len(likelihood.blocks.level) < len(_along_both_axes()):
+        return white
     best = white
     promises = [_promise(white, own @ RESPONSE) for own in _along_one_axis()]
     # What both axes promise alike is the specimen's.
