@@ -256,7 +256,7 @@ def _gain_of_pulses(blocks: Blocks, found: Parameters) -> float:
 
     A robust fit follows the usual pulse, whereas the large ones make up most of the variance.
     """
-    variance = (blocks.energy / (found.power @ RESPONSE)).mean(axis=1)
+    variance = (blocks.energy / (found.power @ RESPONSE))[:, IS_FINE].mean(axis=1)
     # Where most pixels caught nothing, the line passes through the lowest value.
     if np.count_nonzero(is_sparse := blocks.at_lowest > 0.5) > len(variance) / 2:
         ratios = variance / blocks.level
