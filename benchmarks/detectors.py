@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from collections import Counter
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -21,7 +22,7 @@ from napari_nlbayes import simulate
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.stack import middle_of
 
-SEEDS, REGION, SCORED_SIDE = range(5000, 5300), 24, 384
+SEEDS, REGION, SCORED_SIDE = range(6000, 6300), 24, 384
 # The share of a raw image's squared difference from its reference that is the reference's own.
 REFERENCE_NOISE = {"nikon_confocal_repeats": 1 / 2, "photon_counting": 1 / 16}
 # In the dark parts of the raw frames, a pixel's variance rises by this much per unit of the map.
@@ -91,6 +92,45 @@ def phantoms():
     print(dict(verdicts))
 
 
+def _exposed(photons, seed):
+    return simulate.detect(photons, gain=4, offset=100, read_noise=4, seed=seed)
+
+
+def _with_gamma(photons, seed):
+    return (255 * (_exposed(photons, seed).clip(0) / (200 + 6 * photons.max())) ** 0.45).round()
+
+
+def _with_two_amplifiers(photons, seed):
+    raw = _exposed(photons, seed)
+    raw[:, 150:] = 1.6 * raw[:, 150:] - 40
+    return raw
+
+
+def _projected(photons, seed):
+    depths = np.exp(-(np.linspace(-2, 2, 9) ** 2))[:, None, None]
+    return _exposed(photons * depths, seed).max(axis=0)
+
+
+def other_flaws():
+    """Flaws for which nothing was built. The truth is the mean of 200 exposures."""
+    print(
+        "| flaw | peak photons | error over the input's | standard errors over the true | verdict |"
+    )
+    print("|---" * 5 + "|")
+    rows, columns = np.indices((256, 256)) // 16
+    labels = 1 + 16 * rows + columns
+    for flawed, peak in product((_with_gamma, _with_two_amplifiers, _projected), (10, 300)):
+        photons = simulate.confocal_specimen((256, 256), peak_photons=peak, seed=77)
+        raw, *others = (flawed(photons, seed) for seed in range(201))
+        result, truth = nlb.denoise(raw), np.mean(others, axis=0)
+        error = np.std(result.image - truth) / np.std(raw - truth)
+        true = np.reshape(others, (-1, 16, 16, 16, 16)).mean(axis=(2, 4)).std(axis=0).ravel()
+        stated = nlb.measure_regions(result, labels).raw_standard_error / true
+        spread = "{:.2f} ({:.2f}–{:.2f})".format(*np.quantile(stated, [0.5, 0.05, 0.95]))
+        name = flawed.__name__.strip("_").replace("_", " ")
+        print(f"| {name} | {peak} | {error:.2f} | {spread} | {result.verdict} |", flush=True)
+
+
 def speed():
     """Time all of a frame's denoising but the network and the patches."""
     estimate, in_the_solver = ConvolutionalSolver.estimate, []
@@ -153,7 +193,7 @@ def maps():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in (pairs, phantoms, speed, regions, maps):
+    for part in (pairs, phantoms, other_flaws, speed, regions, maps):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()
             print()

@@ -219,6 +219,9 @@ def error_bars():
     rows = [
         simulated(f"cells, {n} photons", phantoms.cells((384, 384), n)) for n in (1, 3, 10, 30, 100)
     ]
+    field = gaussian_filter(np.random.default_rng(21).normal(size=(384, 384)), 5)
+    smooth = np.exp(0.6 * field / field.std())
+    rows += [simulated(f"smooth, {n} photons", n * smooth) for n in (2, 20, 100)]
     rows.append(simulated("Z-stack", phantoms.nyquist_stack(8), "ZYX"))
     rows.append(simulated("movie", phantoms.moving(), "TYX"))
     rows.append(simulated("correlated noise", cells, noisy=phantoms.along_lines(cells)))

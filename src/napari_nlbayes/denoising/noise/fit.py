@@ -90,7 +90,7 @@ class _Planes:
         return [[next(cleaned) for _ in run] for run in self._runs]
 
     def survey(self, masks: Sequence[_Mask]) -> Survey:
-        return survey_runs(self.without(masks), self._is_even)
+        return survey_runs(self.without(masks), self._is_even, is_white=self._is_mosaic)
 
     def flaws(self, model: NoiseModel, *, is_bound: bool = False) -> _Flaws:
         """Under a mere upper bound on the noise, any area would seem to lack it."""

@@ -20,15 +20,15 @@ _COMPARED_SIDE, _MAX_PERIODIC = 512, 0.2
 _MIN_INDEPENDENCE, _MIN_UNLIKENESS = 0.8, 1.15
 
 
-def survey_runs(runs: Sequence[Run], is_even: bool) -> Survey:
+def survey_runs(runs: Sequence[Run], is_even: bool, is_white: bool) -> Survey:
     """Fit all planes together, unless that misses an interpolation which one alone shows.
 
     Frames that were each shifted differently add up to what looks like white noise and a specimen.
     """
     plain = [list(map(without_periodic, run)) for run in runs]
     runs = [[plane for plane, _ in run] for run in plain]
-    if max(share for run in plain for _, share in run) > _MAX_PERIODIC:
-        # What is left of so strong a pattern would pass for correlated noise.
+    # What is left of a strong pattern would pass for correlated noise.
+    if is_white or max(share for run in plain for _, share in run) > _MAX_PERIODIC:
         return survey_noise(_blocks(runs), (), even=is_even)
     survey = survey_noise(_blocks(runs), even=is_even)
     planes = [middle_of(plane, _COMPARED_SIDE) for run in runs for plane in run]

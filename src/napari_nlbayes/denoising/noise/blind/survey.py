@@ -43,7 +43,7 @@ _MAX_CORRELATION, _AS_SMOOTH_AS_A_SPECIMEN = 0.66, 0.38
 _MIN_ALONG_ONE, _MIN_ALONG_BOTH = -0.3, 0.02
 # In photons per pixel.
 _SPARSE = 0.3
-_MAX_PULSE = 6
+_MAX_PULSE, _MAX_COARSE = 6, 6
 # Noise shows in a block if it makes up this share of the finest detail.
 _MIN_SHOWN = 0.6
 _FIELD_ORDERS, _FIELD_SD = 6, 0.15
@@ -256,12 +256,16 @@ def _gain_of_pulses(blocks: Blocks, found: Parameters) -> float:
 
     A robust fit follows the usual pulse, whereas the large ones make up most of the variance.
     """
-    variance = (blocks.energy / (found.power @ RESPONSE))[:, IS_FINE].mean(axis=1)
+    whitened = blocks.energy / (found.power @ RESPONSE)
+    variance = whitened[:, IS_FINE].mean(axis=1)
     # Where most pixels caught nothing, the line passes through the lowest value.
     if np.count_nonzero(is_sparse := blocks.at_lowest > 0.5) > len(variance) / 2:
         ratios = variance / blocks.level
         # Defects that have yet to be found are far larger than any pulse.
         is_sparse &= ratios < _MAX_PULSE * np.median(ratios[is_sparse])
+        # Lone pulses are white, and a bead is not.
+        is_white = whitened[:, _IS_COARSE].mean(axis=1) < _MAX_COARSE * variance
+        is_sparse &= is_white if (is_sparse & is_white).any() else True
         return float(variance[is_sparse].sum() / blocks.level[is_sparse].sum())
     light = (blocks.level - found.offset).clip(0)
     is_sparse = light < _SPARSE * found.gain * found.power.mean()
