@@ -70,7 +70,7 @@ STAGES = [
         planes=8,
         stacks=3,
         smooth_share=0.3,
-        coverage=0.815,
-        miss_emphasis=(3.1, 135, 2.4, 2.4),
+        coverage=0.77,
+        miss_emphasis=(3.6, 165, 3.3, 4.5),
     ),
 ]
