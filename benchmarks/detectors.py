@@ -22,7 +22,7 @@ from napari_nlbayes import simulate
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.stack import middle_of
 
-SEEDS, REGION, SCORED_SIDE = range(6000, 6300), 24, 384
+SEEDS, REGION, SCORED_SIDE = range(7000, 7300), 24, 384
 # The share of a raw image's squared difference from its reference that is the reference's own.
 REFERENCE_NOISE = {"nikon_confocal_repeats": 1 / 2, "photon_counting": 1 / 16}
 # In the dark parts of the raw frames, a pixel's variance rises by this much per unit of the map.

@@ -93,7 +93,9 @@ def check_job(result: Denoised) -> Job[Check]:
             if noise := image.at(index):
                 difference = noise.lined_up(difference)
             if (shift := undone_shift(result.stack, index)) is not None:
-                difference = moved_back(difference, shift if noise else np.rint(shift))
+                difference = moved_back(
+                    difference, shift, bool(noise and noise.is_mosaic), whole_pixels=not noise
+                )
             difference -= denoised
         return difference
 

@@ -85,10 +85,21 @@ def undone_shift(result: Stack, index: PlaneIndex) -> NDArray[np.float64] | None
     return None if motion is None else shift_of(motion, result, index)
 
 
-def moved_back(plane: NDArray[Any], shift: NDArray[np.float64]) -> NDArray[Any]:
+def moved_back(
+    plane: NDArray[Any],
+    shift: NDArray[np.float64],
+    is_mosaic: bool = False,
+    *,
+    whole_pixels: bool = False,
+) -> NDArray[Any]:
     """Undo a displacement. NaN moves along, and fills what the plane did not show."""
+    if is_mosaic:
+        sites = np.empty_like(plane)
+        for y, x in np.ndindex(2, 2):
+            sites[y::2, x::2] = moved_back(plane[y::2, x::2], shift / 2, whole_pixels=whole_pixels)
+        return sites
     whole = np.rint(shift)
-    if (shift != whole).any():
+    if (shift != whole).any() and not whole_pixels:
         plane = np.where(np.isnan(plane), np.nan, shifted_finely(fill_in(plane), whole - shift))
     moved: NDArray[Any] = ndimage.shift(plane, -whole, order=0, cval=np.nan)
     return moved

@@ -64,3 +64,13 @@ def test_standard_errors_follow_the_noise_over_a_corrected_field(flat):
     assert result.verdict == "fine"
     assert np.abs(ratios - 1).quantile(0.9) < 0.09
     assert nlb.NoiseModel.from_summary(result.record["noise"][0]) == result.noise[0]
+
+
+@pytest.mark.parametrize("gain", [1, 1.5, 2])
+def test_clipping_is_told_from_counts_at_a_low_gain(gain):
+    photons = simulate.confocal_specimen((128, 128), peak_photons=100) + 20
+    raw = simulate.detect(photons, gain=gain, read_noise=2).round()
+    clipped = (raw - np.quantile(raw, 0.25).round()).clip(0)
+    assert nlb.estimate_noise(clipped).clipped_low == pytest.approx(np.mean(clipped == 0), abs=0.01)
+    counts = simulate.detect((photons - 20) / 50) * gain
+    assert nlb.estimate_noise(counts).clipped_low == 0

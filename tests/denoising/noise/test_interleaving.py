@@ -121,3 +121,31 @@ def test_stripes_are_pointed_out_and_counted_in_the_errors(shape):
     table = nlb.measure_regions(kept, lines)
     scores = (table.raw_mean - PHOTONS.mean(axis=along) - 10) / table.raw_standard_error
     assert scores.std() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:What a stabilised")
+def test_a_stabilised_mosaic_keeps_its_colours():
+    frames = np.stack([PHOTONS[n : n + 96, :96] * SITES[:96, :96] for n in range(8)])
+    result = nlb.denoise(simulate.detect(frames), "TYX", stabilise=True)
+    for frame in result.image[1:4]:
+        sites = [frame[10 + y : 86 : 2, x::2].mean() for y, x in np.ndindex(2, 2)]
+        assert np.divide(sites, sites[1]) == pytest.approx(SITES[:2, :2].ravel(), abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:NaN or infinite")
+def test_rows_in_line_keep_their_fills_and_take_their_ends_from_their_neighbours():
+    raw = simulate.detect(scanned(PHOTONS, 6), offset=100)
+    raw[:20] = 0
+    lined_up = nlb.denoise(raw, align_rows=True).image
+    assert not lined_up[:20].any()
+    ends = np.s_[21::2, -6:]
+    assert rmse(lined_up[ends], 100 + PHOTONS[ends]) < PHOTONS[ends].mean() ** 0.5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("contrast", [0.5, 0.9])
+@pytest.mark.parametrize("period", [2.5, 3, 4])
+def test_a_strong_grating_is_no_worse_than_it_was(contrast, period):
+    light = (5 * PHOTONS + 30) * (1 + contrast * np.cos(2 * np.pi * np.arange(160) / period))
+    raw = simulate.detect(light)
+    assert rmse(nlb.denoise(raw).image, light) < rmse(raw, light)

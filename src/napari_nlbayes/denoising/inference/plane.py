@@ -127,7 +127,7 @@ class PlaneDenoiser:
         if not isinstance(own, NormalisedPlane):
             image = own.astype(np.float32)
             if task.shift is not None:
-                image = moved_back(image, np.rint(task.shift))
+                image = moved_back(image, task.shift, whole_pixels=True)
             std = np.where(np.isnan(image), image, 0) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
         if task.movie_prior and own.raw.size <= _MAX_PIXELS_IN_ONE_STEP:
@@ -225,10 +225,15 @@ class PlaneDenoiser:
             std = noise.on_raw_grid(readout.in_grey_levels(solved.std, own.model))
             std = noise.lined_up(np.where(readout.missing, np.nan, std), whole_pixels=True)
         if shift is not None or noise.undone_rows:
+            fills = noise.lined_up(image, whole_pixels=True)
             image = noise.lined_up(np.where(readout.missing, np.nan, image))
+            if shift is None:
+                image = np.where(np.isnan(image), fills, image)
         if shift is not None:
-            image = moved_back(image, shift)
-            std = None if std is None else moved_back(std, np.rint(shift))
+            image = moved_back(image, shift, noise.is_mosaic)
+            std = (
+                None if std is None else moved_back(std, shift, noise.is_mosaic, whole_pixels=True)
+            )
         report = plane_report(readout, noise, solved.conclusion) + self.report()
         return DenoisedPlane(image, std, replace(report, non_local_planes=int(solved.is_non_local)))
 

@@ -47,15 +47,18 @@ def without_noise(plane: NDArray[Any], model: NoiseModel) -> _Mask:
     return areas
 
 
-def piled_at_the_bottom(plane: NDArray[Any], is_sound: _Mask, model: NoiseModel) -> _Mask:
+def piled_at_the_bottom(plane: NDArray[Any], is_sound: _Mask) -> _Mask:
     """Mark the lowest value if pixels pile up at it. A photon counter's zeros are true counts."""
     values = plane[is_sound]
     if not values.size or not (above := values[values != (lowest := values.min())]).size:
         return np.zeros(plane.shape, bool)
     count, next_lowest = values.size - above.size, above.min()
-    is_pile = count > max(2 * np.count_nonzero(above == next_lowest), _MIN_PILE)
-    are_counts = float(next_lowest) - float(lowest) > model.gain / 2 > 0
-    clipped: _Mask = is_sound & (plane == lowest) & (is_pile and not are_counts)
+    at_bottom: _Mask = is_sound & (plane == lowest)
+    if count <= max(2 * np.count_nonzero(above == next_lowest), _MIN_PILE):
+        return np.zeros(plane.shape, bool)
+    # Among a counter's zeros, most other pixels hold one photon. Clipped noise has many values.
+    lone = plane[is_sound & ~at_bottom & (box_mean(at_bottom.astype(np.float32), 3) > 0.5)]
+    clipped: _Mask = at_bottom & (2 * np.count_nonzero(lone == next_lowest) <= lone.size)
     return clipped
 
 

@@ -116,7 +116,7 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
         model, grain, flaws = known, 1.0, planes.flaws(known)
         # Known noise may be given for planes that are too small or too plain to be measured.
         with suppress(InputError):
-            survey = _with_censored_shares(planes.survey(flaws.masks()), planes, flaws, known)
+            survey = _with_censored_shares(planes.survey(flaws.masks()), planes, flaws)
             survey = replace(
                 survey, lacks_gain_map=bool(maps and maps.gain_is_absent_from(fullest))
             )
@@ -126,7 +126,7 @@ def examine(runs: Sequence[Run], known: NoiseModel | None, maps: PixelMaps | Non
             # Without a detector's noise to go by, any sharp detail would pass for a defect.
             return Sample(PlaneNoise(survey.model, grid, is_raw=False), survey)
         clean = planes.without(flaws.masks())
-        survey = _with_censored_shares(survey, planes, flaws, survey.model)
+        survey = _with_censored_shares(survey, planes, flaws)
         if bound and _rests_on_spikes(survey, bound, flaws, clean[0][0]):
             survey = replace(survey, rests_on_spikes=True)
         model = extended_into_the_dark(survey.model, clean)
@@ -150,13 +150,11 @@ def _fit_in_turns(planes: _Planes, ceiling: NoiseModel | None) -> tuple[Survey, 
     return survey, flaws
 
 
-def _with_censored_shares(
-    survey: Survey, planes: _Planes, flaws: _Flaws, model: NoiseModel
-) -> Survey:
+def _with_censored_shares(survey: Survey, planes: _Planes, flaws: _Flaws) -> Survey:
     low = high = total = 0
     for plane, defects, saturated in zip(planes.all, flaws.defects, flaws.saturated, strict=True):
         is_sound = np.isfinite(plane) & ~defects
-        low += _count([piled_at_the_bottom(plane, is_sound, model)])
+        low += _count([piled_at_the_bottom(plane, is_sound)])
         high += _count([saturated & is_sound])
         total += _count([is_sound])
     censored = replace(survey.model, clipped_low=low / total, clipped_high=high / total)

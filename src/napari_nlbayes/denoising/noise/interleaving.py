@@ -28,11 +28,13 @@ class RowOffset:
     axis: int = 0
 
     def undone(self, plane: _Plane, *, whole_pixels: bool = False) -> _Plane:
-        """Put the odd rows in line with the even ones, and repeat the pixels at their ends."""
+        """Put the odd rows in line with the even ones, and fill their ends from the rows before."""
         whole = round(self.pixels)
         lined_up = plane.copy() if whole_pixels else self.without_fraction(plane)
-        odd = lined_up.swapaxes(0, self.axis)[1::2]
-        odd[:] = odd[:, (np.arange(odd.shape[1]) + whole).clip(0, odd.shape[1] - 1)]
+        rows = lined_up.swapaxes(0, self.axis)
+        sources = np.arange(width := rows.shape[1]) + whole
+        is_shown = (sources >= 0) & (sources < width)
+        rows[1::2] = np.where(is_shown, rows[1::2, sources % width], rows[:-1:2])
         return lined_up
 
     def without_fraction(self, plane: _Plane, direction: int = 1) -> _Plane:

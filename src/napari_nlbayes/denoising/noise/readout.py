@@ -104,7 +104,7 @@ class Readout:
 
     def clipped(self) -> _Mask:
         """On the raw plane's grid."""
-        return piled_at_the_bottom(self._raw, ~(self.missing | self.defects), self._noise.model)
+        return piled_at_the_bottom(self._raw, ~(self.missing | self.defects))
 
     def flaws(self) -> Flaws:
         return Flaws(*map(np.packbits, (self.missing, self._defects, self._left_out)))

@@ -65,7 +65,8 @@ def warnings_for(
     if table.clipped_pixels.any():
         found.append(
             f"Some regions of {name} hold pixels that were clipped at the lowest value, so their "
-            "means are too high. clipped_pixels says how many; compare it with pixels."
+            "means are too high, unless those pixels caught no photon. clipped_pixels says how "
+            "many; compare it with pixels."
         )
     doubtful = (own for own in verdicts(image, noise) if own and own.verdict != FINE)
     return (*found, *(f"{name}: {own.explanation}" for own in doubtful))

@@ -8,10 +8,7 @@ EACH_SLICE, ALL_SLICES, OWN_SLICE = "each", "sum", "own"
 # Pixels between a region and its ring, for the light that spills from it.
 RING_GAP = 2
 
-PUBLISH = (
-    "Publish the raw mean and its standard error: it is unbiased, whereas denoising dims faint "
-    "spots."
-)
+PUBLISH = "Publish the raw mean and its standard error: denoising dims faint spots."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,7 +78,11 @@ class MeasuredPlane:
             planes = np.array([self._raw, self._measured, self._saturated, self._clipped], float)
             for plane in planes:
                 lined_up = noise.lined_up(plane, whole_pixels=True) if noise else plane
-                plane[:] = lined_up if shift is None else moved_back(lined_up, np.rint(shift))
+                if shift is not None:
+                    lined_up = moved_back(
+                        lined_up, shift, bool(noise and noise.is_mosaic), whole_pixels=True
+                    )
+                plane[:] = lined_up
             self._raw, (self._measured, self._saturated, self._clipped) = planes[0], planes[1:] == 1
 
     def parts(

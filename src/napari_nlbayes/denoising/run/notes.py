@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from napari_nlbayes.denoising.inference.report import PATTERN, Report
 from napari_nlbayes.denoising.run.plan import Plan
+from napari_nlbayes.denoising.run.verdict import MAX_PATTERN
 
 _NOTABLE_CLIPPING, _NOTABLE_PATTERN = 0.01, 0.02
 
@@ -20,12 +21,12 @@ def _on_the_channels(plan: Plan) -> Iterator[str]:
     if clipped >= _NOTABLE_CLIPPING:
         yield (
             f"{clipped:.0%} of the pixels are clipped at the lowest value, "
-            "so the means of dim regions are too high."
+            "so the means of dim regions are too high, unless those pixels caught no photon."
         )
     if rows := next(filter(None, (own.overall.rows for own in channels)), None):
-        fate = (
-            "put in line" if settings.align_rows else "denoised in line, and left where they were"
-        )
+        fate = "put in line"
+        if not settings.align_rows:
+            fate = "denoised in line and left where they were; an option puts them in line"
         yield (
             f"Alternate lines lie {abs(rows.pixels):.2g} pixels aside, as in a bidirectional scan. "
             f"They were {fate}."
@@ -39,7 +40,7 @@ def _on_the_channels(plan: Plan) -> Iterator[str]:
         )
     if not settings.remove_stripes and any(any(own.overall.stripes) for own in channels):
         yield (
-            "Whole rows or columns have offsets of their own. "
+            "Whole rows or columns have offsets of their own, which add to standard errors. "
             "Unless they are signal, use the option to remove stripes."
         )
 
@@ -64,5 +65,9 @@ def _on_the_planes(plan: Plan, report: Report) -> Iterator[str]:
     if report.defects:
         fate = "kept" if plan.settings.keep_defects else "filled in"
         yield f"Hot pixels, dead pixels and cosmic rays were {fate}: {report.defects} in all."
-    if any(sign.size > _NOTABLE_PATTERN for sign in report.worst(PATTERN)):
+    if (
+        _NOTABLE_PATTERN
+        < max((own.size for own in report.worst(PATTERN)), default=0)
+        <= MAX_PATTERN
+    ):
         yield "The image has a fine, regular pattern, which was kept."

@@ -82,8 +82,11 @@ class Denoised:
             if noise:
                 defects = noise.lined_up(Readout(raw, noise).defects, whole_pixels=True)
             if self._motion and self._record["stabilise"]:
-                shift = np.rint(shift_of(self.motion, image.stack, index))
-                defects = moved_back(defects.astype(np.float32), shift) == 1
+                shift = shift_of(self.motion, image.stack, index)
+                is_mosaic = bool(noise and noise.is_mosaic)
+                defects = (
+                    moved_back(defects * np.float32(1), shift, is_mosaic, whole_pixels=True) == 1
+                )
             return defects
 
         return lazy_planes(image.stack, find, bool)

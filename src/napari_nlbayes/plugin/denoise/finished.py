@@ -52,7 +52,7 @@ class FinishedRun:
         notes += [f"{layer.name} has no noise to remove." for layer in blank]
         if any(result.lazy for result in self.results.values()):
             notes.append("Planes are denoised and checked as you look at them, or save them.")
-        return "\n".join([*trouble, *(["Notes, which need no action:"] if notes else ()), *notes])
+        return "\n".join([*trouble, *(["Notes:"] if notes else ()), *notes])
 
     def name_of(self, layers: Sequence[Image]) -> str:
         """Name these raw layers, or their image if they are all of its channels."""

@@ -43,8 +43,7 @@ _THRIFT_PER_BLOCK, _THRIFT_OF_LINE = 0.05, 0.5
 _PRIOR_BLOCKS = 100
 # A block with this share of clipped pixels hardly counts, unless there are no others.
 _MUCH_CLIPPING, _WEIGHT_IF_CLIPPED, _BLOCKS_OF_A_LEVEL = 0.04, 0.001, 15
-# The kinds' weights are fitted after each round, so an early round need not be exact.
-_TOLERANCES, _REWEIGHTINGS, _MAX_EVALUATIONS = (0.1, 0.02, 0.01), 10, 30
+_ROUNDS, _REWEIGHTINGS, _MAX_EVALUATIONS, _TOLERANCE = 3, 10, 30, 0.01
 
 _OMEGA = frequencies()
 _ALONG_A_SIDE = np.abs(np.exp(1j * np.outer(_OMEGA, range(BLOCK))) @ COSINES) ** 2 / len(_OMEGA)
@@ -248,7 +247,7 @@ class Likelihood:
         of_line = np.array([(-8, 8), (-8, 8), (min(darkest, 0), max(darkest + 6, 0))])
         bounds = np.vstack([of_line * (not keep_line), np.tile([-30, 30], (len(steps) - 3, 1))])
         scaled, weights = np.zeros(len(steps)), start.kind_weights
-        for number, tolerance in enumerate(_TOLERANCES):
+        for number in range(_ROUNDS):
             found = minimize(
                 cost,
                 scaled,
@@ -256,10 +255,10 @@ class Likelihood:
                 "L-BFGS-B",
                 jac=True,
                 bounds=bounds / steps[:, None],
-                options={"ftol": 0, "gtol": tolerance, "maxfun": _MAX_EVALUATIONS, "maxcor": 20},
+                options={"ftol": 0, "gtol": _TOLERANCE, "maxfun": _MAX_EVALUATIONS, "maxcor": 20},
             )
             scaled, weights = found.x, self._reweighted(latest[0])
-            if number and not found.nit:
+            if number and found.nit <= 1:
                 break
         cost(scaled, weights)
         return latest[0], (scaled * steps)[3:]
