@@ -8,6 +8,7 @@ from scipy import fft, ndimage
 from scipy.special import gammainccinv
 
 from napari_nlbayes.denoising.filters import box_mean, cell_sums
+from napari_nlbayes.denoising.inference.report import STRONG_PATTERN
 from napari_nlbayes.denoising.noise.spectrum import Spectrum, colour, mean_power
 
 _Floats = NDArray[np.float32]
@@ -15,7 +16,7 @@ _Floats = NDArray[np.float32]
 # The spectrum is searched in squares of these sides, for a power that chance reaches this rarely.
 _SIDES, _CHANCE = (1, 4, 16), 1e-9
 # No model of real noise is flatter than this.
-_MIN_EXCESS = 2.0
+_MIN_EXCESS = 3.0
 # In cycles per pixel.
 _MIN_FREQUENCY = 0.1
 _MIN_SIDE, _SPREAD, _SMOOTHING = 16, 9, 1.5
@@ -67,8 +68,9 @@ def find_pattern(scores: _Floats, spectrum: Spectrum) -> Pattern | None:
     wiener = is_near * (1 - level / smooth.clip(level))
     pattern = fft.irfft2(waves * wiener, scores.shape, norm="ortho")
     share = np.square(colour(pattern, spectrum)).mean() / mean_power(spectrum) / level
-    # Where a strong pattern misled the prior, the rest too holds more than noise.
-    rest = scores - pattern
-    excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD) / level
-    pattern += rest * (excess > _MAX_BY_CHANCE) * (1 - 1 / excess.clip(1))
+    if share > STRONG_PATTERN:
+        # Where it misled the prior, the rest too holds more than noise.
+        rest = scores - pattern
+        excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD) / level
+        pattern += rest * (excess > _MAX_BY_CHANCE) * (1 - 1 / excess.clip(1))
     return Pattern(pattern, float(share), float(wiener.mean()))

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from napari_nlbayes.denoising.inference.report import PATTERN, Report
+from napari_nlbayes.denoising.inference.report import PATTERN, STRONG_PATTERN, Report
 from napari_nlbayes.denoising.run.plan import Plan
-from napari_nlbayes.denoising.run.verdict import MAX_PATTERN
 
 _NOTABLE_CLIPPING, _NOTABLE_PATTERN = 0.01, 0.02
 
@@ -68,6 +67,6 @@ def _on_the_planes(plan: Plan, report: Report) -> Iterator[str]:
     if (
         _NOTABLE_PATTERN
         < max((own.size for own in report.worst(PATTERN)), default=0)
-        <= MAX_PATTERN
+        <= STRONG_PATTERN
     ):
         yield "The image has a fine, regular pattern, which was kept."

@@ -21,7 +21,6 @@ FINE, NOISE_LEFT, STRUCTURE_REMOVED, SATURATED, UNMODELLED, PROCESSED = VERDICTS
 
 _BLIND_ERROR = 1.35
 _MAX_SATURATION, _MAX_DEFECT_SHARE, _MAX_SHARED_RESIDUAL = 0.01, 0.05, 0.35
-MAX_PATTERN = 0.3
 _NOTABLE_CORRELATION = 0.3
 _CALIBRATE = "Enter or calibrate the detector's noise."
 _APART = "If the planes were recorded with different settings, denoise them apart."
@@ -65,7 +64,7 @@ def _of_the_planes(
     if (share := size(kinds.SATURATION)) >= _MAX_SATURATION:
         advice = "Their brightness cannot be recovered, so do not measure there."
         yield doubt(SATURATED, kinds.SATURATION, f"{share:.0%} of the pixels are saturated", advice)
-    if size(kinds.PATTERN) > MAX_PATTERN:
+    if size(kinds.PATTERN) > kinds.STRONG_PATTERN:
         finding = "A strong, fine pattern was taken for noise"
         advice = "Most of it was put back, together with some noise."
         yield doubt(STRUCTURE_REMOVED, kinds.PATTERN, finding, advice)
