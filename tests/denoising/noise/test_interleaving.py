@@ -9,6 +9,8 @@ import napari_nlbayes as nlb
 from napari_nlbayes import simulate
 from napari_nlbayes.cli import main
 from napari_nlbayes.core.jobs import finish
+from napari_nlbayes.denoising.noise.blind.lattice import find_zoom
+from napari_nlbayes.denoising.noise.defects import find_spikes
 from napari_nlbayes.denoising.run.plan import plan_job
 from napari_nlbayes.denoising.settings import DenoiseSettings
 
@@ -149,3 +151,11 @@ def test_a_strong_grating_is_no_worse_than_it_was(contrast, period):
     light = (5 * PHOTONS + 30) * (1 + contrast * np.cos(2 * np.pi * np.arange(160) / period))
     raw = simulate.detect(light)
     assert rmse(nlb.denoise(raw).image, light) < rmse(raw, light)
+
+
+@pytest.mark.parametrize("period", [2.5, 3])
+def test_a_bright_grating_is_neither_a_zoom_nor_cosmic_rays(period):
+    light = (30 * PHOTONS + 180) * (1 + 0.9 * np.cos(2 * np.pi * np.arange(160) / period))
+    raw = simulate.detect(light)
+    assert find_zoom(raw) is None
+    assert not find_spikes(raw, nlb.NoiseModel(1, 0, 0)).defects.any()

@@ -20,8 +20,8 @@ _MIN_EXCESS = 3.0
 # In cycles per pixel.
 _MIN_FREQUENCY = 0.1
 _MIN_SIDE, _SPREAD, _SMOOTHING = 16, 9, 1.5
-# A lone photon or warm pixel counts for no more than the first.
-_MAX_SCORE, _MAX_BY_CHANCE = 6.0, 1.7
+# A lone photon or warm pixel counts for no more than this.
+_MAX_SCORE = 6.0
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,6 @@ def find_pattern(scores: _Floats, spectrum: Spectrum) -> Pattern | None:
     if share > STRONG_PATTERN:
         # Where it misled the prior, the rest too holds more than noise.
         rest = scores - pattern
-        excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD) / level
-        pattern += rest * (excess > _MAX_BY_CHANCE) * (1 - 1 / excess.clip(1))
+        excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD)
+        pattern += rest * (1 - 1 / excess.clip(1))
     return Pattern(pattern, float(share), float(wiener.mean()))

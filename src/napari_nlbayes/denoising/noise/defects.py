@@ -182,21 +182,22 @@ class _Windows:
         if not is_sharp.any():
             return marked
         marked[*self.places[:, is_sharp]] = True
-        labels, count = ndimage.label(marked, np.ones((3, 3)))
-        is_kept = np.zeros(count + 1, bool)
-        is_kept[1:] = [
-            max(span.stop - span.start for span in box) <= _MAX_LENGTH
-            for box in ndimage.find_objects(labels)
-        ]
+        labels, _ = ndimage.label(marked, np.ones((3, 3)))
         beside = np.pad(marked, 2, "reflect")[*(self.places[:, :, None] + 2 + _WINDOW[:, None])]
         is_as_high = self._heights > _MIN_ATTACHED * self._heights[:, [_CENTRE]]
         is_attached = (is_as_high & ~beside & _TOUCHING).any(axis=1)
-        # The highest pixel of each group decides.
-        order = np.argsort(self.height)
-        decided = np.zeros(count + 1, bool)
-        decided[labels[*self.places[:, order]]] = ~is_attached[order]
-        kept: _Mask = (is_kept & decided)[labels]
+        attached_groups = labels[*self.places[:, is_attached]]
+        kept: _Mask = marked & ~np.isin(labels, attached_groups) & self._in_short_groups()
         return kept
+
+    def _in_short_groups(self) -> _Mask:
+        """All centres count, sharp or not, as a line is sharp only along parts of its length."""
+        centres = np.zeros(self._shape, bool)
+        centres[*self.places] = True
+        labels, _ = ndimage.label(centres, np.ones((3, 3)))
+        lengths = [max(s.stop - s.start for s in box) for box in ndimage.find_objects(labels)]
+        is_short: _Mask = (np.array([0, *lengths]) <= _MAX_LENGTH)[labels]
+        return is_short
 
     def with_fringe(self, marked: _Mask) -> _Mask:
         """Add the pixels around, into which charge has leaked or interpolation has smeared it."""

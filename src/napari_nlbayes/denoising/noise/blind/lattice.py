@@ -78,17 +78,20 @@ def find_zoom(plane: NDArray[Any]) -> Zoom | None:
 def _enlargement(plane: NDArray[Any], steps: Sequence[float] = ()) -> Any:
     """Return the matrix for the first axis, or None."""
     measured = np.flatnonzero(np.isfinite(plane).sum(axis=0) >= _MIN_SIDE)
-    lines = plane[:, measured[:: len(measured) // _EXAMINED_SIDE + 1]].astype(np.float64)
+    examined = measured[:: len(measured) // _EXAMINED_SIDE + 1]
+    lines = plane[:, examined].astype(np.float64)
     if not lines.size:
         return None
     if (sources := _repeated_rows(lines)) is not None:
         return sparse.csr_array((np.ones(len(sources)), (np.arange(len(sources)), sources)))
     if not (steps := steps or _likely_steps(lines)):
         return None
-    lines = lines[:, np.argsort(np.isnan(lines).sum(axis=0), kind="stable")[: 4 * _LINES : 4]]
+    fitted = np.argsort(np.isnan(lines).sum(axis=0), kind="stable")[: 4 * _LINES : 4]
+    beside = examined[fitted, None].clip(1, plane.shape[1] - 2) + np.arange(-1, 2)
+    lines, bends_across = lines[:, fitted], np.diff(plane[:, beside].astype(np.float64), 2)[..., 0]
     # Rounding to whole grey levels adds this variance.
     rounding = float(np.all(np.nan_to_num(lines) % 1 == 0)) / 12
-    fits = (_Lattice(lines).fit(step, rounding) for step in steps)
+    fits = (_Lattice(lines, fill_in(bends_across)).fit(step, rounding) for step in steps)
     return next((matrix for matrix in fits if matrix is not None), None)
 
 
@@ -130,11 +133,14 @@ def _likely_steps(lines: _Floats) -> list[float]:
 
 
 class _Lattice:
-    """Fits the original pixels' spacing and place to some lines of a plane."""
+    """Fits the original pixels' spacing and place to some lines of a plane.
 
-    def __init__(self, lines: _Floats) -> None:
+    `bends_across` holds their second differences along the other axis.
+    """
+
+    def __init__(self, lines: _Floats, bends_across: _Floats) -> None:
         self._size, rows = len(lines), np.flatnonzero(np.isfinite(lines).mean(axis=1) > 0.5)
-        self._lines = fill_in(lines)
+        self._lines, self._bends_across = fill_in(lines), bends_across
         self._is_measured = ndimage.minimum_filter1d(np.isfinite(lines), 2 * _REACH + 1, axis=0)
         self._middle = int(np.median(rows)) if len(rows) else self._size // 2
 
@@ -190,8 +196,11 @@ class _Lattice:
         self, kernel: _Kernel, lattice: Sequence[float], span: int, rounding: float
     ) -> float:
         """Return what a lattice leaves unexplained, as a multiple of what it may."""
-        leftover, lines = self._rebuilt(kernel, lattice, span)
-        fine, unexplained = np.diff(lines, 2, axis=0) ** 2 / 6, leftover**2 / (1 - lattice[0])
+        leftover, rows = self._rebuilt(kernel, lattice, span)
+        unexplained = leftover**2 / (1 - lattice[0])
+        # A grating adds detail along one axis, beside which all of the noise would seem negligible.
+        bends = np.diff(self._lines[rows], 2, axis=0), self._bends_across[rows]
+        fine = min((own**2 / 6 for own in bends), key=np.mean)
         # A smooth specimen fits any lattice, and so does black: hence both the quiet and the loud.
         misfits = (
             np.quantile(unexplained, share)
@@ -211,12 +220,12 @@ class _Lattice:
 
     def _rebuilt(
         self, kernel: _Kernel, lattice: Sequence[float], span: int
-    ) -> tuple[_Floats, _Floats]:
+    ) -> tuple[_Floats, NDArray[np.intp]]:
         rows = np.arange(max(self._middle - span, 0), min(self._middle + span, self._size))
         matrix = self._matrix(kernel, lattice, rows)
         original = shrink(matrix, self._lines[rows])
         leftover = self._lines[rows] - matrix @ original
-        return leftover[4:-4][self._is_measured[rows][4:-4]], self._lines[rows]
+        return leftover[4:-4][self._is_measured[rows][4:-4]], rows
 
     def _matrix(self, kernel: _Kernel, lattice: Sequence[float], rows: NDArray[np.intp]) -> Any:
         places = lattice[0] * (rows - self._middle) + lattice[1]
