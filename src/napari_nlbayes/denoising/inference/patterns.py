@@ -69,7 +69,7 @@ def find_pattern(scores: _Floats, spectrum: Spectrum) -> Pattern | None:
     pattern = fft.irfft2(waves * wiener, scores.shape, norm="ortho")
     share = np.square(colour(pattern, spectrum)).mean() / mean_power(spectrum) / level
     if share > STRONG_PATTERN:
-        # Where it misled the prior, the rest too holds more than noise.
+        # A strong pattern misleads the prior at all frequencies, so any local excess goes back too.
         rest = scores - pattern
         excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD)
         pattern += rest * (1 - 1 / excess.clip(1))

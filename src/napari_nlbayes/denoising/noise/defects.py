@@ -191,10 +191,10 @@ class _Windows:
         return kept
 
     def _in_short_groups(self) -> _Mask:
-        """All centres count, sharp or not, as a line is sharp only along parts of its length."""
+        """All centres and their fringes count, as a line is sharp only along parts of itself."""
         centres = np.zeros(self._shape, bool)
         centres[*self.places] = True
-        labels, _ = ndimage.label(centres, np.ones((3, 3)))
+        labels, _ = ndimage.label(self.with_fringe(centres), np.ones((3, 3)))
         lengths = [max(s.stop - s.start for s in box) for box in ndimage.find_objects(labels)]
         is_short: _Mask = (np.array([0, *lengths]) <= _MAX_LENGTH)[labels]
         return is_short
