@@ -13,7 +13,7 @@ from napari_nlbayes.denoising.noise.model import NoiseModel
 from napari_nlbayes.denoising.noise.sampling import evenly_spaced
 from napari_nlbayes.denoising.run.result import Denoised, input_of
 from napari_nlbayes.denoising.run.verdict import Judgement
-from napari_nlbayes.denoising.series import moved_back, undone_shift
+from napari_nlbayes.denoising.series import placed_as_in_result, undone_shift
 from napari_nlbayes.stack import PlaneIndex
 
 _Floats = NDArray[np.float64]
@@ -90,12 +90,8 @@ def check_job(result: Denoised) -> Job[Check]:
         with np.errstate(over="ignore", invalid="ignore"):
             difference: NDArray[np.float32] = raw.read_plane(index).astype(np.float32)
             denoised = result.stack.read_plane(index)
-            if noise := image.at(index):
-                difference = noise.lined_up(difference)
-            if (shift := undone_shift(result.stack, index)) is not None:
-                difference = moved_back(
-                    difference, shift, bool(noise and noise.is_mosaic), whole_pixels=not noise
-                )
+            shift = undone_shift(result.stack, index)
+            difference = placed_as_in_result(difference, image.at(index), shift)
             difference -= denoised
         return difference
 

@@ -14,6 +14,7 @@ from scipy import ndimage
 
 from napari_nlbayes.denoising.filters import shifted_finely
 from napari_nlbayes.denoising.noise.missing import fill_in
+from napari_nlbayes.denoising.noise.plane_noise import PlaneNoise
 from napari_nlbayes.stack import PlaneIndex, Stack
 
 # A block is held in memory, at five bytes a pixel. Large frames therefore make shorter blocks.
@@ -85,21 +86,32 @@ def undone_shift(result: Stack, index: PlaneIndex) -> NDArray[np.float64] | None
     return None if motion is None else shift_of(motion, result, index)
 
 
-def moved_back(
+def placed_as_in_result(
     plane: NDArray[Any],
-    shift: NDArray[np.float64],
-    is_mosaic: bool = False,
+    noise: PlaneNoise | None,
+    shift: NDArray[np.float64] | None,
     *,
     whole_pixels: bool = False,
 ) -> NDArray[Any]:
-    """Undo a displacement. NaN moves along, and fills what the plane did not show."""
-    if is_mosaic:
-        sites = np.empty_like(plane)
-        for y, x in np.ndindex(2, 2):
-            sites[y::2, x::2] = moved_back(plane[y::2, x::2], shift / 2, whole_pixels=whole_pixels)
-        return sites
+    """Line up a raw plane's rows and undo its displacement, as far as the run does either.
+
+    NaN moves along, and fills what the plane did not show. A plane without noise is never
+    interpolated, and each of a mosaic's four sites moves on its own.
+    """
+    if noise:
+        plane = noise.lined_up(plane, whole_pixels=whole_pixels)
+    if shift is None:
+        return plane
+    placed, step = np.empty_like(plane), 2 if noise and noise.is_mosaic else 1
+    site_shift = np.rint(shift / step) if whole_pixels or not noise else shift / step
+    for y, x in np.ndindex(step, step):
+        placed[y::step, x::step] = _moved_back(plane[y::step, x::step], site_shift)
+    return placed
+
+
+def _moved_back(plane: NDArray[Any], shift: NDArray[np.float64]) -> NDArray[Any]:
     whole = np.rint(shift)
-    if (shift != whole).any() and not whole_pixels:
+    if (shift != whole).any():
         plane = np.where(np.isnan(plane), np.nan, shifted_finely(fill_in(plane), whole - shift))
     moved: NDArray[Any] = ndimage.shift(plane, -whole, order=0, cval=np.nan)
     return moved

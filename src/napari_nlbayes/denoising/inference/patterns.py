@@ -20,7 +20,7 @@ _MIN_EXCESS = 3.0
 # In cycles per pixel.
 _MIN_FREQUENCY = 0.1
 _MIN_SIDE, _SPREAD, _SMOOTHING = 16, 9, 1.5
-# A lone photon or warm pixel counts for no more than this.
+# In noise SDs. Larger residuals are capped, so that one bright pixel is not taken for a pattern.
 _MAX_SCORE = 6.0
 
 
@@ -69,7 +69,8 @@ def find_pattern(scores: _Floats, spectrum: Spectrum) -> Pattern | None:
     pattern = fft.irfft2(waves * wiener, scores.shape, norm="ortho")
     share = np.square(colour(pattern, spectrum)).mean() / mean_power(spectrum) / level
     if share > STRONG_PATTERN:
-        # A strong pattern misleads the prior at all frequencies, so any local excess goes back too.
+        # The prior then errs at other frequencies too. Wherever the rest of the residual has more
+        # power than noise has, the share that is not noise is given back as well.
         rest = scores - pattern
         excess = box_mean(np.square(rest).clip(max=_MAX_SCORE**2), _SPREAD)
         pattern += rest * (1 - 1 / excess.clip(1))

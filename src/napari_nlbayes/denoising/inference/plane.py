@@ -25,7 +25,7 @@ from napari_nlbayes.denoising.priors.blending import shared_change
 from napari_nlbayes.denoising.priors.convolutional.solver import ConvolutionalSolver
 from napari_nlbayes.denoising.priors.prior import Prior
 from napari_nlbayes.denoising.priors.solver import STAGE, PlaneEstimate, Solver, on_the_pool
-from napari_nlbayes.denoising.series import moved_back
+from napari_nlbayes.denoising.series import placed_as_in_result
 from napari_nlbayes.denoising.settings import DenoiseSettings
 
 T = TypeVar("T")
@@ -125,9 +125,7 @@ class PlaneDenoiser:
     def job(self, task: PlaneTask) -> Job[DenoisedPlane]:
         own = task.plane
         if not isinstance(own, NormalisedPlane):
-            image = own.astype(np.float32)
-            if task.shift is not None:
-                image = moved_back(image, task.shift, whole_pixels=True)
+            image = placed_as_in_result(own.astype(np.float32), None, task.shift)
             std = np.where(np.isnan(image), image, 0) if self._uncertainty else None
             return DenoisedPlane(image, std, Report())
         if task.movie_prior and own.raw.size <= _MAX_PIXELS_IN_ONE_STEP:
@@ -223,17 +221,16 @@ class PlaneDenoiser:
         image = readout.minus(solved.conclusion.residual, own.model, self._keep_defects)
         if self._uncertainty and solved.std is not None:
             std = noise.on_raw_grid(readout.in_grey_levels(solved.std, own.model))
-            std = noise.lined_up(np.where(readout.missing, np.nan, std), whole_pixels=True)
+            std = np.where(readout.missing, np.nan, std)
+            std = placed_as_in_result(std, noise, shift, whole_pixels=True)
         if shift is not None or noise.undone_rows:
-            fills = noise.lined_up(image, whole_pixels=True)
-            image = noise.lined_up(np.where(readout.missing, np.nan, image))
+            placed = placed_as_in_result(np.where(readout.missing, np.nan, image), noise, shift)
             if shift is None:
-                image = np.where(np.isnan(image), fills, image)
-        if shift is not None:
-            image = moved_back(image, shift, noise.is_mosaic)
-            std = (
-                None if std is None else moved_back(std, shift, noise.is_mosaic, whole_pixels=True)
-            )
+                # Unless the frame was moved, missing pixels keep the values that they came with.
+                placed = np.where(
+                    np.isnan(placed), noise.lined_up(image, whole_pixels=True), placed
+                )
+            image = placed
         report = plane_report(readout, noise, solved.conclusion) + self.report()
         return DenoisedPlane(image, std, replace(report, non_local_planes=int(solved.is_non_local)))
 

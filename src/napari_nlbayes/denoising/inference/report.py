@@ -15,6 +15,7 @@ EXCESS_MODEL = "excess model"  # the model's noise over that in plain areas
 EXCESS_NOISE = "excess noise"  # the reverse, at the brightness where it is largest
 UNREMOVED = "unremoved"  # the share of the noise in plain areas that is still there
 
+# A pattern is strong if its power is more than this share of the noise's.
 STRONG_PATTERN = 0.3
 _WORST_KEPT = 3
 

@@ -56,7 +56,8 @@ def piled_at_the_bottom(plane: NDArray[Any], is_sound: _Mask) -> _Mask:
     at_bottom: _Mask = is_sound & (plane == lowest)
     if count <= max(2 * np.count_nonzero(above == next_lowest), _MIN_PILE):
         return np.zeros(plane.shape, bool)
-    # Among a counter's zeros, most other pixels hold one photon. Clipped noise has many values.
+    # Look at the pixels that are surrounded by the lowest value. From a photon counter, most of
+    # them hold the next value, which is one photon. In clipped noise they hold many values.
     lone = plane[is_sound & ~at_bottom & (box_mean(at_bottom.astype(np.float32), 3) > 0.5)]
     clipped: _Mask = at_bottom & (2 * np.count_nonzero(lone == next_lowest) <= lone.size)
     return clipped

@@ -191,7 +191,10 @@ class _Windows:
         return kept
 
     def _in_short_groups(self) -> _Mask:
-        """All centres and their fringes count, as a line is sharp only along parts of itself."""
+        """Mark the groups of touching high pixels that are short enough to be cosmic rays.
+
+        Pixels that are not sharp count too, or a long line would break into short pieces.
+        """
         centres = np.zeros(self._shape, bool)
         centres[*self.places] = True
         labels, _ = ndimage.label(self.with_fringe(centres), np.ones((3, 3)))

@@ -28,7 +28,7 @@ class RowOffset:
     axis: int = 0
 
     def undone(self, plane: _Plane, *, whole_pixels: bool = False) -> _Plane:
-        """Put the odd rows in line with the even ones, and fill their ends from the rows before."""
+        """Shift the odd rows into line. The gap at a row's end is filled from the row above."""
         whole = round(self.pixels)
         lined_up = plane.copy() if whole_pixels else self.without_fraction(plane)
         rows = lined_up.swapaxes(0, self.axis)

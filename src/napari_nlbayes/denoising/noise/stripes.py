@@ -21,8 +21,10 @@ _SEGMENTS, _MIN_SIDE, _SMOOTHING = 8, 32, 15
 _MIN_VARIANCE = 3.0
 _MAX_STEP, _SAMPLED_PER_LINE = 2.0, 128
 _SHORT_SEGMENTS, _ROUNDS = 32, 3
-# No segment counts for much more than the usual one, and no offsets have this many times their due.
-_LEAST_POWER, _MAX_EXCESS = 0.3, 3.0
+# A segment's weight is 1 / (its power + this share of the median power), which keeps it finite.
+_LEAST_POWER = 0.3
+# Offsets with more than this many times the stripes' expected power are mostly the specimen's.
+_MAX_EXCESS = 3.0
 
 
 def stripe_variances(planes: Sequence[NDArray[Any]]) -> tuple[float, float]:
@@ -50,7 +52,11 @@ def stripes_of(plane: NDArray[Any]) -> NDArray[Any]:
 
 
 def _row_offsets(plane: NDArray[Any]) -> _Floats:
-    """In each octave of frequency, average along the rows, mostly where the specimen is plain."""
+    """Estimate each row's offset as a weighted mean of its segments.
+
+    This is done for each octave of vertical frequency. A segment that differs from the rest of its
+    row shows the specimen, and gets little weight. The mean is then shrunk by its uncertainty.
+    """
     segments = np.array_split(plane, _SHORT_SEGMENTS, axis=1)
     means = np.transpose([own.mean(axis=1, dtype=np.float64) for own in segments])
     waves, (variance, _) = fft.dct(means, axis=0), _row_variance(plane)
@@ -66,16 +72,16 @@ def _row_offsets(plane: NDArray[Any]) -> _Floats:
             weights = 1 / (power + _LEAST_POWER * np.median(power, axis=1, keepdims=True))
             weights /= weights.sum(axis=1, keepdims=True)
             shared = (weights * band).sum(axis=1)
-        # The specimen is alike in about four adjacent segments.
+        # About four adjacent segments show the same structure, so their errors are not independent.
         error = uniform_filter1d(4 * np.square(uniform_filter1d(weights * rest, 4)).sum(1), reach)
-        due, found = variance * np.mean(passed**2), uniform_filter1d(shared**2, 2 * reach)
-        offsets += shared * due / np.maximum(due + error, found / _MAX_EXCESS).clip(1e-30)
+        expected, found = variance * np.mean(passed**2), uniform_filter1d(shared**2, 2 * reach)
+        offsets += shared * expected / np.maximum(expected + error, found / _MAX_EXCESS).clip(1e-30)
     offsets -= offsets.mean()
     return offsets
 
 
 def _row_variance(plane: NDArray[Any]) -> tuple[float, float]:
-    """Return the variance of the rows' offsets, and that of the error in one of them."""
+    """Return the variance of the rows' offsets, and the variance of an offset's estimate."""
     steps = np.diff(plane, axis=0, prepend=plane[:1])
     usual = np.median(steps, axis=1, keepdims=True)
     steps -= usual

@@ -16,7 +16,7 @@ from napari_nlbayes.denoising.regions.errors import denoised_variance, raw_varia
 from napari_nlbayes.denoising.regions.image import MeasuredImage
 from napari_nlbayes.denoising.regions.marks import Region
 from napari_nlbayes.denoising.regions.settings import RING_GAP
-from napari_nlbayes.denoising.series import moved_back, undone_shift
+from napari_nlbayes.denoising.series import placed_as_in_result, undone_shift
 from napari_nlbayes.stack import PlaneIndex
 
 
@@ -77,12 +77,7 @@ class MeasuredPlane:
             # By whole pixels, so that each keeps its own photons.
             planes = np.array([self._raw, self._measured, self._saturated, self._clipped], float)
             for plane in planes:
-                lined_up = noise.lined_up(plane, whole_pixels=True) if noise else plane
-                if shift is not None:
-                    lined_up = moved_back(
-                        lined_up, shift, bool(noise and noise.is_mosaic), whole_pixels=True
-                    )
-                plane[:] = lined_up
+                plane[:] = placed_as_in_result(plane, noise, shift, whole_pixels=True)
             self._raw, (self._measured, self._saturated, self._clipped) = planes[0], planes[1:] == 1
 
     def parts(

@@ -64,9 +64,7 @@ def _on_the_planes(plan: Plan, report: Report) -> Iterator[str]:
     if report.defects:
         fate = "kept" if plan.settings.keep_defects else "filled in"
         yield f"Hot pixels, dead pixels and cosmic rays were {fate}: {report.defects} in all."
-    if (
-        _NOTABLE_PATTERN
-        < max((own.size for own in report.worst(PATTERN)), default=0)
-        <= STRONG_PATTERN
-    ):
+    strongest = max((sign.size for sign in report.worst(PATTERN)), default=0)
+    # A stronger pattern is reported by the verdict.
+    if _NOTABLE_PATTERN < strongest <= STRONG_PATTERN:
         yield "The image has a fine, regular pattern, which was kept."

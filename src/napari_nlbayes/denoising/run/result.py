@@ -21,7 +21,7 @@ from napari_nlbayes.denoising.run.motion import Motion
 from napari_nlbayes.denoising.run.notes import notes_on
 from napari_nlbayes.denoising.run.plan import Plan
 from napari_nlbayes.denoising.run.verdict import judge
-from napari_nlbayes.denoising.series import moved_back, shift_of
+from napari_nlbayes.denoising.series import placed_as_in_result, shift_of
 from napari_nlbayes.stack import PlaneIndex, Stack, position_of
 
 # By the number of the channel.
@@ -78,16 +78,13 @@ class Denoised:
 
         def find(index: PlaneIndex) -> NDArray[np.bool_]:
             raw, noise = image.stack.read_plane(index), image.at(index)
-            defects = np.zeros(raw.shape, bool)
-            if noise:
-                defects = noise.lined_up(Readout(raw, noise).defects, whole_pixels=True)
-            if self._motion and self._record["stabilise"]:
-                shift = shift_of(self.motion, image.stack, index)
-                is_mosaic = bool(noise and noise.is_mosaic)
-                defects = (
-                    moved_back(defects * np.float32(1), shift, is_mosaic, whole_pixels=True) == 1
-                )
-            return defects
+            defects = Readout(raw, noise).defects if noise else np.zeros(raw.shape, bool)
+            is_stabilised = self._motion and self._record["stabilise"]
+            shift = shift_of(self.motion, image.stack, index) if is_stabilised else None
+            placed = placed_as_in_result(
+                defects.astype(np.float32), noise, shift, whole_pixels=True
+            )
+            return placed > 0
 
         return lazy_planes(image.stack, find, bool)
 

@@ -108,7 +108,11 @@ def measure_shifts(spectra: Tensor, shape: tuple[int, ...]) -> NDArray[np.float6
 def _in_one_window(
     spectra: Tensor, undone: Tensor, shape: list[int], waves: tuple[Tensor, Tensor]
 ) -> Tensor:
-    """Keep the area that all show. Tapers that differ in place would shrink the measured drift."""
+    """Fade the edges of all these pictures at the same place in the specimen.
+
+    Each was faded at its own edges before it was moved by `undone`. Those edges would be matched
+    along with the specimen, and the drift would come out too small.
+    """
     tapers = torch.fft.rfft2(_taper(*shape)).repeat(len(spectra), 1, 1, 1)
     _undo(tapers, undone, waves)
     windows = torch.fft.irfft2(tapers, shape).clamp(min=1e-3)

@@ -77,7 +77,7 @@ class Blocks:
         # A range of 0 to 1 keeps the sums accurate whatever the units are.
         lowest, span = float(least.min()), float(most.max() - least.min())
         level = (pixels.mean(axis=(0, 1, 2), dtype=np.float64) - lowest) / span
-        # The last digits depend on the image's units, and would steer the search for the fit.
+        # Drop the last digits, so that the same image in other units gives the same fit.
         level = level.astype(np.float32).astype(np.float64)
         # If the levels differ by little more than chance, the gain shows only in many blocks.
         if level[usable].std() * span < _EVEN * np.median((most - least)[0]):

@@ -88,10 +88,11 @@ def _enlargement(plane: NDArray[Any], steps: Sequence[float] = ()) -> Any:
         return None
     fitted = np.argsort(np.isnan(lines).sum(axis=0), kind="stable")[: 4 * _LINES : 4]
     beside = examined[fitted, None].clip(1, plane.shape[1] - 2) + np.arange(-1, 2)
-    lines, bends_across = lines[:, fitted], np.diff(plane[:, beside].astype(np.float64), 2)[..., 0]
+    lines = lines[:, fitted]
+    bends_across = fill_in(np.diff(plane[:, beside].astype(np.float64), 2)[..., 0])
     # Rounding to whole grey levels adds this variance.
     rounding = float(np.all(np.nan_to_num(lines) % 1 == 0)) / 12
-    fits = (_Lattice(lines, fill_in(bends_across)).fit(step, rounding) for step in steps)
+    fits = (_Lattice(lines, bends_across).fit(step, rounding) for step in steps)
     return next((matrix for matrix in fits if matrix is not None), None)
 
 
@@ -133,7 +134,7 @@ def _likely_steps(lines: _Floats) -> list[float]:
 
 
 class _Lattice:
-    """Fits the original pixels' spacing and place to some lines of a plane.
+    """Fits the spacing and position of the original pixels to some columns of an enlarged plane.
 
     `bends_across` holds their second differences along the other axis.
     """
@@ -198,7 +199,8 @@ class _Lattice:
         """Return what a lattice leaves unexplained, as a multiple of what it may."""
         leftover, rows = self._rebuilt(kernel, lattice, span)
         unexplained = leftover**2 / (1 - lattice[0])
-        # A grating adds detail along one axis, beside which all of the noise would seem negligible.
+        # The leftover is compared with the fine detail along the axis that has less. Compared with
+        # a grating's detail, even a leftover as large as the noise would seem small.
         bends = np.diff(self._lines[rows], 2, axis=0), self._bends_across[rows]
         fine = min((own**2 / 6 for own in bends), key=np.mean)
         # A smooth specimen fits any lattice, and so does black: hence both the quiet and the loud.

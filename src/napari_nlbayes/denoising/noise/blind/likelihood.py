@@ -140,6 +140,7 @@ class Likelihood:
         self.blocks, self.guess = blocks, Parameters.guess(blocks)
         # Clipping hides noise. Where that is no more than a count or two, the zeros are true.
         is_clipped = blocks.energy[:, IS_FINE].mean(axis=1) > (2 * blocks.step) ** 2
+        # If most blocks that lie partly at the lowest value are clipped, all count as clipped.
         is_clipped |= (
             np.average(is_clipped, weights=blocks.at_lowest * (1 - blocks.at_lowest) + 1e-9) > 0.5
         )

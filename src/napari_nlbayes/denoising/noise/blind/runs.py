@@ -27,7 +27,8 @@ def survey_runs(runs: Sequence[Run], is_even: bool, is_white: bool) -> Survey:
     """
     plain = [list(map(without_periodic, run)) for run in runs]
     runs = [[plane for plane, _ in run] for run in plain]
-    # What is left of a strong pattern would pass for correlated noise.
+    # A strong pattern is never removed fully, and its remains look like correlated noise. The noise
+    # is then fitted as white.
     if is_white or max(share for run in plain for _, share in run) > _MAX_PERIODIC:
         return survey_noise(_blocks(runs), (), even=is_even)
     survey = survey_noise(_blocks(runs), even=is_even)
@@ -41,7 +42,7 @@ def survey_runs(runs: Sequence[Run], is_even: bool, is_white: bool) -> Survey:
                 Blocks.of([[planes[pick(roughnesses)]]]) for pick in (np.argmin, np.argmax)
             )
             if min((smoothest := survey_noise(smooth)).model.correlation) > 0:
-                # The plane that was interpolated least shows best how much noise there was.
+                # Interpolation lowers the noise, so its size is taken from the roughest plane.
                 line = survey_noise(rough).model.whitened()
                 return replace(
                     smoothest,

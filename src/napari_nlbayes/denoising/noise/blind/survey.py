@@ -263,7 +263,8 @@ def _gain_of_pulses(blocks: Blocks, found: Parameters) -> float:
         ratios = variance / blocks.level
         # Defects that have yet to be found are far larger than any pulse.
         is_sparse &= ratios < _MAX_PULSE * np.median(ratios[is_sparse])
-        # Lone pulses are white, and a bead is not.
+        # Single photons have equal power at all frequencies. Blocks with much more at the low ones
+        # hold a bright object, and are left out.
         is_white = whitened[:, _IS_COARSE].mean(axis=1) < _MAX_COARSE * variance
         is_sparse &= is_white if (is_sparse & is_white).any() else True
         return float(variance[is_sparse].sum() / blocks.level[is_sparse].sum())
